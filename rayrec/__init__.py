@@ -1,0 +1,6 @@
+"""Train recommendation models on Ray."""
+
+from rayrec.api import load, train
+from rayrec.errors import Interrupted, RunFailed, UserError
+
+__all__ = ["Interrupted", "RunFailed", "UserError", "load", "train"]

@@ -1,0 +1,20 @@
+"""The list of commands. Each imports what it needs when it runs, so `--help` answers at once."""
+
+import typer
+
+from rayrec.cli import checks, runs, scoring
+
+app = typer.Typer(
+    help="Train recommendation models on Ray.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(runs.train)
+app.command()(runs.submit)
+app.command("eval")(scoring.evaluate)
+app.command()(scoring.predict)
+app.command()(scoring.encode)
+app.command("time")(checks.time_steps)
+app.command()(checks.verify)

@@ -1,0 +1,81 @@
+"""Commands that try a config without keeping a run."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from rayrec import api
+from rayrec.cli.options import Address, AsJson, ConfigName, Overrides
+
+if TYPE_CHECKING:
+    from rayrec.training.launch import Job
+    from rayrec.training.plan import Plan
+
+
+def time_steps(
+    config: ConfigName,
+    overrides: Overrides = None,
+    steps: Annotated[int, Option(min=1, help="Timed steps, after ten to warm up.")] = 50,
+    feed_data: Annotated[bool, Option("--feed-data", help="Fetch a fresh batch for each step.")] = False,
+    as_json: AsJson = False,
+    address: Address = None,
+) -> None:
+    """Time training steps, split into data wait, forward, backward, exchange and update."""
+    from rayrec.training.timing import TimeSteps
+
+    timed = _run(TimeSteps(steps, feed_data), _plan(config, overrides, {}), address)
+    if as_json:
+        return print(json.dumps(timed))
+    print("{workers} worker(s) on {device}, {threads} thread(s) each, batch {batch_size:,}".format(**timed))
+    for phase, ms in timed["ms"].items():
+        print(f"{'data wait' if phase == 'data' else phase:<10}{ms:9.2f} ms {ms / timed['ms_per_step']:5.0%}")
+    print(f"{'step':<10}{timed['ms_per_step']:9.2f} ms  {timed['rows_per_second']:,.0f} rows/s")
+
+
+def verify(
+    config: ConfigName,
+    overrides: Overrides = None,
+    steps: Annotated[int, Option(min=1, max=100, help="Steps to train.")] = 3,
+    address: Address = None,
+) -> None:
+    """Check a few steps on cluster.workers workers against torch.optim, and gradients by finite differences."""
+    from rayrec.training.verify import TrainBriefly, compare_with_reference
+
+    plan = _plan(config, overrides, {"train.precision": "fp32"})
+    trained = _run(TrainBriefly(steps), plan, address)
+    checks = list(compare_with_reference(plan, steps, trained))
+    titles = {
+        "update": f"{steps} steps with {trained['where']}, against torch.optim in one process on the CPU",
+        "gradient": "Gradients against finite differences",
+    }
+    width = max(len(check.name) for check in checks)
+    for kind, title in titles.items():
+        print(title)
+        for check in (check for check in checks if check.kind == kind):
+            largest = "" if check.largest_difference is None else f"  largest difference {check.largest_difference:.1e}"
+            print(f"  {check.name:<{width}}  relative error {check.error:.1e}{largest}{'' if check.passed else '  MISMATCH'}")
+    failed = sum(not check.passed for check in checks)
+    print(f"{failed} of {len(checks)} checks failed." if failed else f"All {len(checks)} checks passed.")
+    raise Exit(1 if failed else 0)
+
+
+def _plan(name: str, overrides: list[str] | None, fixed: dict[str, Any]) -> Plan:
+    from rayrec.training.config_file import load_config
+    from rayrec.training.monitor import say
+    from rayrec.training.plan import Plan
+
+    config = load_config(load_config(name, overrides or []), fixed | {"data.valid": None, "data.test": None})
+    if not config.data.train:
+        say("data.train is not set, so the rows are synthetic.")
+        config = load_config(config, {"data.train": f"synthetic:{max(2**20, config.train.batch_size)}"})
+    return Plan.of(config)
+
+
+def _run(job: Job, plan: Plan, address: str | None) -> Any:
+    """One worker needs no Ray."""
+    from rayrec.training.launch import without_folder
+
+    return without_folder(job, plan, api.executor(plan.config.cluster.workers == 1 and not address, address))

@@ -1,0 +1,51 @@
+"""Commands that start a run."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from rayrec import api
+from rayrec.cli.options import Address, ConfigName, Local, Overrides
+
+_INPUT_KEYS = ("data.train", "data.valid", "data.test", "train.init_from")
+
+
+class Verb(StrEnum):
+    train = "train"
+
+
+def train(config: ConfigName, overrides: Overrides = None, local: Local = False, address: Address = None) -> None:
+    """Train a model, or resume the run in run.dir."""
+    result = api.train(config, overrides or [], local=local, address=address)
+    from rayrec.training.monitor import format_metrics
+
+    rows, seconds = result["rows"], result["timings"]["total"]
+    print(f"trained     {result['steps']:,} steps, {rows['trained']:,} rows, {seconds:,.1f} s")
+    if rows["rejected"]:
+        print(f"rejected    {rows['rejected']:,} rows, listed in {result['run_dir']}/rejected.jsonl")
+    for title, key in (("validation", "metrics"), ("test", "test_metrics")):
+        if result.get(key):
+            print(f"{title:<12}{format_metrics(result[key])}")
+    print(f"model       {result['run_dir']} (step {result['model_step']:,})")
+
+
+def submit(
+    verb: Verb,
+    config: ConfigName,
+    overrides: Overrides = None,
+    address: Annotated[str | None, Option(metavar="ADDR", help="A Jobs API; by default http://127.0.0.1:8265.")] = None,
+    wait: Annotated[bool, Option(help="Follow the log, and exit with the job's status.")] = True,
+    code: Annotated[list[Path] | None, Option(exists=True, help="A Python file or package of yours to ship.")] = None,
+    runtime_env: Annotated[str | None, Option(help="A Ray runtime environment, as a YAML file or as JSON.")] = None,
+) -> None:
+    """Run a command as a Ray job. Ships rayrec, the config and your code, never data."""
+    from rayrec.cluster.submit import submit as submit_job
+    from rayrec.training.config_file import flatten, merge, read_settings, validate
+
+    settings = read_settings(config, overrides or [])
+    resolved = dict(flatten(validate(settings).as_dict()))
+    # The job starts in a folder of Ray's, where a relative input would mean nothing.
+    settings = merge(settings, {key: resolved[key] for key in _INPUT_KEYS})
+    raise Exit(submit_job(verb, Path(config).stem, settings, address, code or [], runtime_env, wait))

@@ -1,0 +1,126 @@
+"""The actor between a run's driver and its workers. It deals out the data, and carries events and the stop flag.
+
+It lives on the driver's node, so it outlives any worker, and it never imports torch.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Generator, Mapping
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import ray
+
+from rayrec.cluster.pipeline import Readers
+from rayrec.data.batches import Position
+from rayrec.data.blocks import read_group
+from rayrec.data.feed import remaining_groups
+from rayrec.data.source import Source
+
+
+class StreamKey(NamedTuple):
+    attempt: str
+    name: str
+    serial: int  # how many times this attempt has opened the source before
+    start: Position
+    num_ranks: int
+
+
+class News(NamedTuple):
+    events: list[dict[str, Any]]
+    outcome: Any  # a result or an exception, once there is one
+    attempt: str | None
+
+
+class _Stream:
+    """One Ray Data execution. It yields each block's pieces rank by rank, and only references pass through here."""
+
+    def __init__(self, references: Generator[ray.ObjectRef, None, None], num_ranks: int) -> None:
+        self._references, self._lock = references, threading.Lock()
+        self._queues: list[deque[ray.ObjectRef]] = [deque() for _ in range(num_ranks)]
+        self._error: Exception | None = None
+        self.open_ranks = set(range(num_ranks))
+
+    def next(self, rank: int) -> list[ray.ObjectRef]:
+        if not self._queues[rank]:
+            with self._lock:
+                if not self._queues[rank]:
+                    self._deal()
+        return [self._queues[rank].popleft()] if self._queues[rank] else []
+
+    def close(self) -> None:
+        with self._lock:
+            self._references.close()
+
+    def _deal(self) -> None:
+        if self._error:  # every rank must meet it, and none mistake it for the end of the data
+            raise self._error
+        try:
+            pieces = list(islice(self._references, len(self._queues)))
+        except Exception as error:
+            self._error = error
+            raise
+        for queue, piece in zip(self._queues, pieces, strict=False):
+            queue.append(piece)
+
+
+class Coordinator:
+    def __init__(self, sources: Mapping[str, Source], readers: Readers) -> None:
+        self._sources, self._readers = sources, readers
+        self._lock = threading.Lock()
+        self._streams: dict[StreamKey, _Stream] = {}
+        self._events: list[dict[str, Any]] = []
+        self._outcome: Any = None
+        self._attempt: str | None = None
+        self._controller: Any = None
+        self._stopping = False
+
+    def begin_attempt(self, attempt: str) -> None:
+        with self._lock:
+            self._attempt, stale, self._streams = attempt, self._streams, {}
+        for stream in stale.values():
+            threading.Thread(target=stream.close, daemon=True).start()
+
+    def next_piece(self, key: StreamKey, rank: int) -> list[ray.ObjectRef]:
+        """One reference, or none at the end of the epoch."""
+        with self._lock:
+            if key.attempt != self._attempt:
+                return []
+            if key not in self._streams:
+                groups = remaining_groups(self._sources[key.name], key.start)
+                work = [partial(read_group, group, key.num_ranks, first_block) for group, first_block in groups]
+                self._streams[key] = _Stream(self._readers.run(work), key.num_ranks)
+            stream = self._streams[key]
+        return stream.next(rank)
+
+    def close_stream(self, key: StreamKey, rank: int) -> None:
+        with self._lock:
+            if (stream := self._streams.get(key)) is None:
+                return
+            stream.open_ranks.discard(rank)
+            if stream.open_ranks:
+                return
+            del self._streams[key]
+        stream.close()
+
+    def report(self, events: list[dict[str, Any]], outcome: Any = None) -> tuple[bool, bool]:
+        """For workers. Returns whether to save and stop, and whether the run is over. The first outcome stands."""
+        with self._lock:
+            self._events += events
+            self._outcome = outcome if self._outcome is None else self._outcome
+            return self._stopping, self._outcome is not None
+
+    def news(self, stopping: bool) -> News:
+        """For the driver."""
+        with self._lock:
+            self._stopping = stopping
+            events, self._events = self._events, []
+            return News(events, self._outcome, self._attempt)
+
+    def set_controller(self, controller: Any) -> None:
+        self._controller = controller
+
+    def kill_controller(self) -> None:
+        if self._controller:
+            ray.kill(self._controller)

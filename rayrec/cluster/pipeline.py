@@ -1,0 +1,90 @@
+"""Running reading tasks on Ray Data, with their results in order and a bounded number of them waiting."""
+
+import pickle
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+from ray.data.block import BlockMetadata
+
+from rayrec.errors import UserError
+
+Work = Callable[[], Iterator[Any]]
+_TASKS_PER_EXECUTION = 512  # Ray Data stores every task of an execution before it starts one
+
+
+@dataclass(frozen=True)
+class Readers:
+    count: int
+    cpus: float
+    block_bytes: int
+
+    def run(self, work: Sequence[Work]) -> Generator[ray.ObjectRef, None, None]:
+        """A reference for each thing that the work yields, to pass to `fetch`."""
+        context = ray.data.DataContext.get_current().copy()
+        context.enable_progress_bars = context.enable_operator_progress_bars = False
+        context.execution_options.preserve_order = True
+        context.execution_no_progress_timeout_s = -1  # a slow step, a validation or a checkpoint holds the stream up
+        context.target_max_block_size = 1  # so that every result leaves its task at once, as a block of its own
+        waiting = ray.data.ExecutionResources.for_limits(object_store_memory=(self.count + 1) * self.block_bytes)
+        context.execution_options.resource_limits = waiting
+        for start in range(0, len(work), _TASKS_PER_EXECUTION):
+            some = work[start : start + _TASKS_PER_EXECUTION]
+            with ray.data.DataContext.current(context):
+                dataset = ray.data.read_datasource(
+                    _Tasks(some), override_num_blocks=len(some), concurrency=self.count, num_cpus=self.cpus
+                )
+            with _own_errors(), closing(dataset.iter_internal_ref_bundles()) as bundles:
+                for bundle in bundles:
+                    yield from (block.ref for block in bundle.blocks if block.metadata.num_rows)
+
+
+def fetch(reference: ray.ObjectRef) -> Any:
+    """Arrays in the result are read-only views of the object store."""
+    first, *buffers = (column[0].as_buffer() for column in ray.get(reference).columns)
+    return pickle.loads(first, buffers=buffers)
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, UserError):
+            raise UserError(str(error.cause)) from None
+        raise
+
+
+class _Tasks(ray.data.Datasource):
+    def __init__(self, work: Sequence[Work]) -> None:
+        super().__init__()
+        self._work = work
+
+    def get_name(self) -> str:
+        return "Rayrec"
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, per_task_row_limit: Any = None, data_context: Any = None) -> list[Any]:
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ray.data.ReadTask(partial(_as_blocks, work), unknown) for work in self._work]
+
+
+def _as_blocks(work: Work) -> Iterator[pa.Table]:
+    """Each result as a table of one row, which Ray Data cannot cut, with its arrays uncopied in binary cells."""
+    for result in work():
+        buffers: list[pickle.PickleBuffer] = []
+        first = pickle.dumps(result, protocol=5, buffer_callback=buffers.append)
+        cells = [pa.py_buffer(first), *(pa.py_buffer(buffer.raw()) for buffer in buffers)]
+        yield pa.table({str(number): _binary_cell(cell) for number, cell in enumerate(cells)})
+
+
+def _binary_cell(content: pa.Buffer) -> pa.Array:
+    offsets = pa.array([0, content.size], pa.int64()).buffers()[1]
+    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, content])

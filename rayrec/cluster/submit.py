@@ -1,0 +1,113 @@
+"""Sending a command to a cluster through the Ray Jobs API."""
+
+import asyncio
+import logging
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+import rayrec
+from rayrec.errors import UserError
+from rayrec.training.config_file import SHIPPED, parse_yaml, to_yaml
+
+DEFAULT_ADDRESS = "http://127.0.0.1:8265"
+_STOP_WAIT_SECONDS = "120"  # `ray job stop` would kill after 3, which is too soon for a large checkpoint
+
+
+def submit(
+    verb: str,
+    name: str,
+    settings: Mapping[str, Any],
+    address: str | None,
+    code: Sequence[Path] = (),
+    runtime_env: str | None = None,
+    wait: bool = True,
+) -> int:
+    """Returns the exit code: the job's own, if `wait`."""
+    environment = _read_runtime_env(runtime_env)
+    client = _connect(address)
+    with tempfile.TemporaryDirectory() as scratch:
+        package, working_dir = Path(scratch, "rayrec"), Path(scratch, "job")
+        _copy_code(Path(rayrec.__path__[0]), package)
+        shutil.copytree(SHIPPED, package / "configs")
+        working_dir.mkdir()
+        for path in code:
+            _copy_code(path, working_dir / path.resolve().name)
+        (working_dir / f"{name}.yaml").write_text(to_yaml(settings))
+        environment["working_dir"] = str(working_dir)
+        environment["py_modules"] = [str(package), *environment.get("py_modules", [])]
+        environment["env_vars"] = {"RAY_JOB_STOP_WAIT_TIME_S": _STOP_WAIT_SECONDS} | environment.get("env_vars", {})
+        entrypoint = shlex.join(["python", "-m", "rayrec.cli.job", verb, f"./{name}.yaml"])
+        try:
+            job = client.submit_job(entrypoint=entrypoint, runtime_env=environment)
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise UserError(f"The cluster refused the job: {str(error).strip().splitlines()[-1]}") from None
+    print(job, flush=True)
+    where = f"--address {client.get_address()} {job}"
+    print(f"Follow it: ray job logs --follow {where}\nStop it:   ray job stop {where}", file=sys.stderr)
+    return _follow(client, job) if wait else 0
+
+
+def _connect(address: str | None) -> JobSubmissionClient:
+    logging.disable(logging.INFO)  # the client narrates each upload
+    address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
+    if address in (None, "auto"):
+        address = DEFAULT_ADDRESS
+    assert address
+    if "://" not in address:
+        address = f"http://{address.removesuffix(':6379') + ':8265' if address.endswith(':6379') else address}"
+    os.environ["RAY_API_SERVER_ADDRESS"] = address  # the client prefers the environment to its argument
+    try:
+        return JobSubmissionClient(address)
+    except AuthenticationError:
+        raise UserError(f"The cluster at {address} wants its token. Set RAY_AUTH_TOKEN to it.") from None
+    except (OSError, RuntimeError, ValueError):
+        raise UserError(
+            f"No Ray Jobs API answers at {address}. Start one with `ray start --head`, or give --address."
+        ) from None
+
+
+def _read_runtime_env(source: str | None) -> dict[str, Any]:
+    if source is None:
+        return {}
+    if not source.lstrip().startswith("{") and not os.path.isfile(source):
+        raise UserError(f"--runtime-env: {source} is neither a file nor a JSON object.")
+    environment = parse_yaml(Path(source).read_bytes() if os.path.isfile(source) else source, "--runtime-env")
+    if not isinstance(environment, dict) or "working_dir" in environment:
+        raise UserError("--runtime-env should be a mapping without working_dir; ship your code with --code.")
+    return environment
+
+
+def _copy_code(source: Path, target: Path) -> None:
+    """Python files alone, so that data beside them stays at home."""
+    files = [file for file in ([source] if source.is_file() else source.rglob("*")) if file.suffix == ".py"]
+    files = [file for file in files if not any(part.startswith(".") for part in file.relative_to(source).parts)]
+    if not files:
+        raise UserError(f"{source} holds no Python files.")
+    for file in files:
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def _follow(client: JobSubmissionClient, job: str) -> int:
+    async def print_log() -> None:
+        async for text in client.tail_job_logs(job):
+            print(text, end="", file=sys.stderr, flush=True)
+
+    asyncio.run(print_log())
+    while not (info := client.get_job_info(job)).status.is_terminal():
+        time.sleep(1)
+    if info.status == JobStatus.SUCCEEDED:
+        return 0
+    print(f"Job {job}: {info.status}. {'' if info.driver_exit_code else info.message}", file=sys.stderr)
+    return info.driver_exit_code if 0 < (info.driver_exit_code or 0) < 256 else 1

@@ -1,0 +1,126 @@
+"""The driver's side of a run on Ray: a TorchTrainer, watched until the run has an outcome."""
+
+import os
+import tempfile
+import time
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rayrec.cluster.connection import connected
+from rayrec.cluster.coordinator import Coordinator
+from rayrec.cluster.pipeline import Readers
+from rayrec.cluster.resources import Allocation, allocate, describe, live_nodes, possible_nodes
+from rayrec.cluster.train_hooks import OwnProcessGroup, RegisterController
+from rayrec.cluster.visibility import check_visible
+from rayrec.cluster.worker import in_background, run_worker
+from rayrec.errors import Interrupted, RunFailed
+from rayrec.storage import Location
+from rayrec.training.launch import Driver, Job
+from rayrec.training.plan import Plan
+
+_TRAIN_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
+_QUIET_SECONDS = 45  # after which the user hears what the run is waiting for
+_WIND_DOWN_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class RayExecutor:
+    address: str | None = None
+
+    def __call__(self, job: Job, plan: Plan, driver: Driver) -> Any:
+        folders = [Location.of(plan.config.run.dir)] if driver.has_folder and plan.config.run.dir else []
+        with connected(self.address, folders[0] / "ray.log" if folders else None) as private, driver.catching_signals():
+            allocation = allocate(plan.config.cluster, list(live_nodes().values()), possible_nodes())
+            check_visible([file for source in plan.sources.values() for file in source.files], folders)
+            return run_on_workers(job, plan, allocation, driver, private)
+
+
+def run_on_workers(job: Job, plan: Plan, allocation: Allocation, driver: Driver, private: bool = False) -> Any:
+    cluster = plan.config.cluster
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    coordinator = (
+        ray.remote(Coordinator)
+        .options(num_cpus=0, max_concurrency=4 * cluster.worker_range[1] + 8, scheduling_strategy=here)
+        .remote(plan.sources, Readers(allocation.readers, allocation.reader_cpus, plan.config.data.block_bytes))
+    )
+    # Ray Train insists on a folder of its own, which stays empty: rayrec writes the checkpoints.
+    with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _TRAIN_ENVIRONMENT | dict(os.environ)):
+        trainer = (_PrivateTrainer if private else TorchTrainer)(
+            lambda: run_worker(job, plan, allocation, coordinator),
+            torch_config=OwnProcessGroup(),
+            scaling_config=ScalingConfig(
+                num_workers=cluster.workers,
+                use_gpu=allocation.on_gpu,
+                resources_per_worker=allocation.per_worker,
+                elastic_resize_monitor_interval_s=60 * (plan.config.checkpoint.every_minutes or 10),
+            ),
+            run_config=RunConfig(
+                storage_path=scratch,
+                failure_config=FailureConfig(max_failures=cluster.max_failures),
+                callbacks=[RegisterController(coordinator)],
+            ),
+        )
+        fitting, outcome = in_background(trainer.fit), None
+        try:
+            outcome = _watch(fitting, coordinator, plan, allocation, driver)
+        finally:
+            if outcome is None or private or not wait([fitting], _WIND_DOWN_SECONDS).done:
+                wait([in_background(lambda: ray.get(coordinator.kill_controller.remote())), fitting], _WIND_DOWN_SECONDS)
+            ray.kill(coordinator)
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def _watch(fitting: Future, coordinator: Any, plan: Plan, allocation: Allocation, driver: Driver) -> Any:
+    wanted = f"{plan.config.cluster.worker_range[0]} worker(s) with {describe(allocation.per_worker)} each"
+    if not allocation.fits_now:
+        driver.note(f"Waiting for the autoscaler to add nodes for {wanted}.")
+    attempt, heard_at = None, time.monotonic()
+    while True:
+        ended = bool(wait([fitting], timeout=0.1).done)
+        news = ray.get(coordinator.news.remote(driver.stop_requested()))
+        for event in news.events:
+            driver.emit(event)
+        if news.outcome is not None:
+            return news.outcome
+        if ended:
+            raise RunFailed(
+                f"Ray Train gave up, with cluster.max_failures={plan.config.cluster.max_failures}. Repeat the command "
+                f"to resume. The last failure: {fitting.exception()}"
+            )
+        if news.attempt != attempt and attempt is not None:
+            driver.note("Ray Train has started new workers: one was lost, or the cluster changed size.")
+        if news.attempt != attempt or news.events:
+            attempt, heard_at = news.attempt, time.monotonic()
+        if driver.stop_requested() and attempt is None:
+            raise Interrupted("Stopped before the first step.")
+        if time.monotonic() - heard_at > _QUIET_SECONDS and (attempt is None or _workers_pending()):
+            if driver.stop_requested():
+                raise Interrupted("Stopped while waiting for workers.")
+            driver.note(f"Waiting for room for {wanted}. Free now: {_free(allocation)}.")
+            heard_at = time.monotonic()
+
+
+def _workers_pending() -> bool:
+    return any(group["state"] == "PENDING" for group in ray.util.placement_group_table().values())
+
+
+def _free(allocation: Allocation) -> str:
+    free = ray.available_resources()
+    return describe({name: free.get(name, 0) for name in allocation.per_worker})
+
+
+class _PrivateTrainer(TorchTrainer):
+    """A private cluster is stopped after its one run, so it needs no process that cleans up after the run."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        callbacks = super()._create_default_callbacks()
+        return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]

@@ -1,0 +1,156 @@
+"""What runs in each TorchTrainer worker."""
+
+import socket
+import threading
+import traceback
+from collections import Counter, deque
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from typing import Any
+from uuid import uuid4
+
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+from ray.train.collective import broadcast_from_rank_zero
+
+from rayrec.cluster.coordinator import StreamKey
+from rayrec.cluster.pipeline import fetch
+from rayrec.cluster.resources import Allocation
+from rayrec.data.batches import Position
+from rayrec.data.feed import Pieces
+from rayrec.embeddings.group import Group
+from rayrec.errors import Interrupted, PeerLost, RunFailed, UserError
+from rayrec.training.launch import Job
+from rayrec.training.plan import Event, Plan
+from rayrec.training.runtime import computing
+
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
+_COLLECTIVE_TIMEOUT = timedelta(hours=2)  # a peer may be decompressing its way to the position, or writing a table
+
+
+class RayFeed:
+    def __init__(self, coordinator: Any, attempt: str, group: Group) -> None:
+        self._coordinator, self._attempt, self._group = coordinator, attempt, group
+        self._opened: Counter[str] = Counter()
+
+    def pieces(self, name: str, start: Position) -> Pieces:
+        key = StreamKey(self._attempt, name, self._opened[name], start, self._group.size)
+        self._opened[name] += 1
+        try:
+            while references := ray.get(self._coordinator.next_piece.remote(key, self._group.rank)):
+                yield fetch(references[0])
+        except ray.exceptions.RayError as error:
+            cause: BaseException = error
+            while isinstance(cause, ray.exceptions.RayTaskError):
+                cause = cause.cause
+            if isinstance(cause, UserError):
+                raise UserError(str(cause)) from None
+            if isinstance(cause, ray.exceptions.RayError):  # a reader, or the node that held a piece, is gone
+                raise PeerLost(str(cause)) from error
+            raise
+        finally:
+            self._coordinator.close_stream.remote(key, self._group.rank)
+
+
+class _Mailbox:
+    """The worker's end of the Link. The loop only touches memory; another thread talks to the coordinator."""
+
+    def __init__(self) -> None:
+        self._events: deque[Event] = deque()
+        self.emit = self._events.append
+        self.stopping = False
+
+    def stop_requested(self) -> bool:
+        return self.stopping
+
+    def take(self) -> list[Event]:
+        return [self._events.popleft() for _ in range(len(self._events))]
+
+
+def in_background(function: Any) -> Future:
+    """Unlike an executor's thread, this one may be abandoned."""
+    future: Future = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def run_worker(job: Job, plan: Plan, allocation: Allocation, coordinator: Any) -> None:
+    """Ray Train retries whatever this raises, so only a lost peer is raised. Any other end goes to the coordinator."""
+    context, mailbox = ray.train.get_context(), _Mailbox()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    attempt, store = _meet(coordinator, rank, size)
+
+    def work() -> Any:
+        device = _device(allocation)
+        if store:
+            _join(store, rank, size, device)
+        group = Group(rank, size, device)
+        with computing(allocation.threads, plan.config.train.kernels):
+            return job(plan, group, RayFeed(coordinator, attempt, group), mailbox)  # type: ignore[arg-type]
+
+    # The loop gets a thread of its own, so that this one can leave it waiting for a peer that has failed.
+    running = in_background(work)
+    while not wait([running], timeout=0.1 if rank == 0 else 1).done:
+        mailbox.stopping, over = ray.get(coordinator.report.remote(mailbox.take()))
+        if over:
+            return
+    error = running.exception()
+    if error is None or isinstance(error, Interrupted):
+        outcome = (error or running.result()) if rank == 0 else None
+    elif isinstance(error, UserError):
+        outcome = error
+    elif isinstance(error, PeerLost):
+        outcome = None
+    else:
+        outcome = RunFailed(f"Worker {rank} failed:\n{''.join(traceback.format_exception(error))}")
+    _, over = ray.get(coordinator.report.remote(mailbox.take(), outcome))
+    if isinstance(error, PeerLost) and not over:
+        raise error
+
+
+def _device(allocation: Allocation) -> torch.device:
+    if not allocation.on_gpu:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"Ray gave a worker GPU {ray.get_gpu_ids()[0]}, but its torch {torch.__version__} cannot use CUDA. "
+            "Install a CUDA build there, or set cluster.device=cpu."
+        )
+    from ray.train.torch import get_device
+
+    torch.cuda.set_device(device := get_device())
+    return device
+
+
+def _meet(coordinator: Any, rank: int, size: int) -> tuple[str, Any]:
+    """A name for this set of workers, and the store through which they find each other."""
+    attempt, host, port, store = uuid4().hex, ray.util.get_node_ip_address(), 0, None
+    if rank == 0:
+        ray.get(coordinator.begin_attempt.remote(attempt))
+    if size == 1:
+        return attempt, None
+    if rank == 0:
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            host, port, size, True, _RENDEZVOUS_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    attempt, host, port = broadcast_from_rank_zero((attempt, host, port))
+    return attempt, store or dist.TCPStore(host, port, size, False, _RENDEZVOUS_TIMEOUT)
+
+
+def _join(store: Any, rank: int, size: int, device: torch.device) -> None:
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
+    except RuntimeError as error:
+        raise PeerLost(str(error)) from error

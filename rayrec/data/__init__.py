@@ -1,0 +1,1 @@
+"""From files to batches: formats, features, and the order of an epoch."""

@@ -1,0 +1,125 @@
+"""Reading one group: chunks are encoded, joined into blocks, shuffled, and dealt out to the ranks."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, groupby
+
+import numpy as np
+import pyarrow as pa
+
+from rayrec.data.formats.base import Chunk
+from rayrec.data.rows import BadRow, Encoder, Rows, concat_rows, count_rows, take_rows
+from rayrec.data.source import MAX_OPEN_STREAMS, Group, Split
+from rayrec.errors import UserError
+from rayrec.kernels.jit import mix64, serial
+
+ROW_HASH = "row_hash"
+
+
+@dataclass
+class Piece:
+    """One rank's rows of a block: rank r of n has rows r, r + n, ... The rest is the same for every rank."""
+
+    epoch: int
+    group: int
+    block: int
+    block_rows: int
+    share: tuple[float, float]
+    bad_rows: list[BadRow]
+    rows: Rows
+
+
+@dataclass
+class Encoded:
+    table: pa.Table
+    rows: Rows
+    bad_rows: list[BadRow]
+
+
+def encode_chunk(chunk: Chunk, file: str, encoder: Encoder) -> Encoded:
+    """The chunk's good rows, as read and as encoded, and its bad ones."""
+    table = chunk.table()
+    try:
+        if table is not None:
+            rows, problems = encoder.encode(table)
+            if not problems:
+                return Encoded(table, rows, [])
+        found = chunk.inspect()
+        rows, problems = encoder.encode(found.table)
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None
+    first_problems = {problem.row: problem for problem in reversed(problems)}
+    cells = found.table.take(np.fromiter(first_problems, np.int64)).to_pylist()
+    bad_rows = found.bad_rows + [
+        BadRow(file, found.places[row], column, reason, "\t".join(map(_as_text, values.values()))[:2000])
+        for (row, column, reason), values in zip(first_problems.values(), cells, strict=True)
+    ]
+    good = np.delete(np.arange(len(found.table)), list(first_problems))
+    return Encoded(found.table.take(good), take_rows(rows, good), sorted(bad_rows))
+
+
+def read_group(group: Group, num_ranks: int, first_block: int = 0) -> Iterator[Piece]:
+    """Each block's pieces, rank by rank."""
+    # A group of short splits overshoots a block by at most one split, and must not be cut.
+    block_bytes = group.config.block_bytes * (MAX_OPEN_STREAMS + 1) // MAX_OPEN_STREAMS
+    group_bytes = sum(split.size for split in group.splits)
+    for block, members in groupby(_chunks_by_start(group), key=lambda member: member[0] // block_bytes):
+        if block < first_block:
+            continue
+        parts: list[Rows] = []
+        bad_rows: list[BadRow] = []
+        for _, file, chunk in members:
+            encoded = encode_chunk(chunk, file, group.encoder)
+            parts.append(encoded.rows | {ROW_HASH: _row_hashes(encoded.rows)})
+            bad_rows += encoded.bad_rows[: group.config.max_bad_rows + 1 - len(bad_rows)]
+        rows = concat_rows(parts)
+        parts.clear()
+        order = np.arange(count_rows(rows))
+        if group.seed is not None:
+            np.random.default_rng([group.seed, group.epoch, group.number, block + 1]).shuffle(order)
+        start, stop = np.interp([block * block_bytes, (block + 1) * block_bytes], [0, group_bytes], group.share)
+        for rank in range(num_ranks):
+            mine = take_rows(rows, order[rank::num_ranks])
+            yield Piece(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, mine)
+
+
+def _chunks_by_start(group: Group) -> Iterator[tuple[int, str, Chunk]]:
+    """Chunks with the bytes read before each. When shuffling, long splits advance side by side, in proportion."""
+    streams = [_chunks_by_progress(split) for split in group.splits]
+    merged = chain(*streams) if group.seed is None else heapq.merge(*streams, key=lambda member: member[0])
+    start = 0
+    for _, file, chunk in merged:
+        yield start, file, chunk
+        start += chunk.nbytes
+
+
+def _chunks_by_progress(split: Split) -> Iterator[tuple[float, str, Chunk]]:
+    done = 0
+    for chunk in split.reader.chunks(split.number):
+        yield done / split.size, split.reader.name, chunk
+        done += chunk.nbytes
+
+
+def _as_text(cell: object) -> str:
+    return cell.decode(errors="replace") if isinstance(cell, bytes) else "" if cell is None else str(cell)
+
+
+def _row_hashes(rows: Rows) -> np.ndarray:
+    hashes = np.zeros(count_rows(rows), np.uint64)
+    for array in rows.values():
+        if array.size:
+            _absorb(hashes, array.reshape(len(hashes), -1).view(np.uint32))
+    return hashes
+
+
+@serial
+def _absorb(hashes: np.ndarray, words: np.ndarray) -> None:
+    factors = np.empty(words.shape[1], np.uint64)
+    for column in range(len(factors)):
+        factors[column] = mix64(np.uint64(column + 1)) | np.uint64(1)
+    for row in range(len(hashes)):
+        value = hashes[row]
+        for column in range(len(factors)):
+            value += np.uint64(words[row, column]) * factors[column]
+        hashes[row] = mix64(value)

@@ -1,0 +1,89 @@
+"""One Arrow column as numbers, labels or the text of ids, whatever type the file stored it in."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
+
+from rayrec.data.rows import Problem
+from rayrec.errors import UserError
+
+_LARGEST = float(np.finfo(np.float32).max)
+_MISSING = frozenset(arrow_csv.ConvertOptions().null_values)
+_WORDS = {"false": 0.0, "true": 1.0}
+
+
+def _plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _is_text(column: pa.Array) -> bool:
+    return "string" in (name := str(column.type).partition("<")[0]) or "binary" in name
+
+
+def _cast(column: pa.Array, target: pa.DataType, name: str) -> pa.Array:
+    try:
+        return column.cast(target, safe=False)
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        raise UserError(f"Column {name} holds {column.type}, which cannot be used as this kind of feature.") from None
+
+
+def _parse_number(cell: bytes | None) -> float:
+    """NaN for a missing value, infinity for one that is no number."""
+    text = (cell or b"").decode(errors="replace").strip()
+    try:
+        return np.nan if text in _MISSING else float(_WORDS.get(text.lower(), text.replace("_", "?")))
+    except ValueError:
+        return np.inf
+
+
+def _as_floats(column: pa.Array, name: str) -> np.ndarray:
+    if not _is_text(column):
+        return _cast(column, pa.float64(), name).to_numpy(zero_copy_only=False)
+    coded = column.cast(pa.large_binary()).dictionary_encode(null_encoding="encode")
+    return np.array([_parse_number(cell) for cell in coded.dictionary.to_pylist()]).take(coded.indices.to_numpy())
+
+
+def _problems(column: pa.Array, wrong: np.ndarray, name: str, complaint: str) -> list[Problem]:
+    if not wrong.any():
+        return []
+    rows = np.flatnonzero(wrong).tolist()
+    cells = [cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in column.take(rows).tolist()]
+    shown = ["an empty cell" if cell in (None, "") else repr(cell)[:60] for cell in cells]
+    return [Problem(row, name, f"{cell} {complaint}") for row, cell in zip(rows, shown, strict=True)]
+
+
+def numbers(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
+    """float64, with NaN where the value is missing."""
+    cells = _plain(column)
+    values = _as_floats(cells, name)
+    return values, _problems(cells, np.abs(values) > _LARGEST, name, "is not a finite number such as 1234.5")
+
+
+def labels(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
+    cells = _plain(column)
+    values = _as_floats(cells, name)
+    wrong = (values != 0) & (values != 1)
+    return (values == 1).astype(np.float32), _problems(cells, wrong, name, "is not a binary label (0 or 1)")
+
+
+def id_text(column: pa.ChunkedArray, name: str) -> pa.Array:
+    """Binary without nulls. A number becomes its digits, so an id gets one row however it is stored."""
+    cells = _plain(column)
+    if pa.types.is_floating(cells.type):
+        values = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        if (np.abs(values) > 2 ** (np.finfo(cells.type.to_pandas_dtype()).nmant + 1)).any():
+            raise UserError(
+                f"Column {name} holds ids as {cells.type}, which has rounded the large ones. Store them as text or "
+                "as integers (in pandas, the nullable Int64)."
+            )
+        whole = values == np.floor(values)
+        digits = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
+        cells = pc.if_else(np.isnan(values), "", pc.if_else(whole, digits, cells.cast(pa.string())))
+    elif not _is_text(cells):
+        cells = _cast(cells, pa.string(), name)
+    if cells.type != pa.binary():
+        cells = cells.cast(pa.binary())
+    return cells.fill_null(b"") if cells.null_count else cells

@@ -1,0 +1,44 @@
+"""Where a rank's pieces come from, and fetching them ahead of the step."""
+
+from collections.abc import Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Protocol, TypeVar
+
+from rayrec.data.batches import Position
+from rayrec.data.blocks import Piece, read_group
+from rayrec.data.source import Group, Source
+
+T = TypeVar("T")
+Pieces = Generator[Piece, None, None]
+
+
+class Feed(Protocol):
+    def pieces(self, name: str, start: Position) -> Pieces:
+        """This rank's pieces of the source `name`, from the block at `start` to the end of that epoch."""
+
+
+def remaining_groups(source: Source, start: Position) -> list[tuple[Group, int]]:
+    """Groups from `start` on, each with its first block to read."""
+    groups = source.groups(start.epoch)[start.group :]
+    return [(group, start.block if group.number == start.group else 0) for group in groups]
+
+
+class LocalFeed:
+    """Reads in this process, for a single worker."""
+
+    def __init__(self, sources: Mapping[str, Source]) -> None:
+        self.sources = sources
+
+    def pieces(self, name: str, start: Position) -> Pieces:
+        for group, first_block in remaining_groups(self.sources[name], start):
+            yield from read_group(group, 1, first_block)
+
+
+def prefetch(items: Generator[T, None, None]) -> Generator[T, None, None]:
+    """Make each item in a background thread while the one before is in use."""
+    with closing(items), ThreadPoolExecutor(1, "rayrec-prefetch") as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item

@@ -1,0 +1,45 @@
+"""Parquet. A split is a row group."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rayrec.data.config import DataConfig
+from rayrec.data.files import InputFile
+from rayrec.data.formats.base import NOMINAL_ROW_BYTES, Chunk, Reader, TableChunk, find_columns
+from rayrec.data.rows import Columns
+from rayrec.errors import UserError
+
+
+class ParquetReader(Reader):
+    def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
+        self.file, self.name = file, str(file)
+        self.chunk_rows = max(1, config.chunk_bytes // NOMINAL_ROW_BYTES)
+        with self._open() as parquet:
+            present = parquet.schema_arrow.names
+            self.group_rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+        self.stored_names = {name: present[at] for name, at in find_columns(columns, present, self.name).items()}
+        self.first_rows = [0, *accumulate(self.group_rows)]
+
+    def split_sizes(self) -> list[int]:
+        return [rows * NOMINAL_ROW_BYTES for rows in self.group_rows]
+
+    def chunks(self, split: int) -> Iterator[Chunk]:
+        first_row = self.first_rows[split]
+        stored = list(dict.fromkeys(self.stored_names.values()))
+        with self._open() as parquet:
+            for batch in parquet.iter_batches(self.chunk_rows, [split], stored, use_threads=False):
+                yield TableChunk(pa.table({name: batch[at] for name, at in self.stored_names.items()}), first_row)
+                first_row += len(batch)
+
+    @contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        with self.file.location.open() as file:
+            try:
+                # A buffer keeps a huge row group from being read whole.
+                yield pq.ParquetFile(file, buffer_size=2**18, pre_buffer=False, page_checksum_verification=True)
+            except (pa.ArrowInvalid, OSError) as error:
+                raise UserError(f"{self.name} cannot be read as Parquet: {error}") from None

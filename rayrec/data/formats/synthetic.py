@@ -1,0 +1,63 @@
+"""Generated clicks with a planted signal: `synthetic:ROWS[:SEED]`.
+
+Ids follow a power law over the field sizes of the Kaggle Criteo log. Every seed shares one signal, so one can
+train and another validate.
+"""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from rayrec.data.config import SYNTHETIC, DataConfig
+from rayrec.data.formats.base import NOMINAL_ROW_BYTES, Chunk, Reader, TableChunk
+from rayrec.data.rows import Columns
+from rayrec.errors import UserError
+
+FIELD_SIZES = (
+    *(1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194),
+    *(27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572),
+)
+_SKEW = 1.075  # gives a batch about as many distinct ids as the real log does
+_MAX_ROWS = 10**10
+
+
+class SyntheticReader(Reader):
+    def __init__(self, name: str, columns: Columns, config: DataConfig) -> None:
+        spec = re.fullmatch(rf"{SYNTHETIC}(\d[\d_]*)(?::(\d+))?", name)
+        if not spec or int(spec[1].replace("_", "")) > _MAX_ROWS:
+            raise UserError(f"{name} should read {SYNTHETIC}ROWS[:SEED], with at most {_MAX_ROWS:,} rows.")
+        if "extra" in columns.values():
+            raise UserError(f"{name} has only the columns that the model uses.")
+        self.name, self.columns = name, columns
+        self.num_rows, self.seed = int(spec[1].replace("_", "")), int(spec[2] or 0)
+        self.chunk_rows = max(1, config.chunk_bytes // NOMINAL_ROW_BYTES)
+
+    def split_sizes(self) -> list[int]:
+        starts = range(0, self.num_rows, self.chunk_rows)
+        return [min(self.chunk_rows, self.num_rows - start) * NOMINAL_ROW_BYTES for start in starts]
+
+    def chunks(self, split: int) -> Iterator[Chunk]:
+        first = split * self.chunk_rows
+        yield TableChunk(generate(self.columns, min(self.chunk_rows, self.num_rows - first), (self.seed, split)), first)
+
+
+def generate(columns: Columns, num_rows: int, seed: tuple[int, ...]) -> pa.Table:
+    random = np.random.default_rng(seed)
+    arrays: dict[str, pa.Array] = {}
+    effects = []
+    for field, name in enumerate(name for name, kind in columns.items() if kind == "number"):
+        level, missing = random.standard_normal(num_rows), random.random(num_rows) < 0.15
+        arrays[name] = pa.array(np.floor(np.exp(2 + 1.2 * level)), mask=missing)
+        effects.append(np.where(missing, 0, level) * (0.6 if field % 2 else -0.6))
+    for field, name in enumerate(name for name, kind in columns.items() if kind == "id"):
+        span = (FIELD_SIZES[field % len(FIELD_SIZES)] + 1) ** (1 - _SKEW) - 1
+        ranks = ((1 + random.random(num_rows) * span) ** (1 / (1 - _SKEW))).astype(np.uint32)
+        ids = (ranks + np.uint32(field << 24 & 0xFFFFFFFF)) * np.uint32(0x9E3779B1)
+        digits = pa.py_buffer(ids.astype(">u4").tobytes().hex().encode())
+        arrays[name] = pa.Array.from_buffers(pa.binary(8), num_rows, [None, digits]).cast(pa.string())
+        effects.append(np.sin(ids.astype(np.float64)) * 1.4)
+    logits = -1.4 + 1.6 * np.sum(effects, axis=0) / np.sqrt(len(effects))
+    label = pa.array((random.logistic(size=num_rows) < logits).astype(np.int8))
+    return pa.table({name: label if kind == "label" else arrays[name] for name, kind in columns.items()})

@@ -1,0 +1,175 @@
+"""Delimited text. A split is a byte range of a plain file, or the whole of a compressed one."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
+
+from rayrec.data.config import DataConfig
+from rayrec.data.files import InputFile
+from rayrec.data.formats.base import Chunk, Inspection, Reader
+from rayrec.data.formats.text_layout import MAX_ROW_BYTES, Layout, Record, find_layout, is_blank, records
+from rayrec.data.rows import BadRow, Columns
+from rayrec.errors import UserError
+
+_TYPICAL_COMPRESSION = 4
+_LINE_END = re.compile(rb"\r\n?|\n")
+_QUOTES = re.compile(rb'"+')
+
+
+class TextReader(Reader):
+    unit = "line"
+
+    def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
+        self.file, self.name, self.columns = file, str(file), columns
+        self.chunk_bytes, self.pad_short_rows = config.chunk_bytes, config.pad_short_rows
+        self.codec = file.codec()
+        with self._stream() as stream:
+            head = stream.read(MAX_ROW_BYTES)
+        self.layout = find_layout(b"".join(head.splitlines(keepends=True)[:200]), self.name, columns, config)
+
+    def split_sizes(self) -> list[int]:
+        if self.layout is None:
+            return []
+        if self.codec:
+            return [self.file.size * _TYPICAL_COMPRESSION]
+        whole, rest = divmod(self.file.size - self.layout.data_start, self.chunk_bytes)
+        return [self.chunk_bytes] * whole + [rest] * (rest > 0)
+
+    def chunks(self, split: int) -> Iterator[Chunk]:
+        """Neighbouring chunks look at the same bytes to find their common border, so they agree on it."""
+        assert self.layout
+        start = self.layout.data_start + split * self.chunk_bytes
+        window_bytes = self.chunk_bytes + MAX_ROW_BYTES
+        with self._stream() as stream:
+            if self.codec:
+                stream.read(start)
+            else:
+                stream.seek(start)
+            window = stream.read(window_bytes)
+            if not self.codec and len(window) != min(window_bytes, self.file.size - start):
+                raise UserError(f"{self.name} changed while it was being read.")
+            while window:
+                first = 0 if start == self.layout.data_start else self._border(window, 0, start)
+                last = self._border(window, self.chunk_bytes, start)
+                if first < last:
+                    yield TextChunk(self, self.layout, window[first:last], start + first)
+                if not self.codec:
+                    return
+                window = window[self.chunk_bytes :] + stream.read(self.chunk_bytes)
+                start += self.chunk_bytes
+
+    def line_numbers(self, places: Sequence[int]) -> list[int]:
+        numbers, line, position, last_byte = [], 1, 0, b""
+        with self._stream() as stream:
+            for place in places:
+                while position < place and (text := stream.read(min(place - position, 2**22))):
+                    line += text.count(b"\n") + text.count(b"\r") - (last_byte + text).count(b"\r\n")
+                    position, last_byte = position + len(text), text[-1:]
+                numbers.append(line)
+        return numbers
+
+    def _border(self, window: bytes, at: int, window_start: int) -> int:
+        """Where the first record that starts after `at` starts."""
+        assert self.layout
+        limit = min(at + MAX_ROW_BYTES, len(window))
+        end = _LINE_END.search(window, at, limit)
+        while end and self.layout.quotes and (closed := _open_cell_end(window, end.end(), limit, self.layout)):
+            end = _LINE_END.search(window, closed, limit)
+        if end:
+            return end.end()
+        if limit < at + MAX_ROW_BYTES:
+            return limit
+        (line,) = self.line_numbers([window_start + at])
+        raise UserError(f"{self.name}, line {line}: a row may be at most {MAX_ROW_BYTES // 1024} KiB long.")
+
+    @contextmanager
+    def _stream(self) -> Iterator[pa.NativeFile]:
+        try:
+            with self.file.stream(self.codec) as stream:
+                yield stream
+        except OSError as error:
+            raise UserError(f"{self.name} cannot be read: {error}") from None
+
+
+def _open_cell_end(text: bytes, line_start: int, limit: int, layout: Layout) -> int | None:
+    """If `line_start` lies inside a quoted cell, where that cell ends.
+
+    Unpaired quotes open and close cells by turns, and one with ordinary text on a side shows which it does.
+    """
+    if text.find(b'"', line_start, limit) < 0:
+        return None
+    edges = layout.separator.encode() + b"\r\n"
+    unpaired = (run for run in _QUOTES.finditer(text, line_start, limit) if len(run[0]) % 2)
+    first_end, number = None, -1
+    for number, run in enumerate(unpaired):
+        first_end = first_end or run.end()
+        may_open, may_close = text[run.start() - 1] in edges, run.end() == limit or text[run.end()] in edges
+        if not (may_open and may_close):
+            return first_end if may_open != may_close and may_close == (number % 2 == 0) else None
+    return first_end if number % 2 == 0 else None
+
+
+@dataclass
+class TextChunk(Chunk):
+    reader: TextReader
+    layout: Layout
+    text: bytes
+    start: int
+
+    def __post_init__(self) -> None:
+        self.nbytes = len(self.text)
+
+    def table(self) -> pa.Table | None:
+        layout, kinds = self.layout, self.reader.columns
+        # Ids are read as bytes, or 12e45678 would become a number.
+        types = {str(at): pa.float64() if kinds[n] == "number" else pa.binary() for n, at in layout.positions.items()}
+        quoted = layout.quotes and b'"' in self.text
+        try:
+            table = arrow_csv.read_csv(
+                pa.BufferReader(self.text),
+                arrow_csv.ReadOptions(
+                    column_names=list(map(str, range(len(layout.names)))), use_threads=False, block_size=self.nbytes + 1
+                ),
+                arrow_csv.ParseOptions(delimiter=layout.separator, quote_char='"' if quoted else False),
+                arrow_csv.ConvertOptions(column_types=types, include_columns=list(types)),
+            )
+        except pa.ArrowInvalid:
+            return None
+        if quoted and len(table) != len(self.text.splitlines()):
+            return None  # a quote that never closes would swallow lines without a word
+        return pa.table({name: table[str(at)] for name, at in layout.positions.items()})
+
+    def inspect(self) -> Inspection:
+        good: list[Record] = []
+        bad_rows: list[BadRow] = []
+        width, labelled = len(self.layout.names), "label" in self.reader.columns.values()
+        for record in records(self.text, self.layout.separator, self.layout.quotes):
+            if is_blank(record) and (labelled or len(record.cells) < width):
+                continue
+            if fault := self._fault(record):
+                column = self.layout.names[min(fault[0], width - 1)]
+                line = self.text[record.start : record.stop][:2000].decode(errors="replace").rstrip("\r\n")
+                bad_rows.append(BadRow(self.reader.name, self.start + record.start, column, fault[1], line))
+            else:
+                record.cells.extend([""] * (width - len(record.cells)))
+                good.append(record)
+        columns = {
+            name: pa.array([record.cells[at].encode("latin-1") for record in good], pa.binary())
+            for name, at in self.layout.positions.items()
+        }
+        return Inspection(pa.table(columns), [self.start + record.start for record in good], bad_rows)
+
+    def _fault(self, record: Record) -> tuple[int, str] | None:
+        found, width = len(record.cells), len(self.layout.names)
+        if record.error:
+            at = next((at for at, cell in enumerate(record.cells) if cell.startswith('"')), 0)
+            return at, f"broken quoting, {record.error} (data.quotes=false reads quotes as ordinary text)"
+        if found < width and not self.reader.pad_short_rows:
+            return found, f"the line ends after {found} of {width} cells (data.pad_short_rows=true reads it as it is)"
+        if "".join(record.cells[width:]).strip():
+            return width, f"the line has {found} cells, not {width}"
+        return None

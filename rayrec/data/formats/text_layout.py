@@ -1,0 +1,122 @@
+"""Working out a delimited file's separator, header and columns from its first lines."""
+
+import codecs
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+from rayrec.data.config import DataConfig
+from rayrec.data.formats.base import find_columns, fold
+from rayrec.data.rows import Columns
+from rayrec.errors import UserError
+
+MAX_ROW_BYTES = 2**18
+_SEPARATORS = "\t,;| "
+_SAMPLE_RECORDS = 30
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+
+
+class Record(NamedTuple):
+    start: int
+    stop: int
+    cells: list[str]  # one character a byte, so that any encoding passes through unchanged
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    quotes: bool
+    names: list[str]
+    positions: dict[str, int]  # of the wanted columns
+    data_start: int
+
+
+def records(text: bytes, separator: str, quotes: bool) -> Iterator[Record]:
+    """Every record that is not an empty line. After broken quoting, reading goes on at the next line."""
+    lines = [line.decode("latin-1") for line in text.splitlines(keepends=True)]
+    starts = [0, *accumulate(map(len, lines))]
+    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    line = 0
+    while line < len(lines):
+        first = line
+        remaining = (lines[number] for number in range(first, len(lines)))
+        reader = csv.reader(remaining, delimiter=separator, quoting=quoting, strict=True)
+        try:
+            for cells in reader:
+                if cells:
+                    yield Record(starts[line], starts[first + reader.line_num], cells)
+                line = first + reader.line_num
+        except csv.Error as error:
+            yield Record(starts[line], starts[line + 1], lines[line].split(separator), str(error))
+            line += 1
+
+
+def is_blank(record: Record) -> bool:
+    return not "".join(record.cells).strip()
+
+
+def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) -> Layout | None:
+    """None for a file with nothing in it."""
+    if b"\0" in head:
+        raise UserError(f"{name} is not UTF-8 text or Parquet, plain or compressed with gzip, bz2, zstd or lz4.")
+    skipped = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    samples = {}
+    for separator in config.separator or _SEPARATORS:
+        found = records(head[skipped:], separator, config.quotes)
+        samples[separator] = list(islice((record for record in found if not is_blank(record)), _SAMPLE_RECORDS))
+    if not any(samples.values()):
+        return None
+
+    def layout(separator: str, names: list[str], start: int) -> Layout:
+        return Layout(separator, config.quotes, names, find_columns(columns, names, name), skipped + start)
+
+    if config.header is not False and (header := _find_header(samples, columns)):
+        return layout(header[0], _decoded(header[1]), header[1].stop)
+
+    names = config.columns or list(columns)
+    widths = {separator: _width(sample, len(names)) for separator, sample in samples.items()}
+    separator = min(widths, key=lambda separator: abs(widths[separator] - len(names)))
+    width, first = widths[separator], next(iter(samples[separator]), Record(0, 0, []))
+    wanted = set(map(fold, columns))
+    unlabelled = [column for column in names if fold(column) in wanted]
+    if width == len(unlabelled) == len(names) - 1 and "label" not in columns.values() and not config.pad_short_rows:
+        names = unlabelled
+    elif width != len(names) and not (config.pad_short_rows and 1 < width < len(names)):
+        line = len(head[: skipped + first.start].splitlines()) + 1
+        raise UserError(
+            f"{name}, line {line}: expected a header that names {_brief(list(columns))}, or {len(names)} cells a "
+            f"line, but found {width}: {_brief(_decoded(first))}. Set data.columns or data.separator if the file "
+            "is right, or data.pad_short_rows=true if empty cells were cut from the ends of its lines."
+        )
+    return layout(separator, names, first.stop if config.header else 0)
+
+
+def _find_header(samples: dict[str, list[Record]], columns: Columns) -> tuple[str, Record] | None:
+    """The line that names most of the wanted columns, if it names enough not to be a row of data."""
+    wanted = {fold(column) for column in columns}
+    lines = [(separator, record) for separator, sample in samples.items() for record in sample]
+    named = [wanted & set(map(fold, _decoded(record))) for _, record in lines]
+    scores = [len(names) if names == wanted else sum(not name.isdigit() for name in names) for names in named]
+    # A title may mention a column, but has fewer cells than the header below it.
+    best = max(range(len(lines)), key=lambda at: (scores[at], len(lines[at][1].cells) > 1))
+    return lines[best] if scores[best] >= min(2, len(wanted) / 2) else None
+
+
+def _width(sample: list[Record], expected: int) -> int:
+    """The cells in a full line. One stray line, or a separator at the end of each, does not decide it."""
+    widths = [len(record.cells) for record in sample]
+    if any(width >= expected and not "".join(r.cells[expected:]) for width, r in zip(widths, sample, strict=True)):
+        return expected
+    return max(widths, default=0)
+
+
+def _decoded(record: Record) -> list[str]:
+    return [cell.encode("latin-1").decode(errors="replace") for cell in record.cells]
+
+
+def _brief(names: list[str]) -> str:
+    return ", ".join(name[:30] for name in names[:4]) + (", ..." if len(names) > 4 else "")

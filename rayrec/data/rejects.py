@@ -1,0 +1,58 @@
+"""Counting bad rows against the run's limit, and telling the user where they are."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+from rayrec.data.blocks import encode_chunk
+from rayrec.data.rows import BadRow
+from rayrec.data.source import Source
+from rayrec.errors import UserError
+
+
+class Rejects:
+    """Every rank sees every bad row, so all stop at the same step. A row counts once, however many epochs meet it."""
+
+    def __init__(self, sources: Iterable[Source], limit: int | None) -> None:
+        """With `limit` None, no setting allows bad rows."""
+        self._readers = {reader.name: reader for source in sources for reader in source.readers}
+        self.limit = limit
+        self.rows: set[BadRow] = set()
+
+    def add(self, bad_rows: Iterable[BadRow]) -> None:
+        for row in bad_rows:
+            self.rows.add(row)
+            if len(self.rows) > (self.limit or 0):
+                raise UserError(self._message(row))
+
+    def records(self) -> list[dict[str, Any]]:
+        records = []
+        for file, group in groupby(sorted(self.rows), key=lambda row: row.file):
+            rows = list(group)
+            lines = self._readers[file].line_numbers([row.place for row in rows])
+            records += [
+                {"file": file, "line": line, "column": row.column, "reason": row.reason, "text": row.text}
+                for row, line in zip(rows, lines, strict=True)
+            ]
+        return records
+
+    def _message(self, row: BadRow) -> str:
+        reader = self._readers[row.file]
+        (line,) = reader.line_numbers([row.place])
+        message = f"{row.file}, {reader.unit} {line}, column {row.column}: {row.reason}."
+        if self.limit:
+            return f"{message} That is more bad rows than data.max_bad_rows={self.limit} allows."
+        return message if self.limit is None else f"{message} To skip up to N bad rows, set data.max_bad_rows=N."
+
+
+def check_first_rows(source: Source) -> None:
+    """Refuse input that is wrong from the start, before a cluster is started for it."""
+    rejects = Rejects([source], source.config.max_bad_rows)
+    for reader in source.readers:
+        for split in range(len(reader.split_sizes())):
+            for chunk in reader.chunks(split):
+                encoded = encode_chunk(chunk, reader.name, source.encoder)
+                rejects.add(encoded.bad_rows)
+                if len(encoded.table):
+                    return
+    raise UserError(f"{source.name} holds no usable rows.")

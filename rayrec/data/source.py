@@ -1,0 +1,103 @@
+"""A set of inputs, and the order in which an epoch reads them.
+
+An epoch is a list of groups, a group is a few splits, and a group's chunks are joined into blocks (`blocks.py`).
+All of this depends on the data, the config and the seed alone, never on the number of workers.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rayrec.data.config import SYNTHETIC, DataConfig
+from rayrec.data.files import InputFile, find_files
+from rayrec.data.formats import open_reader
+from rayrec.data.formats.base import Reader
+from rayrec.data.formats.synthetic import SyntheticReader
+from rayrec.data.rows import Columns, Encoder
+from rayrec.errors import UserError
+
+MAX_OPEN_STREAMS = 4  # of splits too long for one block: each holds a decompressor or a page of every column
+_HASHED_INPUT_BYTES = 2**28
+
+
+class Split(NamedTuple):
+    reader: Reader
+    number: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """The work of one reading task."""
+
+    epoch: int
+    number: int
+    splits: list[Split]
+    share: tuple[float, float]  # the part of the epoch that it spans
+    encoder: Encoder
+    config: DataConfig
+    seed: int | None  # None keeps file order
+
+
+class Source:
+    def __init__(
+        self,
+        inputs: Sequence[str],
+        encoder: Encoder,
+        config: DataConfig,
+        seed: int | None = None,
+        columns: Columns | None = None,
+    ) -> None:
+        """List and examine `inputs`. With a seed, every epoch has a fresh order."""
+        self.name, self.encoder, self.config, self.seed = ", ".join(inputs), encoder, config, seed
+        wanted = columns or encoder.columns
+        found: list[InputFile | str] = []
+        for name in inputs:
+            found += [name] if name.startswith(SYNTHETIC) else find_files(name)
+        self.files = [file for file in found if isinstance(file, InputFile)]
+
+        def examine(file: InputFile | str) -> Reader:
+            return SyntheticReader(file, wanted, config) if isinstance(file, str) else open_reader(file, wanted, config)
+
+        with ThreadPoolExecutor(1 if all(file.location.is_local for file in self.files) else 16) as pool:
+            self.readers = list(pool.map(examine, found))
+        sizes = [np.array(reader.split_sizes(), np.int64) for reader in self.readers]
+        self._sizes = np.concatenate(sizes)
+        self._first_splits = np.cumsum([0, *map(len, sizes)])
+        self.nbytes = int(self._sizes.sum())
+        if not self.nbytes:
+            raise UserError(f"{self.name} holds no rows.")
+
+    def groups(self, epoch: int) -> list[Group]:
+        order = np.flatnonzero(self._sizes)
+        if self.seed is not None:
+            order = np.random.default_rng([self.seed, epoch]).permutation(order)
+        sizes = self._sizes[order]
+        owners = np.searchsorted(self._first_splits, order, side="right") - 1
+        splits = [
+            Split(self.readers[owner], number, size)
+            for owner, number, size in zip(
+                owners.tolist(), (order - self._first_splits[owners]).tolist(), sizes.tolist(), strict=True
+            )
+        ]
+        # Groups come out about equal, so no epoch ends on a small, badly mixed remainder.
+        weights = np.cumsum(np.minimum(sizes, self.config.block_bytes // MAX_OPEN_STREAMS))
+        count = -(-weights[-1] // self.config.block_bytes)
+        cuts = np.unique([0, *np.searchsorted(weights, np.arange(1, count + 1) * weights[-1] // count) + 1]).tolist()
+        shares = (np.cumsum([0, *sizes]) / self.nbytes)[cuts].tolist()
+        return [
+            Group(epoch, at, splits[cuts[at] : cuts[at + 1]], (shares[at], shares[at + 1]), *self._how_to_read)
+            for at in range(len(cuts) - 1)
+        ]
+
+    @property
+    def _how_to_read(self) -> tuple[Encoder, DataConfig, int | None]:
+        return self.encoder, self.config, self.seed
+
+    def fingerprints(self) -> dict[str, str]:
+        """For each file, a text that changes when the file does. Large inputs are judged by size and time."""
+        small = sum(file.size for file in self.files) <= _HASHED_INPUT_BYTES
+        return {str(file): f"{file.size}:{file.content_hash() if small else file.modified_ns}" for file in self.files}

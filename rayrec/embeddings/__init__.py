@@ -1,0 +1,1 @@
+"""Embedding tables, their optimizers, and their sharding over ranks."""

@@ -1,0 +1,95 @@
+"""One rank's share of a set of tables, with a fixed number of rows. Rank r of n owns the keys r, r + n, ..."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rayrec.embeddings.config import EmbeddingsConfig
+from rayrec.embeddings.group import Group
+from rayrec.embeddings.store import WEIGHTS, Store, first_values
+
+Arrays = dict[str, np.ndarray]
+KEYS = "keys"
+PART_BYTES = 2**24
+
+
+class Shard(ABC):
+    """Maps keys to rows of a Store, and moves them in and out in parts of bounded size."""
+
+    needs_counts = False
+
+    def __init__(
+        self, num_rows: int, config: EmbeddingsConfig, widths: Mapping[str, int], group: Group, seed: int
+    ) -> None:
+        self.config, self.group, self.seed = config, group, seed
+        device = group.device if config.placement == "device" else torch.device("cpu")
+        folder = Path(config.disk_dir or Path.home() / ".cache" / "rayrec") if config.placement == "disk" else None
+        self.store = Store(num_rows, widths, device, folder)
+        self.part_rows = max(1, PART_BYTES // (4 * config.dim))
+
+    @abstractmethod
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The rows of this rank's `keys`. Nothing is created."""
+
+    def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None) -> np.ndarray:
+        return self.find(keys)
+
+    def after_update(self) -> None:  # noqa: B027
+        pass
+
+    def initialize(self) -> None:  # noqa: B027
+        pass
+
+    def clear(self) -> None:  # noqa: B027
+        """Forget whatever loading another snapshot would not overwrite."""
+
+    @abstractmethod
+    def key_parts(self) -> Iterator[np.ndarray]:
+        """Every key that has a row, ascending."""
+
+    def parts(self) -> Iterator[tuple[Arrays, Arrays]]:
+        """Pairs of what a model needs and what only further training needs. Both hold KEYS."""
+        for keys in self.key_parts():
+            rows = self.find(keys)
+            state = {name: self.store.read(name, rows) for name in self.store.arrays}
+            weights = {KEYS: keys, WEIGHTS: state.pop(WEIGHTS)}
+            yield weights, state and state | {KEYS: keys}
+
+    def load(self, part: Arrays) -> None:
+        """Take in arrays from `parts`, already narrowed to this rank's keys."""
+        rows = torch.from_numpy(self.find(part[KEYS]))
+        for name in part.keys() & self.store.arrays.keys():
+            self.store.write(name, rows, torch.from_numpy(part[name]))
+
+
+class FixedShard(Shard):
+    def __init__(
+        self, table_rows: Sequence[int], config: EmbeddingsConfig, widths: Mapping[str, int], group: Group, seed: int
+    ) -> None:
+        self.offsets = np.cumsum([0, *table_rows])
+        self._keys = range(group.rank, self.offsets[-1], group.size)
+        super().__init__(len(self._keys), config, widths, group, seed)
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        return keys if self.group.size == 1 else keys // self.group.size
+
+    def initialize(self) -> None:
+        first_rows = (self.offsets - self.group.rank + self.group.size - 1) // self.group.size
+        step = max(1, self.part_rows // 16)  # small enough to stay in the cache
+        for table, offset in enumerate(self.offsets[:-1]):
+            for start in range(first_rows[table], first_rows[table + 1], step):
+                stop = min(start + step, first_rows[table + 1])
+                ids = _as_array(self._keys[start:stop]) - offset
+                values = first_values(self.seed, table, ids, self.config.dim, self.config.init_range)
+                self.store.weights[start:stop] = torch.from_numpy(values)
+
+    def key_parts(self) -> Iterator[np.ndarray]:
+        for start in range(0, len(self._keys), self.part_rows):
+            yield _as_array(self._keys[start : start + self.part_rows])
+
+
+def _as_array(keys: range) -> np.ndarray:
+    return np.arange(keys.start, keys.stop, keys.step)

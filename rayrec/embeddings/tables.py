@@ -1,0 +1,153 @@
+"""A model's embedding tables, sharded over the ranks.
+
+A lookup sends each distinct key once to its owner and gets the vector back; gradients go the same way in reverse.
+Rows change only in `update`, after the whole backward pass, so a step can still be scaled or refused.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from rayrec.embeddings.config import EmbeddingsConfig
+from rayrec.embeddings.dynamic import DynamicShard
+from rayrec.embeddings.group import Group
+from rayrec.embeddings.optimizers import RowOptimizer
+from rayrec.embeddings.routing import Route, deduplicate, owners, route
+from rayrec.embeddings.rows import sum_by_index, take
+from rayrec.embeddings.shards import KEYS, Arrays, FixedShard, Shard
+from rayrec.embeddings.store import WEIGHTS, Store
+
+
+@dataclass
+class Lookup:
+    """What the update needs to know of the forward pass."""
+
+    vectors: torch.Tensor
+    sent: Route
+    inverse: torch.Tensor
+    received_counts: list[int]
+    received_inverse: torch.Tensor | None
+    rows: torch.Tensor
+
+
+class Tables:
+    def __init__(
+        self, table_rows: Sequence[int] | None, config: EmbeddingsConfig, group: Group, seed: int, trainable: bool
+    ) -> None:
+        """One table for each field, one for all fields, or with `table_rows` None a dynamic one.
+
+        The rows are zero until `initialize` or `load`.
+        """
+        self.group, self.dim = group, config.dim
+        self.optimizer = RowOptimizer(config.optimizer, lazy=True)
+        self.lookup: Lookup | None = None
+        widths = {WEIGHTS: config.dim} | (self.optimizer.state_widths(config.dim) if trainable else {})
+        self.shard: Shard
+        if table_rows is None:
+            self.shard = DynamicShard(config, widths, group, seed)
+        else:
+            self.shard = FixedShard(table_rows, config, widths, group, seed)
+        sizes = np.array(table_rows or [], np.int64)
+        self.offsets = np.cumsum(sizes) - sizes
+        # Replicated rows keep their place in the shards too, so that checkpoints need not know of them.
+        copied = sizes * (sizes < config.replicate_below) * (group.size > 1)
+        self._replica_starts = np.where(copied > 0, np.cumsum(copied) - copied, -1)
+        self._replica_keys = np.arange(copied.sum()) + np.repeat(self.offsets - self._replica_starts, copied)
+        self._replica = Store(len(self._replica_keys), widths, group.device)
+
+    def __call__(self, ids: np.ndarray) -> torch.Tensor:
+        """ids [rows, fields] on the host -> [rows, fields, dim]. With gradients on, this is a step's one lookup."""
+        group, store, training = self.group, self.shard.store, torch.is_grad_enabled()
+        sent = self._route(ids)
+        received_counts = group.exchange_counts(sent.counts)
+        keys, received_inverse = sent.keys, None
+        if group.size > 1:
+            received = deduplicate(group.exchange(torch.from_numpy(keys), sent.counts, received_counts).numpy())
+            keys, received_inverse = received.keys, group.put(received.inverse)
+        if training:
+            counts = self._sightings(sent, received_counts, received_inverse) if self.shard.needs_counts else None
+            rows = group.put(self.shard.find_for_training(keys, counts), store.device)
+        else:
+            rows = group.put(self.shard.find(keys), store.device)
+
+        distinct = group.put(take(store.weights, rows))
+        if received_inverse is not None:
+            distinct = group.exchange(take(distinct, received_inverse[:, 0]), received_counts, sent.counts)
+        if len(self._replica):
+            distinct = torch.cat([self._replica.weights, distinct])
+        inverse = group.put(sent.inverse)
+        vectors = take(distinct, inverse).view(*ids.shape, self.dim)
+        if training:
+            self.lookup = Lookup(vectors.requires_grad_(), sent, inverse, received_counts, received_inverse, rows)
+        return vectors
+
+    def update(self, gradient: torch.Tensor, scale: torch.Tensor, rate: float, step: int) -> None:
+        """Apply the gradient of the last lookup's vectors. See RowOptimizer.update for the rest."""
+        lookup, self.lookup = self.lookup, None
+        assert lookup is not None
+        group, store, num_replicated = self.group, self.shard.store, len(self._replica)
+        gradient = gradient.reshape(*lookup.inverse.shape, self.dim)
+        summed = sum_by_index(gradient, lookup.inverse, num_replicated + len(lookup.sent.keys))
+        if num_replicated:
+            uses = np.bincount(lookup.sent.inverse.ravel(), minlength=num_replicated)[:num_replicated]
+            used = group.put(group.sum_(torch.from_numpy(uses)).nonzero()[:, 0])
+            replicated = take(group.sum_(summed[:num_replicated]), used)
+            self.optimizer.update(self._replica, used, replicated, scale, rate, step)
+            summed = summed[num_replicated:]
+        if lookup.received_inverse is not None:
+            received = group.exchange(summed, lookup.sent.counts, lookup.received_counts)
+            summed = sum_by_index(received[:, None], lookup.received_inverse, len(lookup.rows))
+        self.optimizer.update(store, lookup.rows, summed.to(store.device), scale, rate, step)
+        self.shard.after_update()
+
+    def initialize(self) -> None:
+        self.shard.initialize()
+        self._fill_replica()
+
+    def parts(self) -> Iterator[tuple[Arrays, Arrays]]:
+        """This rank's rows, as Shard.parts."""
+        mine, rows = self._own_replicated_rows()
+        for name, array in self._replica.arrays.items():
+            self.shard.store.write(name, torch.from_numpy(rows), array[mine])
+        return self.shard.parts()
+
+    def load(self, parts: Iterator[Arrays]) -> None:
+        """Take this rank's rows from parts that any number of ranks wrote: weights first, then state."""
+        try:
+            for part in parts:
+                if self.group.size > 1:
+                    mine = np.flatnonzero(owners(part[KEYS], self.group.size) == self.group.rank)
+                    part = {name: array.take(mine, axis=0) for name, array in part.items()}
+                self.shard.load(part)
+        finally:
+            self._fill_replica()  # the other ranks are waiting in it, even if this one met a damaged part
+
+    def _route(self, ids: np.ndarray) -> Route:
+        offsets, replica_starts = self.offsets, self._replica_starts
+        if len(offsets) == 1:
+            ids = ids.reshape(-1, 1)  # fields that share a table share its keys
+        elif not len(offsets):
+            offsets, replica_starts = np.zeros(ids.shape[1], np.int64), np.full(ids.shape[1], -1)
+        return route(ids, offsets, replica_starts, len(self._replica), self.group.size)
+
+    def _sightings(self, sent: Route, received_counts: list[int], inverse: torch.Tensor | None) -> np.ndarray:
+        """How often each of this rank's distinct keys occurs in the global batch."""
+        counts = np.bincount(sent.inverse.ravel(), minlength=len(sent.keys))
+        if inverse is None:
+            return counts
+        received = self.group.exchange(torch.from_numpy(counts), sent.counts, received_counts)
+        return np.bincount(inverse.cpu().numpy().ravel(), received.numpy()).astype(np.int64)
+
+    def _own_replicated_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Their places in the replica, and in this rank's shard."""
+        mine = np.flatnonzero(owners(self._replica_keys, self.group.size) == self.group.rank)
+        return mine, self.shard.find(self._replica_keys[mine])
+
+    def _fill_replica(self) -> None:
+        mine, rows = self._own_replicated_rows()
+        for name, array in self._replica.arrays.items() if len(self._replica) else ():
+            array.zero_()
+            self._replica.write(name, torch.from_numpy(mine), torch.from_numpy(self.shard.store.read(name, rows)))
+            self.group.sum_(array)

@@ -1,0 +1,1 @@
+"""Using a trained model. None of this needs Ray."""

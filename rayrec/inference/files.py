@@ -1,0 +1,146 @@
+"""Evaluating, scoring and encoding files. The same tasks run here in order, or on Ray Data."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayrec.data.blocks import Encoded, encode_chunk
+from rayrec.data.config import DataConfig, absolute_inputs
+from rayrec.data.features import cells
+from rayrec.data.feed import prefetch
+from rayrec.data.formats.base import fold
+from rayrec.data.rejects import Rejects
+from rayrec.data.rows import BadRow, Columns, Encoder, Rows, concat_rows
+from rayrec.data.source import Group, Source
+from rayrec.errors import UserError
+from rayrec.inference.model import Model
+from rayrec.inference.output import Output
+from rayrec.training.config import Config
+from rayrec.training.runtime import computing
+from rayrec.training.snapshot import Snapshot
+
+Work = Callable[[], Iterator[tuple[Any, list[BadRow]]]]
+Runner = Callable[[Sequence[Work], Source], Iterator[tuple[Any, list[BadRow]]]]
+
+_loaded: dict[str, Model] = {}  # the one model of this process, kept from task to task
+
+
+def run_here(work: Sequence[Work], source: Source) -> Iterator[tuple[Any, list[BadRow]]]:
+    for task in work:
+        yield from task()
+
+
+def evaluate_files(snapshot: Snapshot, inputs: Sequence[str], data: DataConfig, run: Runner) -> dict[str, Any]:
+    task = snapshot.config.build_task()
+    source = _source(inputs, task.encoder(), snapshot.config, data)
+    rejects = Rejects([source], data.max_bad_rows)
+    observed = list(_results(partial(_observe, _Scorer(snapshot)), source, rejects, run))
+    num_rows = sum(len(next(iter(rows.values()))) for rows in observed)
+    if not num_rows:
+        raise UserError(f"{source.name} holds no usable rows.")
+    rows = {"read": num_rows + len(rejects.rows), "rejected": len(rejects.rows)}
+    return {"metrics": task.metrics(concat_rows(observed)), "rows": rows}
+
+
+def predict_files(
+    snapshot: Snapshot, inputs: Sequence[str], out: str, keep: Sequence[str], data: DataConfig, run: Runner
+) -> tuple[int, str]:
+    """Returns the number of rows and where they are. No row may be skipped, or the rest would not line up."""
+    task = snapshot.config.build_task()
+    encoder = task.encoder(labelled=False)
+    known = {fold(name): name for name in task.encoder().columns}
+    kept = {name: known.get(fold(name), name) for name in keep}
+    extra: Columns = {column: "extra" for column in kept.values() if column not in encoder.columns}
+    source = _source(inputs, encoder, snapshot.config, data, encoder.columns | extra)
+    output = Output(out, source.files)
+    predict = partial(_predict, _Scorer(snapshot), kept, task.encoder().columns)
+    return output.write(_results(predict, source, Rejects([source], None), run)), str(output.location)
+
+
+def encode_files(config: Config, inputs: Sequence[str], out: str, run: Runner) -> tuple[int, str]:
+    source = _source(inputs, config.build_task().encoder(), config, config.data)
+    output = Output(out, source.files, [".parquet"])
+    tables = _results(_as_table, source, Rejects([source], config.data.max_bad_rows), run)
+    return output.write(tables), str(output.location)
+
+
+def _source(inputs: Sequence[str], encoder: Encoder, config: Config, data: DataConfig, columns: Any = None) -> Source:
+    order = data.columns or list(config.build_task().encoder().columns)
+    return Source(absolute_inputs(inputs), encoder, data.model_copy(update={"columns": order}), columns=columns)
+
+
+def _results(use: Callable[[Encoded], Any], source: Source, rejects: Rejects, run: Runner) -> Iterator[Any]:
+    work = [partial(_use_group, use, group) for group in source.groups(0)]
+    try:
+        with closing(run(work, source)) as results:  # type: ignore[type-var]
+            for result, bad_rows in results:
+                rejects.add(bad_rows)
+                yield result
+    finally:
+        _loaded.clear()
+
+
+def _use_group(use: Callable[[Encoded], Any], group: Group) -> Iterator[tuple[Any, list[BadRow]]]:
+    chunks = (
+        encode_chunk(chunk, split.reader.name, group.encoder)
+        for split in group.splits
+        for chunk in split.reader.chunks(split.number)
+    )
+    with computing(threads=1):  # the other thread is parsing
+        for encoded in prefetch(chunks):
+            yield use(encoded), encoded.bad_rows[: group.config.max_bad_rows + 1]
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    snapshot: Snapshot
+
+    @property
+    def model(self) -> Model:
+        key = str(self.snapshot.manifest["files"])
+        if key not in _loaded:
+            _loaded.clear()
+            _loaded[key] = Model(self.snapshot)
+        return _loaded[key]
+
+
+def _observe(scorer: _Scorer, encoded: Encoded) -> Rows:
+    return scorer.model.observe_rows(encoded.rows)
+
+
+def _predict(scorer: _Scorer, kept: dict[str, str], kinds: Columns, encoded: Encoded) -> pa.Table:
+    table = scorer.model.predict_rows(encoded.rows)
+    for at, (name, column) in enumerate(kept.items()):
+        if name in table.column_names:
+            raise UserError(f"--keep {name} would give two columns of that name.")
+        table = table.add_column(at, name, _as_kept(encoded.table[column], column, kinds.get(column)))
+    return table
+
+
+def _as_kept(column: pa.ChunkedArray, name: str, kind: str | None) -> pa.ChunkedArray | pa.Array:
+    """Cells of text files stay text, so that ids keep their zeros. The label and dense columns become numbers."""
+    if column.type != pa.binary():
+        return column
+    if kind in ("label", "number"):
+        values = pa.array(cells.numbers(column, name)[0], from_pandas=True)
+        return values if kind == "number" else pc.if_else(pc.is_finite(values), values, None).cast(pa.int64(), safe=False)
+    try:
+        return column.cast(pa.string())
+    except pa.ArrowInvalid:
+        raise UserError(f"Column {name} cannot be kept: it is not UTF-8 text.") from None
+
+
+def _as_table(encoded: Encoded) -> pa.Table:
+    return pa.table({name: _as_column(array) for name, array in encoded.rows.items()})
+
+
+def _as_column(array: np.ndarray) -> pa.Array:
+    if array.ndim == 1:
+        return pa.array(array)
+    return pa.ListArray.from_arrays(np.arange(len(array) + 1, dtype=np.int32) * array.shape[1], array.ravel())

@@ -1,0 +1,80 @@
+"""Writing a stream of tables to one Parquet or CSV file, which appears only when it is whole."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow import csv as arrow_csv
+
+from rayrec.data.files import InputFile
+from rayrec.errors import UserError
+from rayrec.storage import Location, absolute_output
+
+_FORMULA = r"^[=@+\-\t\r]"
+_NUMBER = r"^[+-]?\d*\.?\d+([eE][+-]?\d+)?$"
+_ROW_GROUP_ROWS = 2**17
+
+
+class Output:
+    def __init__(self, name: str, inputs: Sequence[InputFile], endings: Sequence[str] = (".parquet", ".csv")) -> None:
+        self.location = Location.of(absolute_output(name))
+        if not self.location.name.lower().endswith(tuple(endings)):
+            raise UserError(f"The output's name should end in {' or '.join(endings)}: {name}")
+        if any(self.location.is_same_file(file.location) for file in inputs):
+            raise UserError(f"{self.location} is one of the inputs. Write somewhere else.")
+        if self.location.exists() and not self.location.info().is_file:
+            raise UserError(f"{self.location} is a folder. Name a file.")
+
+    def write(self, tables: Iterable[pa.Table]) -> int:
+        """Returns the number of rows."""
+        as_csv = self.location.name.lower().endswith(".csv")
+        draft, writer, num_rows = self.location.draft(), None, 0
+        try:
+            with draft.create() as file:
+                for table in _gathered(map(_as_spreadsheet_text, tables) if as_csv else tables):
+                    writer = writer or (arrow_csv.CSVWriter if as_csv else pq.ParquetWriter)(file, table.schema)
+                    writer.write_table(table)
+                    num_rows += len(table)
+                if writer is None:
+                    raise UserError("The input holds no rows.")
+                writer.close()
+            draft.move(self.location)
+        finally:
+            if isinstance(writer, pq.ParquetWriter):
+                writer.is_open = False  # after an error, it must not try to finish the file when it is collected
+            draft.delete()
+        return num_rows
+
+
+def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Fewer and larger tables, all with the first one's column types."""
+    held: list[pa.Table] = []
+    schema = None
+    for table in tables:
+        schema = schema or table.schema
+        try:
+            held.append(table.cast(schema))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise UserError(f"A kept column has different types in different files: {error}") from None
+        if sum(map(len, held)) >= _ROW_GROUP_ROWS:
+            yield pa.concat_tables(held)
+            held = []
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _as_spreadsheet_text(table: pa.Table) -> pa.Table:
+    """A spreadsheet would run a cell such as =1+1. An apostrophe in front keeps it text."""
+    columns = [_defused(column) for column in table.columns]
+    return pa.table(columns, _defused(pa.chunked_array([table.column_names])).to_pylist())
+
+
+def _defused(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_nested(column.type):
+        raise UserError(f"CSV cannot hold a column of {column.type}. Write Parquet.")
+    if pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
+        return column
+    text = column.cast(pa.string())
+    risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
+    return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)

@@ -1,0 +1,22 @@
+"""How kernels are compiled: cached on disk, without the GIL, and without checks for division by zero."""
+
+import numba
+import numpy as np
+
+# OpenMP shares torch's thread pool. A second pool would spin against it.
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+
+serial = numba.njit(cache=True, nogil=True, error_model="numpy")
+# Only explicit prange loops: turning array expressions into parallel loops too would double the time to compile.
+_PRANGE_ONLY = dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"), False)
+parallel = numba.njit(
+    cache=True, nogil=True, error_model="numpy", parallel=numba.core.cpu.ParallelOptions(_PRANGE_ONLY)
+)
+
+
+@serial
+def mix64(value: np.uint64) -> np.uint64:
+    """SplitMix64's finaliser: one-to-one, and every input bit reaches every output bit."""
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))

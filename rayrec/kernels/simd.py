@@ -1,0 +1,193 @@
+"""Explicit 16-lane float32 vectors for numba.
+
+LLVM's own vectoriser does badly on rows as short as an embedding. These map onto AVX-512, AVX2 or NEON alike.
+Arrays are C-contiguous and addressed by flat element offset, without bounds checks.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+
+_INT = ir.IntType(32)
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+
+
+class _Lanes(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="Lanes")
+
+
+_lanes = _Lanes()
+
+
+@register_model(_Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any, fastmath: tuple[str, ...] = ()) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments, fastmath=fastmath)
+
+
+def _broadcast(builder: Any, scalar: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+    first = builder.insert_element(empty, scalar, _INT(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, LANES), None))
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [offset]), _VECTOR.as_pointer())
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    numbers = ir.Constant(ir.VectorType(_INT, LANES), list(range(LANES)))
+    return builder.icmp_signed("<", numbers, _broadcast(builder, builder.trunc(count, _INT)))
+
+
+def _load(builder: Any, address: Any, count: Any) -> Any:
+    mask = _first_lanes(builder, count)
+    return _call(builder, "llvm.masked.load.v16f32.p0", _VECTOR, address, _INT(4), mask, _VECTOR(None))
+
+
+def _store(builder: Any, address: Any, count: Any, value: Any) -> None:
+    # Masked stores are slow on AVX2, so whole vectors go round them.
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (whole, part):
+        with whole:
+            builder.store(value, address, align=4)
+        with part:
+            mask = _first_lanes(builder, count)
+            _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), value, address, _INT(4), mask)
+
+
+@intrinsic
+def load(typing: Any, array: Any, offset: Any, count: Any) -> Any:
+    """The first min(count, 16) lanes from `offset` on; the other lanes are zero."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _load(builder, _address(context, builder, array, *arguments[:2]), arguments[2])
+
+    return _lanes(array, types.intp, types.intp), build
+
+
+@intrinsic
+def store(typing: Any, array: Any, offset: Any, count: Any, value: Any) -> Any:
+    """Write the first min(count, 16) lanes."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _store(builder, _address(context, builder, array, *arguments[:2]), *arguments[2:])
+
+    return types.void(array, types.intp, types.intp, _lanes), build
+
+
+@intrinsic
+def splat_at(typing: Any, array: Any, offset: Any) -> Any:
+    """One element in every lane."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, array, *arguments), ir.FloatType().as_pointer())
+        return _broadcast(builder, builder.load(address))
+
+    return _lanes(array, types.intp), build
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = _address(context, builder, array, *arguments)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
+
+    return types.void(array, types.intp), build
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    return _lanes(types.float32), lambda context, builder, signature, arguments: _broadcast(builder, arguments[0])
+
+
+@intrinsic
+def sqrt(typing: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "llvm.sqrt.v16f32", _VECTOR, arguments[0])
+
+    return _lanes(_lanes), build
+
+
+@intrinsic
+def total(typing: Any, value: Any) -> Any:
+    """The sum of the lanes."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        scalar = ir.FloatType()
+        return _call(builder, "llvm.vector.reduce.fadd.v16f32", scalar, scalar(0), arguments[0], fastmath=("reassoc",))
+
+    return types.float32(_lanes), build
+
+
+@intrinsic
+def where_positive(typing: Any, test: Any, value: Any) -> Any:
+    """`value` in the lanes where `test` is above zero, else zero."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", arguments[0], _VECTOR(None)), arguments[1], _VECTOR(None))
+
+    return _lanes(_lanes, _lanes), build
+
+
+@intrinsic
+def transpose(typing: Any, source: Any, corner: Any, stride: Any, shape: Any, target: Any, to: Any, step: Any) -> Any:
+    """Transpose a block of up to 16 x 16 at `corner` of `source` to `to` of `target`, whose rows are `step` apart."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        source, corner, stride, shape, target, to, step = arguments
+        height, width = cgutils.unpack_tuple(builder, shape)
+
+        def line(array_type: Any, array: Any, first: Any, stride: Any, number: int, lines: Any, count: Any) -> Any:
+            offset = builder.add(first, builder.mul(stride, stride.type(number)))
+            count = builder.select(builder.icmp_signed(">", lines, lines.type(number)), count, count.type(0))
+            return _address(context, builder, array_type, array, offset), count
+
+        source_type, target_type = signature.args[0], signature.args[4]
+        rows = [_load(builder, *line(source_type, source, corner, stride, at, height, width)) for at in range(LANES)]
+        half = LANES // 2
+        for _ in range(4):  # four perfect shuffles make a transpose
+            rows = [
+                builder.shuffle_vector(rows[at // 2], rows[at // 2 + half], _interleave(at % 2 * half))
+                for at in range(LANES)
+            ]
+        for at, row in enumerate(rows):
+            _store(builder, *line(target_type, target, to, step, at, width, height), row)
+
+    return types.void(source, types.intp, types.intp, types.UniTuple(types.intp, 2), target, types.intp, types.intp), build
+
+
+def _interleave(first: int) -> Any:
+    return ir.Constant(ir.VectorType(_INT, LANES), [first + at // 2 + at % 2 * LANES for at in range(LANES)])
+
+
+def _define_operator(python_operator: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(typing: Any, left: Any, right: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return getattr(builder, instruction)(*arguments, flags=("contract",))
+
+        return _lanes(_lanes, _lanes), build
+
+    @overload(python_operator, strict=False)
+    def choose(left: Any, right: Any) -> Any:
+        return (lambda left, right: apply(left, right)) if left == right == _lanes else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")

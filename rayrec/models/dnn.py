@@ -1,0 +1,35 @@
+"""PaddleRec's click DNN (models/rank/dnn): all embeddings and dense values side by side, into an MLP."""
+
+from typing import Literal
+
+import torch
+from torch import nn
+
+from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths
+from rayrec.models.mlp import MLP
+
+
+class DNNConfig(ClickModelConfig):
+    name: Literal["dnn"] = "dnn"
+    mlp: Widths = [400, 400, 400]
+    """Layer widths; a two-unit layer follows."""
+    dropout: Dropout = 0
+    """After each layer."""
+
+    def build(self, shape: ClickShape) -> nn.Module:
+        return DNN(self, shape)
+
+
+class DNN(nn.Module):
+    def __init__(self, config: DNNConfig, shape: ClickShape) -> None:
+        super().__init__()
+        self.mlp = MLP([shape.num_fields * shape.dim + shape.num_dense, *config.mlp], config.dropout)
+        self.output = nn.Linear(self.mlp.width, 2)
+        for layer in [*self.mlp.linears(), self.output]:
+            nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
+        """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
+        classes = self.output(self.mlp(torch.cat([embedded.flatten(1), dense], dim=1)))
+        return classes[:, 1] - classes[:, 0]  # its sigmoid is the two-way softmax

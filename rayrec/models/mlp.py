@@ -1,0 +1,86 @@
+"""Layers of Linear and ReLU."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import nn
+from torch.autograd.function import once_differentiable
+
+from rayrec.kernels.dispatch import runs_fused
+from rayrec.kernels.jit import parallel
+from rayrec.kernels.simd import LANES, load, splat, store, transpose, where_positive
+
+# torch's own products go to MKL, which leaves AVX-512 unused on AMD. oneDNN uses it everywhere, and adds the bias
+# and the ReLU in the same pass.
+_USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_SMALLEST_FUSED_PRODUCT = 2**20  # multiplications; below it the call costs more than it saves
+_STRIPE_ROWS = 128
+
+
+class MLP(nn.Module):
+    """[rows, widths[0]] -> [rows, widths[-1]]. Every layer ends in a ReLU."""
+
+    def __init__(self, widths: Sequence[int], dropout: float = 0) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
+        self.dropout, self.width = dropout, widths[-1]
+
+    def linears(self) -> list[nn.Linear]:
+        return [layer for layer in self.layers if isinstance(layer, nn.Linear)]
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for layer in self.linears():
+            if _USE_ONEDNN and runs_fused(x) and len(x) * layer.weight.numel() >= _SMALLEST_FUSED_PRODUCT:
+                x = FusedLayer.apply(x, layer.weight, layer.bias)
+            else:
+                x = layer(x).relu_()
+            if self.dropout:
+                x = nn.functional.dropout(x, self.dropout, self.training)
+        return x
+
+
+def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, then: str = "none") -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, then, [], "")
+
+
+class FusedLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        y = _product(x, weight, bias, "relu")
+        context.save_for_backward(x, weight, y)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, y_gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight, y = context.saved_tensors
+        rows, width = y.shape
+        gated, flipped = torch.empty_like(y), y.new_empty((width, rows))
+        stripe_sums = y.new_empty((-(-rows // _STRIPE_ROWS), width))
+        _gate(y.detach().numpy(), y_gradient.contiguous().numpy(), gated.numpy(), flipped.numpy(), stripe_sums.numpy())
+        x_gradient = _product(gated, weight.t()) if context.needs_input_grad[0] else None
+        return x_gradient, _product(flipped, x.t()), stripe_sums.sum(0)
+
+
+@parallel
+def _gate(y: np.ndarray, gradient: np.ndarray, gated: np.ndarray, flipped: np.ndarray, sums: np.ndarray) -> None:
+    """In one pass: the gradient through the ReLU, its transpose, and its column sums for each stripe of rows."""
+    rows, width = y.shape
+    for number in prange(len(sums)):
+        stripe = np.intp(number)
+        for first in range(stripe * _STRIPE_ROWS, min((stripe + 1) * _STRIPE_ROWS, rows), LANES):
+            for column in range(0, width, LANES):
+                left = width - column
+                summed = load(sums, stripe * width + column, left) if first % _STRIPE_ROWS else splat(0)
+                for row in range(first, min(first + LANES, rows)):
+                    at = row * width + column
+                    value = where_positive(load(y, at, left), load(gradient, at, left))
+                    store(gated, at, left, value)
+                    summed = summed + value
+                store(sums, stripe * width + column, left, summed)
+                corner = first * width + column
+                transpose(gated, corner, width, (rows - first, left), flipped, column * rows + first, rows)

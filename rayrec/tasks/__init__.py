@@ -1,0 +1,6 @@
+"""A task says how rows are encoded, what the loss is, and how predictions are judged."""
+
+from rayrec.tasks.base import Task
+from rayrec.tasks.click import ClickTask
+
+TASKS: dict[str, type[Task]] = {"click": ClickTask}

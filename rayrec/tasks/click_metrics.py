@@ -1,0 +1,50 @@
+"""Exact click metrics, in a few bytes a row."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from rayrec.tasks.base import Metrics
+
+_SLICE_ROWS = 2**18
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits.astype(np.float64))).astype(np.float32)
+
+
+def auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
+    """The chance that a positive outscores a negative, with ties as a half."""
+    positives, negatives = scores[labels], scores[~labels]
+    if not len(positives) or not len(negatives):
+        return None
+    positives.sort()
+    negatives.sort()
+    doubled_wins = sum(
+        int(negatives.searchsorted(positives[part], "left").sum() + negatives.searchsorted(positives[part], "right").sum())
+        for part in _slices(len(positives))
+    )
+    return doubled_wins / (2 * len(positives) * len(negatives))
+
+
+def click_metrics(logits: np.ndarray, labels: np.ndarray) -> Metrics:
+    """`ne` is the log loss over that of always guessing the click rate; `calibration` is predicted over real clicks."""
+    if not len(logits) or not np.isfinite(logits).all():
+        return dict.fromkeys(("auc", "logloss", "ne", "calibration"))
+    scores, loss = np.empty_like(logits), 0.0
+    for part in _slices(len(logits)):
+        scores[part] = probabilities(logits[part])
+        loss += float(np.logaddexp(0, np.where(labels[part], -1.0, 1.0) * logits[part]).sum())
+    logloss, rate = loss / len(labels), float(labels.mean())
+    entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else None
+    return {
+        "auc": auc(scores, labels),
+        "logloss": logloss,
+        "ne": logloss / entropy if entropy else None,
+        "calibration": float(scores.mean(dtype=np.float64)) / rate if rate else None,
+    }
+
+
+def _slices(length: int) -> Iterator[slice]:
+    return (slice(start, start + _SLICE_ROWS) for start in range(0, length, _SLICE_ROWS))

@@ -1,0 +1,195 @@
+"""A run's whole config. Sections that belong to a lower layer are defined there."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from rayrec.data.config import DataConfig
+from rayrec.embeddings.config import EmbeddingsConfig, OptimizerConfig
+from rayrec.errors import did_you_mean
+from rayrec.settings import Settings
+from rayrec.storage import absolute, absolute_output
+from rayrec.tasks import TASKS
+from rayrec.tasks.base import Task
+from rayrec.training.schedule import ScheduleConfig
+
+_BatchSize = Annotated[PositiveInt, Field(le=2**24)]
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, os.PathLike | int) and not isinstance(value, bool) else value
+
+
+class TrainConfig(Settings):
+    batch_size: _BatchSize = 2048
+    """Rows in a step, over all workers."""
+    epochs: PositiveInt | None = None
+    """Passes over the data. With neither this nor `max_steps`, one; with both, whichever ends first."""
+    max_steps: PositiveInt | None = None
+    """Steps in all; the data repeats as needed."""
+    init_from: str | None = None
+    """A run folder, model or checkpoint whose weights this run starts from."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the dense part's products. `auto` is bf16 on a GPU that has it, else fp32."""
+    compile: bool = False
+    """Run the dense part through `torch.compile`."""
+    kernels: Literal["auto", "torch"] = "auto"
+    """`torch` runs on a CPU the operations that a GPU runs, in place of the fused kernels."""
+    log_every: PositiveInt = 100
+    """Steps between lines of `metrics.jsonl`, and of progress without a terminal."""
+
+    @field_validator("init_from", mode="before")
+    @classmethod
+    def _make_absolute(cls, value: Any) -> Any:
+        return absolute(text) if isinstance(text := _as_text(value), str) else value
+
+    @property
+    def last_epoch(self) -> float:
+        return self.epochs or (float("inf") if self.max_steps else 1)
+
+
+class EvalConfig(Settings):
+    every: PositiveInt | None = None
+    """Validate every so many steps. The end of a run always validates."""
+    each_epoch: bool = True
+    """Validate after each epoch."""
+    batch_size: _BatchSize = 4096
+    """Over all workers."""
+    max_batches: PositiveInt | None = None
+    """Validate on the first so many batches, not on all rows."""
+    metric: str | None = None
+    """Chooses the kept model and stops early. By default the task's first: `auc` for clicks."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without a new best."""
+    keep: Literal["best", "last"] = "best"
+    """Which model `model/` holds."""
+
+
+class CheckpointConfig(Settings):
+    every: PositiveInt | None = None
+    """Steps between checkpoints. The end of a run, an interruption and a new best always save."""
+    every_epochs: PositiveInt | None = 1
+    """Epochs between checkpoints."""
+    every_minutes: PositiveFloat | None = 10
+    """The longest time without a checkpoint."""
+    after_eval: bool = False
+    """Save after each validation."""
+    at_start: bool = False
+    """Save before the first step."""
+    keep: PositiveInt = 2
+    """How many of the newest are kept, besides the best."""
+
+
+class ClusterConfig(Settings):
+    workers: PositiveInt | tuple[PositiveInt, PositiveInt] = 1
+    """A number, or `[fewest, most]` to follow the size of the cluster."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU for each worker where there are some."""
+    gpus_per_worker: Annotated[PositiveFloat, Field(le=1)] = 1
+    """A fraction lets runs share a GPU."""
+    gpu_type: str | None = None
+    """One of Ray's accelerator types, such as `H100`."""
+    cpus_per_worker: NonNegativeFloat | None = None
+    """By default a share of the cluster that leaves room for reading."""
+    resources_per_worker: dict[str, PositiveFloat] = {}
+    """Further Ray resources for each worker, such as `memory` in bytes."""
+    threads: PositiveInt | None = None
+    """For torch and the kernels in each worker. By default its CPUs."""
+    readers: PositiveInt | None = None
+    """Ray Data tasks that read at once. By default as many as the spare CPUs allow, up to 8 for each worker."""
+    max_failures: NonNegativeInt = 3
+    """How many times lost workers are replaced."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.worker_range[0] > self.worker_range[1]:
+            raise ValueError("workers should be [fewest, most]")
+        if self.gpu_type and self.device == "cpu":
+            raise ValueError("gpu_type is set, but device is cpu")
+        if {"CPU", "GPU"} & {name.upper() for name in self.resources_per_worker}:
+            raise ValueError("set cpus_per_worker and gpus_per_worker, not CPU or GPU in resources_per_worker")
+        return self
+
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        return (self.workers, self.workers) if isinstance(self.workers, int) else self.workers
+
+
+class RunConfig(Settings):
+    dir: str | None = None
+    """The run folder, local or a URI. By default `runs/<config>-<time>`. Repeating a command resumes in it."""
+    tensorboard: bool = True
+    """Write events to `tensorboard/`."""
+
+    @field_validator("dir", mode="before")
+    @classmethod
+    def _make_absolute(cls, value: Any) -> Any:
+        return absolute_output(text) if isinstance(text := _as_text(value), str) else value
+
+
+class Config(Settings):
+    task: str = "click"
+    """What is predicted. It decides what `features` and `model` hold."""
+    seed: Annotated[NonNegativeInt, Field(lt=2**63)] = 0
+    """Decides the first weights, the order of the rows and dropout."""
+    data: DataConfig = DataConfig()
+    features: SerializeAsAny[Settings] = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    model: SerializeAsAny[Settings] = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    embeddings: EmbeddingsConfig = EmbeddingsConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    run: RunConfig = RunConfig()
+
+    @field_validator("task")
+    @classmethod
+    def _check_task(cls, name: str) -> str:
+        _choose(TASKS, name, "task")
+        return name
+
+    @field_validator("features", "model", mode="before")
+    @classmethod
+    def _as_the_tasks_own(cls, value: Any, info: ValidationInfo) -> Any:
+        if "task" not in info.data or not isinstance(value, dict):
+            return {} if isinstance(value, dict) else value
+        task = TASKS[info.data["task"]]
+        if info.field_name == "features":
+            return task.features_type.model_validate(value)
+        return _choose(task.model_types, value.get("name", next(iter(task.model_types))), "model").model_validate(value)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _choose(self.build_task().higher_is_better, self.metric, "eval.metric")
+        if self.optimizer.name == "rowwise_adagrad":
+            raise ValueError("optimizer.name: rowwise_adagrad is for embeddings.optimizer alone")
+        return self
+
+    @property
+    def metric(self) -> str:
+        return self.eval.metric or next(iter(TASKS[self.task].higher_is_better))
+
+    def build_task(self) -> Task:
+        return TASKS[self.task](self.features, self.model, self.embeddings)
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+def _choose(choices: Any, name: Any, what: str) -> Any:
+    if not isinstance(name, str) or name not in choices:
+        raise ValueError(f"{name} is no known {what} ({', '.join(choices)}).{did_you_mean(str(name), choices)}")
+    return choices[name]

@@ -1,0 +1,177 @@
+"""Reading a config from YAML and overrides, with messages that name the key."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rayrec.errors import UserError, did_you_mean
+from rayrec.tasks import TASKS
+from rayrec.training.config import Config
+
+MAX_CONFIG_BYTES = 2**20
+MAX_DEPTH = 16
+MAX_VALUES = 100_000
+
+_PACKAGE = Path(__file__).parents[1]
+SHIPPED = next(folder for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if folder.is_dir())
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
+    """`source` is a YAML file, a shipped config's name or a mapping; overrides are `KEY=VALUE` or a mapping."""
+    return validate(read_settings(source, overrides))
+
+
+def read_settings(source: ConfigSource, overrides: Overrides = ()) -> dict[str, Any]:
+    """Everything that the user set, merged but not yet checked."""
+    if isinstance(source, Config):
+        settings = source.as_dict()
+    elif isinstance(source, Mapping):
+        settings = _resolved(source, Path.cwd(), 0)
+    else:
+        settings = _read_file(find_config(source), 0)
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split_override, overrides):
+        settings = merge(settings, {key: value})
+    return settings
+
+
+def validate(settings: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        # A value that fits no member of a union gets one complaint, not one for each member.
+        by_key = {_key(details): details for details in reversed(error.errors())}
+        raise UserError("\n".join(_explain(key, by_key[key], settings) for key in reversed(by_key))) from None
+
+
+def find_config(name: str | os.PathLike[str], beside: Path = Path()) -> Path:
+    for path in (beside / Path(name).expanduser(), SHIPPED / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    shipped = sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+    hint = did_you_mean(str(name), shipped)
+    raise UserError(f"{name} is neither a file nor a shipped config ({', '.join(shipped)}).{hint}")
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections merge and other values are replaced. Keys may be dotted."""
+    merged = dict(base)
+    for dotted, value in changes.items():
+        key, _, rest = str(dotted).partition(".")
+        value = {rest: value} if rest else value
+        if isinstance(value, Mapping):
+            old = merged.get(key)
+            other_model = key == "model" and isinstance(old, dict) and value.get("name") not in (None, old.get("name"))
+            value = merge(old if isinstance(old, dict) and not (other_model and "name" in old) else {}, value)
+        merged[key] = value
+    return merged
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def to_yaml(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(settings), sort_keys=False, default_flow_style=None, width=116, allow_unicode=True)
+
+
+def parse_yaml(text: bytes | str, name: str) -> Any:
+    if len(text) > MAX_CONFIG_BYTES:
+        raise UserError(f"{name} is larger than a config may be ({MAX_CONFIG_BYTES // 2**20} MiB).")
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+        _check_nodes(root, name)
+        return yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise UserError(f"{name}{place}: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise UserError(f"{name} is not valid UTF-8 YAML: {str(error).splitlines()[0]}") from None
+
+
+def _check_nodes(root: yaml.Node | None, name: str) -> None:
+    """Refuse repeated keys, of which YAML would keep one in silence, and aliases that multiply without bound."""
+    pending, seen = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        seen += 1
+        if depth > MAX_DEPTH or seen > MAX_VALUES:
+            raise UserError(f"{name} nests deeper than {MAX_DEPTH} levels or holds more than {MAX_VALUES:,} values.")
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(child, depth + 1) for child in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            keys = set()
+            for key, child in node.value:
+                if str(key.value) in keys:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+                keys.add(str(key.value))
+                pending.append((child, depth + 1))
+
+
+def _read_file(path: Path, depth: int) -> dict[str, Any]:
+    with path.open("rb") as file:
+        settings = parse_yaml(file.read(MAX_CONFIG_BYTES + 1), str(path)) or {}
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} should hold keys and values, such as `seed: 0`.")
+    return _resolved(settings, path.parent, depth)
+
+
+def _resolved(settings: Mapping[str, Any], folder: Path, depth: int) -> dict[str, Any]:
+    own = {key: value for key, value in settings.items() if key != "extends"}
+    if settings.get("extends") is None:
+        return merge({}, own)
+    if depth == MAX_DEPTH:
+        raise UserError(f"Configs extend one another more than {MAX_DEPTH} deep; does {settings['extends']} loop?")
+    return merge(_read_file(find_config(str(settings["extends"]), folder), depth + 1), own)
+
+
+def _split_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not key or not equals:
+        raise UserError(f"An override should read KEY=VALUE, but one is just {key!r}.")
+    if text.startswith(("[", "{", '"', "'")):
+        return key, parse_yaml(text, f"The value of {key}")
+    # Other values stay text for the schema to convert: YAML would read `run.dir=010` as 8, and `*.tsv` not at all.
+    return key, None if text in ("null", "None", "~", "") else text
+
+
+def _key(details: ErrorDetails) -> str:
+    if details["type"] == "extra_forbidden":
+        return ".".join(map(str, details["loc"]))
+    return ".".join(part for part in details["loc"] if isinstance(part, str) and part.isidentifier())
+
+
+def _explain(key: str, details: ErrorDetails, settings: Mapping[str, Any]) -> str:
+    if details["type"] == "extra_forbidden":
+        key = next(flatten({key: details["input"]}))[0]
+        known = _known_keys(settings)
+        same_leaf = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+        hint = did_you_mean(key, known) if "." in key or not same_leaf else ""
+        return f"Unknown key {key}.{hint or (f' Did you mean {same_leaf[0]}?' if same_leaf else '')}"
+    if details["type"] == "value_error":
+        reason = str(details.get("ctx", {}).get("error"))
+    elif details["type"] == "model_type":
+        reason = "expected a section of keys and values"
+    else:
+        reason = f"{details['msg']}, not {details['input']!r:.80}"
+    return f"{key}: {reason}" if key else reason
+
+
+def _known_keys(settings: Mapping[str, Any]) -> list[str]:
+    task = str(settings.get("task")) if str(settings.get("task")) in TASKS else "click"
+    model = settings.get("model")
+    name = str(model.get("name")) if isinstance(model, dict) else ""
+    defaults = Config.model_validate({"task": task, "model": {"name": name} if name in TASKS[task].model_types else {}})
+    return [key for key, _ in flatten(defaults.as_dict())]

@@ -1,0 +1,40 @@
+"""`metrics.jsonl`: one line for each logged step and each validation."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from rayrec.storage import Location
+
+Line = dict[str, Any]
+
+
+def read_lines(file: Location) -> list[Line]:
+    lines = []
+    with suppress(FileNotFoundError, json.JSONDecodeError):  # a crash may have torn the last line
+        for text in file.read().splitlines():
+            lines.append(json.loads(text))
+    return lines
+
+
+def write_lines(file: Location, lines: list[Line]) -> None:
+    file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
+
+
+class History:
+    def __init__(self, file: Location, step: int) -> None:
+        """Lines after `step` are dropped: the run is about to take those steps again."""
+        self._file = file
+        self.lines = [line for line in read_lines(file) if line["step"] <= step]
+        write_lines(file, self.lines)
+
+    def add(self, line: Line) -> None:
+        self.lines.append(line)
+        if self._file.is_local:
+            with open(self._file.path, "a") as file:
+                file.write(json.dumps(line) + "\n")
+
+    def flush(self) -> None:
+        """An object store cannot append, so there the file is rewritten with each checkpoint."""
+        if not self._file.is_local:
+            write_lines(self._file, self.lines)

@@ -1,0 +1,99 @@
+"""The driver's part of a run, wherever the workers are: the folder, the signals, the progress and the result."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from rayrec.data.feed import Feed, LocalFeed
+from rayrec.embeddings.group import Group
+from rayrec.errors import Interrupted, UserError
+from rayrec.training import lock
+from rayrec.training.config import Config
+from rayrec.training.config_file import to_yaml
+from rayrec.training.loop import Result, train
+from rayrec.training.monitor import Monitor, say
+from rayrec.training.plan import Event, Link, Plan
+from rayrec.training.run_folder import RunFolder
+from rayrec.training.runtime import computing, local_device
+
+Job = Callable[[Plan, Group, Feed, Link], Any]
+"""What every worker runs. Rank 0's result counts."""
+Executor = Callable[[Job, Plan, "Driver"], Any]
+
+
+class Driver:
+    """The driver's end of the Link."""
+
+    def __init__(self, emit: Callable[[Event], None], has_folder: bool = True) -> None:
+        self.emit, self.has_folder = emit, has_folder
+        self.stopping = False
+        self.lost_folder = False
+
+    def note(self, text: str) -> None:
+        self.emit({"kind": "note", "text": text})
+
+    def stop_requested(self) -> bool:
+        if self.lost_folder:
+            raise UserError("Another run took over the run folder while this one could not reach it.")
+        return self.stopping
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM ask the workers to save and stop. A second Ctrl-C does not wait for them."""
+
+        def handle(number: int, frame: Any) -> None:
+            if not self.has_folder or (self.stopping and number == signal.SIGINT):
+                raise Interrupted("Stopped without saving.")
+            self.stopping = True
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def launch(config: Config, execute: Executor, started: float, resume_command: str = "") -> Result:
+    """`started` is when the user's command began, by `time.time`."""
+    say(to_yaml(config.as_dict()))
+    plan, folder = Plan.of(config), RunFolder.of(config)
+    folder.check_is_ours()
+    if not folder.checkpoint_steps():
+        plan.check_first_weights()
+    monitor = Monitor(config)
+    driver = Driver(monitor.emit)
+    with lock.hold(folder.root, lambda: setattr(driver, "lost_folder", True)):
+        folder.claim(config, plan.fingerprints())
+        say(f"Run folder: {folder.root}" + f"\nTo resume: {resume_command}" * bool(resume_command))
+        with monitor:
+            result = execute(train, plan, driver)
+        first_step = result.pop("first_step_time")
+        result["timings"] |= {"startup": first_step and round(first_step - started, 3)}
+        result["timings"] |= {"total": round(time.time() - started, 3)}
+        (folder.root / "result.json").write_json(result)
+    return result
+
+
+def run_here(job: Job, plan: Plan, link: Link) -> Any:
+    """With this process as the only worker."""
+    config = plan.config
+    group = Group(device=local_device(config.cluster.device))
+    with computing(config.cluster.threads, config.train.kernels), torch.random.fork_rng([]), torch.enable_grad():
+        return job(plan, group, LocalFeed(plan.sources), link)
+
+
+def execute_locally(job: Job, plan: Plan, driver: Driver) -> Any:
+    with driver.catching_signals():
+        return run_here(job, plan, driver)
+
+
+def without_folder(job: Job, plan: Plan, execute: Executor) -> Any:
+    """For jobs that write nothing."""
+    return execute(job, plan, Driver(lambda event: say(event["text"]), has_folder=False))

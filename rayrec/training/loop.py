@@ -1,0 +1,221 @@
+"""The training loop. Every rank runs it, and every decision in it comes out the same on all of them."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from rayrec.data.batches import Batch
+from rayrec.data.blocks import ROW_HASH
+from rayrec.data.feed import Feed
+from rayrec.data.rejects import Rejects
+from rayrec.embeddings.group import Group
+from rayrec.errors import Diverged, Interrupted
+from rayrec.tasks.base import Metrics
+from rayrec.training.evaluation import evaluate
+from rayrec.training.history import History, write_lines
+from rayrec.training.plan import Link, Plan
+from rayrec.training.restore import restore
+from rayrec.training.run_folder import RunFolder
+from rayrec.training.snapshot import FORMAT_VERSION, Snapshot
+from rayrec.training.state import digest_term
+from rayrec.training.step import Totals
+from rayrec.training.streams import Streams
+
+Result = dict[str, Any]
+_PROGRESS_SECONDS = 0.25
+
+
+def train(plan: Plan, group: Group, feed: Feed, link: Link) -> Result:
+    """Train from the run folder's newest checkpoint, or from the start. Returns the content of result.json."""
+    return _Loop(plan, group, feed, link).run()
+
+
+class _Loop:
+    def __init__(self, plan: Plan, group: Group, feed: Feed, link: Link) -> None:
+        self.plan, self.config, self.group, self.link = plan, plan.config, group, link
+        self.task, self.folder = self.config.build_task(), RunFolder.of(self.config)
+        self.streams = Streams(plan, feed, group)
+        self.stepper, self.state = restore(self.config, self.task, group, self._note)
+        self.rejects = Rejects(plan.sources.values(), self.config.data.max_bad_rows)
+        self.rejects.rows.update(self.state.bad_rows)
+        self.history = History(self.folder.root / "metrics.jsonl", self.state.step) if group.rank == 0 else None
+        self.first_step, self.saved_step = self.state.step, self.state.step or None
+        self.own_digest = 0  # since the last checkpoint
+        self.unread: deque[Callable[[], Totals]] = deque()
+        self.stop_agreed = self.save_agreed = False
+        self.saved_at = self.logged_at = self.shown_at = time.monotonic()
+        self.started_at = self.saved_at - self.state.seconds
+        self.rows_when_logged = self.state.rows_trained
+        self.epochs_done = float(self.state.position.epoch)
+        self.first_step_time: float | None = None
+
+    def run(self) -> Result:
+        self.group.watch.reset()
+        if self.config.checkpoint.at_start and not self.state.step:
+            self._save()
+        with closing(self.streams.training(self.state.position)) as batches:
+            while not self._finished():
+                with self.group.watch.phase("data"):
+                    batch = next(batches)
+                self._train_on(batch)
+                self._between_steps(batch.ends_epoch)
+        if self.first_step == self.state.step:  # the limit was lowered to a step that had been saved in passing
+            self._between_steps(ends_epoch=False)
+        return self._finish()
+
+    def _finished(self) -> bool:
+        train, patience = self.config.train, self.config.eval.patience
+        return (
+            self.state.step >= (train.max_steps or math.inf)
+            or self.state.position.epoch >= train.last_epoch
+            or self.state.evaluations_since_best >= (patience or math.inf)
+        )
+
+    def _train_on(self, batch: Batch) -> None:
+        state, minutes = self.state, self.config.checkpoint.every_minutes
+        self.rejects.add(batch.bad_rows)
+        overdue = time.monotonic() - self.saved_at > 60 * (minutes or math.inf)
+        self.unread.append(self.stepper.step(batch.rows, state.step, self.link.stop_requested(), overdue))
+        self.first_step_time = self.first_step_time or time.time()
+        self.own_digest += digest_term(batch.rows[ROW_HASH], state.step)
+        state.step, state.position, self.epochs_done = state.step + 1, batch.after, batch.epochs_done
+        state.rows_trained += batch.size
+        state.rows_rejected_in_training += len(batch.bad_rows)
+        self._read_totals(leave=int(self.group.device.type == "cuda"))
+
+    def _read_totals(self, leave: int = 0) -> None:
+        while len(self.unread) > leave:
+            totals = self.unread.popleft()()
+            if not math.isfinite(totals.loss):
+                raise Diverged(
+                    f"The loss or its gradient is not finite at step {self.state.step - len(self.unread)}. That step "
+                    "changed no weights. Lower the learning rates, or scale the dense values."
+                )
+            self.state.loss_sum += totals.loss
+            self.state.loss_targets += totals.targets
+            self.stop_agreed |= totals.stop_votes > 0
+            self.save_agreed |= totals.save_votes > 0
+
+    def _between_steps(self, ends_epoch: bool) -> None:
+        config, state = self.config, self.state
+
+        def every(period: int | None, count: int = state.step) -> bool:
+            return period is not None and count % period == 0
+
+        validate = every(config.eval.every) or (ends_epoch and config.eval.each_epoch) or self._finished()
+        validate = validate and "valid" in self.plan.sources and state.evaluated_step != state.step
+        if every(config.train.log_every) or validate or self._finished():
+            self._log_loss()
+        self._show_progress(force=self._finished())
+        if validate:
+            self._validate()
+        if validate and (config.checkpoint.after_eval or state.best_step == state.step or self._finished()):
+            self._save()
+        elif self.saved_step != state.step and (
+            every(config.checkpoint.every)
+            or (ends_epoch and every(config.checkpoint.every_epochs, state.position.epoch))
+            or self.save_agreed
+            or self.stop_agreed
+            or self._finished()
+        ):
+            self._save()
+        if self.stop_agreed:
+            raise Interrupted(f"Stopped and saved after step {state.step}.")
+
+    def _log_loss(self) -> None:
+        self._read_totals()
+        state, now = self.state, time.monotonic()
+        if state.loss_targets:
+            state.loss, state.loss_sum, state.loss_targets = state.loss_sum / state.loss_targets, 0, 0
+            speed = (state.rows_trained - self.rows_when_logged) / (now - self.logged_at)
+            lr = self.config.optimizer.lr * self.config.schedule.rate(state.step - 1)
+            self._show_progress(force=True)
+            self._record({"loss": state.loss, "lr": lr, "rows_per_second": round(speed, 1)})
+        self.logged_at, self.rows_when_logged = now, state.rows_trained
+
+    def _show_progress(self, force: bool) -> None:
+        if self.group.rank == 0 and (force or time.monotonic() - self.shown_at > _PROGRESS_SECONDS):
+            self.shown_at, train, state = time.monotonic(), self.config.train, self.state
+            done = max(state.step / (train.max_steps or math.inf), self.epochs_done / train.last_epoch)
+            loss = state.loss_sum / state.loss_targets if state.loss_targets else state.loss
+            counts = {"step": state.step, "rows": state.rows_trained, "epoch": self.epochs_done, "time": time.time()}
+            self.link.emit({"kind": "progress", "done": done, "loss": loss} | counts)
+
+    def _validate(self) -> None:
+        state, metric = self.state, self.config.metric
+        state.metrics, state.evaluated_step = self._evaluate("valid", self.config.eval.max_batches), state.step
+        score, best = state.metrics[metric], state.best_metrics.get(metric)
+        sign = 1 if self.task.higher_is_better[metric] else -1
+        if score is not None and (best is None or sign * score > sign * best):
+            state.best_step, state.best_metrics, state.evaluations_since_best = state.step, state.metrics, 0
+        elif best is not None:
+            state.evaluations_since_best += 1
+        self._record(state.metrics)
+
+    def _evaluate(self, name: str, limit: int | None = None) -> Metrics:
+        began = time.monotonic()
+        with self.group.watch.phase("evaluation", whole=True):
+            metrics = evaluate(self.task, self.stepper.network, self.streams.scoring(name), self.rejects, limit)
+        self.logged_at += time.monotonic() - began
+        return metrics
+
+    def _save(self) -> None:
+        self._read_totals()
+        state, began = self.state, time.monotonic()
+        with self.group.watch.phase("checkpoint", whole=True):
+            state.digest, self.own_digest = (state.digest + sum(self.group.share(self.own_digest))) % 2**64, 0
+            state.bad_rows, state.seconds = sorted(self.rejects.rows), began - self.started_at
+            if self.history:
+                self.history.flush()
+            stored = state.model_dump(mode="json")
+            Snapshot.write(self.folder.checkpoint(state.step), self.config, self.stepper.network, self.stepper.dense, stored)
+            if self.group.rank == 0:
+                self.folder.prune(state.step, self.config.checkpoint.keep)
+        self.saved_step, self.saved_at, self.save_agreed = state.step, time.monotonic(), False
+        self.logged_at += self.saved_at - began
+
+    def _finish(self) -> Result:
+        state, root = self.state, self.folder.root
+        kept_step, metrics = state.step, state.metrics
+        if self.config.eval.keep == "best" and state.best_step is not None:
+            kept_step, metrics = state.best_step, state.best_metrics
+        kept = Snapshot.open(self.folder.checkpoint(kept_step))
+        result: Result = {"format": FORMAT_VERSION, "steps": state.step, "model_step": kept_step, "metrics": metrics}
+        if self.group.rank == 0:
+            kept.copy_weights(self.folder.model)
+        if "test" in self.plan.sources:
+            if kept_step != state.step:
+                self.stepper.network.clear_tables()
+                kept.load(self.stepper.network)
+            result["test_metrics"] = self._evaluate("test")
+        read = state.rows_trained + state.rows_rejected_in_training
+        phases = {name: round(seconds, 3) for name, seconds in self.group.watch.seconds.items()}
+        result |= {
+            "loss": state.loss,
+            "epochs": state.position.epoch,
+            "stopped_early": state.evaluations_since_best >= (self.config.eval.patience or math.inf),
+            "rows": {"read": read, "trained": state.rows_trained, "rejected": len(self.rejects.rows)},
+            "digest": f"{state.digest:016x}",
+            "workers": self.group.size,
+            "device": self.group.device.type,
+            "resumed_from": self.first_step or None,
+            "timings": {"training": round(time.monotonic() - self.started_at, 3), "phases": phases},
+            "first_step_time": self.first_step_time,
+            "run_dir": str(root),
+        }
+        if self.group.rank == 0 and self.rejects.rows:
+            write_lines(root / "rejected.jsonl", self.rejects.records())
+        return result
+
+    def _record(self, values: dict[str, Any]) -> None:
+        if self.history:
+            line = {"step": self.state.step, "epoch": round(self.epochs_done, 4)} | values
+            self.history.add(line)
+            self.link.emit({"kind": "line", "line": line})
+
+    def _note(self, text: str) -> None:
+        if self.group.rank == 0:
+            self.link.emit({"kind": "note", "text": text})

@@ -1,0 +1,124 @@
+"""A config's training done the slow and obvious way: one process, plain torch, `torch.optim`."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rayrec.data.rows import Rows
+from rayrec.embeddings.config import EmbeddingsConfig, OptimizerConfig
+from rayrec.embeddings.group import Group
+from rayrec.embeddings.store import first_values
+from rayrec.kernels.dispatch import fused_kernels
+from rayrec.tasks.base import Network
+from rayrec.training.config import Config
+from rayrec.training.runtime import build_model
+
+
+class PlainTables:
+    """A sparse `nn.Embedding` over only the ids that are met, so that any config fits. Row 0 is the zero default."""
+
+    def __init__(self, table_rows: Sequence[int] | None, config: EmbeddingsConfig, seed: int) -> None:
+        self.table_rows, self.config, self.seed = table_rows, config, seed
+        self.rows: dict[tuple[int, int], int] = {}
+        self.weight = nn.Parameter(torch.zeros(1, config.dim))
+        self._sightings: Counter[int] = Counter()
+        self._admitted: set[int] = set()
+        self.collecting = True
+
+    def __call__(self, ids: np.ndarray) -> torch.Tensor:
+        if self.collecting:
+            for key in self._keys(ids):
+                self.rows.setdefault(key, len(self.rows) + 1)
+            return torch.zeros(*ids.shape, self.config.dim)
+        if self.table_rows is None:
+            self._admit(ids.ravel().tolist())
+        return nn.functional.embedding(torch.from_numpy(self.rows_of(ids)), self.weight, padding_idx=0, sparse=True)
+
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        rows = [self.rows.get(key, 0) if self.table_rows or key[1] in self._admitted else 0 for key in self._keys(ids)]
+        return np.array(rows, np.int64).reshape(ids.shape)
+
+    def make_rows(self) -> None:
+        tables, ids = np.array(list(self.rows), np.int64).T
+        values = np.zeros((len(ids) + 1, self.config.dim), np.float32)
+        for table in np.unique(tables):
+            chosen = tables == table
+            values[1:][chosen] = first_values(self.seed, table, ids[chosen], self.config.dim, self.config.init_range)
+        self.weight, self.collecting = nn.Parameter(torch.from_numpy(values)), False
+
+    def _keys(self, ids: np.ndarray) -> list[tuple[int, int]]:
+        separate = self.table_rows is not None and len(self.table_rows) > 1
+        return [(field * separate, id_) for row in ids.tolist() for field, id_ in enumerate(row)]
+
+    def _admit(self, ids: Iterable[int]) -> None:
+        self._sightings.update(ids)
+        for id_ in sorted(self._sightings.keys() - self._admitted):
+            if self._sightings[id_] >= self.config.min_count and len(self._admitted) != self.config.max_rows:
+                self._admitted.add(id_)
+
+
+class RowwiseAdagrad(torch.optim.Optimizer):
+    def __init__(self, parameters: Any, lr: float, eps: float) -> None:
+        super().__init__(parameters, {"lr": lr, "eps": eps})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                gradient, state = weight.grad.to_dense(), self.state[weight]
+                state["sum"] = state.get("sum", 0) + gradient.square().mean(1, keepdim=True)
+                weight -= group["lr"] * gradient / (state["sum"].sqrt() + group["eps"])
+
+
+def plain_optimizer(config: OptimizerConfig, parameters: list[nn.Parameter], sparse: bool) -> torch.optim.Optimizer:
+    """Sparse ones take no weight decay: `add_sparse_decay` does it."""
+    decay = 0 if sparse else config.weight_decay
+    if config.name == "sgd":
+        return torch.optim.SGD(parameters, config.lr, weight_decay=decay)
+    if config.name == "adagrad":
+        return torch.optim.Adagrad(parameters, config.lr, weight_decay=decay, eps=config.eps)
+    if config.name == "rowwise_adagrad":
+        return RowwiseAdagrad(parameters, config.lr, config.eps)
+    if sparse:
+        return torch.optim.SparseAdam(parameters, config.lr, config.betas, config.eps)
+    return torch.optim.Adam(parameters, config.lr, config.betas, config.eps, decay)
+
+
+def add_sparse_decay(weight: nn.Parameter, decay: float) -> None:
+    assert weight.grad is not None
+    weight.grad = weight.grad.coalesce()
+    weight.grad.values().add_(weight.detach()[weight.grad.indices()[0]], alpha=decay)
+
+
+class Reference:
+    def __init__(self, config: Config, batches: list[Rows]) -> None:
+        self.config, self.batches, self.task = config, batches, config.build_task()
+        self.tables = {
+            name: PlainTables(rows, config.embeddings, config.seed) for name, rows in self.task.table_rows().items()
+        }
+        self.network = Network(build_model(config, self.task).eval(), self.tables, Group())  # type: ignore[arg-type]
+        with torch.no_grad(), fused_kernels(False):
+            for rows in batches:
+                self.task.loss(self.network, rows)
+        for tables in self.tables.values():
+            tables.make_rows()
+
+    def train(self) -> None:
+        config, weights = self.config, [tables.weight for tables in self.tables.values()]
+        optimizers = [plain_optimizer(config.optimizer, list(self.network.model.parameters()), sparse=False)]
+        optimizers += [plain_optimizer(config.embeddings.optimizer, [weight], sparse=True) for weight in weights]
+        schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, config.schedule.rate) for optimizer in optimizers]
+        with fused_kernels(False), torch.sparse.check_sparse_tensor_invariants(False):
+            for rows in self.batches:
+                loss, targets = self.task.loss(self.network, rows)
+                (loss / targets).backward()
+                for weight in weights:
+                    add_sparse_decay(weight, config.embeddings.optimizer.weight_decay)
+                for optimizer, schedule in zip(optimizers, schedules, strict=True):
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    schedule.step()

@@ -1,0 +1,53 @@
+"""Where a start of a run begins: at the newest whole checkpoint, at another run's weights, or afresh."""
+
+from collections.abc import Callable
+
+from rayrec.embeddings.group import Group
+from rayrec.tasks.base import Task
+from rayrec.training.config import Config
+from rayrec.training.run_folder import RunFolder, find_model
+from rayrec.training.runtime import build_network
+from rayrec.training.snapshot import Damaged, Snapshot
+from rayrec.training.state import RunState
+from rayrec.training.step import Stepper
+
+Note = Callable[[str], None]
+
+
+def restore(config: Config, task: Task, group: Group, note: Note) -> tuple[Stepper, RunState]:
+    folder = RunFolder.of(config)
+    stepper = Stepper(config, task, build_network(config, task, group))
+    steps = group.share(folder.checkpoint_steps())[0]
+    for step in steps:
+        try:
+            checkpoint = Snapshot.open(folder.checkpoint(step))
+            checkpoint.load(stepper.network, stepper.dense)
+        except Damaged as error:
+            note(f"The checkpoint of step {step} cannot be used: {error}")
+            stepper.network.clear_tables()
+            continue
+        state = RunState.model_validate(checkpoint.state)
+        _check_best(folder, state, group, note)
+        note(f"Resuming after step {step}.")
+        return stepper, state
+    if steps:
+        raise Damaged(f"Every checkpoint in {folder.root} is damaged. Choose another run.dir to start again.")
+    if config.train.init_from:
+        find_model(config.train.init_from).load(stepper.network)
+    else:
+        stepper.network.initialize_tables()
+    return stepper, RunState()
+
+
+def _check_best(folder: RunFolder, state: RunState, group: Group, note: Note) -> None:
+    """The best checkpoint becomes the model at the end, so it too must be whole."""
+    if state.best_step is None or state.best_step == state.step:
+        return
+    damage = None
+    try:
+        Snapshot.open(folder.checkpoint(state.best_step)).check_weights(group.rank, group.size)
+    except Damaged as error:
+        damage = str(error)
+    if damage := next(filter(None, group.share(damage)), None):
+        note(f"The best checkpoint so far is lost, so the best from here on is kept: {damage}")
+        state.best_step, state.best_metrics, state.evaluations_since_best = None, {}, 0

@@ -1,0 +1,76 @@
+"""Setting up a process to compute, and building the network in it."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numba
+import torch
+
+from rayrec.embeddings.group import Group
+from rayrec.embeddings.tables import Tables
+from rayrec.errors import UserError
+from rayrec.kernels.dispatch import fused_kernels
+from rayrec.tasks.base import Network, Task
+from rayrec.training.config import Config
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def local_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def local_device(choice: str) -> torch.device:
+    if choice == "cuda" and not torch.cuda.is_available():
+        raise UserError("cluster.device is cuda, but torch finds no GPU here.")
+    on_gpu = choice != "cpu" and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+@contextmanager
+def computing(threads: int | None = None, kernels: str = "auto") -> Iterator[None]:
+    """Settings for the calling thread. Enter this before torch's thread pool starts, which inherits them."""
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each step hands its activations back to the system and faults them in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**28)
+    torch.set_flush_denormal(True)  # arithmetic on denormals can be many times slower
+    threads, threads_before = threads or min(local_cpus(), 16), torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(threads)
+    try:
+        with fused_kernels(kernels == "auto"):
+            yield
+    finally:
+        torch.set_num_threads(threads_before)
+        torch.set_flush_denormal(False)
+
+
+def build_model(config: Config, task: Task) -> torch.nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        return task.build_model()
+
+
+def build_network(config: Config, task: Task, group: Group, trainable: bool = True) -> Network:
+    """The dense model has its first weights. The tables wait for `initialize` or `load`."""
+    model = build_model(config, task).to(group.device)
+    tables = {
+        name: Tables(rows, config.embeddings, group, config.seed, trainable) for name, rows in task.table_rows().items()
+    }
+    network = Network(model, tables, group)
+    forward = torch.compile(model) if config.train.compile and trainable else model
+    has_bf16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def forward_in_bf16(*inputs: Any) -> torch.Tensor:
+        with torch.autocast(group.device.type, torch.bfloat16):
+            return forward(*inputs).float()
+
+    in_bf16 = config.train.precision == "bf16" or (config.train.precision == "auto" and has_bf16)
+    network.forward = forward_in_bf16 if in_bf16 else forward
+    return network

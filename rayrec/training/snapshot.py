@@ -1,0 +1,162 @@
+"""The stored form of checkpoints and models: safetensors files and a manifest that is written last.
+
+A model is a checkpoint without the files that only further training needs.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+import xxhash
+
+from rayrec.embeddings.shards import Arrays
+from rayrec.errors import UserError
+from rayrec.storage import Location
+from rayrec.tasks.base import Network
+from rayrec.training.config import Config
+from rayrec.training.config_file import validate
+from rayrec.training.dense import DenseParameters
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_DENSE = "dense"
+
+
+class Damaged(UserError):
+    """A stored file is missing, or is not what was written."""
+
+
+def check_format(version: Any, where: Location) -> None:
+    if version != FORMAT_VERSION:
+        raise UserError(f"{where} has format {version}, and this rayrec reads {FORMAT_VERSION}. Upgrade rayrec.")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Location
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Location) -> "Snapshot":
+        try:
+            manifest = (folder / MANIFEST).read_json()
+            check_format(manifest["format"], folder)
+            intact = manifest.pop("checksum") == _manifest_checksum(manifest)
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            intact = False
+        if not intact:
+            raise Damaged(f"{folder / MANIFEST} is missing or damaged.")
+        return cls(folder, manifest)
+
+    @classmethod
+    def write(
+        cls, folder: Location, config: Config, network: Network, dense: DenseParameters, state: Mapping[str, Any]
+    ) -> None:
+        """Every rank calls this and writes its own rows. The snapshot exists once rank 0 has written the manifest."""
+        group, files = network.group, {}
+
+        def write_file(name: str, holder: str, role: str, arrays: Arrays) -> None:
+            if arrays:
+                content = safetensors.numpy.save(arrays)
+                name = f"{name}.{role}.safetensors"
+                (folder / name).write(content)
+                files[name] = {"of": holder, "role": role, "rank": group.rank, "checksum": _checksum(content)}
+
+        if group.rank == 0:
+            folder.delete()
+            write_file(_DENSE, _DENSE, "weights", _as_arrays(network.model.state_dict()))
+            write_file(_DENSE, _DENSE, "state", _as_arrays(dense.state()))
+        group.share(None)
+        for name, tables in network.tables.items():
+            for number, (weights, optimizer_state) in enumerate(tables.parts()):
+                write_file(f"{name}-{group.rank:03}-{number:05}", name, "weights", weights)
+                write_file(f"{name}-{group.rank:03}-{number:05}", name, "state", optimizer_state)
+        all_files = {name: entry for written in group.share(files) for name, entry in written.items()}
+        if group.rank == 0:
+            manifest = {"format": FORMAT_VERSION, "ranks": group.size, "config": config.as_dict(), "state": state}
+            _commit(folder, manifest | {"files": all_files})
+        group.share(None)
+
+    @property
+    def config(self) -> Config:
+        return validate(self.manifest["config"])
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self.manifest["state"]
+
+    def load(self, network: Network, dense: DenseParameters | None = None) -> None:
+        """The weights, and with `dense` the optimizers' state too. Every rank calls this, and all raise or none."""
+        damage = []
+        roles = ("weights", "state") if dense else ("weights",)
+        same_sharding = self.manifest["ranks"] == network.group.size
+        for name, tables in network.tables.items():
+            try:
+                tables.load(self._parts(name, roles, network.group.rank if same_sharding else None))
+            except Damaged as error:
+                damage.append(str(error))
+        try:
+            for weights in self._parts(_DENSE, ("weights",)):
+                network.model.load_state_dict(_as_tensors(weights))
+            for state in self._parts(_DENSE, roles[1:]):
+                assert dense
+                dense.load_state(_as_tensors(state))
+        except Damaged as error:
+            damage.append(str(error))
+        for found in network.group.share(damage):
+            if found:
+                raise Damaged(found[0])
+
+    def check_weights(self, rank: int, num_ranks: int) -> None:
+        """Read a share of the weight files, to know that they are whole."""
+        for name in list(self._weight_files())[rank::num_ranks]:
+            self._read(name)
+
+    def copy_weights(self, target: Location) -> None:
+        (target / MANIFEST).delete()
+        target.delete()
+        for name in self._weight_files():
+            (self.folder / name).copy(target / name)
+        _commit(target, self.manifest | {"files": self._weight_files(), "state": {"step": self.state["step"]}})
+
+    def _weight_files(self) -> dict[str, Any]:
+        return {name: entry for name, entry in self.manifest["files"].items() if entry["role"] == "weights"}
+
+    def _parts(self, holder: str, roles: tuple[str, ...], rank: int | None = None) -> Iterator[Arrays]:
+        for role in roles:
+            for name, entry in self.manifest["files"].items():
+                if (entry["of"], entry["role"]) == (holder, role) and rank in (None, entry["rank"]):
+                    yield safetensors.numpy.load(self._read(name))
+
+    def _read(self, name: str) -> bytes:
+        try:
+            content = (self.folder / name).read()
+        except FileNotFoundError:
+            raise Damaged(f"{self.folder / name} is missing.") from None
+        if _checksum(content) != self.manifest["files"][name]["checksum"]:
+            raise Damaged(f"{self.folder / name} is damaged.")
+        return content
+
+
+def _commit(folder: Location, manifest: dict[str, Any]) -> None:
+    (folder / MANIFEST).write_json(manifest | {"checksum": _manifest_checksum(manifest)})
+
+
+def _checksum(content: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
+    return _checksum(json.dumps(manifest, sort_keys=True).encode())
+
+
+def _as_arrays(tensors: Mapping[str, torch.Tensor]) -> Arrays:
+    return {name: np.array(tensor.cpu().numpy(), order="C") for name, tensor in tensors.items()}
+
+
+def _as_tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}

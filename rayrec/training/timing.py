@@ -1,0 +1,59 @@
+"""`rayrec time`: where a step's time goes."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+
+from rayrec.data.batches import Position
+from rayrec.data.feed import Feed
+from rayrec.embeddings.group import Group
+from rayrec.errors import UserError
+from rayrec.training.plan import Link, Plan
+from rayrec.training.step import Stepper
+from rayrec.training.streams import Streams
+
+WARM_UP_STEPS = 10
+PHASES = ("data", "forward", "backward", "exchange", "update", "other")
+
+
+@dataclass(frozen=True)
+class TimeSteps:
+    steps: int
+    feed_data: bool
+
+    def __call__(self, plan: Plan, group: Group, feed: Feed, link: Link) -> dict[str, Any]:
+        config, watch, num_rows = plan.config, group.watch, 0
+        stepper = Stepper.fresh(config, group)
+        if group.device.type == "cuda":
+            watch.settle = torch.cuda.synchronize
+        with closing(Streams(plan, feed, group).training(Position(), endless=True)) as stream:
+            first = next(stream)
+            if first.size < config.train.batch_size:
+                raise UserError(f"The data has {first.size} rows, fewer than one batch of {config.train.batch_size}.")
+            if not self.feed_data:
+                stream.close()  # reading ahead would take a core from the step
+            batches = chain(repeat(first, WARM_UP_STEPS), stream if self.feed_data else repeat(first))
+            for step in range(WARM_UP_STEPS + self.steps):
+                if step == WARM_UP_STEPS:
+                    watch.reset()
+                    num_rows = 0
+                with watch.phase("data"):
+                    batch = next(batches)
+                num_rows += batch.size
+                stepper.step(batch.rows, step)
+            seconds = sum(watch.seconds.values())
+            phases = {phase: 1000 * watch.seconds[phase] / self.steps for phase in PHASES}
+        return {
+            "steps": self.steps,
+            "batch_size": config.train.batch_size,
+            "workers": group.size,
+            "device": group.device.type,
+            "threads": torch.get_num_threads(),
+            "fed": self.feed_data,
+            "rows_per_second": num_rows / seconds,
+            "ms_per_step": 1000 * seconds / self.steps,
+            "ms": phases,
+        }
