@@ -5,7 +5,8 @@ It lives on the driver's node, so it outlives any worker, and it never imports t
 
 import threading
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -49,6 +50,11 @@ class _Stream:
                     self._deal()
         return [self._queues[rank].popleft()] if self._queues[rank] else []
 
+    def read_ahead(self) -> None:
+        with self._lock, suppress(Exception):  # an error is kept for the ranks
+            if not any(self._queues):
+                self._deal()
+
     def close(self) -> None:
         with self._lock:
             self._references.close()
@@ -70,17 +76,23 @@ class Coordinator:
         self._sources, self._readers = sources, readers
         self._lock = threading.Lock()
         self._streams: dict[StreamKey, _Stream] = {}
+        self._prepared: dict[tuple[str, Position, int], _Stream] = {}
         self._events: list[dict[str, Any]] = []
         self._outcome: Any = None
         self._attempt: str | None = None
         self._controller: Any = None
         self._stopping = False
 
+    def prepare(self, name: str, start: Position, num_ranks: int) -> None:
+        """Start reading what the workers are expected to ask for, while they are still starting."""
+        with self._lock:
+            stream = self._prepared[name, start, num_ranks] = self._open(name, start, num_ranks)
+        stream.read_ahead()
+
     def begin_attempt(self, attempt: str) -> None:
         with self._lock:
             self._attempt, stale, self._streams = attempt, self._streams, {}
-        for stream in stale.values():
-            threading.Thread(target=stream.close, daemon=True).start()
+        _close_later(stale.values())
 
     def next_piece(self, key: StreamKey, rank: int) -> list[ray.ObjectRef]:
         """One reference, or none at the end of the epoch."""
@@ -88,9 +100,10 @@ class Coordinator:
             if key.attempt != self._attempt:
                 return []
             if key not in self._streams:
-                groups = remaining_groups(self._sources[key.name], key.start)
-                work = [partial(read_group, group, key.num_ranks, first_block) for group, first_block in groups]
-                self._streams[key] = _Stream(self._readers.run(work), key.num_ranks)
+                wanted = (key.name, key.start, key.num_ranks)
+                self._streams[key] = self._prepared.pop(wanted, None) or self._open(*wanted)
+                _close_later(self._prepared.values())
+                self._prepared = {}
             stream = self._streams[key]
         return stream.next(rank)
 
@@ -124,3 +137,13 @@ class Coordinator:
     def kill_controller(self) -> None:
         if self._controller:
             ray.kill(self._controller)
+
+    def _open(self, name: str, start: Position, num_ranks: int) -> _Stream:
+        groups = remaining_groups(self._sources[name], start)
+        work = [partial(read_group, group, num_ranks, first_block) for group, first_block in groups]
+        return _Stream(self._readers.run(work), num_ranks)
+
+
+def _close_later(streams: Iterable[_Stream]) -> None:
+    for stream in streams:
+        threading.Thread(target=stream.close, daemon=True).start()

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -39,9 +39,14 @@ class Readers:
                 dataset = ray.data.read_datasource(
                     _Tasks(some), override_num_blocks=len(some), concurrency=self.count, num_cpus=self.cpus
                 )
-            with _own_errors(), closing(dataset.iter_internal_ref_bundles()) as bundles:
-                for bundle in bundles:
-                    yield from (block.ref for block in bundle.blocks if block.metadata.num_rows)
+            with _own_errors():
+                # The public iterator gives no way to end an execution early.
+                bundles, _, executor = dataset._execute_to_iterator()
+                try:
+                    for bundle in bundles:
+                        yield from (block.ref for block in bundle.blocks if block.metadata.num_rows)
+                finally:
+                    executor.shutdown(force=False)
 
 
 def fetch(reference: ray.ObjectRef) -> Any:

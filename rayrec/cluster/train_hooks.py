@@ -5,7 +5,7 @@ from typing import Any
 
 import ray
 from ray.train.backend import Backend, BackendConfig
-from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
 
 
 class _NoSetup(Backend):
@@ -31,3 +31,8 @@ class RegisterController(ControllerCallback):
 
     def after_controller_start(self, train_run_context: Any) -> None:
         self.coordinator.set_controller.remote(ray.get_runtime_context().current_actor)
+
+
+class NoDatasets(WorkerGroupCallback):
+    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
+        return {"dataset_shard_provider": [None] * len(workers)}

@@ -9,21 +9,19 @@ from typing import Any
 from unittest.mock import patch
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rayrec.cluster.background import in_background
 from rayrec.cluster.connection import connected
 from rayrec.cluster.coordinator import Coordinator
 from rayrec.cluster.pipeline import Readers
 from rayrec.cluster.resources import Allocation, allocate, describe, live_nodes, possible_nodes
-from rayrec.cluster.train_hooks import OwnProcessGroup, RegisterController
 from rayrec.cluster.visibility import check_visible
-from rayrec.cluster.worker import in_background, run_worker
 from rayrec.errors import Interrupted, RunFailed
 from rayrec.storage import Location
 from rayrec.training.launch import Driver, Job
 from rayrec.training.plan import Plan
+from rayrec.training.restore import expected_start
 
 _TRAIN_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
 _QUIET_SECONDS = 45  # after which the user hears what the run is waiting for
@@ -50,23 +48,14 @@ def run_on_workers(job: Job, plan: Plan, allocation: Allocation, driver: Driver,
         .options(num_cpus=0, max_concurrency=4 * cluster.worker_range[1] + 8, scheduling_strategy=here)
         .remote(plan.sources, Readers(allocation.readers, allocation.reader_cpus, plan.config.data.block_bytes))
     )
+    if (start := expected_start(plan.config)) and cluster.worker_range[0] == cluster.worker_range[1]:
+        coordinator.prepare.remote("train", start, cluster.workers)
+    # Ray Train takes over a second to import, which now overlaps with the start of the readers.
+    from rayrec.cluster.torch_trainer import build_trainer
+
     # Ray Train insists on a folder of its own, which stays empty: rayrec writes the checkpoints.
     with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _TRAIN_ENVIRONMENT | dict(os.environ)):
-        trainer = (_PrivateTrainer if private else TorchTrainer)(
-            lambda: run_worker(job, plan, allocation, coordinator),
-            torch_config=OwnProcessGroup(),
-            scaling_config=ScalingConfig(
-                num_workers=cluster.workers,
-                use_gpu=allocation.on_gpu,
-                resources_per_worker=allocation.per_worker,
-                elastic_resize_monitor_interval_s=60 * (plan.config.checkpoint.every_minutes or 10),
-            ),
-            run_config=RunConfig(
-                storage_path=scratch,
-                failure_config=FailureConfig(max_failures=cluster.max_failures),
-                callbacks=[RegisterController(coordinator)],
-            ),
-        )
+        trainer = build_trainer(job, plan, allocation, coordinator, scratch, private)
         fitting, outcome = in_background(trainer.fit), None
         try:
             outcome = _watch(fitting, coordinator, plan, allocation, driver)
@@ -116,11 +105,3 @@ def _workers_pending() -> bool:
 def _free(allocation: Allocation) -> str:
     free = ray.available_resources()
     return describe({name: free.get(name, 0) for name in allocation.per_worker})
-
-
-class _PrivateTrainer(TorchTrainer):
-    """A private cluster is stopped after its one run, so it needs no process that cleans up after the run."""
-
-    def _create_default_callbacks(self) -> list[Any]:
-        callbacks = super()._create_default_callbacks()
-        return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]

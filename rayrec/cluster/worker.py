@@ -1,10 +1,9 @@
 """What runs in each TorchTrainer worker."""
 
 import socket
-import threading
 import traceback
 from collections import Counter, deque
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from datetime import timedelta
 from typing import Any
 from uuid import uuid4
@@ -15,6 +14,7 @@ import torch
 import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
+from rayrec.cluster.background import in_background
 from rayrec.cluster.coordinator import StreamKey
 from rayrec.cluster.pipeline import fetch
 from rayrec.cluster.resources import Allocation
@@ -67,20 +67,6 @@ class _Mailbox:
 
     def take(self) -> list[Event]:
         return [self._events.popleft() for _ in range(len(self._events))]
-
-
-def in_background(function: Any) -> Future:
-    """Unlike an executor's thread, this one may be abandoned."""
-    future: Future = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def run_worker(job: Job, plan: Plan, allocation: Allocation, coordinator: Any) -> None:

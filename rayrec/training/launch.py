@@ -75,7 +75,7 @@ def launch(config: Config, execute: Executor, started: float, resume_command: st
         with monitor:
             result = execute(train, plan, driver)
         first_step = result.pop("first_step_time")
-        result["timings"] |= {"startup": first_step and round(first_step - started, 3)}
+        result["timings"] |= {"first_step_at": first_step, "startup": first_step and round(first_step - started, 3)}
         result["timings"] |= {"total": round(time.time() - started, 3)}
         (folder.root / "result.json").write_json(result)
     return result

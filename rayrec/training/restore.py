@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from rayrec.data.batches import Position
 from rayrec.embeddings.group import Group
 from rayrec.tasks.base import Task
 from rayrec.training.config import Config
@@ -37,6 +38,17 @@ def restore(config: Config, task: Task, group: Group, note: Note) -> tuple[Stepp
     else:
         stepper.network.initialize_tables()
     return stepper, RunState()
+
+
+def expected_start(config: Config) -> Position | None:
+    """Where `restore` will begin, if the newest checkpoint is whole. None if nothing is left to read."""
+    position = Position()
+    if config.run.dir and (steps := RunFolder.of(config).checkpoint_steps()):
+        try:
+            position = Position(*Snapshot.open(RunFolder.of(config).checkpoint(steps[0])).state["position"])
+        except Damaged:
+            return None
+    return position if position.epoch < config.train.last_epoch else None
 
 
 def _check_best(folder: RunFolder, state: RunState, group: Group, note: Note) -> None:

@@ -1,0 +1,13 @@
+"""python -m benchmarks [NAME ...] prints the rows of the table in docs/performance.md."""
+
+import argparse
+from importlib import import_module
+
+NAMES = ["parse", "step", "end_to_end", "memory", "workers", "resume"]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join(NAMES)}")
+parser.add_argument("--rounds", type=int, default=5, help="runs to take the median of")
+arguments = parser.parse_args()
+for name in arguments.names or NAMES:
+    import_module(f"benchmarks.{name}").main(arguments.rounds)

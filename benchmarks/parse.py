@@ -1,0 +1,31 @@
+"""Parsing and hashing raw text on one thread, against Polars with polars-hash."""
+
+import os
+
+from benchmarks.common import criteo_files, medians, report, seconds
+from rayrec.data.blocks import encode_chunk
+from rayrec.data.source import Source
+from rayrec.training.config_file import load_config
+
+ROWS = 2_000_000
+
+
+def main(rounds: int) -> None:
+    os.environ["POLARS_MAX_THREADS"] = "1"
+    from benchmarks.peers import polars_reader
+
+    folder, config = criteo_files(ROWS), load_config("criteo-light")
+    encoder = config.build_task().encoder()
+
+    def ours() -> None:
+        for reader in Source([str(folder)], encoder, config.data).readers:
+            for split in range(len(reader.split_sizes())):
+                for chunk in reader.chunks(split):
+                    encode_chunk(chunk, reader.name, encoder)
+
+    def theirs() -> None:
+        for file in sorted(folder.iterdir()):
+            polars_reader.read(file, config.features.sparse.rows)
+
+    speeds = medians({"rayrec": lambda: ROWS / seconds(ours), "polars": lambda: ROWS / seconds(theirs)}, rounds)
+    report("Parse and hash, one thread", speeds["rayrec"], "Polars with polars-hash", speeds["polars"], "rows/s")

@@ -1,0 +1,91 @@
+"""The training step on fresh batches, against TorchRec and against the model's matrix products alone."""
+
+from collections.abc import Callable, Iterator
+from itertools import count, islice
+from typing import Any
+
+import torch
+
+from benchmarks.common import criteo_table, medians, report, seconds
+from rayrec.data.rows import Rows, slice_rows
+from rayrec.embeddings.group import Group
+from rayrec.training.config import Config
+from rayrec.training.config_file import load_config
+from rayrec.training.runtime import computing
+from rayrec.training.step import Stepper
+
+BATCH = 2048
+
+
+def fresh_batches(config: Config) -> Iterator[Rows]:
+    """No batch is used twice."""
+    for seed in count():
+        rows = config.build_task().encoder().encode(criteo_table(50 * BATCH, seed))[0]
+        yield from (slice_rows(rows, start, start + BATCH) for start in range(0, 50 * BATCH, BATCH))
+
+
+def timed(config: Config, steps: int, step: Callable[..., Any], prepare: Callable[[Rows], tuple]) -> Callable[[], float]:
+    batches = map(prepare, fresh_batches(config))
+    for batch in islice(batches, 10):
+        step(*batch)
+
+    def measure() -> float:
+        ready = list(islice(batches, steps))
+        return steps * BATCH / seconds(lambda: [step(*batch) for batch in ready])
+
+    return measure
+
+
+def ours(config: Config, steps: int) -> Callable[[], float]:
+    stepper, numbers = Stepper.fresh(config, Group()), count()
+    return timed(config, steps, lambda rows: stepper.step(rows, next(numbers))(), lambda rows: (rows,))
+
+
+def torchrec(config: Config, steps: int) -> Callable[[], float]:
+    from benchmarks.peers.torchrec_dlrm import TorchRecDLRM
+
+    shape = config.embeddings.dim, config.model.bottom_mlp, config.model.top_mlp
+    peer = TorchRecDLRM(config.features.sparse.rows, *shape, sgd=config.optimizer.name == "sgd")
+    return timed(config, steps, peer.step, lambda rows: peer.prepare(rows["label"], rows["dense"], rows["ids"]))
+
+
+def floor(config: Config, steps: int, onednn: bool) -> Callable[[], float]:
+    """Each layer's three products on ready operands: by `torch.mm`, or each by the quicker of that and oneDNN."""
+    layers = [layer for layer in config.build_task().build_model().modules() if isinstance(layer, torch.nn.Linear)]
+    products = []
+    for number, layer in enumerate(layers):
+        weight = layer.weight.detach()
+        x, gradient = torch.randn(BATCH, layer.in_features), torch.randn(BATCH, layer.out_features)
+        products += [(x, weight.t()), (gradient.t().contiguous(), x), *[(gradient, weight)] * (number > 0)]
+    ways = [torch.mm, lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")][: 1 + onednn]
+
+    def time_of(way: Callable[..., Any], a: torch.Tensor, b: torch.Tensor) -> float:
+        way(a, b)
+        return seconds(lambda: [None for _ in range(steps) if way(a, b) is None])
+
+    return lambda: steps * BATCH / sum(min(time_of(way, a, b) for way in ways) for a, b in products)
+
+
+def main(rounds: int) -> None:
+    light = load_config("criteo-light")
+    small_terabyte = {"features": light.as_dict()["features"], "embeddings.max_rows": None, "train.batch_size": BATCH}
+    configs = {
+        "criteo-light": (light, 100),
+        "criteo-kaggle": (load_config("criteo-kaggle"), 30),
+        "criteo-terabyte": (load_config("criteo-terabyte", small_terabyte), 8),
+    }
+    with computing():
+        for name, (config, steps) in configs.items():
+            contenders = {
+                "rayrec": ours(config, steps),
+                "TorchRec, fused": torchrec(config, steps),
+                "floor by torch.mm": floor(config, steps, onednn=False),
+                "floor by oneDNN": floor(config, steps, onednn=True),
+            }
+            speeds = medians(contenders, rounds)
+            for peer in list(contenders)[1:]:
+                report(f"Step, `{name}`", speeds["rayrec"], peer, speeds[peer], "rows/s")
+            del contenders
+        dynamic = load_config(light, {"features.sparse.ids": "dynamic"})
+        speeds = medians({"dynamic": ours(dynamic, 100), "hashed": ours(light, 100)}, rounds)
+        report("Step, `criteo-light`, dynamic tables", speeds["dynamic"], "hashed tables", speeds["hashed"], "rows/s")
