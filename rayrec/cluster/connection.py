@@ -48,6 +48,7 @@ def connected(address: str | None, log: Location | None = None) -> Iterator[bool
         def log_worker_output(batch: dict[str, Any], ignore_prefix: bool = False) -> None:
             log_file.writelines(f"({batch.get('pid')}) {line}\n" for line in batch.get("lines", []))
 
+        ray_logging.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
         ray_logging.global_worker_stdstream_dispatcher.add_handler("ray_print_logs", log_worker_output)
         yield address is None
 

@@ -10,7 +10,7 @@ from rayrec.embeddings.group import Group
 from rayrec.embeddings.rows import LOOKAHEAD
 from rayrec.embeddings.shards import KEYS, Arrays, Shard
 from rayrec.embeddings.store import WEIGHTS, first_values
-from rayrec.kernels.jit import mix64, serial
+from rayrec.kernels.jit import inlined, mix64, serial
 from rayrec.kernels.simd import prefetch
 
 DEFAULT_ROW = 0  # all zeros, for keys without a row
@@ -105,12 +105,12 @@ class DynamicShard(Shard):
         return (keys[start : start + self.part_rows] for start in range(0, len(keys), self.part_rows))
 
 
-@serial
+@inlined
 def _home(index: np.ndarray, key: int) -> int:
     return np.intp(mix64(np.uint64(key)) & np.uint64(len(index) - 1))
 
 
-@serial
+@inlined
 def _slot(index: np.ndarray, key: int) -> int:
     slot = _home(index, key)
     while index[slot, 1] != 0 and index[slot, 0] != key:

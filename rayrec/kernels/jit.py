@@ -6,7 +6,9 @@ import numpy as np
 # OpenMP shares torch's thread pool. A second pool would spin against it.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
-serial = numba.njit(cache=True, nogil=True, error_model="numpy")
+serial = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+# For helpers of inner loops. They may not allocate, and so need not count references to their arguments.
+inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cfunc_wrapper=True, no_cpython_wrapper=True)
 # Only explicit prange loops: turning array expressions into parallel loops too would double the time to compile.
 _PRANGE_ONLY = dict.fromkeys(("comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"), False)
 parallel = numba.njit(
@@ -14,7 +16,7 @@ parallel = numba.njit(
 )
 
 
-@serial
+@inlined
 def mix64(value: np.uint64) -> np.uint64:
     """SplitMix64's finaliser: one-to-one, and every input bit reaches every output bit."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -8,7 +8,7 @@ from numba import get_num_threads, prange
 from torch.autograd.function import once_differentiable
 
 from rayrec.kernels.dispatch import runs_fused
-from rayrec.kernels.jit import parallel, serial
+from rayrec.kernels.jit import inlined, parallel, serial
 from rayrec.kernels.simd import LANES, load, splat, splat_at, store, transpose
 
 
@@ -125,7 +125,7 @@ def _backward_rows(
                     store(others_gradient, (row * (count - 1) + at - 1) * dim + k, dim - k, sums[at - i])
 
 
-@serial
+@inlined
 def _four_rows(
     left: np.ndarray, corner: int, stride: int, depth: int, right: np.ndarray, column: int, step: int, lanes: int
 ) -> tuple[Any, Any, Any, Any]:
@@ -140,14 +140,14 @@ def _four_rows(
     return a, b, c, d
 
 
-@serial
+@inlined
 def _stack(first: np.ndarray, others: np.ndarray, row: int, vectors: np.ndarray) -> None:
     dim, size = others.shape[2], others.shape[1] * others.shape[2]
     _copy(first, row * dim, vectors, 0, dim)
     _copy(others, row * size, vectors, dim, size)
 
 
-@serial
+@inlined
 def _copy(source: np.ndarray, start: int, target: np.ndarray, to: int, count: int) -> None:
     for at in range(0, count, LANES):
         store(target, to + at, count - at, load(source, start + at, count - at))

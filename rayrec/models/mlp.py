@@ -71,16 +71,16 @@ def _gate(y: np.ndarray, gradient: np.ndarray, gated: np.ndarray, flipped: np.nd
     """In one pass: the gradient through the ReLU, its transpose, and its column sums for each stripe of rows."""
     rows, width = y.shape
     for number in prange(len(sums)):
-        stripe = np.intp(number)
-        for first in range(stripe * _STRIPE_ROWS, min((stripe + 1) * _STRIPE_ROWS, rows), LANES):
-            for column in range(0, width, LANES):
-                left = width - column
-                summed = load(sums, stripe * width + column, left) if first % _STRIPE_ROWS else splat(0)
-                for row in range(first, min(first + LANES, rows)):
-                    at = row * width + column
-                    value = where_positive(load(y, at, left), load(gradient, at, left))
-                    store(gated, at, left, value)
-                    summed = summed + value
-                store(sums, stripe * width + column, left, summed)
+        start = np.intp(number) * _STRIPE_ROWS
+        stop = min(start + _STRIPE_ROWS, rows)
+        for at in range(start * width, stop * width, LANES):
+            left = stop * width - at
+            store(gated, at, left, where_positive(load(y, at, left), load(gradient, at, left)))
+        for column in range(0, width, LANES):
+            left, summed = width - column, splat(0)
+            for first in range(start, stop, LANES):
+                for row in range(first, min(first + LANES, stop)):
+                    summed = summed + load(gated, row * width + column, left)
                 corner = first * width + column
-                transpose(gated, corner, width, (rows - first, left), flipped, column * rows + first, rows)
+                transpose(gated, corner, width, (stop - first, left), flipped, column * rows + first, rows)
+            store(sums, np.intp(number) * width + column, left, summed)

@@ -13,6 +13,15 @@ _MISSING = frozenset(arrow_csv.ConvertOptions().null_values)
 _WORDS = {"false": 0.0, "true": 1.0}
 
 
+def text_buffers(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and bytes of a binary array, uncopied."""
+    _, offset_buffer, data_buffer = cells.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int32, len(cells) + 1, cells.offset * 4)
+    data = np.frombuffer(data_buffer or b"", np.uint8)
+    offsets.flags.writeable = data.flags.writeable = False  # one compiled version serves every source
+    return offsets, data
+
+
 def _plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -25,7 +34,7 @@ def _is_text(column: pa.Array) -> bool:
 
 def _cast(column: pa.Array, target: pa.DataType, name: str) -> pa.Array:
     try:
-        return column.cast(target, safe=False)
+        return column if column.type == target else column.cast(target, safe=False)
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
         raise UserError(f"Column {name} holds {column.type}, which cannot be used as this kind of feature.") from None
 
@@ -39,9 +48,20 @@ def _parse_number(cell: bytes | None) -> float:
         return np.inf
 
 
+def _single_digits(column: pa.Array) -> np.ndarray | None:
+    """The values, if every cell is one digit, as labels nearly always are."""
+    if column.type != pa.binary() or column.null_count or not len(column):
+        return None
+    offsets, data = text_buffers(column)
+    digits = data[offsets[0] : offsets[-1]] - np.uint8(ord("0"))
+    return digits.astype(np.float64) if (np.diff(offsets) == 1).all() and digits.max() <= 9 else None
+
+
 def _as_floats(column: pa.Array, name: str) -> np.ndarray:
     if not _is_text(column):
         return _cast(column, pa.float64(), name).to_numpy(zero_copy_only=False)
+    if (digits := _single_digits(column)) is not None:
+        return digits
     coded = column.cast(pa.large_binary()).dictionary_encode(null_encoding="encode")
     return np.array([_parse_number(cell) for cell in coded.dictionary.to_pylist()]).take(coded.indices.to_numpy())
 

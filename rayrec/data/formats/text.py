@@ -12,6 +12,7 @@ from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import Chunk, Inspection, Reader
 from rayrec.data.formats.text_layout import MAX_ROW_BYTES, Layout, Record, find_layout, is_blank, records
+from rayrec.data.formats.text_splitter import split_simple
 from rayrec.data.rows import BadRow, Columns
 from rayrec.errors import UserError
 
@@ -125,9 +126,13 @@ class TextChunk(Chunk):
 
     def table(self) -> pa.Table | None:
         layout, kinds = self.layout, self.reader.columns
+        numbers = {name: at for name, at in layout.positions.items() if kinds[name] == "number"}
         # Ids are read as bytes, or 12e45678 would become a number.
-        types = {str(at): pa.float64() if kinds[n] == "number" else pa.binary() for n, at in layout.positions.items()}
+        texts = {name: at for name, at in layout.positions.items() if name not in numbers}
         quoted = layout.quotes and b'"' in self.text
+        if not quoted and (columns := split_simple(self.text, layout.separator, len(layout.names), numbers, texts)):
+            return pa.table(columns)
+        types = {str(at): pa.float64() for at in numbers.values()} | {str(at): pa.binary() for at in texts.values()}
         try:
             table = arrow_csv.read_csv(
                 pa.BufferReader(self.text),
