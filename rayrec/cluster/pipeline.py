@@ -1,6 +1,7 @@
 """Running reading tasks on Ray Data, with their results in order and a bounded number of them waiting."""
 
 import pickle
+import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from typing import Any
 import pyarrow as pa
 import ray
 import ray.data
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data.block import BlockMetadata
 
 from rayrec.errors import UserError
+from rayrec.kernels.allocator import keep_freed_memory
 
 Work = Callable[[], Iterator[Any]]
 _TASKS_PER_EXECUTION = 512  # Ray Data stores every task of an execution before it starts one
@@ -31,6 +34,8 @@ class Readers:
         context.execution_options.preserve_order = True
         context.execution_no_progress_timeout_s = -1  # a slow step, a validation or a checkpoint holds the stream up
         context.target_max_block_size = 1  # so that every result leaves its task at once, as a block of its own
+        taken = threading.Event()
+        context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _RestWhileAhead]
         waiting = ray.data.ExecutionResources.for_limits(object_store_memory=(self.count + 1) * self.block_bytes)
         context.execution_options.resource_limits = waiting
         for start in range(0, len(work), _TASKS_PER_EXECUTION):
@@ -42,11 +47,24 @@ class Readers:
             with _own_errors():
                 # The public iterator gives no way to end an execution early.
                 bundles, _, executor = dataset._execute_to_iterator()
+                executor.result_taken = taken
                 try:
                     for bundle in bundles:
+                        taken.set()
                         yield from (block.ref for block in bundle.blocks if block.metadata.num_rows)
                 finally:
+                    taken.set()
                     executor.shutdown(force=False)
+
+
+class _RestWhileAhead(ExecutionCallback):
+    """With its output full, Ray Data's scheduler polls without pause, which takes half a core from training."""
+
+    def on_execution_step(self, executor: Any) -> None:
+        taken = getattr(executor, "result_taken", None)
+        if taken and executor._output_node[1].output_queue.has_next(None):
+            taken.wait(0.5)
+            taken.clear()
 
 
 def fetch(reference: ray.ObjectRef) -> Any:
@@ -83,6 +101,7 @@ class _Tasks(ray.data.Datasource):
 
 def _as_blocks(work: Work) -> Iterator[pa.Table]:
     """Each result as a table of one row, which Ray Data cannot cut, with its arrays uncopied in binary cells."""
+    keep_freed_memory()
     for result in work():
         buffers: list[pickle.PickleBuffer] = []
         first = pickle.dumps(result, protocol=5, buffer_callback=buffers.append)

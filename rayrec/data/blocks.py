@@ -3,14 +3,14 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
 
 from rayrec.data.formats.base import Chunk
 from rayrec.data.rows import BadRow, Encoder, Rows, concat_rows, count_rows, take_rows
-from rayrec.data.source import MAX_OPEN_STREAMS, Group, Split
+from rayrec.data.source import MAX_OPEN_STREAMS, Group
 from rayrec.errors import UserError
 from rayrec.kernels.jit import mix64, serial
 
@@ -86,19 +86,16 @@ def read_group(group: Group, num_ranks: int, first_block: int = 0) -> Iterator[P
 
 def _chunks_by_start(group: Group) -> Iterator[tuple[int, str, Chunk]]:
     """Chunks with the bytes read before each. When shuffling, long splits advance side by side, in proportion."""
-    streams = [_chunks_by_progress(split) for split in group.splits]
-    merged = chain(*streams) if group.seed is None else heapq.merge(*streams, key=lambda member: member[0])
+    # Each entry is (the share of the split that is read, its place, its bytes read, its chunks).
+    turns = [(0.0, at, 0, split.reader.chunks(split.number)) for at, split in enumerate(group.splits)]
     start = 0
-    for _, file, chunk in merged:
-        yield start, file, chunk
-        start += chunk.nbytes
-
-
-def _chunks_by_progress(split: Split) -> Iterator[tuple[float, str, Chunk]]:
-    done = 0
-    for chunk in split.reader.chunks(split.number):
-        yield done / split.size, split.reader.name, chunk
-        done += chunk.nbytes
+    while turns:
+        _, at, done, chunks = heapq.heappop(turns)
+        if chunk := next(chunks, None):
+            split, done = group.splits[at], done + chunk.nbytes
+            yield start, split.reader.name, chunk
+            start += chunk.nbytes
+            heapq.heappush(turns, (0.0 if group.seed is None else done / split.size, at, done, chunks))
 
 
 def _as_text(cell: object) -> str:

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from rayrec.kernels.dispatch import runs_fused
 from rayrec.kernels.jit import inlined, parallel, serial
-from rayrec.kernels.simd import LANES, load, splat, splat_at, store, transpose
+from rayrec.kernels.simd import LANES, load, prefetch, splat, splat_at, store, transpose
 
 
 def num_pairs(num_vectors: int, itself: bool) -> int:
@@ -74,6 +74,8 @@ def _forward_rows(first: np.ndarray, others: np.ndarray, itself: int, start: int
     padded = -(-count // LANES) * LANES
     vectors, columns = np.zeros(padded * dim, np.float32), np.zeros(dim * padded, np.float32)
     for row in range(start, stop):
+        _fetch_ahead(others, row, stop)
+        _fetch_ahead(out, row, stop)
         _stack(first, others, row, vectors)
         _copy(first, row * dim, out, row * out.shape[1], dim)
         for i in range(0, padded, LANES):
@@ -104,6 +106,9 @@ def _backward_rows(
     vectors = np.zeros(padded * dim, np.float32)
     lower, both = np.zeros(padded * padded, np.float32), np.zeros(padded * padded, np.float32)
     for row in range(start, stop):
+        _fetch_ahead(others, row, stop)
+        _fetch_ahead(gradient, row, stop)
+        _fetch_ahead(others_gradient, row, stop)
         _stack(first, others, row, vectors)
         pairs = row * gradient.shape[1] + dim
         for i in range(count):
@@ -138,6 +143,13 @@ def _four_rows(
         c = c + splat_at(left, corner + 2 * stride + k) * line
         d = d + splat_at(left, corner + 3 * stride + k) * line
     return a, b, c, d
+
+
+@inlined
+def _fetch_ahead(array: np.ndarray, row: int, stop: int) -> None:
+    size = array.strides[0] // 4
+    for at in range((row + 2) * size, min(row + 3, stop) * size, LANES):
+        prefetch(array, at)
 
 
 @inlined

@@ -1,8 +1,6 @@
 """Setting up a process to compute, and building the network in it."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,11 +11,10 @@ import torch
 from rayrec.embeddings.group import Group
 from rayrec.embeddings.tables import Tables
 from rayrec.errors import UserError
+from rayrec.kernels.allocator import keep_freed_memory
 from rayrec.kernels.dispatch import fused_kernels
 from rayrec.tasks.base import Network, Task
 from rayrec.training.config import Config
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def local_cpus() -> int:
@@ -34,11 +31,7 @@ def local_device(choice: str) -> torch.device:
 @contextmanager
 def computing(threads: int | None = None, kernels: str = "auto") -> Iterator[None]:
     """Settings for the calling thread. Enter this before torch's thread pool starts, which inherits them."""
-    if platform.libc_ver()[0] == "glibc":
-        # Otherwise each step hands its activations back to the system and faults them in again.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**28)
+    keep_freed_memory()
     torch.set_flush_denormal(True)  # arithmetic on denormals can be many times slower
     threads, threads_before = threads or min(local_cpus(), 16), torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))

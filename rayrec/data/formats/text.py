@@ -44,24 +44,32 @@ class TextReader(Reader):
         """Neighbouring chunks look at the same bytes to find their common border, so they agree on it."""
         assert self.layout
         start = self.layout.data_start + split * self.chunk_bytes
-        window_bytes = self.chunk_bytes + MAX_ROW_BYTES
+        yield from self._decompressed_chunks(start) if self.codec else self._chunk_of(self._window_at(start), start)
+
+    def _window_at(self, start: int) -> bytes:
+        wanted = min(self.chunk_bytes + MAX_ROW_BYTES, self.file.size - start)
         with self._stream() as stream:
-            if self.codec:
-                stream.read(start)
-            else:
-                stream.seek(start)
-            window = stream.read(window_bytes)
-            if not self.codec and len(window) != min(window_bytes, self.file.size - start):
-                raise UserError(f"{self.name} changed while it was being read.")
+            window = stream.read_at(wanted, start)
+        if len(window) != wanted:
+            raise UserError(f"{self.name} changed while it was being read.")
+        return window
+
+    def _decompressed_chunks(self, start: int) -> Iterator[Chunk]:
+        with self._stream() as stream:
+            stream.read(start)
+            window = stream.read(self.chunk_bytes + MAX_ROW_BYTES)
             while window:
-                first = 0 if start == self.layout.data_start else self._border(window, 0, start)
-                last = self._border(window, self.chunk_bytes, start)
-                if first < last:
-                    yield TextChunk(self, self.layout, window[first:last], start + first)
-                if not self.codec:
-                    return
+                yield from self._chunk_of(window, start)
                 window = window[self.chunk_bytes :] + stream.read(self.chunk_bytes)
                 start += self.chunk_bytes
+
+    def _chunk_of(self, window: bytes, start: int) -> Iterator[Chunk]:
+        """The records that start in the window's first `chunk_bytes`, if there are any."""
+        assert self.layout
+        first = 0 if start == self.layout.data_start else self._border(window, 0, start)
+        last = self._border(window, self.chunk_bytes, start)
+        chunks = [TextChunk(self, self.layout, window[first:last], start + first)] if first < last else []
+        return (chunks.pop() for _ in range(len(chunks)))  # lets go of the text as it hands it over
 
     def line_numbers(self, places: Sequence[int]) -> list[int]:
         numbers, line, position, last_byte = [], 1, 0, b""
