@@ -24,6 +24,7 @@ class Allocation:
     readers: int
     reader_cpus: float
     fits_now: bool
+    one_machine: bool
 
     @property
     def on_gpu(self) -> bool:
@@ -74,7 +75,7 @@ def allocate(config: ClusterConfig, nodes: list[Resources], possible: list[Resou
     # Training's readers hold their CPUs while they wait for it, so validation's must fit beside them.
     reader_cpus = _whole_if_over_one(min(1, spare / (2 * readers + 1)))
     threads = config.threads or max(1, int(cpus))
-    return Allocation(needs, threads, readers, reader_cpus, fits_now)
+    return Allocation(needs, threads, readers, reader_cpus, fits_now, one_machine=len(nodes) == 1 and not possible)
 
 
 def describe(resources: Resources) -> str:

@@ -79,7 +79,7 @@ def run_worker(job: Job, plan: Plan, allocation: Allocation, coordinator: Any) -
         device = _device(allocation)
         if store:
             _join(store, rank, size, device)
-        group = Group(rank, size, device)
+        group = Group(rank, size, device, allocation.one_machine and context.get_local_world_size() == size)
         with computing(allocation.threads, plan.config.train.kernels):
             return job(plan, group, RayFeed(coordinator, attempt, group), mailbox)  # type: ignore[arg-type]
 

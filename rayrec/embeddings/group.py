@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from rayrec.embeddings.shared_memory import SharedMemory
 from rayrec.errors import PeerLost
 from rayrec.stopwatch import Stopwatch
 
@@ -17,13 +18,16 @@ T = TypeVar("T")
 class Group:
     """Collectives over torch's default process group: gloo for host tensors, NCCL for a GPU's.
 
+    On `one_machine`, host tensors go through shared memory.
+
     Alone, each of them returns its input, so one code path serves any number of workers.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, device: torch.device | str = "cpu") -> None:
+    def __init__(self, rank: int = 0, size: int = 1, device: torch.device | str = "cpu", one_machine: bool = False) -> None:
         self.rank, self.size, self.device = rank, size, torch.device(device)
         self.watch = Stopwatch()
         self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        self._nearby = SharedMemory.connect(rank, size, self.share) if one_machine and size > 1 else None
 
     def put(self, array: np.ndarray | torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
         """On the device. To a GPU the copy goes from pinned memory, beside the kernels that are still running."""
@@ -42,7 +46,10 @@ class Group:
         """Replace `tensor` by its sum over the ranks."""
         if self.size > 1:
             with self._talking():
-                dist.all_reduce(tensor)
+                if self._nearby and tensor.is_cpu:
+                    self._nearby.sum_(tensor.numpy())
+                else:
+                    dist.all_reduce(tensor)
         return tensor
 
     def exchange(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
@@ -51,7 +58,10 @@ class Group:
             return rows
         result = rows.new_empty((sum(received), *rows.shape[1:]))
         with self._talking():
-            dist.all_to_all_single(result, rows, list(received), list(sent))
+            if self._nearby and rows.is_cpu:
+                self._nearby.exchange(rows.numpy(), sent, result.numpy())
+            else:
+                dist.all_to_all_single(result, rows, list(received), list(sent))
         return result
 
     def exchange_counts(self, sent: Sequence[int]) -> list[int]:
