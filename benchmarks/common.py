@@ -80,7 +80,9 @@ def report(what: str, ours: float, peer: str, theirs: float, unit: str) -> None:
 
 
 def run_command(arguments: Sequence[object], **environment: str) -> str:
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment
+    )
     if done.returncode:
         raise RuntimeError(f"{arguments} failed:\n{done.stderr[-3000:]}")
     return done.stdout

@@ -31,8 +31,16 @@ def main(rounds: int) -> None:
     criteo_files(ROWS)
     # The recipe may use as many threads as rayrec; it is given whichever count suits it.
     best = max({1, local_cpus()}, key=lambda threads: recipe(threads)["steady"])
-    found = medians({"warm": partial(ours, False), "cold": partial(ours, True), "recipe": partial(recipe, best)}, rounds)
+    found = medians(
+        {"warm": partial(ours, False), "cold": partial(ours, True), "recipe": partial(recipe, best)}, rounds
+    )
     peer = found["recipe"]
     report("Raw text to training on Ray", found["warm"]["steady"], "usual Ray recipe", peer["steady"], "rows/s")
     for cache in ("warm", "cold"):
-        report(f"Command to first step, {cache} kernel cache", found[cache]["start"], "usual Ray recipe", peer["start"], "s")
+        report(
+            f"Command to first step, {cache} kernel cache",
+            found[cache]["start"],
+            "usual Ray recipe",
+            peer["start"],
+            "s",
+        )

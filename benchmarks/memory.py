@@ -30,4 +30,6 @@ def peak_mib(rows: int, form: str) -> float:
 
 def main(rounds: int) -> None:
     for form in ("text", "gzip"):
-        report(f"Peak memory, 20M rows, {form}", peak_mib(20_000_000, form), "2M rows", peak_mib(2_000_000, form), "MiB")
+        report(
+            f"Peak memory, 20M rows, {form}", peak_mib(20_000_000, form), "2M rows", peak_mib(2_000_000, form), "MiB"
+        )

@@ -24,7 +24,9 @@ def fresh_batches(config: Config) -> Iterator[Rows]:
         yield from (slice_rows(rows, start, start + BATCH) for start in range(0, 50 * BATCH, BATCH))
 
 
-def timed(config: Config, steps: int, step: Callable[..., Any], prepare: Callable[[Rows], tuple]) -> Callable[[], float]:
+def timed(
+    config: Config, steps: int, step: Callable[..., Any], prepare: Callable[[Rows], tuple]
+) -> Callable[[], float]:
     batches = map(prepare, fresh_batches(config))
     for batch in islice(batches, 10):
         step(*batch)

@@ -98,7 +98,11 @@ class Location:
         return self.info().type != arrow_fs.FileType.NotFound
 
     def is_same_file(self, other: "Location") -> bool:
-        return os.path.realpath(self.path) == os.path.realpath(other.path) if self.is_local and other.is_local else self == other
+        return (
+            os.path.realpath(self.path) == os.path.realpath(other.path)
+            if self.is_local and other.is_local
+            else self == other
+        )
 
     def children(self, recursive: bool = False) -> "dict[Location, arrow_fs.FileInfo]":
         """What the folder holds, sorted by path; nothing if there is no such folder."""

@@ -1,12 +1,15 @@
 """The `rayrec` command. Results go to standard output, progress to standard error."""
 
+import os
 import sys
 from collections.abc import Sequence
 
 from rayrec.errors import Interrupted, RunFailed, UserError
+from rayrec.kernels import THREADING_ENVIRONMENT
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    os.environ.update(THREADING_ENVIRONMENT | dict(os.environ))
     from rayrec.cli.app import app
 
     try:

@@ -22,7 +22,12 @@ LARGE_INPUT_BYTES = 4 * 2**30  # from here on, starting Ray costs little beside 
 
 
 def evaluate(
-    model: ModelName, data: Data, as_json: AsJson = False, sets: Sets = None, local: Local = False, address: Address = None
+    model: ModelName,
+    data: Data,
+    as_json: AsJson = False,
+    sets: Sets = None,
+    local: Local = False,
+    address: Address = None,
 ) -> None:
     """Print a model's metrics on labelled rows."""
     from rayrec.inference.files import evaluate_files

@@ -58,7 +58,7 @@ def find_cluster(address: str | None) -> str | None:
     address = address or os.environ.get("RAY_ADDRESS") or None
     if address in (None, "auto"):
         started = utils.read_ray_address()
-        if started and _answers(started):
+        if started and answers(started):
             return started
         if address == "auto":
             raise UserError("No Ray cluster is running on this machine. Start one with `ray start --head`.")
@@ -70,12 +70,12 @@ def find_cluster(address: str | None) -> str | None:
             f"{address} is not a cluster's own address (HOST:6379). From outside a cluster, use "
             "`rayrec submit` with its Jobs API (http://HOST:8265)."
         )
-    if not _answers(address):
+    if not answers(address):
         raise UserError(f"No Ray cluster answers at {address}. The address of a cluster reads HOST:6379.")
     return address
 
 
-def _answers(address: str) -> bool:
+def answers(address: str) -> bool:
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()

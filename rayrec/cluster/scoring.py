@@ -12,7 +12,9 @@ from rayrec.cluster.visibility import check_visible
 from rayrec.data.files import InputFile
 
 
-def run_on_ray(address: str | None, work: Sequence[Work], files: Sequence[InputFile], block_bytes: int) -> Iterator[Any]:
+def run_on_ray(
+    address: str | None, work: Sequence[Work], files: Sequence[InputFile], block_bytes: int
+) -> Iterator[Any]:
     with connected(address):
         check_visible(files)
         readers = Readers(max(1, int(ray.cluster_resources().get("CPU", 1))), 1, block_bytes)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -11,11 +12,14 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 import rayrec
+from rayrec.cluster.connection import answers
 from rayrec.errors import UserError
 from rayrec.training.config_file import SHIPPED, parse_yaml, to_yaml
 
@@ -58,22 +62,26 @@ def submit(
 
 
 def _connect(address: str | None) -> JobSubmissionClient:
-    logging.disable(logging.INFO)  # the client narrates each upload
+    logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(
+        logging.WARNING
+    )  # the client narrates each upload
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
     if address in (None, "auto"):
         address = DEFAULT_ADDRESS
     assert address
     if "://" not in address:
         address = f"http://{address.removesuffix(':6379') + ':8265' if address.endswith(':6379') else address}"
-    os.environ["RAY_API_SERVER_ADDRESS"] = address  # the client prefers the environment to its argument
+    nobody = UserError(f"No Ray Jobs API answers at {address}. Start one with `ray start --head`, or give --address.")
+    url = urlsplit(address)
+    if re.search(r":\d+$", url.netloc) and not answers(url.netloc):
+        raise nobody
     try:
-        return JobSubmissionClient(address)
+        with patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):  # the client prefers this to its argument
+            return JobSubmissionClient(address)
     except AuthenticationError:
         raise UserError(f"The cluster at {address} wants its token. Set RAY_AUTH_TOKEN to it.") from None
     except (OSError, RuntimeError, ValueError):
-        raise UserError(
-            f"No Ray Jobs API answers at {address}. Start one with `ray start --head`, or give --address."
-        ) from None
+        raise nobody from None
 
 
 def _read_runtime_env(source: str | None) -> dict[str, Any]:

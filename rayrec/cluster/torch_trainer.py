@@ -8,6 +8,7 @@ from ray.train.torch import TorchTrainer
 from rayrec.cluster.resources import Allocation
 from rayrec.cluster.train_hooks import NoDatasets, OwnProcessGroup, RegisterController
 from rayrec.cluster.worker import run_worker
+from rayrec.kernels import THREADING_ENVIRONMENT
 from rayrec.training.launch import Job
 from rayrec.training.plan import Plan
 
@@ -34,6 +35,7 @@ def build_trainer(
         ),
         run_config=RunConfig(
             storage_path=scratch,
+            worker_runtime_env={"env_vars": THREADING_ENVIRONMENT},
             failure_config=FailureConfig(max_failures=cluster.max_failures),
             callbacks=[RegisterController(coordinator), NoDatasets()],
         ),

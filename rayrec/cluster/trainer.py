@@ -23,7 +23,7 @@ from rayrec.training.launch import Driver, Job
 from rayrec.training.plan import Plan
 from rayrec.training.restore import expected_start
 
-_TRAIN_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
+_TRAIN_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
 _QUIET_SECONDS = 45  # after which the user hears what the run is waiting for
 _WIND_DOWN_SECONDS = 15
 
@@ -61,7 +61,9 @@ def run_on_workers(job: Job, plan: Plan, allocation: Allocation, driver: Driver,
             outcome = _watch(fitting, coordinator, plan, allocation, driver)
         finally:
             if outcome is None or private or not wait([fitting], _WIND_DOWN_SECONDS).done:
-                wait([in_background(lambda: ray.get(coordinator.kill_controller.remote())), fitting], _WIND_DOWN_SECONDS)
+                wait(
+                    [in_background(lambda: ray.get(coordinator.kill_controller.remote())), fitting], _WIND_DOWN_SECONDS
+                )
             ray.kill(coordinator)
     if isinstance(outcome, Exception):
         raise outcome
@@ -74,7 +76,7 @@ def _watch(fitting: Future, coordinator: Any, plan: Plan, allocation: Allocation
         driver.note(f"Waiting for the autoscaler to add nodes for {wanted}.")
     attempt, heard_at = None, time.monotonic()
     while True:
-        ended = bool(wait([fitting], timeout=0.1).done)
+        ended = bool(wait([fitting], timeout=0.3).done)
         news = ray.get(coordinator.news.remote(driver.stop_requested()))
         for event in news.events:
             driver.emit(event)

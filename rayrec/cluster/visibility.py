@@ -27,7 +27,9 @@ def check_visible(files: Sequence[InputFile], folders: Iterable[Location] = ()) 
         for marker in markers:
             marker.write(b"\n")
         answers = [
-            look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(expected)
+            look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
+                expected
+            )
             for node in others
         ]
         for node, answer in zip(others, answers, strict=True):

@@ -85,7 +85,7 @@ def run_worker(job: Job, plan: Plan, allocation: Allocation, coordinator: Any) -
 
     # The loop gets a thread of its own, so that this one can leave it waiting for a peer that has failed.
     running = in_background(work)
-    while not wait([running], timeout=0.1 if rank == 0 else 1).done:
+    while not wait([running], timeout=0.3 if rank == 0 else 1).done:
         mailbox.stopping, over = ray.get(coordinator.report.remote(mailbox.take()))
         if over:
             return

@@ -30,7 +30,7 @@ class DataConfig(Settings):
     """Rows that are scored once, with the kept model."""
     format: Literal["text", "parquet"] | None = None
     """By default each file's first bytes decide."""
-    separator: Annotated[str, Field(pattern=r'^[\x01-\x09\x1f-!#-~]$')] | None = None
+    separator: Annotated[str, Field(pattern=r"^[\x01-\x09\x1f-!#-~]$")] | None = None
     """By default a tab, comma, semicolon, bar or space, whichever fits the file."""
     header: bool | None = None
     """By default a line that names the needed columns is the header. With true, an unrecognised one is skipped."""

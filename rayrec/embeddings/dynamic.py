@@ -49,7 +49,9 @@ class DynamicShard(Shard):
         due = due[self._within_cap(keys[due])]
         entries[due] = rows = self._give_rows(slots[due])
         values = first_values(self.seed, 0, keys[due], self.config.dim, self.config.init_range)
-        self.store.weights[self.num_rows + 1 - len(rows) : self.num_rows + 1] = self.group.put(values, self.store.device)
+        self.store.weights[self.num_rows + 1 - len(rows) : self.num_rows + 1] = self.group.put(
+            values, self.store.device
+        )
         return np.maximum(entries, DEFAULT_ROW)
 
     def after_update(self) -> None:

@@ -23,7 +23,9 @@ class Group:
     Alone, each of them returns its input, so one code path serves any number of workers.
     """
 
-    def __init__(self, rank: int = 0, size: int = 1, device: torch.device | str = "cpu", one_machine: bool = False) -> None:
+    def __init__(
+        self, rank: int = 0, size: int = 1, device: torch.device | str = "cpu", one_machine: bool = False
+    ) -> None:
         self.rank, self.size, self.device = rank, size, torch.device(device)
         self.watch = Stopwatch()
         self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None

@@ -32,7 +32,9 @@ def route(ids: np.ndarray, offsets: np.ndarray, replicas: np.ndarray, num_replic
     distinct = np.empty_like(by_field)
     num_distinct = np.zeros(len(by_field), np.int64)
     _number_distinct(by_field, replicas, distinct, num_distinct)
-    keys, counts, inverse = _group_by_owner(by_field, distinct, num_distinct, offsets, replicas, num_replicated, num_ranks)
+    keys, counts, inverse = _group_by_owner(
+        by_field, distinct, num_distinct, offsets, replicas, num_replicated, num_ranks
+    )
     return Route(keys, counts.tolist(), inverse)
 
 

@@ -126,10 +126,12 @@ def _predict(scorer: _Scorer, kept: dict[str, str], kinds: Columns, encoded: Enc
 def _as_kept(column: pa.ChunkedArray, name: str, kind: str | None) -> pa.ChunkedArray | pa.Array:
     """Cells of text files stay text, so that ids keep their zeros. The label and dense columns become numbers."""
     if column.type != pa.binary():
-        return column
+        return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
     if kind in ("label", "number"):
         values = pa.array(cells.numbers(column, name)[0], from_pandas=True)
-        return values if kind == "number" else pc.if_else(pc.is_finite(values), values, None).cast(pa.int64(), safe=False)
+        return (
+            values if kind == "number" else pc.if_else(pc.is_finite(values), values, None).cast(pa.int64(), safe=False)
+        )
     try:
         return column.cast(pa.string())
     except pa.ArrowInvalid:

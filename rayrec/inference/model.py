@@ -44,7 +44,9 @@ class Model:
     def _in_batches(self, score: Callable[[Network, Rows], T], rows: Rows) -> Iterator[T]:
         size = self.config.eval.batch_size
         with scoring(self.network):
-            yield from [score(self.network, slice_rows(rows, at, at + size)) for at in range(0, count_rows(rows) or 1, size)]
+            yield from [
+                score(self.network, slice_rows(rows, at, at + size)) for at in range(0, count_rows(rows) or 1, size)
+            ]
 
     def _columns_of(self, table: Any) -> pa.Table:
         wanted = self.encoder.columns

@@ -167,7 +167,9 @@ def transpose(typing: Any, source: Any, corner: Any, stride: Any, shape: Any, ta
         for at, row in enumerate(rows):
             _store(builder, *line(target_type, target, to, step, at, width, height), row)
 
-    return types.void(source, types.intp, types.intp, types.UniTuple(types.intp, 2), target, types.intp, types.intp), build
+    return types.void(
+        source, types.intp, types.intp, types.UniTuple(types.intp, 2), target, types.intp, types.intp
+    ), build
 
 
 def _interleave(first: int) -> Any:

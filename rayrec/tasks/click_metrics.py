@@ -22,7 +22,10 @@ def auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
     positives.sort()
     negatives.sort()
     doubled_wins = sum(
-        int(negatives.searchsorted(positives[part], "left").sum() + negatives.searchsorted(positives[part], "right").sum())
+        int(
+            negatives.searchsorted(positives[part], "left").sum()
+            + negatives.searchsorted(positives[part], "right").sum()
+        )
         for part in _slices(len(positives))
     )
     return doubled_wins / (2 * len(positives) * len(negatives))

@@ -171,7 +171,9 @@ class _Loop:
             if self.history:
                 self.history.flush()
             stored = state.model_dump(mode="json")
-            Snapshot.write(self.folder.checkpoint(state.step), self.config, self.stepper.network, self.stepper.dense, stored)
+            Snapshot.write(
+                self.folder.checkpoint(state.step), self.config, self.stepper.network, self.stepper.dense, stored
+            )
             if self.group.rank == 0:
                 self.folder.prune(state.step, self.config.checkpoint.keep)
         self.saved_step, self.saved_at, self.save_agreed = state.step, time.monotonic(), False

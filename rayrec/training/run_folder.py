@@ -95,7 +95,9 @@ class RunFolder:
         ]
         if changes:
             advice = "Restore it, or start a new run.dir with train.init_from set to this one."
-            raise UserError("\n".join([f"The input of the run in {self.root} is not as it was. {advice}", *changes[:10]]))
+            raise UserError(
+                "\n".join([f"The input of the run in {self.root} is not as it was. {advice}", *changes[:10]])
+            )
 
 
 def find_model(name: str | Location) -> Snapshot:
@@ -108,5 +110,7 @@ def find_model(name: str | Location) -> Snapshot:
             if (folder / MANIFEST).exists():
                 return Snapshot.open(folder)
         if steps := run.checkpoint_steps():
-            raise UserError(f"The run in {run.root} has not finished. Its newest checkpoint: {run.checkpoint(steps[0])}")
+            raise UserError(
+                f"The run in {run.root} has not finished. Its newest checkpoint: {run.checkpoint(steps[0])}"
+            )
     raise UserError(f"{run.root} holds no model. Name a run folder, its model/ or one of its checkpoints.")

@@ -1,0 +1,71 @@
+"""The Ray that rayrec starts by itself, as on a user's machine: without the settings that the other tests apply."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rayrec.training.config_file import to_yaml
+from tests.helpers import command, train, wait_for
+
+pytestmark = pytest.mark.ray
+
+# Loaded by every Python process of the run. A request to another host is recorded and never sent.
+GUARD = """
+import os, sys
+def refuse(event, arguments):
+    host = arguments[1][0] if event == "socket.connect" and isinstance(arguments[1], tuple) else None
+    host = arguments[0] if event == "socket.getaddrinfo" else host
+    if host not in (None, "127.0.0.1", "::1", "localhost"):
+        with open(os.environ["OUTSIDE_REQUESTS"], "a") as log:
+            print(host, sys.argv, file=log)
+        raise OSError("no outside requests")
+sys.addaudithook(refuse)
+"""
+
+
+def test_three_workers_on_loopback_until_ctrl_c(settings, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(GUARD)
+    (tmp_path / "config.yaml").write_text(to_yaml(settings | {"train.max_steps": 10**6, "train.log_every": 5}))
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_"))}
+    environment |= {"HOME": str(tmp_path), "PYTHONPATH": str(tmp_path), "OUTSIDE_REQUESTS": str(tmp_path / "outside")}
+    environment["RAY_TMPDIR"] = os.environ["RAY_TMPDIR"] + "/own"
+    arguments = command("train", tmp_path / "config.yaml", "cluster.workers=3", "cluster.device=cpu")
+    history = Path(settings["run.dir"], "metrics.jsonl")
+    with subprocess.Popen(
+        arguments, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as driver:
+        try:
+            wait_for(lambda: driver.poll() is not None or (history.exists() and "auc" in history.read_text()))
+            family, listening = psutil.Process(driver.pid).children(recursive=True), set()
+            for process in [psutil.Process(driver.pid), *family]:
+                with suppress(psutil.NoSuchProcess):
+                    listening |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
+            modes = [each.environ().get("RAY_AUTH_MODE", "token") for each in family if "gcs_server" in each.name()]
+            os.killpg(driver.pid, signal.SIGINT)  # as a terminal does
+            shown = driver.communicate(timeout=60)[1]
+        finally:
+            driver.kill()
+    assert listening
+    assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert (modes, (tmp_path / ".ray" / "auth_token").exists()) == (["token"], True)
+    assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
+    assert (driver.returncode, "Traceback" in shown, "pid=" in shown) == (130, False, False), shown
+
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    time.sleep(1)
+    wait_for(lambda: not any(map(is_alive, family)), 10)
+    saved = int(shown.partition("saved after step ")[2].partition(".")[0])
+    assert max(json.loads(line)["step"] for line in history.read_text().splitlines()) <= saved
+    resumed = train(settings, train__max_steps=saved + 5)
+    unbroken = train(settings, train__max_steps=saved + 5, run__dir=tmp_path / "unbroken")
+    assert (resumed["resumed_from"], resumed["digest"]) == (saved, unbroken["digest"])

@@ -1,0 +1,60 @@
+"""Several ranks without Ray: three long-lived processes that form a fresh process group for each job."""
+
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from datetime import timedelta
+from itertools import islice
+
+import torch.distributed as dist
+
+from rayrec.data.blocks import read_group
+from rayrec.data.feed import remaining_groups
+from rayrec.embeddings.group import Group
+from rayrec.training.config_file import load_config
+from rayrec.training.launch import Driver, launch
+from rayrec.training.runtime import computing
+
+
+class EveryRankReads:
+    def __init__(self, sources, group):
+        self.sources, self.group = sources, group
+
+    def pieces(self, name, start):
+        for group, first_block in remaining_groups(self.sources[name], start):
+            yield from islice(read_group(group, self.group.size, first_block), self.group.rank, None, self.group.size)
+
+
+def _run_rank(job, plan, rank, size, rendezvous, one_machine):
+    dist.init_process_group("gloo", f"file://{rendezvous}", timedelta(seconds=120), size, rank)
+    try:
+        group = Group(rank, size, one_machine=one_machine)
+        with computing(1, plan.config.train.kernels):
+            return job(plan, group, EveryRankReads(plan.sources, group), Driver(lambda event: None))
+    finally:
+        dist.destroy_process_group()
+
+
+class Ranks(ExitStack):
+    def __init__(self):
+        super().__init__()
+        spawn = multiprocessing.get_context("spawn")
+        self.processes = [self.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(3)]
+
+    def executor(self, size, one_machine=False):
+        def execute(job, plan, driver):
+            with tempfile.TemporaryDirectory() as folder:
+                running = [
+                    process.submit(_run_rank, job, plan, rank, size, f"{folder}/meet", one_machine)
+                    for rank, process in enumerate(self.processes[:size])
+                ]
+                errors = [future.exception() for future in running]
+            assert len({repr(error) for error in errors}) == 1, f"the ranks disagree: {errors}"
+            return running[0].result()
+
+        return execute
+
+    def train(self, size, settings, one_machine=False, **overrides):
+        config = load_config(settings, {key.replace("__", "."): value for key, value in overrides.items()})
+        return launch(config, self.executor(size, one_machine), 0)
