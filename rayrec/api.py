@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,11 +32,31 @@ def train(
     from rayrec.training.launch import launch
 
     settings, command = with_run_dir("train", config, overrides, read_settings(config, overrides))
-    resolved = validate(settings)
-    try:
-        return launch(resolved, executor(local, address), started, command and command + " --local" * local)
-    except Interrupted as stop:
-        raise Interrupted(f"{stop} To resume: {command + ' --local' * local or 'repeat the command.'}") from None
+    command = command and command + " --local" * local
+    with _saying_how_to_resume(command):
+        return launch(validate(settings), executor(local, address), started, command)
+
+
+def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None = None) -> dict[str, Any]:
+    """Run, or resume, the sweep in the config's `tune` section, and return the content of its result.json."""
+    started = time.time()
+    from rayrec.cluster.tuner import run_sweep
+    from rayrec.sweeps.outputs import write_outputs
+    from rayrec.sweeps.sweep import Sweep
+    from rayrec.training import lock
+    from rayrec.training.config_file import read_settings, to_yaml
+    from rayrec.training.launch import Driver, announce
+    from rayrec.training.monitor import say
+
+    settings, command = with_run_dir("tune", config, overrides, read_settings(config, overrides))
+    sweep, driver = Sweep(settings), Driver(lambda event: say(event["text"]))
+    say(to_yaml(sweep.as_dict()))
+    sweep.check_folder()
+    with _saying_how_to_resume(command), lock.hold(sweep.root, driver.lose_folder):
+        sweep.claim()
+        announce(sweep.root, command)
+        run_sweep(sweep, driver, address)
+        return write_outputs(sweep, time.time() - started)
 
 
 def load(model: str | os.PathLike[str], device: str = "cpu") -> Model:
@@ -56,6 +77,14 @@ def executor(local: bool, address: str | None) -> Executor:
     from rayrec.cluster.trainer import RayExecutor
 
     return RayExecutor(address)
+
+
+@contextmanager
+def _saying_how_to_resume(command: str) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as stop:
+        raise Interrupted(f"{stop} To resume: {command or 'repeat the command.'}") from None
 
 
 def with_run_dir(

@@ -12,6 +12,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(runs.train)
+app.command()(runs.tune)
 app.command()(runs.submit)
 app.command("eval")(scoring.evaluate)
 app.command()(scoring.predict)

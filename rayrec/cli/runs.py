@@ -14,6 +14,7 @@ _INPUT_KEYS = ("data.train", "data.valid", "data.test", "train.init_from")
 
 class Verb(StrEnum):
     train = "train"
+    tune = "tune"
 
 
 def train(config: ConfigName, overrides: Overrides = None, local: Local = False, address: Address = None) -> None:
@@ -31,6 +32,25 @@ def train(config: ConfigName, overrides: Overrides = None, local: Local = False,
     print(f"model       {result['run_dir']} (step {result['model_step']:,})")
 
 
+def tune(config: ConfigName, overrides: Overrides = None, address: Address = None) -> None:
+    """Search the space in the config's tune section, or resume the sweep in run.dir."""
+    result = api.tune(config, overrides or [], address=address)
+    from rayrec.reports.page import as_text
+    from rayrec.training.monitor import format_metrics
+
+    counts = ", ".join(f"{count} {status}" for status, count in result["trials"].items())
+    values = "  ".join(f"{key}={as_text(value)}" for key, value in result["best"]["values"].items())
+    print(
+        f"trials      {counts}, {result['timings']['total']:,.1f} s\nbest        trial {result['best']['trial']}: {values}"
+    )
+    for title, key in (("validation", "metrics"), ("at first", "start"), ("test", "test_metrics")):
+        if result.get(key):
+            print(f"{title:<12}{format_metrics(result[key])}")
+    if result["reruns"]:
+        print(f"reruns      {result['reruns']['verdict']}")
+    print(f"config      {result['run_dir']}/best.yaml")
+
+
 def submit(
     verb: Verb,
     config: ConfigName,
@@ -42,9 +62,12 @@ def submit(
 ) -> None:
     """Run a command as a Ray job. Ships rayrec, the config and your code, never data."""
     from rayrec.cluster.submit import submit as submit_job
+    from rayrec.sweeps.sweep import read_space
     from rayrec.training.config_file import flatten, merge, read_settings, validate
 
     settings = read_settings(config, overrides or [])
+    if verb is Verb.tune:
+        read_space(settings)
     resolved = dict(flatten(validate(settings).as_dict()))
     # The job starts in a folder of Ray's, where a relative input would mean nothing.
     settings = merge(settings, {key: resolved[key] for key in _INPUT_KEYS})

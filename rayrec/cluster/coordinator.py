@@ -18,6 +18,7 @@ from rayrec.data.batches import Position
 from rayrec.data.blocks import read_group
 from rayrec.data.feed import remaining_groups
 from rayrec.data.source import Source
+from rayrec.errors import Interrupted
 
 
 class StreamKey(NamedTuple):
@@ -134,9 +135,10 @@ class Coordinator:
     def set_controller(self, controller: Any) -> None:
         self._controller = controller
 
-    def kill_controller(self) -> None:
-        if self._controller:
-            ray.kill(self._controller)
+    def finish(self) -> Any:
+        """Tell the workers that the run is over. Returns Ray Train's controller, if it has started."""
+        self.report([], Interrupted())
+        return self._controller
 
     def _open(self, name: str, start: Position, num_ranks: int) -> _Stream:
         groups = remaining_groups(self._sources[name], start)

@@ -27,6 +27,11 @@ class Readers:
     cpus: float
     block_bytes: int
 
+    @classmethod
+    def everywhere(cls, block_bytes: int) -> "Readers":
+        """One on each CPU of the cluster."""
+        return cls(max(1, int(ray.cluster_resources().get("CPU", 1))), 1, block_bytes)
+
     def run(self, work: Sequence[Work]) -> Generator[ray.ObjectRef, None, None]:
         """A reference for each thing that the work yields, to pass to `fetch`."""
         context = ray.data.DataContext.get_current().copy()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ray
 from ray._private import state
@@ -31,8 +31,8 @@ class Allocation:
         return "GPU" in self.per_worker
 
 
-def live_nodes() -> dict[str, Resources]:
-    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+def live_nodes() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def possible_nodes() -> list[Resources]:
@@ -76,6 +76,27 @@ def allocate(config: ClusterConfig, nodes: list[Resources], possible: list[Resou
     reader_cpus = _whole_if_over_one(min(1, spare / (2 * readers + 1)))
     threads = config.threads or max(1, int(cpus))
     return Allocation(needs, threads, readers, reader_cpus, fits_now, one_machine=len(nodes) == 1 and not possible)
+
+
+def allocate_trials(
+    config: ClusterConfig, at_most: int | None, nodes: list[Resources], possible: list[Resources]
+) -> tuple[Allocation, int]:
+    """What each trial of a sweep gets, and how many run at once.
+
+    Many narrow trials do more than few wide ones, so a worker gets one thread unless the config says otherwise.
+    """
+    alone, workers = allocate(config, nodes, possible), config.worker_range[1]
+    pool, threads = possible or nodes, config.threads or 1
+    cpus = min(config.cpus_per_worker or threads, max(node.get("CPU", 0) for node in pool))
+    needs = alone.per_worker | {"CPU": cpus}
+    count = max(1, min(_capacity(pool, needs) // workers, at_most or 2**20))
+    if workers == 1:  # such a trial reads the cache by itself, so no Ray Data task needs room
+        return replace(alone, per_worker=needs, threads=threads), count
+    # Sized as one run of all the trials' workers, which leaves room for their readers.
+    together = allocate(config.model_copy(update={"workers": count * workers}), nodes, possible) if count > 1 else alone
+    readers = config.readers or max(1, together.readers // count)
+    reader_cpus = _whole_if_over_one(together.reader_cpus * min(1, together.readers / (readers * count)))
+    return replace(together, threads=threads, readers=readers, reader_cpus=reader_cpus), count
 
 
 def describe(resources: Resources) -> str:

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-import ray
-
 from rayrec.cluster.connection import connected
 from rayrec.cluster.pipeline import Readers, Work, fetch
 from rayrec.cluster.visibility import check_visible
@@ -17,6 +15,5 @@ def run_on_ray(
 ) -> Iterator[Any]:
     with connected(address):
         check_visible(files)
-        readers = Readers(max(1, int(ray.cluster_resources().get("CPU", 1))), 1, block_bytes)
-        with closing(readers.run(work)) as references:
+        with closing(Readers.everywhere(block_bytes).run(work)) as references:
             yield from map(fetch, references)

@@ -18,7 +18,6 @@ from urllib.parse import urlsplit
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-import rayrec
 from rayrec.cluster.connection import answers
 from rayrec.errors import UserError
 from rayrec.training.config_file import SHIPPED, parse_yaml, to_yaml
@@ -41,8 +40,8 @@ def submit(
     client = _connect(address)
     with tempfile.TemporaryDirectory() as scratch:
         package, working_dir = Path(scratch, "rayrec"), Path(scratch, "job")
-        _copy_code(Path(rayrec.__path__[0]), package)
-        shutil.copytree(SHIPPED, package / "configs")
+        shutil.copytree(Path(__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(SHIPPED, package / "configs", dirs_exist_ok=True)
         working_dir.mkdir()
         for path in code:
             _copy_code(path, working_dir / path.resolve().name)

@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -19,6 +20,7 @@ from rayrec.cluster.resources import Allocation, allocate, describe, live_nodes,
 from rayrec.cluster.visibility import check_visible
 from rayrec.errors import Interrupted, RunFailed
 from rayrec.storage import Location
+from rayrec.training.caching import cache_root, caching
 from rayrec.training.launch import Driver, Job
 from rayrec.training.plan import Plan
 from rayrec.training.restore import expected_start
@@ -35,9 +37,11 @@ class RayExecutor:
     def __call__(self, job: Job, plan: Plan, driver: Driver) -> Any:
         folders = [Location.of(plan.config.run.dir)] if driver.has_folder and plan.config.run.dir else []
         with connected(self.address, folders[0] / "ray.log" if folders else None) as private, driver.catching_signals():
-            allocation = allocate(plan.config.cluster, list(live_nodes().values()), possible_nodes())
-            check_visible([file for source in plan.sources.values() for file in source.files], folders)
-            return run_on_workers(job, plan, allocation, driver, private)
+            allocation = allocate(plan.config.cluster, live_nodes(), possible_nodes())
+            cache = cache_root(plan.config, allocation.one_machine)
+            check_visible(plan.files, [*folders, *[cache] * bool(plan.config.cache.dir and plan.config.cache.use)])
+            with caching(plan, cache):
+                return run_on_workers(job, plan, allocation, driver, private)
 
 
 def run_on_workers(job: Job, plan: Plan, allocation: Allocation, driver: Driver, private: bool = False) -> Any:
@@ -56,18 +60,26 @@ def run_on_workers(job: Job, plan: Plan, allocation: Allocation, driver: Driver,
     # Ray Train insists on a folder of its own, which stays empty: rayrec writes the checkpoints.
     with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _TRAIN_ENVIRONMENT | dict(os.environ)):
         trainer = build_trainer(job, plan, allocation, coordinator, scratch, private)
-        fitting, outcome = in_background(trainer.fit), None
+        fitting = in_background(trainer.fit)
         try:
             outcome = _watch(fitting, coordinator, plan, allocation, driver)
         finally:
-            if outcome is None or private or not wait([fitting], _WIND_DOWN_SECONDS).done:
-                wait(
-                    [in_background(lambda: ray.get(coordinator.kill_controller.remote())), fitting], _WIND_DOWN_SECONDS
-                )
-            ray.kill(coordinator)
+            _wind_down(fitting, coordinator, private)
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
+
+
+def _wind_down(fitting: Future, coordinator: Any, private: bool) -> None:
+    """On a cluster that lives on, Ray Train gets the time to give back what it reserved."""
+    with suppress(ray.exceptions.RayError):
+        if not fitting.done() and (controller := ray.get(coordinator.finish.remote(), timeout=_WIND_DOWN_SECONDS)):
+            if private:
+                ray.kill(controller)
+            else:
+                controller.abort.remote()
+    wait([fitting], _WIND_DOWN_SECONDS)
+    ray.kill(coordinator)
 
 
 def _watch(fitting: Future, coordinator: Any, plan: Plan, allocation: Allocation, driver: Driver) -> Any:

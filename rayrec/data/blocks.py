@@ -1,16 +1,18 @@
 """Reading one group: chunks are encoded, joined into blocks, shuffled, and dealt out to the ranks."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
 
+from rayrec.data.cache import Encoding, Part
 from rayrec.data.formats.base import Chunk
 from rayrec.data.rows import BadRow, Encoder, Rows, concat_rows, count_rows, take_rows
-from rayrec.data.source import MAX_OPEN_STREAMS, Group
+from rayrec.data.source import MAX_OPEN_STREAMS, Group, Split
 from rayrec.errors import UserError
 from rayrec.kernels.jit import mix64, serial
 
@@ -64,15 +66,15 @@ def read_group(group: Group, num_ranks: int, first_block: int = 0) -> Iterator[P
     # A group of short splits overshoots a block by at most one split, and must not be cut.
     block_bytes = group.config.block_bytes * (MAX_OPEN_STREAMS + 1) // MAX_OPEN_STREAMS
     group_bytes = sum(split.size for split in group.splits)
-    for block, members in groupby(_chunks_by_start(group), key=lambda member: member[0] // block_bytes):
+    for block, members in groupby(_parts_by_start(group), key=lambda member: member[0] // block_bytes):
         if block < first_block:
             continue
         parts: list[Rows] = []
         bad_rows: list[BadRow] = []
-        for _, file, chunk in members:
-            encoded = encode_chunk(chunk, file, group.encoder)
-            parts.append(encoded.rows | {ROW_HASH: _row_hashes(encoded.rows)})
-            bad_rows += encoded.bad_rows[: group.config.max_bad_rows + 1 - len(bad_rows)]
+        for _, encode in members:
+            good, bad = encode()
+            parts.append(good)
+            bad_rows += bad[: group.config.max_bad_rows + 1 - len(bad_rows)]
         rows = concat_rows(parts)
         parts.clear()
         order = np.arange(count_rows(rows))
@@ -84,18 +86,36 @@ def read_group(group: Group, num_ranks: int, first_block: int = 0) -> Iterator[P
             yield Piece(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, mine)
 
 
-def _chunks_by_start(group: Group) -> Iterator[tuple[int, str, Chunk]]:
+def fill_cache(group: Group) -> Iterator[None]:
+    for _, encode in _parts_by_start(group):
+        encode()
+    yield
+
+
+def _parts_by_start(group: Group) -> Iterator[tuple[int, Callable[[], Encoding]]]:
     """Chunks with the bytes read before each. When shuffling, long splits advance side by side, in proportion."""
-    # Each entry is (the share of the split that is read, its place, its bytes read, its chunks).
-    turns = [(0.0, at, 0, split.reader.chunks(split.number)) for at, split in enumerate(group.splits)]
+    # Each entry is (the share of the split that is read, its place, its bytes read, its parts).
+    turns = [(0.0, at, 0, _parts(split, group.encoder)) for at, split in enumerate(group.splits)]
     start = 0
     while turns:
-        _, at, done, chunks = heapq.heappop(turns)
-        if chunk := next(chunks, None):
-            split, done = group.splits[at], done + chunk.nbytes
-            yield start, split.reader.name, chunk
-            start += chunk.nbytes
-            heapq.heappush(turns, (0.0 if group.seed is None else done / split.size, at, done, chunks))
+        _, at, done, parts = heapq.heappop(turns)
+        if part := next(parts, None):
+            nbytes, encode = part
+            yield start, encode
+            start, done = start + nbytes, done + nbytes
+            heapq.heappush(turns, (0.0 if group.seed is None else done / group.splits[at].size, at, done, parts))
+
+
+def _parts(split: Split, encoder: Encoder) -> Iterator[Part]:
+    def encode(chunk: Chunk) -> Encoding:
+        encoded = encode_chunk(chunk, split.reader.name, encoder)
+        return encoded.rows | {ROW_HASH: _row_hashes(encoded.rows)}, encoded.bad_rows
+
+    def from_file() -> Iterator[Part]:
+        # Unlike a generator expression, map does not hold on to the last chunk.
+        return map(lambda chunk: (chunk.nbytes, partial(encode, chunk)), split.reader.chunks(split.number))  # noqa: C417
+
+    return split.cached.parts(split.number, split.size, from_file) if split.cached else from_file()
 
 
 def _as_text(cell: object) -> str:

@@ -1,5 +1,6 @@
 """Finding input files, and telling whether one has changed."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from fnmatch import fnmatchcase
 
 import pyarrow as pa
 import xxhash
+from pyarrow.fs import FileInfo
 
 from rayrec.errors import UserError, did_you_mean
 from rayrec.storage import Location
@@ -20,9 +22,19 @@ class InputFile:
     location: Location
     size: int
     modified_ns: int
+    changed_ns: int  # unlike the time of modification, no program can set it back
 
     def __str__(self) -> str:
         return str(self.location)
+
+    @classmethod
+    def of(cls, location: Location, info: FileInfo) -> "InputFile":
+        return cls(
+            location, info.size, info.mtime_ns or 0, os.stat(location.path).st_ctime_ns if location.is_local else 0
+        )
+
+    def is_unchanged(self) -> bool:
+        return InputFile.of(self.location, self.location.info()) == self
 
     def first_bytes(self, count: int) -> bytes:
         with self.location.open() as file:
@@ -59,10 +71,10 @@ def find_files(name: str) -> list[InputFile]:
         raise UserError(f"{name} does not exist.{did_you_mean(location.name, siblings)}")
     if not found:
         raise UserError(f"{name} holds no data files.")
-    return [InputFile(path, info.size, info.mtime_ns or 0) for path, info in found.items()]
+    return [InputFile.of(path, info) for path, info in found.items()]
 
 
-def _visible_files(folder: Location, pattern: Sequence[str]) -> dict[Location, pa.fs.FileInfo]:
+def _visible_files(folder: Location, pattern: Sequence[str]) -> dict[Location, FileInfo]:
     """Files that match `pattern`, or lie in a folder that does. Markers such as _SUCCESS and .crc are no data."""
     head, rest = pattern[0], pattern[1:]
     found = _visible_files(folder, rest) if head == "**" and rest else {}

@@ -45,8 +45,11 @@ class Rejects:
         return message if self.limit is None else f"{message} To skip up to N bad rows, set data.max_bad_rows=N."
 
 
-def check_first_rows(source: Source) -> None:
-    """Refuse input that is wrong from the start, before a cluster is started for it."""
+def check_first_rows(source: Source) -> float:
+    """Refuse input that is wrong from the start, before a cluster is started for it.
+
+    Returns about how many bytes of encoded rows a byte of the input makes.
+    """
     rejects = Rejects([source], source.config.max_bad_rows)
     for reader in source.readers:
         for split in range(len(reader.split_sizes())):
@@ -54,5 +57,7 @@ def check_first_rows(source: Source) -> None:
                 encoded = encode_chunk(chunk, reader.name, source.encoder)
                 rejects.add(encoded.bad_rows)
                 if len(encoded.table):
-                    return
+                    return (
+                        8 * len(encoded.table) + sum(array.nbytes for array in encoded.rows.values())
+                    ) / chunk.nbytes
     raise UserError(f"{source.name} holds no usable rows.")

@@ -7,10 +7,12 @@ All of this depends on the data, the config and the seed alone, never on the num
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from rayrec.data.cache import CachedInput
 from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats import open_reader
@@ -27,6 +29,7 @@ class Split(NamedTuple):
     reader: Reader
     number: int
     size: int
+    cached: CachedInput | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class Group:
     encoder: Encoder
     config: DataConfig
     seed: int | None  # None keeps file order
+
+    def is_to_be_cached(self) -> bool:
+        return any(s.cached and s.cached.allowance and not s.cached.entry(s.number).exists() for s in self.splits)
 
 
 class Source:
@@ -67,6 +73,7 @@ class Source:
         sizes = [np.array(reader.split_sizes(), np.int64) for reader in self.readers]
         self._sizes = np.concatenate(sizes)
         self._first_splits = np.cumsum([0, *map(len, sizes)])
+        self.cached: dict[str, CachedInput] = {}  # by the name of the reader
         self.nbytes = int(self._sizes.sum())
         if not self.nbytes:
             raise UserError(f"{self.name} holds no rows.")
@@ -78,7 +85,7 @@ class Source:
         sizes = self._sizes[order]
         owners = np.searchsorted(self._first_splits, order, side="right") - 1
         splits = [
-            Split(self.readers[owner], number, size)
+            Split(self.readers[owner], number, size, self.cached.get(self.readers[owner].name))
             for owner, number, size in zip(
                 owners.tolist(), (order - self._first_splits[owners]).tolist(), sizes.tolist(), strict=True
             )
@@ -97,7 +104,18 @@ class Source:
     def _how_to_read(self) -> tuple[Encoder, DataConfig, int | None]:
         return self.encoder, self.config, self.seed
 
+    @cached_property
     def fingerprints(self) -> dict[str, str]:
         """For each file, a text that changes when the file does. Large inputs are judged by size and time."""
-        small = sum(file.size for file in self.files) <= _HASHED_INPUT_BYTES
-        return {str(file): f"{file.size}:{file.content_hash() if small else file.modified_ns}" for file in self.files}
+        return {
+            str(file): f"{file.size}:{file.content_hash() if self._is_small else file.modified_ns}"
+            for file in self.files
+        }
+
+    def strict_fingerprint(self, file: InputFile) -> str:
+        """Also changes with a large file's metadata: no reason to refuse a run, but reason enough to read again."""
+        return f"{self.fingerprints[str(file)]}:{0 if self._is_small else file.changed_ns}"
+
+    @cached_property
+    def _is_small(self) -> bool:
+        return sum(file.size for file in self.files) <= _HASHED_INPUT_BYTES

@@ -18,6 +18,8 @@ from rayrec.settings import Settings
 
 Metrics = dict[str, float | None]
 """None where a metric is undefined, as AUC is on rows of one class."""
+Curves = dict[str, dict[str, Any]]
+"""For the report, by title: `x` and `y`, with `x_label` and `y_label`."""
 
 
 @dataclass
@@ -52,6 +54,14 @@ class Task(ABC):
     def __init__(self, features: Any, model: Any, embeddings: EmbeddingsConfig) -> None:
         """Raises ValueError if the sections do not fit together."""
 
+    @classmethod
+    def linked_values(cls, settings: Mapping[str, Any], searched: set[str], generated: set[str]) -> dict[str, Any]:
+        """What must change in a sweep's trial for its `searched` keys to fit the rest of its dotted `settings`.
+
+        The `generated` keys hold layer widths that were made from a depth, a width and a taper.
+        """
+        return {}
+
     @abstractmethod
     def encoder(self, labelled: bool = True) -> Encoder: ...
 
@@ -72,6 +82,9 @@ class Task(ABC):
 
     @abstractmethod
     def metrics(self, observed: Rows) -> Metrics: ...
+
+    def curves(self, observed: Rows) -> Curves:
+        return {}
 
     @abstractmethod
     def predict(self, network: Network, rows: Rows) -> dict[str, pa.Array | np.ndarray]:

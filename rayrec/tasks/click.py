@@ -1,7 +1,7 @@
 """Predicting whether an impression is clicked."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +14,9 @@ from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.models.click import ClickModelConfig, ClickShape
 from rayrec.models.dlrm import DLRMConfig
 from rayrec.models.dnn import DNNConfig
-from rayrec.settings import Settings
-from rayrec.tasks.base import Metrics, Network, Task
-from rayrec.tasks.click_metrics import click_metrics, probabilities
+from rayrec.settings import Settings, as_list
+from rayrec.tasks.base import Curves, Metrics, Network, Task
+from rayrec.tasks.click_metrics import click_curves, click_metrics, probabilities
 
 
 class ClickTask(Task):
@@ -30,6 +30,18 @@ class ClickTask(Task):
         model.check(self.shape)
         if features.sparse.ids != "dynamic" and (embeddings.min_count > 1 or embeddings.max_rows):
             raise ValueError("embeddings.min_count and embeddings.max_rows need features.sparse.ids=dynamic")
+
+    @classmethod
+    def linked_values(cls, settings: Mapping[str, Any], searched: set[str], generated: set[str]) -> dict[str, Any]:
+        bottom, dim = "model.bottom_mlp", "embeddings.dim"
+        widths = as_list(settings.get(bottom, DLRMConfig().bottom_mlp))
+        if settings["model.name"] != "dlrm" or settings.get("model.interaction", "dot") != "dot":
+            return {}
+        if bottom in generated:
+            return {bottom: [*widths, settings[dim]]}
+        if dim in searched:
+            return {bottom: [*widths[:-1], settings[dim]]}
+        return {dim: widths[-1]} if bottom in searched and widths else {}
 
     def encoder(self, labelled: bool = True) -> ClickEncoder:
         return ClickEncoder(self.features, labelled)
@@ -49,6 +61,9 @@ class ClickTask(Task):
 
     def metrics(self, observed: Rows) -> Metrics:
         return click_metrics(observed["logit"], observed["label"])
+
+    def curves(self, observed: Rows) -> Curves:
+        return click_curves(observed["logit"], observed["label"])
 
     def predict(self, network: Network, rows: Rows) -> dict[str, pa.Array | np.ndarray]:
         return {"score": probabilities(self._logits(network, rows).cpu().numpy())}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rayrec.tasks.base import Metrics
+from rayrec.tasks.base import Curves, Metrics
 
 _SLICE_ROWS = 2**18
 
@@ -46,6 +46,31 @@ def click_metrics(logits: np.ndarray, labels: np.ndarray) -> Metrics:
         "logloss": logloss,
         "ne": logloss / entropy if entropy else None,
         "calibration": float(scores.mean(dtype=np.float64)) / rate if rate else None,
+    }
+
+
+def click_curves(logits: np.ndarray, labels: np.ndarray) -> Curves:
+    """ROC and calibration, drawn from an even sample of the rows."""
+    stride = len(logits) // _SLICE_ROWS + 1
+    order = np.argsort(-logits[::stride], kind="stable")
+    scores, clicks = probabilities(logits[::stride][order]), labels[::stride][order]
+    if clicks.all() or not clicks.any() or not np.isfinite(scores).all():
+        return {}
+    thresholds = scores[np.linspace(0, len(scores) - 1, 60).astype(int)]
+    above = np.searchsorted(-scores, -thresholds, "right")  # rows with equal scores count together
+    found = np.cumsum(clicks)[above - 1]
+    bins = np.array_split(np.arange(len(scores)), min(10, len(scores)))
+
+    def curve(x_label: str, x: list, y_label: str, y: list) -> dict:
+        return {"x_label": x_label, "y_label": y_label} | {
+            axis: [float(f"{value:.4g}") for value in values] for axis, values in (("x", x), ("y", y))
+        }
+
+    false_rate, true_rate = [0, *(above - found) / (~clicks).sum()], [0, *found / clicks.sum()]
+    predicted, real = [scores[rows].mean() for rows in bins], [clicks[rows].mean() for rows in bins]
+    return {
+        "ROC": curve("false positive rate", false_rate, "true positive rate", true_rate),
+        "Calibration, by tenths of the rows": curve("mean score", predicted, "click rate", real),
     }
 
 

@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from rayrec.data.cache import CacheConfig
 from rayrec.data.config import DataConfig
 from rayrec.embeddings.config import EmbeddingsConfig, OptimizerConfig
 from rayrec.errors import did_you_mean
@@ -62,6 +63,8 @@ class TrainConfig(Settings):
 class EvalConfig(Settings):
     every: PositiveInt | None = None
     """Validate every so many steps. The end of a run always validates."""
+    at: list[Annotated[float, Field(gt=0, lt=1)]] = []
+    """Validate when these shares of the run are done, as in `[0.25, 0.5]`."""
     each_epoch: bool = True
     """Validate after each epoch."""
     batch_size: _BatchSize = 4096
@@ -152,6 +155,7 @@ class Config(Settings):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    cache: CacheConfig = CacheConfig()
     cluster: ClusterConfig = ClusterConfig()
     run: RunConfig = RunConfig()
 

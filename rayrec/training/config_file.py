@@ -1,15 +1,16 @@
 """Reading a config from YAML and overrides, with messages that name the key."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rayrec.errors import UserError, did_you_mean
+from rayrec.settings import Settings
 from rayrec.tasks import TASKS
 from rayrec.training.config import Config
 
@@ -20,6 +21,7 @@ MAX_VALUES = 100_000
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = next(folder for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if folder.is_dir())
 
+S = TypeVar("S", bound=Settings)
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -43,12 +45,18 @@ def read_settings(source: ConfigSource, overrides: Overrides = ()) -> dict[str, 
 
 
 def validate(settings: Mapping[str, Any]) -> Config:
+    """A `tune` section is left to sweeps."""
+    own = {key: value for key, value in settings.items() if key != "tune"}
+    return check_section(Config, own, lambda: _known_keys(settings))
+
+
+def check_section(schema: type[S], settings: Mapping[str, Any], known_keys: Callable[[], list[str]]) -> S:
     try:
-        return Config.model_validate(settings)
+        return schema.model_validate(settings)
     except ValidationError as error:
         # A value that fits no member of a union gets one complaint, not one for each member.
         by_key = {_key(details): details for details in reversed(error.errors())}
-        raise UserError("\n".join(_explain(key, by_key[key], settings) for key in reversed(by_key))) from None
+        raise UserError("\n".join(_explain(key, by_key[key], known_keys) for key in reversed(by_key))) from None
 
 
 def find_config(name: str | os.PathLike[str], beside: Path = Path()) -> Path:
@@ -66,8 +74,10 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     for dotted, value in changes.items():
         key, _, rest = str(dotted).partition(".")
         value = {rest: value} if rest else value
-        if isinstance(value, Mapping):
-            old = merged.get(key)
+        old = merged.get(key)
+        if key == "space" and isinstance(value, Mapping):  # its keys stay dotted, and each is replaced whole
+            value = {**(old if isinstance(old, dict) else {}), **value}
+        elif isinstance(value, Mapping):
             other_model = key == "model" and isinstance(old, dict) and value.get("name") not in (None, old.get("name"))
             value = merge(old if isinstance(old, dict) and not (other_model and "name" in old) else {}, value)
         merged[key] = value
@@ -150,13 +160,13 @@ def _split_override(override: str) -> tuple[str, Any]:
 def _key(details: ErrorDetails) -> str:
     if details["type"] == "extra_forbidden":
         return ".".join(map(str, details["loc"]))
-    return ".".join(part for part in details["loc"] if isinstance(part, str) and part.isidentifier())
+    return ".".join(part for part in details["loc"] if isinstance(part, str) and part.replace(".", "_").isidentifier())
 
 
-def _explain(key: str, details: ErrorDetails, settings: Mapping[str, Any]) -> str:
+def _explain(key: str, details: ErrorDetails, known_keys: Callable[[], list[str]]) -> str:
     if details["type"] == "extra_forbidden":
         key = next(flatten({key: details["input"]}))[0]
-        known = _known_keys(settings)
+        known = known_keys()
         same_leaf = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
         hint = did_you_mean(key, known) if "." in key or not same_leaf else ""
         return f"Unknown key {key}.{hint or (f' Did you mean {same_leaf[0]}?' if same_leaf else '')}"
@@ -174,4 +184,4 @@ def _known_keys(settings: Mapping[str, Any]) -> list[str]:
     model = settings.get("model")
     name = str(model.get("name")) if isinstance(model, dict) else ""
     defaults = Config.model_validate({"task": task, "model": {"name": name} if name in TASKS[task].model_types else {}})
-    return [key for key, _ in flatten(defaults.as_dict())]
+    return [*(key for key, _ in flatten(defaults.as_dict())), "tune.trials", "tune.space"]

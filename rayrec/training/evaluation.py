@@ -9,7 +9,7 @@ import torch
 from rayrec.data.batches import Batch
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import concat_rows
-from rayrec.tasks.base import Metrics, Network, Task
+from rayrec.tasks.base import Curves, Metrics, Network, Task
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def scoring(network: Network) -> Iterator[None]:
 
 def evaluate(
     task: Task, network: Network, batches: Generator[Batch, None, None], rejects: Rejects, limit: int | None = None
-) -> Metrics:
+) -> tuple[Metrics, Curves]:
     """Over the first `limit` batches, or all. Every rank gets the result."""
     observed = []
     with scoring(network), closing(batches):
@@ -33,4 +33,5 @@ def evaluate(
             rejects.add(batch.bad_rows)
             observed.append(task.observe(network, batch.rows))
     observed = network.group.collect(concat_rows(observed))
-    return network.group.share(task.metrics(concat_rows(observed)) if observed else {})[0]
+    rows = concat_rows(observed) if observed else {}
+    return network.group.share((task.metrics(rows), task.curves(rows)) if rows else ({}, {}))[0]

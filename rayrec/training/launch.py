@@ -12,9 +12,13 @@ import torch
 from rayrec.data.feed import Feed, LocalFeed
 from rayrec.embeddings.group import Group
 from rayrec.errors import Interrupted, UserError
+from rayrec.reports.run import run_report
+from rayrec.storage import Location
 from rayrec.training import lock
+from rayrec.training.caching import cache_root, caching
 from rayrec.training.config import Config
 from rayrec.training.config_file import to_yaml
+from rayrec.training.history import read_lines
 from rayrec.training.loop import Result, train
 from rayrec.training.monitor import Monitor, say
 from rayrec.training.plan import Event, Link, Plan
@@ -32,13 +36,16 @@ class Driver:
     def __init__(self, emit: Callable[[Event], None], has_folder: bool = True) -> None:
         self.emit, self.has_folder = emit, has_folder
         self.stopping = False
-        self.lost_folder = False
+        self._lost_folder = False
 
     def note(self, text: str) -> None:
         self.emit({"kind": "note", "text": text})
 
+    def lose_folder(self) -> None:
+        self._lost_folder = True
+
     def stop_requested(self) -> bool:
-        if self.lost_folder:
+        if self._lost_folder:
             raise UserError("Another run took over the run folder while this one could not reach it.")
         return self.stopping
 
@@ -63,20 +70,33 @@ class Driver:
 def launch(config: Config, execute: Executor, started: float, resume_command: str = "") -> Result:
     """`started` is when the user's command began, by `time.time`."""
     say(to_yaml(config.as_dict()))
-    plan, folder = Plan.of(config), RunFolder.of(config)
+    plan, monitor = Plan.of(config), Monitor(config)
+
+    def execute_in_view(job: Job, plan: Plan, driver: Driver) -> Any:
+        announce(RunFolder.of(config).root, resume_command)
+        with monitor:
+            return execute(job, plan, driver)
+
+    return run_in_folder(plan, execute_in_view, Driver(monitor.emit), started)
+
+
+def announce(folder: Location, resume_command: str) -> None:
+    say(f"Run folder: {folder}" + f"\nTo resume: {resume_command}" * bool(resume_command))
+
+
+def run_in_folder(plan: Plan, execute: Executor, driver: Driver, started: float) -> Result:
+    folder = RunFolder.of(plan.config)
     folder.check_is_ours()
     if not folder.checkpoint_steps():
         plan.check_first_weights()
-    monitor = Monitor(config)
-    driver = Driver(monitor.emit)
-    with lock.hold(folder.root, lambda: setattr(driver, "lost_folder", True)):
-        folder.claim(config, plan.fingerprints())
-        say(f"Run folder: {folder.root}" + f"\nTo resume: {resume_command}" * bool(resume_command))
-        with monitor:
-            result = execute(train, plan, driver)
-        first_step = result.pop("first_step_time")
+    with lock.hold(folder.root, driver.lose_folder):
+        folder.claim(plan.config, plan.fingerprints())
+        result = execute(train, plan, driver)
+        first_step, curves = result.pop("first_step_time"), result.pop("curves")
         result["timings"] |= {"first_step_at": first_step, "startup": first_step and round(first_step - started, 3)}
-        result["timings"] |= {"total": round(time.time() - started, 3)}
+        lines, config_text = read_lines(folder.root / "metrics.jsonl"), to_yaml(plan.config.as_dict())
+        (folder.root / "report.html").write(run_report(folder.root.name, result, lines, curves, config_text))
+        result["timings"]["total"] = round(time.time() - started, 3)
         (folder.root / "result.json").write_json(result)
     return result
 
@@ -90,7 +110,7 @@ def run_here(job: Job, plan: Plan, link: Link) -> Any:
 
 
 def execute_locally(job: Job, plan: Plan, driver: Driver) -> Any:
-    with driver.catching_signals():
+    with driver.catching_signals(), caching(plan, cache_root(plan.config, one_machine=True)):
         return run_here(job, plan, driver)
 
 

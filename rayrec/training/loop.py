@@ -13,7 +13,7 @@ from rayrec.data.feed import Feed
 from rayrec.data.rejects import Rejects
 from rayrec.embeddings.group import Group
 from rayrec.errors import Diverged, Interrupted
-from rayrec.tasks.base import Metrics
+from rayrec.tasks.base import Curves, Metrics
 from rayrec.training.evaluation import evaluate
 from rayrec.training.history import History, write_lines
 from rayrec.training.plan import Link, Plan
@@ -49,7 +49,6 @@ class _Loop:
         self.saved_at = self.logged_at = self.shown_at = time.monotonic()
         self.started_at = self.saved_at - self.state.seconds
         self.rows_when_logged = self.state.rows_trained
-        self.epochs_done = float(self.state.position.epoch)
         self.first_step_time: float | None = None
 
     def run(self) -> Result:
@@ -60,11 +59,17 @@ class _Loop:
             while not self._finished():
                 with self.group.watch.phase("data"):
                     batch = next(batches)
+                done_before = self._done()
                 self._train_on(batch)
-                self._between_steps(batch.ends_epoch)
+                self._between_steps(batch.ends_epoch, done_before)
         if self.first_step == self.state.step:  # the limit was lowered to a step that had been saved in passing
-            self._between_steps(ends_epoch=False)
+            self._between_steps(False, self._done())
         return self._finish()
+
+    def _done(self) -> float:
+        """The share of the run."""
+        train = self.config.train
+        return max(self.state.step / (train.max_steps or math.inf), self.state.epochs_done / train.last_epoch)
 
     def _finished(self) -> bool:
         train, patience = self.config.train, self.config.eval.patience
@@ -81,7 +86,7 @@ class _Loop:
         self.unread.append(self.stepper.step(batch.rows, state.step, self.link.stop_requested(), overdue))
         self.first_step_time = self.first_step_time or time.time()
         self.own_digest += digest_term(batch.rows[ROW_HASH], state.step)
-        state.step, state.position, self.epochs_done = state.step + 1, batch.after, batch.epochs_done
+        state.step, state.position, state.epochs_done = state.step + 1, batch.after, batch.epochs_done
         state.rows_trained += batch.size
         state.rows_rejected_in_training += len(batch.bad_rows)
         self._read_totals(leave=int(self.group.device.type == "cuda"))
@@ -99,24 +104,28 @@ class _Loop:
             self.stop_agreed |= totals.stop_votes > 0
             self.save_agreed |= totals.save_votes > 0
 
-    def _between_steps(self, ends_epoch: bool) -> None:
+    def _between_steps(self, ends_epoch: bool, done_before: float) -> None:
         config, state = self.config, self.state
 
         def every(period: int | None, count: int = state.step) -> bool:
             return period is not None and count % period == 0
 
-        validate = every(config.eval.every) or (ends_epoch and config.eval.each_epoch) or self._finished()
-        validate = validate and "valid" in self.plan.sources and state.evaluated_step != state.step
+        validate = ("valid" in self.plan.sources and state.evaluated_step != state.step) and (
+            every(config.eval.every)
+            or (ends_epoch and config.eval.each_epoch)
+            or any(done_before < share <= self._done() for share in config.eval.at)
+            or self._finished()
+        )
         if every(config.train.log_every) or validate or self._finished():
             self._log_loss()
-        self._show_progress(force=self._finished())
+        self._show_progress(force=False)
         if validate:
             self._validate()
-        if validate and (config.checkpoint.after_eval or state.best_step == state.step or self._finished()):
-            self._save()
-        elif self.saved_step != state.step and (
+            self.saved_step = None
+        if self.saved_step != state.step and (
             every(config.checkpoint.every)
             or (ends_epoch and every(config.checkpoint.every_epochs, state.position.epoch))
+            or (validate and (config.checkpoint.after_eval or state.best_step == state.step))
             or self.save_agreed
             or self.stop_agreed
             or self._finished()
@@ -138,29 +147,30 @@ class _Loop:
 
     def _show_progress(self, force: bool) -> None:
         if self.group.rank == 0 and (force or time.monotonic() - self.shown_at > _PROGRESS_SECONDS):
-            self.shown_at, train, state = time.monotonic(), self.config.train, self.state
-            done = max(state.step / (train.max_steps or math.inf), self.epochs_done / train.last_epoch)
+            self.shown_at, state = time.monotonic(), self.state
             loss = state.loss_sum / state.loss_targets if state.loss_targets else state.loss
-            counts = {"step": state.step, "rows": state.rows_trained, "epoch": self.epochs_done, "time": time.time()}
-            self.link.emit({"kind": "progress", "done": done, "loss": loss} | counts)
+            counts = {"step": state.step, "rows": state.rows_trained, "epoch": state.epochs_done, "time": time.time()}
+            self.link.emit({"kind": "progress", "done": self._done(), "loss": loss} | counts)
 
     def _validate(self) -> None:
         state, metric = self.state, self.config.metric
-        state.metrics, state.evaluated_step = self._evaluate("valid", self.config.eval.max_batches), state.step
+        state.metrics, state.curves = self._evaluate("valid", self.config.eval.max_batches)
+        state.evaluated_step = state.step
         score, best = state.metrics[metric], state.best_metrics.get(metric)
         sign = 1 if self.task.higher_is_better[metric] else -1
         if score is not None and (best is None or sign * score > sign * best):
-            state.best_step, state.best_metrics, state.evaluations_since_best = state.step, state.metrics, 0
+            state.best_metrics, state.best_curves, state.evaluations_since_best = state.metrics, state.curves, 0
+            state.best_step = state.step if self.config.eval.keep == "best" else None
         elif best is not None:
             state.evaluations_since_best += 1
         self._record(state.metrics)
 
-    def _evaluate(self, name: str, limit: int | None = None) -> Metrics:
+    def _evaluate(self, name: str, limit: int | None = None) -> tuple[Metrics, Curves]:
         began = time.monotonic()
         with self.group.watch.phase("evaluation", whole=True):
-            metrics = evaluate(self.task, self.stepper.network, self.streams.scoring(name), self.rejects, limit)
+            found = evaluate(self.task, self.stepper.network, self.streams.scoring(name), self.rejects, limit)
         self.logged_at += time.monotonic() - began
-        return metrics
+        return found
 
     def _save(self) -> None:
         self._read_totals()
@@ -181,9 +191,9 @@ class _Loop:
 
     def _finish(self) -> Result:
         state, root = self.state, self.folder.root
-        kept_step, metrics = state.step, state.metrics
-        if self.config.eval.keep == "best" and state.best_step is not None:
-            kept_step, metrics = state.best_step, state.best_metrics
+        kept_step, metrics, curves = state.step, state.metrics, state.curves
+        if state.best_step is not None:
+            kept_step, metrics, curves = state.best_step, state.best_metrics, state.best_curves
         kept = Snapshot.open(self.folder.checkpoint(kept_step))
         result: Result = {"format": FORMAT_VERSION, "steps": state.step, "model_step": kept_step, "metrics": metrics}
         if self.group.rank == 0:
@@ -192,7 +202,7 @@ class _Loop:
             if kept_step != state.step:
                 self.stepper.network.clear_tables()
                 kept.load(self.stepper.network)
-            result["test_metrics"] = self._evaluate("test")
+            result["test_metrics"] = self._evaluate("test")[0]
         read = state.rows_trained + state.rows_rejected_in_training
         phases = {name: round(seconds, 3) for name, seconds in self.group.watch.seconds.items()}
         result |= {
@@ -206,6 +216,7 @@ class _Loop:
             "resumed_from": self.first_step or None,
             "timings": {"training": round(time.monotonic() - self.started_at, 3), "phases": phases},
             "first_step_time": self.first_step_time,
+            "curves": curves,
             "run_dir": str(root),
         }
         if self.group.rank == 0 and self.rejects.rows:
@@ -214,7 +225,7 @@ class _Loop:
 
     def _record(self, values: dict[str, Any]) -> None:
         if self.history:
-            line = {"step": self.state.step, "epoch": round(self.epochs_done, 4)} | values
+            line = {"step": self.state.step, "epoch": round(self.state.epochs_done, 4)} | values
             self.history.add(line)
             self.link.emit({"kind": "line", "line": line})
 

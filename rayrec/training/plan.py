@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rayrec.data.files import InputFile
 from rayrec.data.rejects import check_first_rows
 from rayrec.data.source import Source
 from rayrec.errors import UserError
@@ -29,6 +30,7 @@ class Link(Protocol):
 class Plan:
     config: Config
     sources: dict[str, Source]  # `train`, and `valid` and `test` where they are set
+    encoded_share: dict[str, float]  # for each source, encoded bytes for a byte of input
 
     @classmethod
     def of(cls, config: Config) -> "Plan":
@@ -39,14 +41,16 @@ class Plan:
         for name, inputs in (("valid", data.valid), ("test", data.test)):
             if inputs:
                 sources[name] = Source(inputs, encoder, data)
-        for source in sources.values():
-            check_first_rows(source)
-        return cls(config, sources)
+        return cls(config, sources, {name: check_first_rows(source) for name, source in sources.items()})
+
+    @property
+    def files(self) -> list[InputFile]:
+        return [file for source in self.sources.values() for file in source.files]
 
     def fingerprints(self) -> dict[str, str]:
         """Of the files that shape the run. The test set does not."""
         shaping = [source for name, source in self.sources.items() if name != "test"]
-        return {file: mark for source in shaping for file, mark in source.fingerprints().items()}
+        return {file: mark for source in shaping for file, mark in source.fingerprints.items()}
 
     def check_first_weights(self) -> None:
         """Weights that were trained on other features or another shape would be wrong, even where they fit."""

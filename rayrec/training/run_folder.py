@@ -1,7 +1,7 @@
 """What a run folder holds, and whether it belongs to the run that wants it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +14,8 @@ from rayrec.training.snapshot import FORMAT_VERSION, MANIFEST, Damaged, Snapshot
 
 # Keys that may differ between starts of one run: none changes the rows of a batch or what a step does with them.
 _FREE_KEYS = re.compile(
-    r"(cluster|checkpoint|run)\..*|train\.(epochs|max_steps|log_every|compile|kernels)|data\.(max_bad_rows|test)"
-    r"|eval\.(patience|every|each_epoch)|embeddings\.(placement|disk_dir|replicate_below)"
+    r"(cache|checkpoint|cluster|run)\..*|train\.(epochs|max_steps|log_every|compile|kernels)|data\.(max_bad_rows|test)"
+    r"|eval\.(at|patience|every|each_epoch)|embeddings\.(placement|disk_dir|replicate_below)"
 )
 _OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "result.json", "report.html", "rejected.jsonl")
 
@@ -56,11 +56,13 @@ class RunFolder:
             (self.checkpoint(step) / MANIFEST).delete()  # first, so that a half-deleted one does not count
             self.checkpoint(step).delete()
 
-    def check_is_ours(self) -> None:
+    def check_is_ours(self, marker: str = "run.json", outputs: Sequence[str] = _OUTPUTS) -> None:
         if self.root.info().is_file:
             raise UserError(f"run.dir is a file: {self.root}")
-        if not self.identity.exists() and (held := [name for name in _OUTPUTS if (self.root / name).exists()]):
-            raise UserError(f"{self.root} is no run folder, and its {held[0]} would be overwritten. Choose another.")
+        if not (self.root / marker).exists() and (held := [name for name in outputs if (self.root / name).exists()]):
+            raise UserError(
+                f"{self.root} holds other work, whose {held[0]} would be overwritten. Choose another run.dir."
+            )
 
     def claim(self, config: Config, inputs: Mapping[str, str]) -> None:
         """Record `config` and its input files here, unless the folder holds the work of a different run."""
@@ -70,34 +72,40 @@ class RunFolder:
             except ValueError:
                 raise Damaged(f"{self.identity} is damaged, so it is unknown which run this folder holds.") from None
             check_format(held["format"], self.root)
-            self._check_same_config(validate(held["config"]), config)
-            self._check_same_inputs(held["inputs"], inputs)
+            check_same_run(self.root, held, config, inputs)
             if not self.checkpoint_steps():
                 raise UserError(f"{self.root} holds a model, but no checkpoint to go on from. Choose another run.dir.")
         self.identity.write_json({"format": FORMAT_VERSION, "config": config.as_dict(), "inputs": inputs})
         (self.root / "config.yaml").write(to_yaml(config.as_dict()).encode())
 
-    def _check_same_config(self, held: Config, wanted: Config) -> None:
-        before: dict[str, Any] = dict(flatten(held.as_dict()))
-        changes = [
-            f"  {key}: {before.get(key)} there, {value} here"
-            for key, value in flatten(wanted.as_dict())
-            if before.get(key) != value and not _FREE_KEYS.fullmatch(key)
-        ]
-        if changes:
-            raise UserError("\n".join([f"{self.root} holds a different run. Choose another run.dir.", *changes[:10]]))
 
-    def _check_same_inputs(self, held: Mapping[str, str], found: Mapping[str, str]) -> None:
-        changes = [
-            f"  {name} {'is new' if name not in held else 'is gone' if name not in found else 'has changed'}"
-            for name in sorted(held.keys() | found.keys())
-            if held.get(name) != found.get(name)
-        ]
-        if changes:
-            advice = "Restore it, or start a new run.dir with train.init_from set to this one."
-            raise UserError(
-                "\n".join([f"The input of the run in {self.root} is not as it was. {advice}", *changes[:10]])
-            )
+def check_same_run(
+    root: Location,
+    held: Mapping[str, Any],
+    config: Config,
+    inputs: Mapping[str, str],
+    more: Mapping[str, Any] = {},
+    also_fixed: str = "",
+) -> None:
+    """`held` has the folder's `config` and `inputs`, and the sections of `more`."""
+    before = dict(flatten(validate(held["config"]).as_dict() | {name: held[name] for name in more}))
+    now = dict(flatten(config.as_dict() | dict(more)))
+    changes = [
+        f"  {key}: {before.get(key)} there, {now.get(key)} here"
+        for key in now | before
+        if before.get(key) != now.get(key) and (re.fullmatch(also_fixed, key) or not _FREE_KEYS.fullmatch(key))
+    ]
+    if changes:
+        raise UserError("\n".join([f"{root} holds a different run. Choose another run.dir.", *changes[:10]]))
+    files = held["inputs"]
+    changes = [
+        f"  {name} {'is new' if name not in files else 'is gone' if name not in inputs else 'has changed'}"
+        for name in sorted(files.keys() | inputs.keys())
+        if files.get(name) != inputs.get(name)
+    ]
+    if changes:
+        advice = "Restore it, or start a new run.dir with train.init_from set to this one."
+        raise UserError("\n".join([f"The input of the run in {root} is not as it was. {advice}", *changes[:10]]))
 
 
 def find_model(name: str | Location) -> Snapshot:

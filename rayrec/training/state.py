@@ -6,13 +6,14 @@ from pydantic import BaseModel
 
 from rayrec.data.batches import Position
 from rayrec.data.rows import BadRow
-from rayrec.tasks.base import Metrics
+from rayrec.tasks.base import Curves, Metrics
 
 
 class RunState(BaseModel):
     step: int = 0
     """Steps done."""
     position: Position = Position()
+    epochs_done: float = 0
     rows_trained: int = 0
     rows_rejected_in_training: int = 0
     """Counted each time an epoch meets them."""
@@ -24,8 +25,11 @@ class RunState(BaseModel):
     loss: float | None = None
     evaluated_step: int | None = None
     metrics: Metrics = {}
+    curves: Curves = {}
     best_step: int | None = None
+    """Of the checkpoint that will become the model; None where the last is kept."""
     best_metrics: Metrics = {}
+    best_curves: Curves = {}
     evaluations_since_best: int = 0
     seconds: float = 0
 

@@ -1,0 +1,88 @@
+"""The `tune` section."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from rayrec.settings import Settings, as_list
+
+MAX_TRIALS = 100_000
+KINDS = ("uniform", "log_uniform", "integer", "choice", "grid", "shape")
+_Values = Annotated[list[Any], Field(min_length=1)]
+
+
+class Shape(Settings):
+    depth: Annotated[list[Annotated[int, Field(ge=0, le=64)]], BeforeValidator(as_list), Field(min_length=1)]
+    width: Annotated[list[PositiveInt], BeforeValidator(as_list), Field(min_length=1)]
+    taper: Annotated[list[Annotated[PositiveFloat, Field(le=16)]], BeforeValidator(as_list), Field(min_length=1)] = [1]
+
+
+class Dimension(Settings):
+    """How one key is searched. Exactly one field is set."""
+
+    uniform: tuple[float, float] | None = None
+    log_uniform: tuple[PositiveFloat, PositiveFloat] | None = None
+    integer: tuple[int, int] | None = None
+    choice: _Values | None = None
+    grid: _Values | None = None
+    shape: Shape | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
+            raise ValueError(f"give exactly one of {', '.join(KINDS)}")
+        if (bounds := self.uniform or self.log_uniform or self.integer) and bounds[0] >= bounds[1]:
+            raise ValueError("a range should read [low, high]")
+        return self
+
+
+class TuneConfig(Settings):
+    space: Annotated[dict[str, Dimension], Field(min_length=1)]
+    """For each dotted key, how it is searched."""
+    search: Literal["random", "grid", "optuna"] = "random"
+    """`grid` tries every combination; `optuna` learns from the trials so far, and needs the `optuna` extra."""
+    trials: Annotated[PositiveInt, Field(le=MAX_TRIALS)] | None = None
+    """How many, the config's own values included. By default the whole grid, or 20, or as many as `minutes` allows."""
+    minutes: PositiveFloat | None = None
+    """After this long no trial starts, and running ones stop at their next validation."""
+    scheduler: Literal["asha", "none"] = "asha"
+    """ASHA validates each trial part of the way through, and stops the weaker ones."""
+    rungs: Annotated[PositiveInt, Field(le=6)] = 2
+    """How many times ASHA compares: with 2 and a reduction of 2, after a quarter and after half of a trial."""
+    reduction: Annotated[int, Field(ge=2, le=10)] = 2
+    """One trial in this many passes each rung."""
+    concurrency: PositiveInt | None = None
+    """Trials at once. By default as many as fit."""
+    rerun_top: NonNegativeInt = 0
+    """Train the best so many again on fresh seeds, to show whether the winner is noise."""
+    rerun_seeds: Annotated[int, Field(ge=2, le=100)] = 3
+    """Seeds for each of them."""
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _flatten(cls, space: Any) -> Any:
+        """Keys may be nested as in the rest of a config, and null takes one out."""
+        if not isinstance(space, Mapping):
+            return space
+        flat = {}
+        for key, value in space.items():
+            nested = isinstance(value, Mapping) and value and all(isinstance(each, Mapping) for each in value.values())
+            if nested and not value.keys() & KINDS:
+                flat |= {f"{key}.{rest}": dimension for rest, dimension in cls._flatten(value).items()}
+            elif value is not None:
+                flat[key] = value
+        return flat
+
+    @property
+    def rung_shares(self) -> list[float]:
+        """The parts of a trial after which ASHA compares."""
+        return [self.reduction**-rung for rung in range(self.rungs, 0, -1)] if self.scheduler == "asha" else []

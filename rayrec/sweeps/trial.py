@@ -1,0 +1,68 @@
+"""One trial: its record, and running it through the ordinary loop."""
+
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from rayrec.errors import Diverged, RunFailed, UserError
+from rayrec.sweeps.space import Draws
+from rayrec.tasks.base import Metrics
+from rayrec.training.config import Config
+from rayrec.training.launch import Driver, Executor, run_in_folder
+from rayrec.training.plan import Event, Plan
+
+Status = Literal["running", "completed", "stopped", "diverged", "failed"]
+
+
+class Trial(BaseModel):
+    name: str
+    number: int
+    """Of the search; a rerun has its original's."""
+    rerun_seed: int | None = None
+    draws: Draws = {}
+    values: dict[str, Any] = {}
+    status: Status = "running"
+    reason: str = ""
+    metrics: Metrics = {}
+    """Of the kept model, or of the last validation if the trial did not complete."""
+    curve: list[tuple[float, float]] = []
+    """The part of the trial done, and the score, at each validation."""
+    steps: int = 0
+    seconds: float = 0
+
+    @property
+    def may_be_stopped(self) -> bool:
+        return self.number > 0 and self.rerun_seed is None
+
+
+def run_trial(trial: Trial, config: Config, execute: Executor, report: Callable[[Trial], None]) -> Trial:
+    """`report` is called after each validation. It may raise SystemExit to stop the trial, as Ray Tune's does."""
+    trial, began, done = trial.model_copy(deep=True), time.time(), 0.0
+
+    def follow(event: Event) -> None:
+        nonlocal done
+        if event["kind"] == "progress":
+            done = event["done"]
+        elif event["kind"] == "line" and config.metric in (line := event["line"]):
+            trial.metrics = {name: value for name, value in line.items() if name not in ("step", "epoch")}
+            trial.steps, trial.seconds = line["step"], time.time() - began
+            if line[config.metric] is not None:
+                trial.curve = [*(point for point in trial.curve if point[0] < done), (done, line[config.metric])]
+                report(trial.model_copy())
+
+    try:
+        result = run_in_folder(Plan.of(config), execute, Driver(follow), began)
+        trial.status, trial.metrics, trial.steps = "completed", result["metrics"], result["steps"]
+        if trial.metrics[config.metric] is None:
+            trial.status, trial.reason = "failed", f"Its validation {config.metric} is undefined."
+    except Diverged as error:
+        trial.status, trial.reason = "diverged", str(error)
+    except (UserError, RunFailed, OSError) as error:
+        trial.status, trial.reason = "failed", str(error)
+    except Exception:
+        trial.status, trial.reason = "failed", traceback.format_exc()
+    trial.seconds = time.time() - began
+    return trial
