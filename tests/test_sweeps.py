@@ -107,7 +107,7 @@ def run_one_by_one(settings, **overrides):
     ran = []
     while trial := sweep.next_trial():
         config = load_config(sweep.config_of(trial), {"run.dir": str(sweep.folder_of(trial)), "data.test": None})
-        sweep.update(run_trial(trial, config, run_here, sweep.update))
+        sweep.update(run_trial(trial, config, run_here, lambda reported: True))
         ran.append(trial.name)
     return write_outputs(sweep, 0), ran
 

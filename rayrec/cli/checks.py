@@ -56,9 +56,8 @@ def verify(
         print(title)
         for check in (check for check in checks if check.kind == kind):
             largest = "" if check.largest_difference is None else f"  largest difference {check.largest_difference:.1e}"
-            print(
-                f"  {check.name:<{width}}  relative error {check.error:.1e}{largest}{'' if check.passed else '  MISMATCH'}"
-            )
+            verdict = "" if check.passed else "  MISMATCH"
+            print(f"  {check.name:<{width}}  relative error {check.error:.1e}{largest}{verdict}")
     failed = sum(not check.passed for check in checks)
     print(f"{failed} of {len(checks)} checks failed." if failed else f"All {len(checks)} checks passed.")
     raise Exit(1 if failed else 0)

@@ -40,9 +40,8 @@ def tune(config: ConfigName, overrides: Overrides = None, address: Address = Non
 
     counts = ", ".join(f"{count} {status}" for status, count in result["trials"].items())
     values = "  ".join(f"{key}={as_text(value)}" for key, value in result["best"]["values"].items())
-    print(
-        f"trials      {counts}, {result['timings']['total']:,.1f} s\nbest        trial {result['best']['trial']}: {values}"
-    )
+    print(f"trials      {counts}, {result['timings']['total']:,.1f} s")
+    print(f"best        trial {result['best']['trial']}: {values}")
     for title, key in (("validation", "metrics"), ("at first", "start"), ("test", "test_metrics")):
         if result.get(key):
             print(f"{title:<12}{format_metrics(result[key])}")

@@ -102,7 +102,7 @@ class Coordinator:
                 return []
             if key not in self._streams:
                 wanted = (key.name, key.start, key.num_ranks)
-                self._streams[key] = self._prepared.pop(wanted, None) or self._open(*wanted)
+                self._streams[key] = self._prepared.pop(wanted) if wanted in self._prepared else self._open(*wanted)
                 _close_later(self._prepared.values())
                 self._prepared = {}
             stream = self._streams[key]

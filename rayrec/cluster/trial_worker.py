@@ -1,6 +1,5 @@
 """What runs in a trial actor. Actors are reused, so imports and compiled kernels are paid for once."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +7,14 @@ import ray.tune
 
 from rayrec.cluster.resources import Allocation
 from rayrec.cluster.trainer import run_on_workers
+from rayrec.errors import Interrupted
 from rayrec.sweeps.trial import Trial, run_trial
 from rayrec.training.caching import cache_root, caching
 from rayrec.training.config import Config
 from rayrec.training.config_file import load_config
 from rayrec.training.launch import Driver, Job, run_here
 from rayrec.training.plan import Plan
+from rayrec.training.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,6 @@ class Assignment:
 
 
 def trainable(parameters: dict[str, Assignment]) -> None:
-    os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "60"  # for a stopped trial to unwind; then the actor is reused
     assignment = parameters["assignment"]
     allocation = assignment.allocation
 
@@ -36,9 +36,16 @@ def trainable(parameters: dict[str, Assignment]) -> None:
             return run_here(job, plan, driver)
 
     placed = {"cluster.threads": allocation.threads, "cluster.device": "cuda" if allocation.on_gpu else "cpu"}
-    _report(run_trial(assignment.trial, load_config(assignment.config, placed), execute, _report))
+    config = load_config(assignment.config, placed)
+    folder = RunFolder.of(config)
 
+    def report(trial: Trial) -> bool:
+        """Tune would stop a trial by killing it, which leaks a TorchTrainer's reservation. So the scheduler only
+        writes its verdict into the trial's record before this call returns, and the trial ends itself."""
+        ray.tune.report({"trial": trial.model_dump_json()})
+        return Trial.read(folder.root).status == "running"
 
-def _report(trial: Trial) -> None:
-    """Returns when the scheduler lets the trial go on; otherwise it raises SystemExit."""
-    ray.tune.report({"trial": trial.model_dump_json()})
+    try:
+        report(run_trial(assignment.trial, config, execute, report))
+    except Interrupted:
+        folder.delete_weights()

@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, TrialScheduler
+from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from rayrec.cluster.connection import connected
@@ -59,7 +59,6 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
             books = _Books(sweep, board, driver, fixed, allocation, nested=largest.worker_range[1] > 1)
             sweep.start_clock()
             _fit(books, concurrency, scratch)
-    sweep.free_losers(again=True)
     if not sweep.is_over():
         raise Interrupted(f"Stopped after {len(sweep.finished())} trials.")
 
@@ -147,7 +146,7 @@ class _Scheduler(ASHAScheduler):
             if reported.may_be_stopped and not (passes and in_time):
                 reported.status, reported.reason = "stopped", "" if in_time else "Out of time."
         self.books.record(reported)
-        return TrialScheduler.CONTINUE if reported.status == "running" else TrialScheduler.STOP
+        return self.CONTINUE  # a stopped trial reads its record and ends itself
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
         pass

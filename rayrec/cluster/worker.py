@@ -81,7 +81,7 @@ def run_worker(job: Job, plan: Plan, allocation: Allocation, coordinator: Any) -
             _join(store, rank, size, device)
         group = Group(rank, size, device, allocation.one_machine and context.get_local_world_size() == size)
         with computing(allocation.threads, plan.config.train.kernels):
-            return job(plan, group, RayFeed(coordinator, attempt, group), mailbox)  # type: ignore[arg-type]
+            return job(plan, group, RayFeed(coordinator, attempt, group), mailbox)
 
     # The loop gets a thread of its own, so that this one can leave it waiting for a peer that has failed.
     running = in_background(work)

@@ -9,10 +9,11 @@ import json
 import re
 import struct
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import astuple, dataclass
+from functools import partial
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -78,22 +79,35 @@ class CachedInput:
             yield from self._writing(self.entry(split), encode(), self.allowance * size + 4096)
 
     def _writing(self, entry: Location, parts: Iterator[Part], room: float) -> Generator[Part, None, None]:
-        draft, encoded = entry.draft(), list[Encoding]()
-        with ExitStack() as stack:
-            stack.callback(_quietly, draft.delete)
-            file = _quietly(draft.create)
-            if file is not None:
-                stack.callback(_quietly, file.close)
-            for nbytes, encode in parts:
-                yield nbytes, lambda encode=encode: (encoded.append(encode()), encoded[-1])[1]  # type: ignore[misc]
-                if not (file and encoded and _quietly(_write, file, nbytes, *encoded[-1]) and file.tell() <= room):
-                    file = None  # a part was skipped, or there is no room
-                encoded.clear()
+        draft, file = entry.draft(), None
+
+        def encode_and_write(nbytes: int, encode: Callable[[], Encoding]) -> Encoding:
+            nonlocal file, written
+            encoding = encode()
             with suppress(OSError):
-                if file and (self.file is None or self.file.is_unchanged()):
+                if written == offered - 1:  # no part before this one was skipped, or failed to fit
+                    file = file or draft.create()
+                    _write(file, nbytes, *encoding)
+                    written += file.tell() <= room
+            return encoding
+
+        offered = written = 0
+        try:
+            for nbytes, encode in parts:
+                offered += 1
+                yield nbytes, partial(encode_and_write, nbytes, encode)
+            with suppress(OSError):
+                if written == offered and (self.file is None or self.file.is_unchanged()):
+                    file = file or draft.create()
                     file.write(_RECORD.pack(0, 0, 0, 0))
                     file.close()
                     draft.move(entry)
+        finally:
+            with suppress(OSError):
+                if file:
+                    file.close()
+            with suppress(OSError):
+                draft.delete()
 
 
 def entry_key(*identity: object) -> str:
@@ -120,20 +134,13 @@ def mark_used(folder: Location) -> None:
     (folder / _LAST_USE).write(b"")
 
 
-def _quietly(call: Callable[..., object], *arguments: object) -> pa.NativeFile:
-    with suppress(OSError):
-        return call(*arguments)
-    return None
-
-
-def _write(file: pa.NativeFile, nbytes: int, rows: Rows, bad_rows: list[BadRow]) -> bool:
+def _write(file: pa.NativeFile, nbytes: int, rows: Rows, bad_rows: list[BadRow]) -> None:
     shapes = {name: [array.dtype.str, array.shape] for name, array in rows.items()}
     description = json.dumps([shapes, list(map(astuple, bad_rows))]).encode()
-    pieces = [description, *(array.reshape(-1).view(np.uint8).data for array in rows.values())]
+    pieces: list[Any] = [description, *(array.reshape(-1).view(np.uint8).data for array in rows.values())]
     body = b"".join(part for piece in pieces for part in (piece, bytes(-len(piece) % _ALIGNMENT)))
     file.write(_RECORD.pack(nbytes, len(description), len(body), xxhash.xxh3_64_intdigest(body, nbytes)))
     file.write(body)
-    return True
 
 
 def _read(entry: Location) -> Iterator[Part]:
@@ -144,8 +151,7 @@ def _read(entry: Location) -> Iterator[Part]:
             body = file.read_buffer(min(body_bytes, size))
             if xxhash.xxh3_64_intdigest(body, nbytes) != checksum:
                 raise ValueError("damaged")
-            encoding = _decode(body, description_bytes)
-            yield nbytes, lambda encoding=encoding: encoding  # type: ignore[misc]
+            yield nbytes, partial(_decode, body, description_bytes)
 
 
 def _decode(body: pa.Buffer, description_bytes: int) -> Encoding:

@@ -109,7 +109,7 @@ class DynamicShard(Shard):
 
 @inlined
 def _home(index: np.ndarray, key: int) -> int:
-    return np.intp(mix64(np.uint64(key)) & np.uint64(len(index) - 1))
+    return int(np.intp(mix64(np.uint64(key)) & np.uint64(len(index) - 1)))
 
 
 @inlined

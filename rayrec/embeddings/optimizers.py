@@ -85,7 +85,7 @@ def _update(
     width, count = weights.shape[1], len(rows)
     for position in prange(count):
         scale, lr, eps, decay = splat(numbers[0]), splat(numbers[1]), splat(numbers[2]), splat(numbers[3])
-        row, ahead = rows[position], rows[min(np.intp(position) + LOOKAHEAD, count - 1)]
+        row, ahead = rows[position], rows[min(int(np.intp(position)) + LOOKAHEAD, count - 1)]
         source, target = np.intp(position) * width, row * width
         prefetch(squares, ahead * squares.shape[1])
         prefetch(means, ahead * width)

@@ -70,7 +70,7 @@ def _number_field(ids: np.ndarray, distinct: np.ndarray) -> int:
         slots[slot] = place + np.uint32(1)
         count = np.uint32(count + (held == 0))
         ids[at] = place
-    return count
+    return int(count)
 
 
 @serial
@@ -90,8 +90,8 @@ def _group_by_owner(
         for at in range(num_distinct[field]):
             distinct[field, at] += offsets[field]
             counts[np.uint64(distinct[field, at]) % ranks if num_ranks > 1 else np.uint64(0)] += 1
-    for rank in range(1, num_ranks):
-        free[rank] = free[rank - 1] + counts[rank - 1]
+    for at in range(1, num_ranks):
+        free[at] = free[at - 1] + counts[at - 1]
     keys = np.empty(free[-1] + counts[-1], np.int64)
     for field in range(fields):
         for at in range(num_distinct[field]):

@@ -34,7 +34,7 @@ def sum_by_index(values: torch.Tensor, index: torch.Tensor, num_rows: int) -> to
 def _take(source: np.ndarray, index: np.ndarray, result: np.ndarray) -> None:
     width, count = source.shape[1], len(index)
     for position in prange(count):
-        at = np.intp(position)
+        at = int(np.intp(position))
         ahead, row = index[min(at + LOOKAHEAD, count - 1)] * width, index[at] * width
         for column in range(0, width, LANES):
             prefetch(source, ahead + column)

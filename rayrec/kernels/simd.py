@@ -165,7 +165,8 @@ def transpose(typing: Any, source: Any, corner: Any, stride: Any, shape: Any, ta
                 for at in range(LANES)
             ]
         for at, row in enumerate(rows):
-            _store(builder, *line(target_type, target, to, step, at, width, height), row)
+            address, count = line(target_type, target, to, step, at, width, height)
+            _store(builder, address, count, row)
 
     return types.void(
         source, types.intp, types.intp, types.UniTuple(types.intp, 2), target, types.intp, types.intp

@@ -9,7 +9,8 @@ from numba.extending import intrinsic
 _BYTE = ir.IntType(8)
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, at: Any, target: Any) -> Any:
+def _address(context: Any, builder: Any, array_type: Any, place: Any, target: Any) -> Any:
+    array, at = place
     data = context.make_array(array_type)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [at]), target.as_pointer())
 
@@ -18,7 +19,7 @@ def _reader(word: Any) -> Any:
     @intrinsic
     def read(typing: Any, data: Any, at: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.load(_address(context, builder, data, *arguments, ir.IntType(word.bitwidth)), align=1)
+            return builder.load(_address(context, builder, data, arguments, ir.IntType(word.bitwidth)), align=1)
 
         return word(data, types.intp), build
 
@@ -32,8 +33,8 @@ read8, read32, read64 = map(_reader, (types.uint8, types.uint32, types.uint64))
 def copy16(typing: Any, source: Any, at: Any, target: Any, to: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         vector = ir.VectorType(_BYTE, 16)
-        value = builder.load(_address(context, builder, source, *arguments[:2], vector), align=1)
-        builder.store(value, _address(context, builder, target, *arguments[2:], vector), align=1)
+        value = builder.load(_address(context, builder, source, arguments[:2], vector), align=1)
+        builder.store(value, _address(context, builder, target, arguments[2:], vector), align=1)
 
     return types.void(source, types.intp, target, types.intp), build
 
@@ -44,7 +45,7 @@ def match64(typing: Any, data: Any, at: Any, byte: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = ir.VectorType(_BYTE, 64)
-        text = builder.load(_address(context, builder, data, *arguments[:2], vector), align=1)
+        text = builder.load(_address(context, builder, data, arguments[:2], vector), align=1)
         first = builder.insert_element(vector(ir.Undefined), arguments[2], ir.IntType(32)(0))
         wanted = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), 64)(None))
         return builder.bitcast(builder.icmp_unsigned("==", text, wanted), ir.IntType(64))

@@ -73,7 +73,7 @@ class TuneConfig(Settings):
         """Keys may be nested as in the rest of a config, and null takes one out."""
         if not isinstance(space, Mapping):
             return space
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in space.items():
             nested = isinstance(value, Mapping) and value and all(isinstance(each, Mapping) for each in value.values())
             if nested and not value.keys() & KINDS:

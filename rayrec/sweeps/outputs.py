@@ -144,7 +144,7 @@ def _report(sweep: Sweep, best: Trial, result: dict[str, Any]) -> bytes:
     sections = [
         Section(
             f"Validation {sweep.metric} against each parameter",
-            "Orange is the winner, green the config's own values, blue a completed trial. Grey ones were stopped early.",
+            "Orange is the winner, green the config's own values, blue a completed trial, grey one stopped early.",
             [against(at, key) for at, key in enumerate(sweep.tune.space)],
         ),
         Section(

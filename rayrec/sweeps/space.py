@@ -44,7 +44,7 @@ class RandomSampler:
         return int(self._random.integers(low, high, endpoint=True))
 
     def suggest_categorical(self, name: str, choices: Sequence[int]) -> int:
-        return choices[self._random.integers(len(choices))]
+        return choices[int(self._random.integers(len(choices)))]
 
 
 class Space:
@@ -82,7 +82,9 @@ class Space:
 
     def values(self, draws: Draws) -> dict[str, Any]:
         """The keys that a trial changes, linked ones included."""
-        picked = {name: self._lists[name][int(draw)] if name in self._lists else draw for name, draw in draws.items()}
+        picked: dict[str, Any] = {
+            name: self._lists[name][int(draw)] if name in self._lists else draw for name, draw in draws.items()
+        }
         values: dict[str, Any] = {}
         for key, dimension in self.tune.space.items():
             if dimension.shape:

@@ -53,7 +53,6 @@ class Sweep:
         self.deadline = math.inf
         self._search = self._new_search()
         self._running: set[str] = set()
-        self._freed: set[str] = set()
 
     def as_dict(self) -> dict[str, Any]:
         tune = self.tune.model_dump(mode="json")
@@ -69,7 +68,7 @@ class Sweep:
         search = {key: value for key, value in self.as_dict()["tune"].items() if key not in _BUDGET_KEYS}
         for folder in (self.root / "trials").children():
             with suppress(FileNotFoundError, NotADirectoryError, ValidationError):
-                self.trials[folder.name] = Trial.model_validate_json((folder / "trial.json").read())
+                self.trials[folder.name] = Trial.read(folder)
         if any(trial.status in ("completed", "stopped") for trial in self.trials.values()):
             held = identity.read_json()
             check_format(held["format"], self.root)
@@ -109,27 +108,17 @@ class Sweep:
         return self.root / "trials" / trial.name
 
     def update(self, trial: Trial) -> None:
+        best_before = self.ranking()[:1]
         self._store(trial)
         if trial.status == "running":
             return
         self._running.discard(trial.name)
         if trial.rerun_seed is None:
             self._search.tell(trial, self.gain(trial))
-        self.free_losers()
-
-    def free_losers(self, again: bool = False) -> None:
-        """Of the trials that have ended, only the best keeps its weights.
-
-        `again` is for the end: the workers of a stopped trial may have saved once more before they heard.
-        """
-        if again:
-            self._freed.clear()
-        best = self.ranking()[:1]
-        for trial in self.trials.values():
-            if trial.status != "running" and trial not in best and trial.name not in self._freed:
-                for name in ("checkpoints", "model"):
-                    (self.folder_of(trial) / name).delete()
-                self._freed.add(trial.name)
+        # Only the best keeps its weights. A stopped trial is still winding down, and deletes its own.
+        for loser in [] if trial.status == "stopped" else [trial, *best_before]:
+            if loser not in self.ranking()[:1]:
+                RunFolder(self.folder_of(loser)).delete_weights()
 
     def gain(self, trial: Trial) -> float | None:
         score = trial.metrics.get(self.metric)
@@ -159,7 +148,7 @@ class Sweep:
 
     def _store(self, trial: Trial) -> None:
         self.trials[trial.name] = trial
-        (self.folder_of(trial) / "trial.json").write(trial.model_dump_json(indent=2).encode())
+        trial.write(self.folder_of(trial))
 
     def _new_search(self) -> RandomSearch:
         return OptunaSearch(self.space, len(self.trials)) if self.tune.search == "optuna" else RandomSearch(self.space)

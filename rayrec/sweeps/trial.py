@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from rayrec.errors import Diverged, RunFailed, UserError
+from rayrec.errors import Diverged, Interrupted, RunFailed, UserError
+from rayrec.storage import Location
 from rayrec.sweeps.space import Draws
 from rayrec.tasks.base import Metrics
 from rayrec.training.config import Config
@@ -33,13 +34,20 @@ class Trial(BaseModel):
     steps: int = 0
     seconds: float = 0
 
+    @classmethod
+    def read(cls, folder: Location) -> "Trial":
+        return cls.model_validate_json((folder / "trial.json").read())
+
+    def write(self, folder: Location) -> None:
+        (folder / "trial.json").write(self.model_dump_json(indent=2).encode())
+
     @property
     def may_be_stopped(self) -> bool:
         return self.number > 0 and self.rerun_seed is None
 
 
-def run_trial(trial: Trial, config: Config, execute: Executor, report: Callable[[Trial], None]) -> Trial:
-    """`report` is called after each validation. It may raise SystemExit to stop the trial, as Ray Tune's does."""
+def run_trial(trial: Trial, config: Config, execute: Executor, report: Callable[[Trial], bool]) -> Trial:
+    """`report` is called after each validation. If it says not to go on, Interrupted is raised."""
     trial, began, done = trial.model_copy(deep=True), time.time(), 0.0
 
     def follow(event: Event) -> None:
@@ -51,13 +59,16 @@ def run_trial(trial: Trial, config: Config, execute: Executor, report: Callable[
             trial.steps, trial.seconds = line["step"], time.time() - began
             if line[config.metric] is not None:
                 trial.curve = [*(point for point in trial.curve if point[0] < done), (done, line[config.metric])]
-                report(trial.model_copy())
+                if not report(trial.model_copy()):
+                    raise Interrupted
 
     try:
         result = run_in_folder(Plan.of(config), execute, Driver(follow), began)
         trial.status, trial.metrics, trial.steps = "completed", result["metrics"], result["steps"]
         if trial.metrics[config.metric] is None:
             trial.status, trial.reason = "failed", f"Its validation {config.metric} is undefined."
+    except Interrupted:
+        raise
     except Diverged as error:
         trial.status, trial.reason = "diverged", str(error)
     except (UserError, RunFailed, OSError) as error:

@@ -147,8 +147,8 @@ class Config(Settings):
     seed: Annotated[NonNegativeInt, Field(lt=2**63)] = 0
     """Decides the first weights, the order of the rows and dropout."""
     data: DataConfig = DataConfig()
-    features: SerializeAsAny[Settings] = Field(default={}, validate_default=True)  # type: ignore[assignment]
-    model: SerializeAsAny[Settings] = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    features: SerializeAsAny[Settings] = Field(default={}, validate_default=True)
+    model: SerializeAsAny[Settings] = Field(default={}, validate_default=True)
     embeddings: EmbeddingsConfig = EmbeddingsConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()

@@ -28,6 +28,11 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
     return "  ".join(f"{name} {'undefined' if value is None else f'{value:.4f}'}" for name, value in metrics.items())
 
 
+def _upload(local: Path, remote: Location) -> None:
+    for file in local.iterdir():
+        (remote / file.name).write(file.read_bytes())
+
+
 class Monitor(ExitStack):
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -83,6 +88,6 @@ class Monitor(ExitStack):
         path = folder.path
         if not folder.is_local:
             path = self.enter_context(tempfile.TemporaryDirectory())
-            self.callback(lambda: [(folder / file.name).write(file.read_bytes()) for file in Path(path).iterdir()])
+            self.callback(_upload, Path(path), folder)
         # purge_step hides what an earlier start logged for the steps that are now taken again.
         return self.enter_context(SummaryWriter(path, purge_step=first_step, flush_secs=10))

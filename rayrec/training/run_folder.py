@@ -56,6 +56,10 @@ class RunFolder:
             (self.checkpoint(step) / MANIFEST).delete()  # first, so that a half-deleted one does not count
             self.checkpoint(step).delete()
 
+    def delete_weights(self) -> None:
+        (self.root / "checkpoints").delete()
+        self.model.delete()
+
     def check_is_ours(self, marker: str = "run.json", outputs: Sequence[str] = _OUTPUTS) -> None:
         if self.root.info().is_file:
             raise UserError(f"run.dir is a file: {self.root}")

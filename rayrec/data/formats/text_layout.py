@@ -5,7 +5,7 @@ import csv
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rayrec.data.config import DataConfig
 from rayrec.data.formats.base import find_columns, fold
@@ -39,7 +39,7 @@ def records(text: bytes, separator: str, quotes: bool) -> Iterator[Record]:
     """Every record that is not an empty line. After broken quoting, reading goes on at the next line."""
     lines = [line.decode("latin-1") for line in text.splitlines(keepends=True)]
     starts = [0, *accumulate(map(len, lines))]
-    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     line = 0
     while line < len(lines):
         first = line

@@ -4,6 +4,7 @@ It is twice as quick as Arrow's parser, which takes over for any chunk that is n
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -77,7 +78,7 @@ def _count_bits(bits: int) -> int:
 
 
 @inlined
-def _cell(data: np.ndarray, borders: np.ndarray, width: int, row: int, position: int) -> tuple[int, int]:
+def _cell(data: np.ndarray, borders: np.ndarray, width: int, row: int, position: int) -> tuple[Any, Any]:
     at = uint64(row * width + position)
     start, end = np.intp(borders[at]) + 1, np.intp(borders[at + uint64(1)])
     if position == width - 1:
@@ -86,7 +87,7 @@ def _cell(data: np.ndarray, borders: np.ndarray, width: int, row: int, position:
 
 
 @inlined
-def _digits(data: np.ndarray, start: int, count: int) -> tuple[int, int]:
+def _digits(data: np.ndarray, start: int, count: int) -> tuple[Any, Any]:
     """The value of up to eight digits, without a branch, and bits that are set if one is no digit."""
     half = uint64(4 * (8 - count))
     word = (read64(data, start) ^ uint64(0x3030303030303030)) << half << half
