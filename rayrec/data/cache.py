@@ -80,6 +80,7 @@ class CachedInput:
 
     def _writing(self, entry: Location, parts: Iterator[Part], room: float) -> Generator[Part, None, None]:
         draft, file = entry.draft(), None
+        offered = written = 0
 
         def encode_and_write(nbytes: int, encode: Callable[[], Encoding]) -> Encoding:
             nonlocal file, written
@@ -91,7 +92,6 @@ class CachedInput:
                     written += file.tell() <= room
             return encoding
 
-        offered = written = 0
         try:
             for nbytes, encode in parts:
                 offered += 1
