@@ -6,8 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import count
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,12 +27,11 @@ def train(
     a list of `KEY=VALUE`. With `local` the loop runs in this process, without Ray.
     """
     started = time.time()
-    from rayrec.training.config_file import read_settings, validate
+    from rayrec.training.config_file import validate
     from rayrec.training.launch import launch
 
-    settings, command = with_run_dir("train", config, overrides, read_settings(config, overrides))
-    command = command and command + " --local" * local
-    with _saying_how_to_resume(command):
+    flags = ["--local"] * local + (["--address", address] if address else [])
+    with _in_a_run_folder("train", config, overrides, flags) as (settings, command):
         return launch(validate(settings), executor(local, address), started, command)
 
 
@@ -44,19 +42,19 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
     from rayrec.sweeps.outputs import write_outputs
     from rayrec.sweeps.sweep import Sweep
     from rayrec.training import lock
-    from rayrec.training.config_file import read_settings, to_yaml
+    from rayrec.training.config_file import to_yaml
     from rayrec.training.launch import Driver, announce
     from rayrec.training.monitor import say
 
-    settings, command = with_run_dir("tune", config, overrides, read_settings(config, overrides))
-    sweep, driver = Sweep(settings), Driver(lambda event: say(event["text"]))
-    say(to_yaml(sweep.as_dict()))
-    sweep.check_folder()
-    with _saying_how_to_resume(command), lock.hold(sweep.root, driver.lose_folder):
-        sweep.claim()
-        announce(sweep.root, command)
-        run_sweep(sweep, driver, address)
-        return write_outputs(sweep, time.time() - started)
+    with _in_a_run_folder("tune", config, overrides, ["--address", address] if address else []) as (settings, command):
+        sweep, driver = Sweep(settings), Driver(lambda event: say(event["text"]))
+        say(to_yaml(sweep.as_dict()))
+        sweep.check_folder()
+        with lock.hold(sweep.root, driver.lose_folder):
+            sweep.claim()
+            announce(sweep.root, command)
+            run_sweep(sweep, driver, address)
+            return write_outputs(sweep, time.time() - started)
 
 
 def load(model: str | os.PathLike[str], device: str = "cpu") -> Model:
@@ -80,29 +78,39 @@ def executor(local: bool, address: str | None) -> Executor:
 
 
 @contextmanager
-def _saying_how_to_resume(command: str) -> Iterator[None]:
+def _in_a_run_folder(
+    verb: str, config: ConfigSource, overrides: Overrides, flags: list[str]
+) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yields settings that name a run folder and, if the user named none, the command that resumes in it."""
+    from rayrec.training.config_file import merge, read_settings
+
+    settings, command, made = read_settings(config, overrides), "", None
+    if isinstance(run := settings.get("run") or {}, dict) and run.get("dir") is None:
+        named = isinstance(config, str | os.PathLike)
+        made = _make_folder(f"runs/{Path(str(config)).stem if named else 'run'}-{time.strftime('%Y%m%d-%H%M%S')}")
+        repeatable = named and isinstance(overrides, Sequence) and made.is_relative_to(Path.cwd())
+        arguments = [str(config), *overrides, f"run.dir={made}"] if repeatable else [f"{made}/config.yaml"]
+        settings, command = merge(settings, {"run.dir": str(made)}), shlex.join(["rayrec", verb, *arguments, *flags])
     try:
-        yield
+        yield settings, command
     except Interrupted as stop:
         raise Interrupted(f"{stop} To resume: {command or 'repeat the command.'}") from None
+    finally:
+        with suppress(OSError):
+            if made:  # these are empty if the run was refused
+                made.rmdir()
+                made.parent.rmdir()
 
 
-def with_run_dir(
-    verb: str, config: ConfigSource, overrides: Overrides, settings: dict[str, Any]
-) -> tuple[dict[str, Any], str]:
-    """Settings that name a run folder and, if the user named none, the command that resumes in it."""
+def _make_folder(stem: str, number: int = 1) -> Path:
+    """Made at once, so that commands started in the same second get different ones."""
     from rayrec.storage import absolute_output
-    from rayrec.training.config_file import merge
 
-    run = settings.get("run") or {}
-    if not isinstance(run, dict) or run.get("dir") is not None:
-        return settings, ""
-    named = isinstance(config, str | os.PathLike)
-    stem = f"runs/{Path(str(config)).stem if named else 'run'}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folders = (absolute_output(stem + (f"-{number}" if number > 1 else "")) for number in count(1))
-    folder = next(folder for folder in folders if not os.path.exists(folder))
-    if named and isinstance(overrides, Sequence) and "working_dir_files" not in Path.cwd().parts:
-        arguments = [str(config), *overrides, f"run.dir={folder}"]
-    else:
-        arguments = [f"{folder}/config.yaml"]
-    return merge(settings, {"run.dir": folder}), shlex.join(["rayrec", verb, *arguments])
+    folder = Path(absolute_output(stem + f"-{number}" * (number > 1)))
+    if folder.parent.is_file():
+        raise UserError(f"{folder.parent} is a file, so no run folder can be made in it. Set run.dir.")
+    try:
+        folder.mkdir(parents=True)
+    except FileExistsError:
+        return _make_folder(stem, number + 1)
+    return folder

@@ -146,7 +146,11 @@ class Location:
         return self.parent / f".{self.name}.{uuid4().hex[:8]}"
 
     def move(self, target: "Location") -> None:
-        self._fs.move(self._fs_path, target._fs_path)
+        if self.root == target.root:
+            return self._fs.move(self._fs_path, target._fs_path)
+        with self.open() as source, target.create() as copy:
+            copy.upload(source)
+        self.delete()
 
     def copy(self, target: "Location") -> None:
         """Copy a file that is never changed in place; on a local disk the two share their blocks."""
@@ -155,6 +159,15 @@ class Location:
             with suppress(OSError):
                 return os.link(self.path, target.path)
         self._fs.copy_file(self._fs_path, target._fs_path)
+
+    def sync(self) -> None:
+        """Wait until a local folder and its files would survive a power cut."""
+        for each in [*self.children(), self] if self.is_local else ():
+            descriptor = os.open(each.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
     def delete(self) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):

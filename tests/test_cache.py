@@ -59,7 +59,7 @@ def test_a_file_changed_with_its_size_and_time_kept_misses(run, settings, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "harm", [lambda data: data[:-40], lambda data: data[:-500] + b"?" + data[-499:], lambda data: b""]
+    "harm", [lambda data: data[:-40], lambda data: data[:-500] + b"?" + data[-499:], lambda data: bytes(len(data))]
 )
 def test_a_damaged_entry_is_read_from_the_file_again(run, settings, tmp_path, harm):
     settings["data.train"] = str(write(tmp_path / "rows.gz", lines(1000)))

@@ -52,10 +52,17 @@ def test_eval_and_predict_agree_with_scikit_learn(cli, model, logs, tmp_path):
         assert printed["metrics"]["auc"] == pytest.approx(roc_auc_score(out["label"], out["score"]), abs=1e-9)
 
 
-@pytest.mark.parametrize("header", [True, False])
-def test_predict_needs_no_label(cli, model, tmp_path, header):
-    rows = [row.partition("\t")[2] for row in ["\t".join(NAMES)] * header + lines(700, seed=1)]
-    cli("predict", model, write(tmp_path / "new.tsv", rows), "-o", tmp_path / "out.csv")
+@pytest.mark.parametrize(("header", "ending", "pad"), [(1, "", False), (0, "", False), (0, "\t", False), (0, "", True)])
+def test_predict_needs_no_label(cli, model, tmp_path, header, ending, pad):
+    rows = [row.partition("\t")[2] + ending for row in ["\t".join(NAMES)] * header + lines(700, seed=1)]
+    cli(
+        "predict",
+        model,
+        write(tmp_path / "new.tsv", rows),
+        "-o",
+        tmp_path / "out.csv",
+        f"--set=data.pad_short_rows={pad}",
+    )
     np.testing.assert_allclose(np.loadtxt(tmp_path / "out.csv", skiprows=1), scores(model), atol=1e-6)
 
 

@@ -173,3 +173,12 @@ def test_folders_and_globs(tmp_path):
         names("day=22")
     with pytest.raises(UserError, match="no data files"):
         names("*.parquet")
+
+
+@pytest.mark.parametrize(("cell", "meaning"), [('""', ""), ('15"', '15"'), ('"a\nb"', "a\nb")])
+def test_quotes_in_every_row_of_a_file_longer_than_the_look_ahead(tmp_path, cell, meaning):
+    rows = [f"1,{number},2,3,a,b,c,d,{cell}" for number in range(14_000)]
+    found = read(write(tmp_path / "rows.csv", ["\n".join(rows)], ""), ["features.dense.scale=none"])
+    pq.write_table(pa.table({name: [meaning if name == "C5" else 1] for name in NAMES}), tmp_path / "one.parquet")
+    assert found["dense"][:, 0].tolist() == list(range(14_000))
+    assert set(found["ids"][:, 4]) == set(read(tmp_path / "one.parquet")["ids"][:, 4])

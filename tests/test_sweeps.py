@@ -12,7 +12,7 @@ from rayrec.sweeps.searching import OptunaSearch, RandomSearch
 from rayrec.sweeps.sweep import Sweep, read_space
 from rayrec.sweeps.trial import Trial, run_trial
 from rayrec.training.config_file import load_config, read_settings
-from rayrec.training.launch import run_here
+from rayrec.training.launch import run_alone
 from tests.helpers import scores, train
 
 
@@ -107,7 +107,7 @@ def run_one_by_one(settings, **overrides):
     ran = []
     while trial := sweep.next_trial():
         config = load_config(sweep.config_of(trial), {"run.dir": str(sweep.folder_of(trial)), "data.test": None})
-        sweep.update(run_trial(trial, config, run_here, lambda reported: True))
+        sweep.update(run_trial(trial, config, run_alone, lambda reported: True))
         ran.append(trial.name)
     return write_outputs(sweep, 0), ran
 

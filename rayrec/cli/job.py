@@ -10,6 +10,7 @@ PACKAGES_BY_MODULE = {
     "numba": "numba",
     "numpy": "numpy",
     "pandas": "ray[data]",
+    "psutil": "psutil",
     "pyarrow": "pyarrow",
     "pydantic": "pydantic",
     "rich": "rich",

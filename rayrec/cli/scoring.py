@@ -34,7 +34,7 @@ def evaluate(
     from rayrec.training.monitor import format_metrics
 
     snapshot, data_config = _open(model, sets)
-    result = evaluate_files(snapshot, data, data_config, _runner(local, address))
+    result = evaluate_files(snapshot, data, data_config, _runner(local, address, snapshot))
     rows = f"rows {result['rows']['read']:,}" + (f"  rejected {n:,}" if (n := result["rows"]["rejected"]) else "")
     print(json.dumps(result) if as_json else f"{format_metrics(result['metrics'])}  {rows}")
 
@@ -53,7 +53,7 @@ def predict(
 
     snapshot, data_config = _open(model, sets)
     kept = [name.strip() for names in keep or [] for name in names.split(",") if name.strip()]
-    num_rows, where = predict_files(snapshot, data, out, kept, data_config, _runner(local, address))
+    num_rows, where = predict_files(snapshot, data, out, kept, data_config, _runner(local, address, snapshot))
     print(f"{num_rows:,} rows in {where}")
 
 
@@ -78,7 +78,7 @@ def _open(model: str, sets: list[str] | None) -> tuple[Snapshot, DataConfig]:
     return snapshot, load_config(snapshot.config, sets or []).data
 
 
-def _runner(local: bool, address: str | None) -> Runner:
+def _runner(local: bool, address: str | None, model: Snapshot | None = None) -> Runner:
     def run(work: Sequence[Work], source: Source) -> Iterator[Any]:
         large = source.nbytes > LARGE_INPUT_BYTES and len(work) > 1
         if local or not (address or os.environ.get("RAY_ADDRESS") or large):
@@ -87,6 +87,6 @@ def _runner(local: bool, address: str | None) -> Runner:
             return run_here(work, source)
         from rayrec.cluster.scoring import run_on_ray
 
-        return run_on_ray(address, work, source.files, source.config.block_bytes)
+        return run_on_ray(address, work, source, model)
 
     return run

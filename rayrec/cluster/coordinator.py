@@ -4,6 +4,7 @@ It lives on the driver's node, so it outlives any worker, and it never imports t
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
@@ -18,7 +19,7 @@ from rayrec.data.batches import Position
 from rayrec.data.blocks import read_group
 from rayrec.data.feed import remaining_groups
 from rayrec.data.source import Source
-from rayrec.errors import Interrupted
+from rayrec.errors import Interrupted, PeerLost
 
 
 class StreamKey(NamedTuple):
@@ -33,6 +34,7 @@ class News(NamedTuple):
     events: list[dict[str, Any]]
     outcome: Any  # a result or an exception, once there is one
     attempt: str | None
+    silent_seconds: float  # since a worker last reported; live ones do so every second
 
 
 class _Stream:
@@ -83,6 +85,7 @@ class Coordinator:
         self._attempt: str | None = None
         self._controller: Any = None
         self._stopping = False
+        self._heard_at = time.monotonic()
 
     def prepare(self, name: str, start: Position, num_ranks: int) -> None:
         """Start reading what the workers are expected to ask for, while they are still starting."""
@@ -99,7 +102,7 @@ class Coordinator:
         """One reference, or none at the end of the epoch."""
         with self._lock:
             if key.attempt != self._attempt:
-                return []
+                raise PeerLost("Newer workers have taken over.")
             if key not in self._streams:
                 wanted = (key.name, key.start, key.num_ranks)
                 self._streams[key] = self._prepared.pop(wanted) if wanted in self._prepared else self._open(*wanted)
@@ -122,6 +125,7 @@ class Coordinator:
         """For workers. Returns whether to save and stop, and whether the run is over. The first outcome stands."""
         with self._lock:
             self._events += events
+            self._heard_at = time.monotonic()
             self._outcome = outcome if self._outcome is None else self._outcome
             return self._stopping, self._outcome is not None
 
@@ -130,7 +134,7 @@ class Coordinator:
         with self._lock:
             self._stopping = stopping
             events, self._events = self._events, []
-            return News(events, self._outcome, self._attempt)
+            return News(events, self._outcome, self._attempt, time.monotonic() - self._heard_at)
 
     def set_controller(self, controller: Any) -> None:
         self._controller = controller

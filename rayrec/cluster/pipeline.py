@@ -1,5 +1,6 @@
 """Running reading tasks on Ray Data, with their results in order and a bounded number of them waiting."""
 
+import math
 import pickle
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -28,9 +29,12 @@ class Readers:
     block_bytes: int
 
     @classmethod
-    def everywhere(cls, block_bytes: int) -> "Readers":
-        """One on each CPU of the cluster."""
-        return cls(max(1, int(ray.cluster_resources().get("CPU", 1))), 1, block_bytes)
+    def everywhere(cls, block_bytes: int, memory: int = 0) -> "Readers":
+        """One on each CPU of the cluster, or on as many CPUs as it takes to have `memory` bytes for each."""
+        total = ray.cluster_resources()
+        largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
+        cpus = max(1, min(math.ceil(total.get("CPU", 1) * memory / total.get("memory", math.inf)), int(largest)))
+        return cls(max(1, int(total.get("CPU", 1)) // cpus), cpus, block_bytes)
 
     def run(self, work: Sequence[Work]) -> Generator[ray.ObjectRef, None, None]:
         """A reference for each thing that the work yields, to pass to `fetch`."""

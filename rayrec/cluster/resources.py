@@ -15,6 +15,7 @@ Resources = dict[str, float]
 _TRAINING_SHARE = 0.75  # of the CPUs; reading gets the rest
 _MAX_THREADS = {False: 16, True: 4}  # for a worker without and with a GPU
 _READERS_PER_WORKER = 8
+_MANY_NODES = 1024  # stands for a group without a limit
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def live_nodes() -> list[Resources]:
 def possible_nodes() -> list[Resources]:
     """One entry for each node that an autoscaler could have running; none on a fixed cluster."""
     groups = getattr(state.state.get_cluster_config(), "node_group_configs", [])
-    return [dict(group.resources) for group in groups for _ in range(min(group.max_count % 1025, 1024))]
+    counts = [group.max_count if 0 <= group.max_count < _MANY_NODES else _MANY_NODES for group in groups]
+    return [dict(group.resources) for group, count in zip(groups, counts, strict=True) for _ in range(count)]
 
 
 def allocate(config: ClusterConfig, nodes: list[Resources], possible: list[Resources]) -> Allocation:

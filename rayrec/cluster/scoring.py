@@ -7,13 +7,13 @@ from typing import Any
 from rayrec.cluster.connection import connected
 from rayrec.cluster.pipeline import Readers, Work, fetch
 from rayrec.cluster.visibility import check_visible
-from rayrec.data.files import InputFile
+from rayrec.data.source import Source
+from rayrec.training.snapshot import Snapshot
 
 
-def run_on_ray(
-    address: str | None, work: Sequence[Work], files: Sequence[InputFile], block_bytes: int
-) -> Iterator[Any]:
+def run_on_ray(address: str | None, work: Sequence[Work], source: Source, model: Snapshot | None) -> Iterator[Any]:
     with connected(address):
-        check_visible(files)
-        with closing(Readers.everywhere(block_bytes).run(work)) as references:
+        check_visible([model.manifest_file(), *source.files] if model else source.files)
+        readers = Readers.everywhere(source.config.block_bytes, memory=model.weight_bytes() if model else 0)
+        with closing(readers.run(work)) as references:
             yield from map(fetch, references)

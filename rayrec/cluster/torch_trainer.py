@@ -31,7 +31,8 @@ def build_trainer(
             num_workers=cluster.workers,
             use_gpu=allocation.on_gpu,
             resources_per_worker=allocation.per_worker,
-            elastic_resize_monitor_interval_s=60 * (plan.config.checkpoint.every_minutes or 10),
+            # Growing goes back to the last checkpoint, so it comes just after a timed one.
+            elastic_resize_monitor_interval_s=60 * (plan.config.checkpoint.every_minutes or 10) + 60,
         ),
         run_config=RunConfig(
             storage_path=scratch,

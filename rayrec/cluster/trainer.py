@@ -39,7 +39,9 @@ class RayExecutor:
         with connected(self.address, folders[0] / "ray.log" if folders else None) as private, driver.catching_signals():
             allocation = allocate(plan.config.cluster, live_nodes(), possible_nodes())
             cache = cache_root(plan.config, allocation.one_machine)
-            check_visible(plan.files, [*folders, *[cache] * bool(plan.config.cache.dir and plan.config.cache.use)])
+            check_visible(
+                plan.files_to_see(), [*folders, *[cache] * bool(plan.config.cache.dir and plan.config.cache.use)]
+            )
             with caching(plan, cache):
                 return run_on_workers(job, plan, allocation, driver, private)
 
@@ -53,7 +55,7 @@ def run_on_workers(job: Job, plan: Plan, allocation: Allocation, driver: Driver,
         .remote(plan.sources, Readers(allocation.readers, allocation.reader_cpus, plan.config.data.block_bytes))
     )
     if (start := expected_start(plan.config)) and cluster.worker_range[0] == cluster.worker_range[1]:
-        coordinator.prepare.remote("train", start, cluster.workers)
+        coordinator.prepare.remote("train", start, cluster.worker_range[0])
     # Ray Train takes over a second to import, which now overlaps with the start of the readers.
     from rayrec.cluster.torch_trainer import build_trainer
 
@@ -63,6 +65,8 @@ def run_on_workers(job: Job, plan: Plan, allocation: Allocation, driver: Driver,
         fitting = in_background(trainer.fit)
         try:
             outcome = _watch(fitting, coordinator, plan, allocation, driver)
+        except ray.exceptions.RayError as error:
+            raise RunFailed(f"The run lost its Ray cluster. Repeat the command to resume. Ray said: {error}") from None
         finally:
             _wind_down(fitting, coordinator, private)
     if isinstance(outcome, Exception):
@@ -86,7 +90,7 @@ def _watch(fitting: Future, coordinator: Any, plan: Plan, allocation: Allocation
     wanted = f"{plan.config.cluster.worker_range[0]} worker(s) with {describe(allocation.per_worker)} each"
     if not allocation.fits_now:
         driver.note(f"Waiting for the autoscaler to add nodes for {wanted}.")
-    attempt, heard_at = None, time.monotonic()
+    attempt, told_at = None, time.monotonic()
     while True:
         ended = bool(wait([fitting], timeout=0.3).done)
         news = ray.get(coordinator.news.remote(driver.stop_requested()))
@@ -101,19 +105,12 @@ def _watch(fitting: Future, coordinator: Any, plan: Plan, allocation: Allocation
             )
         if news.attempt != attempt and attempt is not None:
             driver.note("Ray Train has started new workers: one was lost, or the cluster changed size.")
-        if news.attempt != attempt or news.events:
-            attempt, heard_at = news.attempt, time.monotonic()
-        if driver.stop_requested() and attempt is None:
-            raise Interrupted("Stopped before the first step.")
-        if time.monotonic() - heard_at > _QUIET_SECONDS and (attempt is None or _workers_pending()):
-            if driver.stop_requested():
-                raise Interrupted("Stopped while waiting for workers.")
+        attempt, waiting = news.attempt, news.silent_seconds > _QUIET_SECONDS
+        if driver.stop_requested() and (attempt is None or waiting):
+            raise Interrupted("Stopped while waiting for workers.")
+        if waiting and time.monotonic() - told_at > _QUIET_SECONDS:
             driver.note(f"Waiting for room for {wanted}. Free now: {_free(allocation)}.")
-            heard_at = time.monotonic()
-
-
-def _workers_pending() -> bool:
-    return any(group["state"] == "PENDING" for group in ray.util.placement_group_table().values())
+            told_at = time.monotonic()
 
 
 def _free(allocation: Allocation) -> str:

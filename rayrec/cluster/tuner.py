@@ -47,7 +47,7 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
         allocation, concurrency = allocate_trials(largest, sweep.tune.concurrency, live_nodes(), possible_nodes())
         concurrency = min(concurrency, sweep.space.num_trials + sweep.tune.rerun_top * sweep.tune.rerun_seeds)
         root = cache_root(sweep.base, allocation.one_machine)
-        check_visible(sweep.plan.files, [sweep.root, *[root] * bool(sweep.base.cache.dir)])
+        check_visible(sweep.plan.files_to_see(), [sweep.root, *[root] * bool(sweep.base.cache.dir)])
         each = f"{largest.worker_range[1]} worker(s) with {describe(allocation.per_worker)}"
         driver.note(
             f"{concurrency} trial(s) at a time, each on {each}."
@@ -82,6 +82,7 @@ class _Books:
     ) -> None:
         self.sweep, self.board, self.driver = sweep, board, driver
         self.fixed, self.allocation, self.nested = fixed, allocation, nested
+        self.inputs = None if "data.train" in sweep.tune.space else sweep.plan.fingerprints()
         self.names: dict[str, str] = {}  # by Tune's trial id
 
     def assign(self, trial_id: str) -> Assignment | None:
@@ -94,7 +95,7 @@ class _Books:
                 continue
             self.names[trial_id] = trial.name
             self.board.show(trial)
-            return Assignment(trial, config, self.allocation, self.nested)
+            return Assignment(trial, config, self.allocation, self.inputs, self.nested)
         return None
 
     def record(self, trial: Trial) -> None:
@@ -181,7 +182,8 @@ class _Stopper(tune.Stopper):
 def _fit(books: _Books, concurrency: int, scratch: str) -> None:
     if books.sweep.is_over():
         return
-    resources = {"CPU": 0.01} if books.nested else books.allocation.per_worker
+    # The driver of a TorchTrainer takes no CPU: its workers may need every one.
+    resources = {"memory": 2**20} if books.nested else books.allocation.per_worker
     logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)  # it misses the result files that are turned off
     # Tune prints a banner even when told to be quiet, and standard output is for results.
     with patch.dict(os.environ, TUNE_MAX_PENDING_TRIALS_PG=str(concurrency)), redirect_stdout(io.StringIO()):

@@ -1,5 +1,6 @@
 """What runs in each TorchTrainer worker."""
 
+import os
 import socket
 import traceback
 from collections import Counter, deque
@@ -8,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 from uuid import uuid4
 
+import psutil
 import ray
 import ray.train
 import torch
@@ -136,6 +138,10 @@ def _meet(coordinator: Any, rank: int, size: int) -> tuple[str, Any]:
 
 def _join(store: Any, rank: int, size: int, device: torch.device) -> None:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    # Left alone, gloo goes by the host name, which often leads to an address that other nodes cannot reach.
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == ray.util.get_node_ip_address() for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     try:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)
     except RuntimeError as error:

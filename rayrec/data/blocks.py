@@ -12,7 +12,7 @@ import pyarrow as pa
 from rayrec.data.cache import Encoding, Part
 from rayrec.data.formats.base import Chunk
 from rayrec.data.rows import BadRow, Encoder, Rows, concat_rows, count_rows, take_rows
-from rayrec.data.source import MAX_OPEN_STREAMS, Group, Split
+from rayrec.data.source import MAX_OPEN_STREAMS, Split, SplitGroup
 from rayrec.errors import UserError
 from rayrec.kernels.jit import mix64, serial
 
@@ -61,7 +61,7 @@ def encode_chunk(chunk: Chunk, file: str, encoder: Encoder) -> Encoded:
     return Encoded(found.table.take(good), take_rows(rows, good), sorted(bad_rows))
 
 
-def read_group(group: Group, num_ranks: int, first_block: int = 0) -> Iterator[Piece]:
+def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Iterator[Piece]:
     """Each block's pieces, rank by rank."""
     # A group of short splits overshoots a block by at most one split, and must not be cut.
     block_bytes = group.config.block_bytes * (MAX_OPEN_STREAMS + 1) // MAX_OPEN_STREAMS
@@ -86,13 +86,13 @@ def read_group(group: Group, num_ranks: int, first_block: int = 0) -> Iterator[P
             yield Piece(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, mine)
 
 
-def fill_cache(group: Group) -> Iterator[None]:
+def fill_cache(group: SplitGroup) -> Iterator[None]:
     for _, encode in _parts_by_start(group):
         encode()
     yield
 
 
-def _parts_by_start(group: Group) -> Iterator[tuple[int, Callable[[], Encoding]]]:
+def _parts_by_start(group: SplitGroup) -> Iterator[tuple[int, Callable[[], Encoding]]]:
     """Chunks with the bytes read before each. When shuffling, long splits advance side by side, in proportion."""
     # Each entry is (the share of the split that is read, its place, its bytes read, its parts).
     turns = [(0.0, at, 0, _parts(split, group.encoder)) for at, split in enumerate(group.splits)]
@@ -103,7 +103,9 @@ def _parts_by_start(group: Group) -> Iterator[tuple[int, Callable[[], Encoding]]
             nbytes, encode = part
             yield start, encode
             start, done = start + nbytes, done + nbytes
-            heapq.heappush(turns, (0.0 if group.seed is None else done / group.splits[at].size, at, done, parts))
+            size = group.splits[at].size
+            in_turn = group.seed is None or size <= group.config.block_bytes // MAX_OPEN_STREAMS
+            heapq.heappush(turns, (0.0 if in_turn else done / size, at, done, parts))
 
 
 def _parts(split: Split, encoder: Encoder) -> Iterator[Part]:

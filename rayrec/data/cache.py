@@ -27,6 +27,7 @@ from rayrec.storage import Location, absolute_output
 
 ENCODING_VERSION = 1  # part of every key: raise it when the same file and settings would encode differently
 _RECORD = struct.Struct("<4Q")  # bytes of input, bytes of description, bytes of arrays, checksum
+_END = b"end of this entry".ljust(_RECORD.size, b".")
 _ALIGNMENT = 8
 _LAST_USE = "last-use"
 
@@ -99,7 +100,7 @@ class CachedInput:
             with suppress(OSError):
                 if written == offered and (self.file is None or self.file.is_unchanged()):
                     file = file or draft.create()
-                    file.write(_RECORD.pack(0, 0, 0, 0))
+                    file.write(_END)
                     file.close()
                     draft.move(entry)
         finally:
@@ -146,8 +147,8 @@ def _write(file: pa.NativeFile, nbytes: int, rows: Rows, bad_rows: list[BadRow])
 def _read(entry: Location) -> Iterator[Part]:
     with entry.open() as file:
         size = file.size()
-        while any(header := _RECORD.unpack(file.read(_RECORD.size))):
-            nbytes, description_bytes, body_bytes, checksum = header
+        while (header := file.read(_RECORD.size)) != _END:
+            nbytes, description_bytes, body_bytes, checksum = _RECORD.unpack(header)
             body = file.read_buffer(min(body_bytes, size))
             if xxhash.xxh3_64_intdigest(body, nbytes) != checksum:
                 raise ValueError("damaged")

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from rayrec.data.batches import Position
 from rayrec.data.blocks import Piece, read_group
-from rayrec.data.source import Group, Source
+from rayrec.data.source import Source, SplitGroup
 
 T = TypeVar("T")
 Pieces = Generator[Piece, None, None]
@@ -18,7 +18,7 @@ class Feed(Protocol):
         """This rank's pieces of the source `name`, from the block at `start` to the end of that epoch."""
 
 
-def remaining_groups(source: Source, start: Position) -> list[tuple[Group, int]]:
+def remaining_groups(source: Source, start: Position) -> list[tuple[SplitGroup, int]]:
     """Groups from `start` on, each with its first block to read."""
     groups = source.groups(start.epoch)[start.group :]
     return [(group, start.block if group.number == start.group else 0) for group in groups]

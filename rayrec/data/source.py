@@ -33,7 +33,7 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class SplitGroup:
     """The work of one reading task."""
 
     epoch: int
@@ -78,7 +78,7 @@ class Source:
         if not self.nbytes:
             raise UserError(f"{self.name} holds no rows.")
 
-    def groups(self, epoch: int) -> list[Group]:
+    def groups(self, epoch: int) -> list[SplitGroup]:
         order = np.flatnonzero(self._sizes)
         if self.seed is not None:
             order = np.random.default_rng([self.seed, epoch]).permutation(order)
@@ -96,7 +96,7 @@ class Source:
         cuts = np.unique([0, *np.searchsorted(weights, np.arange(1, count + 1) * weights[-1] // count) + 1]).tolist()
         shares = (np.cumsum([0, *sizes]) / self.nbytes)[cuts].tolist()
         return [
-            Group(epoch, at, splits[cuts[at] : cuts[at + 1]], (shares[at], shares[at + 1]), *self._how_to_read)
+            SplitGroup(epoch, at, splits[cuts[at] : cuts[at + 1]], (shares[at], shares[at + 1]), *self._how_to_read)
             for at in range(len(cuts) - 1)
         ]
 

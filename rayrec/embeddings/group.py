@@ -13,6 +13,7 @@ from rayrec.errors import PeerLost
 from rayrec.stopwatch import Stopwatch
 
 T = TypeVar("T")
+_OWN_FAULTS = ("CUDA error", "out of memory", "invalid usage", "invalid argument")  # which a retry would meet again
 
 
 class Group:
@@ -92,7 +93,7 @@ class Group:
         with self.watch.phase("exchange"):
             try:
                 yield
-            except torch.OutOfMemoryError:
-                raise
             except RuntimeError as error:
+                if any(words in str(error) for words in _OWN_FAULTS):
+                    raise
                 raise PeerLost(str(error)) from error

@@ -46,14 +46,14 @@ class Store:
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         nbytes = 4 * math.prod(shape)
-        if self.device.type != "cpu" or not nbytes:
-            return torch.zeros(shape, device=self.device)
         try:
+            if self.device.type != "cpu" or not nbytes:
+                return torch.zeros(shape, device=self.device)
             memory = self._map_file(self._folder, nbytes) if self._folder else _map_memory(nbytes)
-        except OSError as error:
+        except (OSError, torch.OutOfMemoryError):
             raise UserError(
-                f"No room for {nbytes / 2**30:,.1f} GiB of table rows in {self._folder or 'memory'}: {error.strerror}. "
-                "Use fewer rows, more workers, or embeddings.placement=disk with a larger embeddings.disk_dir."
+                f"No room for {nbytes / 2**30:,.1f} GiB of table rows in {self._folder or f'{self.device} memory'}. "
+                "Use fewer rows, more workers, or embeddings.placement=host or disk (see embeddings.disk_dir)."
             ) from None
         return torch.frombuffer(memory, dtype=torch.float32).view(shape)
 

@@ -17,7 +17,7 @@ from rayrec.data.feed import prefetch
 from rayrec.data.formats.base import fold
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow, Columns, Encoder, Rows, concat_rows
-from rayrec.data.source import Group, Source
+from rayrec.data.source import Source, SplitGroup
 from rayrec.errors import UserError
 from rayrec.inference.model import Model
 from rayrec.inference.output import Output
@@ -86,7 +86,7 @@ def _results(use: Callable[[Encoded], Any], source: Source, rejects: Rejects, ru
         _loaded.clear()
 
 
-def _use_group(use: Callable[[Encoded], Any], group: Group) -> Iterator[tuple[Any, list[BadRow]]]:
+def _use_group(use: Callable[[Encoded], Any], group: SplitGroup) -> Iterator[tuple[Any, list[BadRow]]]:
     chunks = (
         encode_chunk(chunk, split.reader.name, group.encoder)
         for split in group.splits

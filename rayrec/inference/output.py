@@ -1,5 +1,6 @@
 """Writing a stream of tables to one Parquet or CSV file, which appears only when it is whole."""
 
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
@@ -29,7 +30,9 @@ class Output:
     def write(self, tables: Iterable[pa.Table]) -> int:
         """Returns the number of rows."""
         as_csv = self.location.name.lower().endswith(".csv")
-        draft, writer, num_rows = self.location.draft(), None, 0
+        # An object store cannot rename a large file, so there the draft is a local one.
+        draft = (self.location if self.location.is_local else Location.of(tempfile.gettempdir()) / "rayrec").draft()
+        writer, num_rows = None, 0
         try:
             with draft.create() as file:
                 for table in _gathered(map(_as_spreadsheet_text, tables) if as_csv else tables):

@@ -20,7 +20,9 @@ Draws = dict[str, float]
 _DEFAULT_TRIALS = 20
 _ATTEMPTS = 50
 # Scores are comparable only if every trial is judged the same way.
-_FIXED_KEYS = re.compile(r"(run|tune|cache)(\..*)?|task|data|data\.(valid|test)|eval|eval\.(metric|max_batches|at)")
+_FIXED_KEYS = re.compile(
+    r"(run|tune|cache)(\..*)?|task|data|data\.(valid|test)|eval|eval\.(metric|max_batches|at)|cluster(\.(?!workers$).*)?"
+)
 
 
 class Sampler(Protocol):
@@ -55,7 +57,9 @@ class Space:
         self._grid = {name: range(len(self._lists[name])) for name in self._lists if self._is_on_grid(name)}
         for key, dimension in tune.space.items():
             if _FIXED_KEYS.fullmatch(key):
-                raise UserError(f"tune.space: {key} cannot be searched, since all trials must be judged alike.")
+                raise UserError(
+                    f"tune.space: {key} cannot be searched, since all trials must be placed and judged alike."
+                )
             if tune.search == "grid" and (dimension.uniform or dimension.log_uniform):
                 raise UserError(f"tune.space.{key}: a grid search needs lists, not a range of real numbers.")
             if tune.search == "grid" and dimension.integer:

@@ -50,8 +50,8 @@ class Sweep:
         self.plan = Plan.of(self.base)
         self.plan.check_first_weights()
         self.trials: dict[str, Trial] = {}
-        self.deadline = math.inf
-        self._search = self._new_search()
+        self.deadline, self._clock_zero = math.inf, time.time()
+        self._search = self._new_search()  # now, so that a missing Optuna is refused before anything is written
         self._running: set[str] = set()
 
     def as_dict(self) -> dict[str, Any]:
@@ -69,13 +69,16 @@ class Sweep:
         for folder in (self.root / "trials").children():
             with suppress(FileNotFoundError, NotADirectoryError, ValidationError):
                 self.trials[folder.name] = Trial.read(folder)
-        if any(trial.status in ("completed", "stopped") for trial in self.trials.values()):
-            held = identity.read_json()
-            check_format(held["format"], self.root)
-            # Unlike a run, a sweep cannot be given more epochs: its finished trials would not get them.
-            check_same_run(self.root, held, self.base, inputs, {"tune": search}, also_fixed=r"train\..*|eval\..*")
-        elif self.trials:  # nothing came of them, and the config may have been mended since
-            self.trials.clear()
+        held = identity.read_json() if self.trials else {}
+        try:
+            if held:
+                check_format(held["format"], self.root)
+                # Unlike a run, a sweep cannot be given more epochs: its finished trials would not get them.
+                check_same_run(self.root, held, self.base, inputs, {"tune": search}, also_fixed=r"train\..*|eval\..*")
+        except UserError:
+            if any(trial.status not in ("failed", "diverged") for trial in self.trials.values()):
+                raise
+            self.trials.clear()  # nothing came of them, and the config has been mended since
             (self.root / "trials").delete()
         identity.write_json({"format": FORMAT_VERSION, "config": self.base.as_dict(), "inputs": inputs, "tune": search})
         (self.root / "config.yaml").write(to_yaml(self.as_dict()).encode())
@@ -84,7 +87,9 @@ class Sweep:
             self._search.tell(trial, self.gain(trial))
 
     def start_clock(self) -> None:
-        self.deadline = time.time() + 60 * (self.tune.minutes or math.inf)
+        """Earlier starts count against the budget."""
+        self._clock_zero = time.time() - max((trial.sweep_seconds for trial in self.trials.values()), default=0)
+        self.deadline = self._clock_zero + 60 * (self.tune.minutes or math.inf)
 
     def next_trial(self) -> Trial | None:
         """None if no trial can start now."""
@@ -147,6 +152,7 @@ class Sweep:
                         )
 
     def _store(self, trial: Trial) -> None:
+        trial.sweep_seconds = time.time() - self._clock_zero
         self.trials[trial.name] = trial
         trial.write(self.folder_of(trial))
 

@@ -13,6 +13,7 @@ from rayrec.sweeps.space import Draws
 from rayrec.tasks.base import Metrics
 from rayrec.training.config import Config
 from rayrec.training.launch import Driver, Executor, run_in_folder
+from rayrec.training.monitor import say
 from rayrec.training.plan import Event, Plan
 
 Status = Literal["running", "completed", "stopped", "diverged", "failed"]
@@ -33,6 +34,8 @@ class Trial(BaseModel):
     """The part of the trial done, and the score, at each validation."""
     steps: int = 0
     seconds: float = 0
+    sweep_seconds: float = 0
+    """How long the sweep had run when this was recorded."""
 
     @classmethod
     def read(cls, folder: Location) -> "Trial":
@@ -52,7 +55,9 @@ def run_trial(trial: Trial, config: Config, execute: Executor, report: Callable[
 
     def follow(event: Event) -> None:
         nonlocal done
-        if event["kind"] == "progress":
+        if event["kind"] == "note":
+            say(f"Trial {trial.name}: {event['text']}")
+        elif event["kind"] == "progress":
             done = event["done"]
         elif event["kind"] == "line" and config.metric in (line := event["line"]):
             trial.metrics = {name: value for name, value in line.items() if name not in ("step", "epoch")}

@@ -118,6 +118,8 @@ class ClusterConfig(Settings):
     def _check(self) -> Self:
         if self.worker_range[0] > self.worker_range[1]:
             raise ValueError("workers should be [fewest, most]")
+        if self.gpus_per_worker < 1 and self.worker_range[1] > 1:
+            raise ValueError("the workers of one run cannot share a GPU; a fraction is for runs of one worker")
         if self.gpu_type and self.device == "cpu":
             raise ValueError("gpu_type is set, but device is cpu")
         if {"CPU", "GPU"} & {name.upper() for name in self.resources_per_worker}:

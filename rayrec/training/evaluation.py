@@ -32,6 +32,8 @@ def evaluate(
         for batch in islice(batches, limit):
             rejects.add(batch.bad_rows)
             observed.append(task.observe(network, batch.rows))
-    observed = network.group.collect(concat_rows(observed))
-    rows = concat_rows(observed) if observed else {}
-    return network.group.share((task.metrics(rows), task.curves(rows)) if rows else ({}, {}))[0]
+    found: tuple[Metrics, Curves] = {}, {}
+    if from_all_ranks := network.group.collect(concat_rows(observed)):
+        rows = concat_rows(from_all_ranks)
+        found = task.metrics(rows), task.curves(rows)
+    return network.group.share(found)[0]

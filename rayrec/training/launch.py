@@ -101,7 +101,7 @@ def run_in_folder(plan: Plan, execute: Executor, driver: Driver, started: float)
     return result
 
 
-def run_here(job: Job, plan: Plan, link: Link) -> Any:
+def run_alone(job: Job, plan: Plan, link: Link) -> Any:
     """With this process as the only worker."""
     config = plan.config
     group = Group(device=local_device(config.cluster.device))
@@ -111,7 +111,7 @@ def run_here(job: Job, plan: Plan, link: Link) -> Any:
 
 def execute_locally(job: Job, plan: Plan, driver: Driver) -> Any:
     with driver.catching_signals(), caching(plan, cache_root(plan.config, one_machine=True)):
-        return run_here(job, plan, driver)
+        return run_alone(job, plan, driver)
 
 
 def without_folder(job: Job, plan: Plan, execute: Executor) -> Any:

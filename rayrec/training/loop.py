@@ -30,7 +30,12 @@ _PROGRESS_SECONDS = 0.25
 
 def train(plan: Plan, group: Group, feed: Feed, link: Link) -> Result:
     """Train from the run folder's newest checkpoint, or from the start. Returns the content of result.json."""
-    return _Loop(plan, group, feed, link).run()
+    loop = _Loop(plan, group, feed, link)
+    try:
+        return loop.run()
+    finally:
+        if group.rank == 0 and loop.rejects.rows and loop.rejects.limit:
+            write_lines(loop.folder.root / "rejected.jsonl", loop.rejects.records())
 
 
 class _Loop:
@@ -180,10 +185,11 @@ class _Loop:
             state.bad_rows, state.seconds = sorted(self.rejects.rows), began - self.started_at
             if self.history:
                 self.history.flush()
-            stored = state.model_dump(mode="json")
-            Snapshot.write(
-                self.folder.checkpoint(state.step), self.config, self.stepper.network, self.stepper.dense, stored
-            )
+            stored, folder = state.model_dump(mode="json"), self.folder.checkpoint(state.step)
+            if not 0 < state.step == self.first_step:
+                Snapshot.write(folder, self.config, self.stepper.network, self.stepper.dense, stored)
+            elif self.group.rank == 0:  # the weights are the ones that were loaded from there
+                Snapshot.open(folder).replace_state(stored)
             if self.group.rank == 0:
                 self.folder.prune(state.step, self.config.checkpoint.keep)
         self.saved_step, self.saved_at, self.save_agreed = state.step, time.monotonic(), False
@@ -219,8 +225,6 @@ class _Loop:
             "curves": curves,
             "run_dir": str(root),
         }
-        if self.group.rank == 0 and self.rejects.rows:
-            write_lines(root / "rejected.jsonl", self.rejects.records())
         return result
 
     def _record(self, values: dict[str, Any]) -> None:

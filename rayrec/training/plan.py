@@ -9,7 +9,7 @@ from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.training.config import Config
 from rayrec.training.config_file import flatten
-from rayrec.training.run_folder import find_model
+from rayrec.training.run_folder import RunFolder, find_model
 
 Event = dict[str, Any]
 """Has `kind`: `note` with `text`; `progress`; or `line`, a line of metrics.jsonl."""
@@ -43,9 +43,12 @@ class Plan:
                 sources[name] = Source(inputs, encoder, data)
         return cls(config, sources, {name: check_first_rows(source) for name, source in sources.items()})
 
-    @property
-    def files(self) -> list[InputFile]:
-        return [file for source in self.sources.values() for file in source.files]
+    def files_to_see(self) -> list[InputFile]:
+        """What every node must be able to read."""
+        files = [file for source in self.sources.values() for file in source.files]
+        first_weights = self.config.train.init_from
+        resuming = self.config.run.dir and RunFolder.of(self.config).checkpoint_steps()
+        return [find_model(first_weights).manifest_file(), *files] if first_weights and not resuming else files
 
     def fingerprints(self) -> dict[str, str]:
         """Of the files that shape the run. The test set does not."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from rayrec.data.batches import Position
 from rayrec.embeddings.group import Group
+from rayrec.errors import UserError
 from rayrec.tasks.base import Task
 from rayrec.training.config import Config
 from rayrec.training.run_folder import RunFolder, find_model
@@ -17,6 +18,9 @@ Note = Callable[[str], None]
 
 def restore(config: Config, task: Task, group: Group, note: Note) -> tuple[Stepper, RunState]:
     folder = RunFolder.of(config)
+    # A node that joined after the start was never checked, and would write the run to a disk of its own.
+    if not all(group.share(folder.identity.exists())):
+        raise UserError(f"A worker cannot see {folder.root}. On several nodes, run.dir must be on shared storage.")
     stepper = Stepper(config, task, build_network(config, task, group))
     steps = group.share(folder.checkpoint_steps())[0]
     for step in steps:

@@ -52,7 +52,9 @@ class RunFolder:
         for step in [step for step in self.checkpoint_steps() if step <= newest][:keep]:
             with suppress(Damaged):
                 kept |= {step, Snapshot.open(self.checkpoint(step)).state["best_step"]}
-        for step in set(self.checkpoint_steps(complete=False)) - kept:
+        if unwanted := set(self.checkpoint_steps(complete=False)) - kept:
+            self.checkpoint(newest).sync()
+        for step in unwanted:
             (self.checkpoint(step) / MANIFEST).delete()  # first, so that a half-deleted one does not count
             self.checkpoint(step).delete()
 
@@ -94,6 +96,8 @@ def check_same_run(
     """`held` has the folder's `config` and `inputs`, and the sections of `more`."""
     before = dict(flatten(validate(held["config"]).as_dict() | {name: held[name] for name in more}))
     now = dict(flatten(config.as_dict() | dict(more)))
+    if config.eval.max_batches is None and not also_fixed:  # then it does not decide which rows validate
+        before["eval.batch_size"] = config.eval.batch_size
     changes = [
         f"  {key}: {before.get(key)} there, {now.get(key)} here"
         for key in now | before

@@ -13,6 +13,7 @@ import safetensors.numpy
 import torch
 import xxhash
 
+from rayrec.data.files import InputFile
 from rayrec.embeddings.shards import Arrays
 from rayrec.errors import UserError
 from rayrec.storage import Location
@@ -88,6 +89,15 @@ class Snapshot:
     @property
     def state(self) -> dict[str, Any]:
         return self.manifest["state"]
+
+    def manifest_file(self) -> InputFile:
+        return InputFile.of(self.folder / MANIFEST, (self.folder / MANIFEST).info())
+
+    def weight_bytes(self) -> int:
+        return sum((self.folder / name).info().size or 0 for name in self._weight_files())
+
+    def replace_state(self, state: Mapping[str, Any]) -> None:
+        _commit(self.folder, self.manifest | {"state": state})
 
     def load(self, network: Network, dense: DenseParameters | None = None) -> None:
         """The weights, and with `dense` the optimizers' state too. Every rank calls this, and all raise or none."""

@@ -32,9 +32,7 @@ def test_concurrency():
     for cpus in (2, 7, 64):
         allocation, count = allocate_trials(ClusterConfig(workers=2), None, [{"CPU": cpus}], [])
         assert allocation.reader_cpus > 0
-        assert (
-            count * (0.01 + 2 * allocation.per_worker["CPU"] + 2 * allocation.readers * allocation.reader_cpus) < cpus
-        )
+        assert count * (2 * allocation.per_worker["CPU"] + 2 * allocation.readers * allocation.reader_cpus) < cpus
 
 
 @pytest.mark.ray

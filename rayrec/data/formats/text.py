@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
@@ -85,9 +86,12 @@ class TextReader(Reader):
         """Where the first record that starts after `at` starts."""
         assert self.layout
         limit = min(at + MAX_ROW_BYTES, len(window))
+        if limit < at + MAX_ROW_BYTES and not window.endswith((b"\n", b"\r")):  # the file's last line has no end
+            return min(self._border(window + b"\n", at, window_start), limit)
         end = _LINE_END.search(window, at, limit)
-        while end and self.layout.quotes and (closed := _open_cell_end(window, end.end(), limit, self.layout)):
-            end = _LINE_END.search(window, closed, limit)
+        if end and self.layout.quotes and (closed := _open_cell_end(window, end.end(), limit, self.layout)):
+            # If that record does not end within the limit, the quote was ordinary text.
+            end = _rest_of_record(self.layout.separator).match(window, closed, limit) or end
         if end:
             return end.end()
         if limit < at + MAX_ROW_BYTES:
@@ -104,6 +108,13 @@ class TextReader(Reader):
             raise UserError(f"{self.name} cannot be read: {error}") from None
 
 
+@cache
+def _rest_of_record(separator: str) -> re.Pattern[bytes]:
+    """From the end of a cell to the end of its line."""
+    between = re.escape(separator.encode())
+    return re.compile(rb'(?:%b(?:"(?:[^"]|"")*+")?+[^%b\r\n]*+)*+(?:\r\n?|\n)' % (between, between))
+
+
 def _open_cell_end(text: bytes, line_start: int, limit: int, layout: Layout) -> int | None:
     """If `line_start` lies inside a quoted cell, where that cell ends.
 
@@ -112,11 +123,11 @@ def _open_cell_end(text: bytes, line_start: int, limit: int, layout: Layout) -> 
     if text.find(b'"', line_start, limit) < 0:
         return None
     edges = layout.separator.encode() + b"\r\n"
-    unpaired = (run for run in _QUOTES.finditer(text, line_start, limit) if len(run[0]) % 2)
+    unpaired = (run for run in _QUOTES.finditer(text, line_start, limit) if len(run[0]) % 2 and run.end() < limit)
     first_end, number = None, -1
     for number, run in enumerate(unpaired):
         first_end = first_end or run.end()
-        may_open, may_close = text[run.start() - 1] in edges, run.end() == limit or text[run.end()] in edges
+        may_open, may_close = text[run.start() - 1] in edges, text[run.end()] in edges
         if not (may_open and may_close):
             return first_end if may_open != may_close and may_close == (number % 2 == 0) else None
     return first_end if number % 2 == 0 else None

@@ -15,6 +15,7 @@ from rayrec.errors import UserError
 MAX_ROW_BYTES = 2**18
 _SEPARATORS = "\t,;| "
 _SAMPLE_RECORDS = 30
+_LABELS = ("0", "1", "0.0", "1.0", "false", "true")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
@@ -83,10 +84,12 @@ def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) ->
     width, first = widths[separator], next(iter(samples[separator]), Record(0, 0, []))
     wanted = set(map(fold, columns))
     unlabelled = [column for column in names if fold(column) in wanted]
-    if width == len(unlabelled) == len(names) - 1 and "label" not in columns.values() and not config.pad_short_rows:
+    line = len(head[: skipped + first.start].splitlines()) + 1
+    may_lack_label = len(unlabelled) == len(names) - 1 and "label" not in columns.values()
+    rows = samples[separator][bool(config.header) :]
+    if may_lack_label and _lacks_label(rows, names, unlabelled, config.pad_short_rows, name):
         names = unlabelled
     elif width != len(names) and not (config.pad_short_rows and 1 < width < len(names)):
-        line = len(head[: skipped + first.start].splitlines()) + 1
         raise UserError(
             f"{name}, line {line}: expected a header that names {_brief(list(columns))}, or {len(names)} cells a "
             f"line, but found {width}: {_brief(_decoded(first))}. Set data.columns or data.separator if the file "
@@ -104,6 +107,24 @@ def _find_header(samples: dict[str, list[Record]], columns: Columns) -> tuple[st
     # A title may mention a column, but has fewer cells than the header below it.
     best = max(range(len(lines)), key=lambda at: (scores[at], len(lines[at][1].cells) > 1))
     return lines[best] if scores[best] >= min(2, len(wanted) / 2) else None
+
+
+def _lacks_label(sample: list[Record], names: list[str], unlabelled: list[str], padded: bool, file: str) -> bool:
+    """Whether rows to be scored have only the `unlabelled` columns. A guess that shifted every column would be silent."""
+    width = max((len(record.cells) for record in sample), default=0)
+    if any("".join(record.cells[len(unlabelled) :]) for record in sample) or (width < len(unlabelled) and not padded):
+        return False
+    if width == len(unlabelled) and not padded:
+        return True
+    at = next(at for at, name in enumerate(names) if name not in unlabelled)
+    if any(fold("".join(record.cells[at : at + 1])) not in _LABELS for record in sample):
+        return True
+    if len(sample) > _SAMPLE_RECORDS // 2 and not padded:
+        raise UserError(
+            f"{file} has no header, and every line ends in a separator, so it is unclear whether it has the column "
+            f"{names[at]}. Add a header, or remove the separators at the ends of the lines."
+        )
+    return False
 
 
 def _width(sample: list[Record], expected: int) -> int:
