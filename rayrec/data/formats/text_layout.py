@@ -110,7 +110,7 @@ def _find_header(samples: dict[str, list[Record]], columns: Columns) -> tuple[st
 
 
 def _lacks_label(sample: list[Record], names: list[str], unlabelled: list[str], padded: bool, file: str) -> bool:
-    """Whether rows to be scored have only the `unlabelled` columns. A guess that shifted every column would be silent."""
+    """Whether rows to be scored have only the `unlabelled` columns. A wrong guess would shift every column."""
     width = max((len(record.cells) for record in sample), default=0)
     if any("".join(record.cells[len(unlabelled) :]) for record in sample) or (width < len(unlabelled) and not padded):
         return False
