@@ -116,10 +116,10 @@ def test_a_crash_keeps_the_early_stopping_state_and_the_history(settings, tmp_pa
     unbroken = train(settings, run__dir=tmp_path / "unbroken")
     write_snapshot = Snapshot.write
 
-    def crash_near_the_end(folder, config, network, dense, state):
+    def crash_near_the_end(folder, stepper, state):
         if state["step"] > unbroken["steps"] - 15:
             raise MemoryError
-        write_snapshot(folder, config, network, dense, state)
+        write_snapshot(folder, stepper, state)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(Snapshot, "write", crash_near_the_end)

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
+from uuid import uuid4
 
 from typer import Exit, Option
 
@@ -26,7 +30,8 @@ def time_steps(
     """Time training steps, split into data wait, forward, backward, exchange and update."""
     from rayrec.training.timing import TimeSteps
 
-    timed = _run(TimeSteps(steps, feed_data), _plan(config, overrides, {}), address)
+    with _plan(config, overrides, {}) as plan:
+        timed = _run(TimeSteps(steps, feed_data), plan, address)
     if as_json:
         return print(json.dumps(timed))
     print("{workers} worker(s) on {device}, {threads} thread(s) each, batch {batch_size:,}".format(**timed))
@@ -44,9 +49,9 @@ def verify(
     """Check a few steps on cluster.workers workers against torch.optim, and gradients by finite differences."""
     from rayrec.training.verify import TrainBriefly, compare_with_reference
 
-    plan = _plan(config, overrides, {"train.precision": "fp32"})
-    trained = _run(TrainBriefly(steps), plan, address)
-    checks = list(compare_with_reference(plan, steps, trained))
+    with _plan(config, overrides, {"train.precision": "fp32"}) as plan:
+        trained = _run(TrainBriefly(steps), plan, address)
+        checks = list(compare_with_reference(plan, steps, trained))
     titles = {
         "update": f"{steps} steps with {trained['where']}, against torch.optim in one process on the CPU",
         "gradient": "Gradients against finite differences",
@@ -63,16 +68,25 @@ def verify(
     raise Exit(1 if failed else 0)
 
 
-def _plan(name: str, overrides: list[str] | None, fixed: dict[str, Any]) -> Plan:
+@contextmanager
+def _plan(name: str, overrides: list[str] | None, fixed: dict[str, Any]) -> Iterator[Plan]:
+    from rayrec.data.preparing import run_here
+    from rayrec.storage import Location
     from rayrec.training.config_file import load_config
     from rayrec.training.monitor import say
     from rayrec.training.plan import Plan
+    from rayrec.training.preparing import prepare
 
     config = load_config(load_config(name, overrides or []), fixed | {"data.valid": None, "data.test": None})
     if not config.data.train:
         say("data.train is not set, so the rows are synthetic.")
         config = load_config(config, {"data.train": f"synthetic:{max(2**20, config.train.batch_size)}"})
-    return Plan.of(config)
+    # On several nodes, whatever a task prepares must lie where all can see it, as the cache does.
+    scratch = Location.of(config.cache.dir or tempfile.gettempdir()) / f"rayrec-{uuid4().hex}"
+    try:
+        yield prepare(Plan.of(config), run_here, scratch)
+    finally:
+        scratch.delete()
 
 
 def _run(job: Job, plan: Plan, address: str | None) -> Any:

@@ -14,8 +14,9 @@ from rayrec.errors import UserError
 
 if TYPE_CHECKING:
     from rayrec.data.config import DataConfig
+    from rayrec.data.preparing import Work
     from rayrec.data.source import Source
-    from rayrec.inference.files import Runner, Work
+    from rayrec.inference.files import Runner
     from rayrec.training.snapshot import Snapshot
 
 LARGE_INPUT_BYTES = 4 * 2**30  # from here on, starting Ray costs little beside the work
@@ -44,16 +45,21 @@ def predict(
     data: Data,
     out: Out,
     keep: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Input columns to copy, with commas.")] = None,
+    top_k: Annotated[int | None, Option(metavar="K", help="Items for each session; by default 20.")] = None,
+    exclude_seen: Annotated[bool, Option("--exclude-seen", help="Leave out a session's own items.")] = False,
     sets: Sets = None,
     local: Local = False,
     address: Address = None,
 ) -> None:
     """Score rows into a .parquet or .csv file, one row for each input row, in order."""
     from rayrec.inference.files import predict_files
+    from rayrec.tasks.base import PredictOptions
 
     snapshot, data_config = _open(model, sets)
     kept = [name.strip() for names in keep or [] for name in names.split(",") if name.strip()]
-    num_rows, where = predict_files(snapshot, data, out, kept, data_config, _runner(local, address, snapshot))
+    num_rows, where = predict_files(
+        snapshot, data, out, kept, PredictOptions(top_k, exclude_seen), data_config, _runner(local, address, snapshot)
+    )
     print(f"{num_rows:,} rows in {where}")
 
 
@@ -82,9 +88,9 @@ def _runner(local: bool, address: str | None, model: Snapshot | None = None) -> 
     def run(work: Sequence[Work], source: Source) -> Iterator[Any]:
         large = source.nbytes > LARGE_INPUT_BYTES and len(work) > 1
         if local or not (address or os.environ.get("RAY_ADDRESS") or large):
-            from rayrec.inference.files import run_here
+            from rayrec.data.preparing import run_here
 
-            return run_here(work, source)
+            return run_here(work)
         from rayrec.cluster.scoring import run_on_ray
 
         return run_on_ray(address, work, source, model)

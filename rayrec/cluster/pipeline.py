@@ -3,8 +3,8 @@
 import math
 import pickle
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,10 +15,10 @@ import ray.data
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data.block import BlockMetadata
 
+from rayrec.data.preparing import Work
 from rayrec.errors import UserError
 from rayrec.kernels.allocator import keep_freed_memory
 
-Work = Callable[[], Iterator[Any]]
 _TASKS_PER_EXECUTION = 512  # Ray Data stores every task of an execution before it starts one
 
 
@@ -35,6 +35,10 @@ class Readers:
         largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
         cpus = max(1, min(math.ceil(total.get("CPU", 1) * memory / total.get("memory", math.inf)), int(largest)))
         return cls(max(1, int(total.get("CPU", 1)) // cpus), cpus, block_bytes)
+
+    def results(self, work: Sequence[Work]) -> Iterator[Any]:
+        with closing(self.run(work)) as references:
+            yield from map(fetch, references)
 
     def run(self, work: Sequence[Work]) -> Generator[ray.ObjectRef, None, None]:
         """A reference for each thing that the work yields, to pass to `fetch`."""

@@ -1,12 +1,12 @@
 """Scoring and encoding on Ray Data."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from typing import Any
 
 from rayrec.cluster.connection import connected
-from rayrec.cluster.pipeline import Readers, Work, fetch
+from rayrec.cluster.pipeline import Readers
 from rayrec.cluster.visibility import check_visible
+from rayrec.data.preparing import Work
 from rayrec.data.source import Source
 from rayrec.training.snapshot import Snapshot
 
@@ -15,5 +15,4 @@ def run_on_ray(address: str | None, work: Sequence[Work], source: Source, model:
     with connected(address):
         check_visible([model.manifest_file(), *source.files] if model else source.files)
         readers = Readers.everywhere(source.config.block_bytes, memory=model.weight_bytes() if model else 0)
-        with closing(readers.run(work)) as references:
-            yield from map(fetch, references)
+        yield from readers.results(work)

@@ -23,6 +23,7 @@ from rayrec.storage import Location
 from rayrec.training.caching import cache_root, caching
 from rayrec.training.launch import Driver, Job
 from rayrec.training.plan import Plan
+from rayrec.training.preparing import prepare
 from rayrec.training.restore import expected_start
 
 _TRAIN_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
@@ -42,6 +43,7 @@ class RayExecutor:
             check_visible(
                 plan.files_to_see(), [*folders, *[cache] * bool(plan.config.cache.dir and plan.config.cache.use)]
             )
+            plan = prepare(plan, Readers.everywhere(plan.config.data.block_bytes).results)
             with caching(plan, cache):
                 return run_on_workers(job, plan, allocation, driver, private)
 

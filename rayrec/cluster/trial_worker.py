@@ -7,6 +7,7 @@ import ray.tune
 
 from rayrec.cluster.resources import Allocation
 from rayrec.cluster.trainer import run_on_workers
+from rayrec.data.preparing import run_here
 from rayrec.errors import Interrupted, UserError
 from rayrec.sweeps.trial import Trial, run_trial
 from rayrec.training.caching import cache_root, caching
@@ -14,6 +15,7 @@ from rayrec.training.config import Config
 from rayrec.training.config_file import load_config
 from rayrec.training.launch import Driver, Job, run_alone
 from rayrec.training.plan import Plan
+from rayrec.training.preparing import prepare
 from rayrec.training.run_folder import RunFolder
 
 
@@ -33,6 +35,7 @@ def trainable(parameters: dict[str, Assignment]) -> None:
     def execute(job: Job, plan: Plan, driver: Driver) -> Any:
         if assignment.inputs not in (None, plan.fingerprints()):
             raise UserError("The input files have changed since the sweep began, so this trial would not compare.")
+        plan = prepare(plan, run_here, folder.root.parent.parent / "prepared")
         with caching(plan, cache_root(plan.config, allocation.one_machine)):
             if assignment.nested:
                 return run_on_workers(job, plan, allocation, driver)

@@ -22,6 +22,7 @@ from rayrec.cluster.resources import Allocation, allocate_trials, describe, live
 from rayrec.cluster.trial_worker import Assignment, trainable
 from rayrec.cluster.visibility import check_visible
 from rayrec.data.blocks import fill_cache
+from rayrec.data.preparing import run_here
 from rayrec.errors import Interrupted, UserError
 from rayrec.sweeps.board import Board
 from rayrec.sweeps.sweep import Sweep
@@ -30,6 +31,7 @@ from rayrec.training.caching import cache_root, caching
 from rayrec.training.config_file import load_config
 from rayrec.training.launch import Driver
 from rayrec.training.plan import Plan
+from rayrec.training.preparing import prepare
 
 _FILL_HERE_BYTES = 2**28  # less input than this is encoded sooner than Ray Data starts
 _TUNE_ENVIRONMENT = {
@@ -54,7 +56,11 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
             + " Waiting for the autoscaler." * (not allocation.fits_now)
         )
         fixed = {"cache.dir": str(root), "cache.use": bool(sweep.base.cache.use), "data.test": None}
-        _fill_cache(Plan.of(load_config(sweep.base, fixed)))
+        readers = Readers.everywhere(sweep.base.data.block_bytes)
+        plan = prepare(Plan.of(load_config(sweep.base, fixed)), readers.results, sweep.root / "prepared")
+        if "valid" not in plan.sources:
+            raise UserError(f"data.valid={sweep.base.data.holdout} needs times, which data.train lacks. Try last:10%.")
+        _fill_cache(plan, readers)
         with Board(sweep) as board, tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _TUNE_ENVIRONMENT):
             books = _Books(sweep, board, driver, fixed, allocation, nested=largest.worker_range[1] > 1)
             sweep.start_clock()
@@ -63,15 +69,11 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
         raise Interrupted(f"Stopped after {len(sweep.finished())} trials.")
 
 
-def _fill_cache(plan: Plan) -> None:
+def _fill_cache(plan: Plan, readers: Readers) -> None:
     with caching(plan, cache_root(plan.config, True)):
         groups = [group for source in plan.sources.values() for group in source.groups(0) if group.is_to_be_cached()]
-        if sum(split.size for group in groups for split in group.splits) <= _FILL_HERE_BYTES:
-            deque((None for group in groups for _ in fill_cache(group)), 0)
-        else:
-            deque(
-                Readers.everywhere(plan.config.data.block_bytes).run([partial(fill_cache, each) for each in groups]), 0
-            )
+        small = sum(split.size for group in groups for split in group.splits) <= _FILL_HERE_BYTES
+        deque((run_here if small else readers.results)([partial(fill_cache, group) for group in groups]), 0)
 
 
 class _Books:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from rayrec.data.cache import Encoding, Part
 from rayrec.data.formats.base import Chunk
+from rayrec.data.ragged import Ragged
 from rayrec.data.rows import BadRow, Encoder, Rows, concat_rows, count_rows, take_rows
 from rayrec.data.source import MAX_OPEN_STREAMS, Split, SplitGroup
 from rayrec.errors import UserError
@@ -58,7 +59,8 @@ def encode_chunk(chunk: Chunk, file: str, encoder: Encoder) -> Encoded:
         for (row, column, reason), values in zip(first_problems.values(), cells, strict=True)
     ]
     good = np.delete(np.arange(len(found.table)), list(first_problems))
-    return Encoded(found.table.take(good), take_rows(rows, good), sorted(bad_rows))
+    table = found.table.take(good)
+    return Encoded(table, encoder.encode(table)[0] if problems else rows, sorted(bad_rows))
 
 
 def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Iterator[Piece]:
@@ -127,18 +129,25 @@ def _as_text(cell: object) -> str:
 def _row_hashes(rows: Rows) -> np.ndarray:
     hashes = np.zeros(count_rows(rows), np.uint64)
     for array in rows.values():
-        if array.size:
-            _absorb(hashes, array.reshape(len(hashes), -1).view(np.uint32))
+        if isinstance(array, Ragged):
+            words = array.values.reshape(-1).view(np.uint32)
+            _absorb(hashes, words, array.offsets * (len(words) // max(1, len(array.values))))
+        elif array.size:
+            words = array.reshape(-1).view(np.uint32)
+            _absorb(hashes, words, np.arange(len(hashes) + 1) * (len(words) // len(hashes)))
     return hashes
 
 
 @serial
-def _absorb(hashes: np.ndarray, words: np.ndarray) -> None:
-    factors = np.empty(words.shape[1], np.uint64)
-    for column in range(len(factors)):
+def _absorb(hashes: np.ndarray, words: np.ndarray, offsets: np.ndarray) -> None:
+    longest = 0
+    for row in range(len(hashes)):
+        longest = max(longest, offsets[row + 1] - offsets[row])
+    factors = np.empty(longest, np.uint64)
+    for column in range(longest):
         factors[column] = mix64(np.uint64(column + 1)) | np.uint64(1)
     for row in range(len(hashes)):
-        value = hashes[row]
-        for column in range(len(factors)):
-            value += np.uint64(words[row, column]) * factors[column]
+        value, own = hashes[row], words[offsets[row] : offsets[row + 1]]
+        for column in range(len(own)):
+            value += np.uint64(own[column]) * factors[column]
         hashes[row] = mix64(value)

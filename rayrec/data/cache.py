@@ -21,7 +21,7 @@ import xxhash
 from pydantic import NonNegativeFloat, field_validator
 
 from rayrec.data.files import InputFile
-from rayrec.data.rows import BadRow, Rows
+from rayrec.data.rows import BadRow, Rows, as_plain_arrays, from_plain_arrays
 from rayrec.settings import Settings
 from rayrec.storage import Location, absolute_output
 
@@ -136,6 +136,7 @@ def mark_used(folder: Location) -> None:
 
 
 def _write(file: pa.NativeFile, nbytes: int, rows: Rows, bad_rows: list[BadRow]) -> None:
+    rows = as_plain_arrays(rows)
     shapes = {name: [array.dtype.str, array.shape] for name, array in rows.items()}
     description = json.dumps([shapes, list(map(astuple, bad_rows))]).encode()
     pieces: list[Any] = [description, *(array.reshape(-1).view(np.uint8).data for array in rows.values())]
@@ -162,4 +163,4 @@ def _decode(body: pa.Buffer, description_bytes: int) -> Encoding:
         at += -at % _ALIGNMENT
         rows[name] = np.ndarray(shape, dtype, body, at)
         at += rows[name].nbytes
-    return rows, [BadRow(*fields) for fields in bad_rows]
+    return from_plain_arrays(rows), [BadRow(*fields) for fields in bad_rows]

@@ -1,7 +1,8 @@
 """The `data` section."""
 
 import os
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
 
@@ -9,23 +10,43 @@ from rayrec.settings import ColumnNames, Settings, as_list
 from rayrec.storage import absolute
 
 SYNTHETIC = "synthetic:"
+_HOLDOUT = "last:"
 
 
 def absolute_inputs(value: Any) -> list[str]:
     names = [os.fspath(name) if isinstance(name, os.PathLike) else name for name in as_list(value)]
     if not names or not all(isinstance(name, str | int) and name != "" for name in names):
         raise ValueError("expected a file, folder, glob or URI, or a list of them")
-    return [name if name.startswith(SYNTHETIC) else absolute(name) for name in map(str, names)]
+    return [name if name.startswith((SYNTHETIC, _HOLDOUT)) else absolute(name) for name in map(str, names)]
 
 
 Inputs = Annotated[list[str], BeforeValidator(absolute_inputs)]
+
+
+class Holdout(NamedTuple):
+    """The latest part of the training data, as `last:7d` or `last:10%`."""
+
+    days: float
+    percent: float
+
+    @classmethod
+    def of(cls, inputs: list[str]) -> "Holdout | None":
+        if not any(name.startswith(_HOLDOUT) for name in inputs):
+            return None
+        spec = re.fullmatch(rf"{_HOLDOUT}(\d+\.?\d*)([d%])", " ".join(inputs))
+        if not spec or not 0 < float(spec[1]) < (100 if spec[2] == "%" else 10**6):
+            raise ValueError("a held-out part should read last:7d or last:10%, and stand alone")
+        return cls(float(spec[1]), 0) if spec[2] == "d" else cls(0, float(spec[1]))
+
+    def __str__(self) -> str:
+        return f"{_HOLDOUT}{self.days:g}d" if self.days else f"{_HOLDOUT}{self.percent:g}%"
 
 
 class DataConfig(Settings):
     train: Inputs | None = None
     """Files, folders, globs or URIs. `synthetic:ROWS[:SEED]` generates clicks."""
     valid: Inputs | None = None
-    """Validation rows; null turns validation off."""
+    """Validation rows; null turns validation off. For sessions, `last:7d` or `last:10%` holds out the latest."""
     test: Inputs | None = None
     """Rows that are scored once, with the kept model."""
     format: Literal["text", "parquet"] | None = None
@@ -51,6 +72,16 @@ class DataConfig(Settings):
     @classmethod
     def _spell_tab(cls, value: Any) -> Any:
         return "\t" if value in ("tab", "\\t") else value
+
+    @field_validator("valid")
+    @classmethod
+    def _check_holdout(cls, value: list[str] | None) -> list[str] | None:
+        Holdout.of(value or [])
+        return value
+
+    @property
+    def holdout(self) -> Holdout | None:
+        return Holdout.of(self.valid or [])
 
     @property
     def block_bytes(self) -> int:

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from rayrec.data.blocks import encode_chunk
-from rayrec.data.rows import BadRow
+from rayrec.data.rows import BadRow, count_rows
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 
@@ -56,7 +56,7 @@ def check_first_rows(source: Source) -> float:
             for chunk in reader.chunks(split):
                 encoded = encode_chunk(chunk, reader.name, source.encoder)
                 rejects.add(encoded.bad_rows)
-                if len(encoded.table):
+                if count_rows(encoded.rows):
                     return (
                         8 * len(encoded.table) + sum(array.nbytes for array in encoded.rows.values())
                     ) / chunk.nbytes

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-Rows = dict[str, np.ndarray]
-"""Arrays whose first axis is the row."""
+from rayrec.data.ragged import Ragged
 
-Kind = Literal["label", "number", "id", "extra"]
+Rows = dict[str, Any]
+"""Arrays whose first axis is the row, and Ragged ones."""
+
+Purpose = Literal["train", "evaluate", "predict"]
+Kind = Literal["label", "number", "id", "list", "extra"]
 Columns = dict[str, Kind]
 """The columns to read, in the order that a file without a header is taken to have them."""
 
@@ -39,7 +42,7 @@ class Encoder(Protocol):
     def columns(self) -> Columns: ...
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
-        """One encoded row for each row of `table`. Rows with a problem hold arbitrary values."""
+        """For prediction, one encoded row for each row of `table`. If there are problems, the rows are arbitrary."""
 
 
 def count_rows(rows: Rows) -> int:
@@ -56,4 +59,22 @@ def take_rows(rows: Rows, index: np.ndarray) -> Rows:
 
 def concat_rows(parts: Sequence[Rows]) -> Rows:
     """Always a fresh, writable copy."""
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    join: dict[str, Any] = {
+        name: Ragged.concat if isinstance(array, Ragged) else np.concatenate for name, array in parts[0].items()
+    }
+    return {name: join[name]([part[name] for part in parts]) for name in parts[0]}
+
+
+def as_plain_arrays(rows: Rows) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, array in rows.items():
+        arrays |= {name: array.values, f"{name}/offsets": array.offsets} if isinstance(array, Ragged) else {name: array}
+    return arrays
+
+
+def from_plain_arrays(arrays: dict[str, np.ndarray]) -> Rows:
+    return {
+        name: Ragged(arrays[f"{name}/offsets"], array) if f"{name}/offsets" in arrays else array
+        for name, array in arrays.items()
+        if not name.endswith("/offsets")
+    }

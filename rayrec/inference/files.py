@@ -1,7 +1,8 @@
 """Evaluating, scoring and encoding files. The same tasks run here in order, or on Ray Data."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,68 +12,90 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.blocks import Encoded, encode_chunk
-from rayrec.data.config import DataConfig, absolute_inputs
+from rayrec.data.config import SYNTHETIC, DataConfig, absolute_inputs
 from rayrec.data.features import cells
 from rayrec.data.feed import prefetch
+from rayrec.data.files import find_files
 from rayrec.data.formats.base import fold
+from rayrec.data.preparing import Work, run_here
 from rayrec.data.rejects import Rejects
-from rayrec.data.rows import BadRow, Columns, Encoder, Rows, concat_rows
+from rayrec.data.rows import BadRow, Columns, Purpose, Rows, concat_rows, count_rows
 from rayrec.data.source import Source, SplitGroup
 from rayrec.errors import UserError
-from rayrec.inference.model import Model
+from rayrec.inference.model import Model, checked_options
 from rayrec.inference.output import Output
+from rayrec.storage import Location
+from rayrec.tasks.base import PredictOptions, Task
 from rayrec.training.config import Config
 from rayrec.training.runtime import computing
 from rayrec.training.snapshot import Snapshot
 
-Work = Callable[[], Iterator[tuple[Any, list[BadRow]]]]
-Runner = Callable[[Sequence[Work], Source], Iterator[tuple[Any, list[BadRow]]]]
+Runner = Callable[[Sequence[Work], Source], Iterator[Any]]
 
 _loaded: dict[str, Model] = {}  # the one model of this process, kept from task to task
 
 
-def run_here(work: Sequence[Work], source: Source) -> Iterator[tuple[Any, list[BadRow]]]:
-    for task in work:
-        yield from task()
+def _run_here(work: Sequence[Work], source: Source) -> Iterator[Any]:
+    return run_here(work)
 
 
-def evaluate_files(snapshot: Snapshot, inputs: Sequence[str], data: DataConfig, run: Runner) -> dict[str, Any]:
-    task = snapshot.config.build_task()
-    source = _source(inputs, task.encoder(), snapshot.config, data)
-    rejects = Rejects([source], data.max_bad_rows)
-    observed = list(_results(partial(_observe, _Scorer(snapshot)), source, rejects, run))
-    num_rows = sum(len(next(iter(rows.values()))) for rows in observed)
-    if not num_rows:
-        raise UserError(f"{source.name} holds no usable rows.")
+def evaluate_files(
+    snapshot: Snapshot, inputs: Sequence[str], data: DataConfig, run: Runner = _run_here
+) -> dict[str, Any]:
+    task = snapshot.build_task()
+    with _opened(task, "evaluate", inputs, data, {}) as (source, regrouped):
+        rejects = Rejects([source], data.max_bad_rows)
+        observe = partial(_observe, _Scorer(snapshot))
+        observed = list(_results(observe, source, rejects, _run_here if regrouped else run))
+    if not (num_rows := sum(map(count_rows, observed))):
+        raise UserError(f"{', '.join(inputs)} holds no usable rows.")
     rows = {"read": num_rows + len(rejects.rows), "rejected": len(rejects.rows)}
     return {"metrics": task.metrics(concat_rows(observed)), "rows": rows}
 
 
 def predict_files(
-    snapshot: Snapshot, inputs: Sequence[str], out: str, keep: Sequence[str], data: DataConfig, run: Runner
+    snapshot: Snapshot,
+    inputs: Sequence[str],
+    out: str,
+    keep: Sequence[str],
+    options: PredictOptions,
+    data: DataConfig,
+    run: Runner = _run_here,
 ) -> tuple[int, str]:
     """Returns the number of rows and where they are. No row may be skipped, or the rest would not line up."""
-    task = snapshot.config.build_task()
-    encoder = task.encoder(labelled=False)
-    known = {fold(name): name for name in task.encoder().columns}
+    task = snapshot.build_task()
+    checked_options(task, *options)
+    kinds = task.encoder().columns
+    known = {fold(name): name for name in kinds}
     kept = {name: known.get(fold(name), name) for name in keep}
-    extra: Columns = {column: "extra" for column in kept.values() if column not in encoder.columns}
-    source = _source(inputs, encoder, snapshot.config, data, encoder.columns | extra)
-    output = Output(out, source.files)
-    predict = partial(_predict, _Scorer(snapshot), kept, task.encoder().columns)
-    return output.write(_results(predict, source, Rejects([source], None), run)), str(output.location)
+    output = Output(out, [file for name in inputs if not name.startswith(SYNTHETIC) for file in find_files(name)])
+    with _opened(task, "predict", inputs, data, kept) as (source, regrouped):
+        predict = partial(_predict, _Scorer(snapshot), options, {name: name for name in regrouped} or kept, kinds)
+        tables = _results(predict, source, Rejects([source], None), _run_here if regrouped else run)
+        return output.write(tables), str(output.location)
 
 
-def encode_files(config: Config, inputs: Sequence[str], out: str, run: Runner) -> tuple[int, str]:
-    source = _source(inputs, config.build_task().encoder(), config, config.data)
-    output = Output(out, source.files, [".parquet"])
-    tables = _results(_as_table, source, Rejects([source], config.data.max_bad_rows), run)
-    return output.write(tables), str(output.location)
+def encode_files(config: Config, inputs: Sequence[str], out: str, run: Runner = _run_here) -> tuple[int, str]:
+    if (task := config.build_task()).needs_preparing:
+        raise UserError("encode is for click configs: a session model's numbers depend on all of its training data.")
+    with _opened(task, "train", inputs, config.data, {}) as (source, _):
+        output = Output(out, source.files, [".parquet"])
+        tables = _results(_as_table, source, Rejects([source], config.data.max_bad_rows), run)
+        return output.write(tables), str(output.location)
 
 
-def _source(inputs: Sequence[str], encoder: Encoder, config: Config, data: DataConfig, columns: Any = None) -> Source:
-    order = data.columns or list(config.build_task().encoder().columns)
-    return Source(absolute_inputs(inputs), encoder, data.model_copy(update={"columns": order}), columns=columns)
+@contextmanager
+def _opened(
+    task: Task, purpose: Purpose, inputs: Sequence[str], data: DataConfig, kept: dict[str, str]
+) -> Iterator[tuple[Source, list[str]]]:
+    """The source, and the columns that name its rows if they were regrouped into files that only this process sees."""
+    with tempfile.TemporaryDirectory() as scratch:
+        limit = None if purpose == "predict" else data.max_bad_rows
+        inputs, regrouped = task.regroup(absolute_inputs(inputs), data, Location.of(scratch), limit)
+        encoder = task.encoder(purpose)
+        extra: Columns = {name: "extra" for name in regrouped or kept.values() if name not in encoder.columns}
+        changes = {"format": None} if regrouped else {"columns": data.columns or list(task.encoder().columns)}
+        yield Source(inputs, encoder, data.model_copy(update=changes), columns=encoder.columns | extra), regrouped
 
 
 def _results(use: Callable[[Encoded], Any], source: Source, rejects: Rejects, run: Runner) -> Iterator[Any]:
@@ -114,8 +137,10 @@ def _observe(scorer: _Scorer, encoded: Encoded) -> Rows:
     return scorer.model.observe_rows(encoded.rows)
 
 
-def _predict(scorer: _Scorer, kept: dict[str, str], kinds: Columns, encoded: Encoded) -> pa.Table:
-    table = scorer.model.predict_rows(encoded.rows)
+def _predict(
+    scorer: _Scorer, options: PredictOptions, kept: dict[str, str], kinds: Columns, encoded: Encoded
+) -> pa.Table:
+    table = scorer.model.predict_rows(encoded.rows, options)
     for at, (name, column) in enumerate(kept.items()):
         if name in table.column_names:
             raise UserError(f"--keep {name} would give two columns of that name.")
@@ -125,6 +150,8 @@ def _predict(scorer: _Scorer, kept: dict[str, str], kinds: Columns, encoded: Enc
 
 def _as_kept(column: pa.ChunkedArray, name: str, kind: str | None) -> pa.ChunkedArray | pa.Array:
     """Cells of text files stay text, so that ids keep their zeros. The label and dense columns become numbers."""
+    if column.type == pa.list_(pa.binary()):
+        return column.cast(pa.list_(pa.string()))
     if column.type != pa.binary():
         return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
     if kind in ("label", "number"):

@@ -1,5 +1,6 @@
 """Writing a stream of tables to one Parquet or CSV file, which appears only when it is whole."""
 
+import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -75,7 +76,9 @@ def _as_spreadsheet_text(table: pa.Table) -> pa.Table:
 
 def _defused(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_nested(column.type):
-        raise UserError(f"CSV cannot hold a column of {column.type}. Write Parquet.")
+        return pa.chunked_array(
+            [[json.dumps(cell, ensure_ascii=False, default=str) for cell in column.to_pylist()]], pa.string()
+        )
     if pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
         return column
     text = column.cast(pa.string())

@@ -10,14 +10,10 @@ from numba import prange
 from torch import nn
 from torch.autograd.function import once_differentiable
 
-from rayrec.kernels.dispatch import runs_fused
 from rayrec.kernels.jit import parallel
 from rayrec.kernels.simd import LANES, load, splat, store, transpose, where_positive
+from rayrec.models.products import onednn_linear, suits_onednn
 
-# torch's own products go to MKL, which leaves AVX-512 unused on AMD. oneDNN uses it everywhere, and adds the bias
-# and the ReLU in the same pass.
-_USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_SMALLEST_FUSED_PRODUCT = 2**20  # multiplications; below it the call costs more than it saves
 _STRIPE_ROWS = 128
 
 
@@ -34,7 +30,7 @@ class MLP(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         for layer in self.linears():
-            if _USE_ONEDNN and runs_fused(x) and len(x) * layer.weight.numel() >= _SMALLEST_FUSED_PRODUCT:
+            if suits_onednn(x, layer.weight):
                 x = FusedLayer.apply(x, layer.weight, layer.bias)
             else:
                 x = layer(x).relu_()
@@ -43,14 +39,10 @@ class MLP(nn.Module):
         return x
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, then: str = "none") -> Any:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, then, [], "")
-
-
 class FusedLayer(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        y = _product(x, weight, bias, "relu")
+        y = onednn_linear(x, weight, bias, "relu")
         context.save_for_backward(x, weight, y)
         return y
 
@@ -62,8 +54,8 @@ class FusedLayer(torch.autograd.Function):
         gated, flipped = torch.empty_like(y), y.new_empty((width, rows))
         stripe_sums = y.new_empty((-(-rows // _STRIPE_ROWS), width))
         _gate(y.detach().numpy(), y_gradient.contiguous().numpy(), gated.numpy(), flipped.numpy(), stripe_sums.numpy())
-        x_gradient = _product(gated, weight.t()) if context.needs_input_grad[0] else None
-        return x_gradient, _product(flipped, x.t()), stripe_sums.sum(0)
+        x_gradient = onednn_linear(gated, weight.t()) if context.needs_input_grad[0] else None
+        return x_gradient, onednn_linear(flipped, x.t()), stripe_sums.sum(0)
 
 
 @parallel

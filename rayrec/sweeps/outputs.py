@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from rayrec.errors import UserError
-from rayrec.inference.files import evaluate_files, run_here
+from rayrec.inference.files import evaluate_files
 from rayrec.inference.output import Output
 from rayrec.reports.charts import Axis, Chart, Series
 from rayrec.reports.page import Section, as_text, render
@@ -49,7 +49,7 @@ def write_outputs(sweep: Sweep, seconds: float) -> dict[str, Any]:
         "run_dir": str(root),
     }
     if sweep.base.data.test:
-        result["test_metrics"] = evaluate_files(model, sweep.base.data.test, model.config.data, run_here)["metrics"]
+        result["test_metrics"] = evaluate_files(model, sweep.base.data.test, model.config.data)["metrics"]
     (root / "report.html").write(_report(sweep, best, result))
     (root / "result.json").write_json(result)
     return result

@@ -15,14 +15,13 @@ from rayrec.sweeps.config import TuneConfig
 from rayrec.sweeps.searching import OptunaSearch, RandomSearch
 from rayrec.sweeps.space import Space
 from rayrec.sweeps.trial import Trial
-from rayrec.tasks import TASKS
 from rayrec.training.config import Config
 from rayrec.training.config_file import check_section, merge, to_yaml
 from rayrec.training.plan import Plan
 from rayrec.training.run_folder import RunFolder, check_same_run
 from rayrec.training.snapshot import FORMAT_VERSION, check_format
 
-_OUTPUTS = ("config.yaml", "best.yaml", "trials", "trials.csv", "model", "result.json", "report.html")
+_OUTPUTS = ("config.yaml", "best.yaml", "trials", "trials.csv", "model", "result.json", "report.html", "prepared")
 _BUDGET_KEYS = ("trials", "minutes", "concurrency", "rerun_top", "rerun_seeds")
 
 
@@ -46,7 +45,7 @@ class Sweep:
         if not self.base.data.valid:
             raise UserError("A sweep chooses on validation rows. Set data.valid.")
         self.root, self.metric = RunFolder.of(self.base).root, self.base.metric
-        self.sign = 1 if TASKS[self.base.task].higher_is_better[self.metric] else -1
+        self.sign = 1 if self.base.build_task().higher_is_better[self.metric] else -1
         self.plan = Plan.of(self.base)
         self.plan.check_first_weights()
         self.trials: dict[str, Trial] = {}

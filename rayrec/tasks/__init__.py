@@ -2,5 +2,6 @@
 
 from rayrec.tasks.base import Task
 from rayrec.tasks.click import ClickTask
+from rayrec.tasks.session import SessionTask
 
-TASKS: dict[str, type[Task]] = {"click": ClickTask}
+TASKS: dict[str, type[Task]] = {"click": ClickTask, "session": SessionTask}

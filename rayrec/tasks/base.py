@@ -1,25 +1,35 @@
 """What the loop asks of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
 
-from rayrec.data.rows import Encoder, Rows
+from rayrec.data.config import DataConfig
+from rayrec.data.preparing import Learned, Prepared, Run
+from rayrec.data.rejects import Rejects
+from rayrec.data.rows import Encoder, Purpose, Rows
+from rayrec.data.source import Source
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.group import Group
 from rayrec.embeddings.tables import Tables
 from rayrec.settings import Settings
+from rayrec.storage import Location
 
 Metrics = dict[str, float | None]
 """None where a metric is undefined, as AUC is on rows of one class."""
 Curves = dict[str, dict[str, Any]]
 """For the report, by title: `x` and `y`, with `x_label` and `y_label`."""
+
+
+class PredictOptions(NamedTuple):
+    top_k: int | None = None
+    exclude_seen: bool = False
 
 
 @dataclass
@@ -30,6 +40,7 @@ class Network:
     tables: dict[str, Tables]
     group: Group
     forward: Callable[..., torch.Tensor] = field(init=False)  # the model, perhaps compiled or in lower precision
+    step_seed: tuple[int, int] = (0, 0)  # for random draws that all ranks must share
 
     def __post_init__(self) -> None:
         self.forward = self.model
@@ -47,12 +58,41 @@ class Task(ABC):
     features_type: ClassVar[type[Settings]]
     model_types: ClassVar[Mapping[str, type[Settings]]]
     """By name; the first is the default."""
-    higher_is_better: ClassVar[Mapping[str, bool]]
+    higher_is_better: Mapping[str, bool]
     """The metrics that can choose a model; the first is the default."""
+    recommends: ClassVar[bool] = False
+    """Whether PredictOptions apply."""
+    needs_preparing = False
+    """True until the task is built again with what `prepare` learned."""
+    learned: Learned
 
     @abstractmethod
-    def __init__(self, features: Any, model: Any, embeddings: EmbeddingsConfig) -> None:
+    def __init__(self, features: Any, model: Any, embeddings: EmbeddingsConfig, learned: Learned) -> None:
         """Raises ValueError if the sections do not fit together."""
+
+    def open(self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None) -> Source:
+        """The user's `train`, `valid` or `test` input."""
+        return Source(inputs, self.encoder("train" if name == "train" else "evaluate"), data, seed)
+
+    def prepare(
+        self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: Run
+    ) -> Prepared:
+        raise NotImplementedError
+
+    def open_prepared(
+        self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None, rewritten: bool
+    ) -> Source:
+        raise NotImplementedError
+
+    def has_learned(self, other: Learned) -> bool:
+        """Whether weights that were trained with `other` mean the same to this task."""
+        return True
+
+    def regroup(
+        self, inputs: Sequence[str], data: DataConfig, scratch: Location, limit: int | None
+    ) -> tuple[list[str], list[str]]:
+        """Inputs to score whose rows suit the encoder, and the columns that name those rows."""
+        return list(inputs), []
 
     @classmethod
     def linked_values(cls, settings: Mapping[str, Any], searched: set[str], generated: set[str]) -> dict[str, Any]:
@@ -63,7 +103,7 @@ class Task(ABC):
         return {}
 
     @abstractmethod
-    def encoder(self, labelled: bool = True) -> Encoder: ...
+    def encoder(self, purpose: Purpose = "train") -> Encoder: ...
 
     @abstractmethod
     def build_model(self) -> nn.Module: ...
@@ -87,5 +127,5 @@ class Task(ABC):
         return {}
 
     @abstractmethod
-    def predict(self, network: Network, rows: Rows) -> dict[str, pa.Array | np.ndarray]:
+    def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
         """Output columns, one value for each row."""

@@ -9,23 +9,26 @@ import torch
 from torch import nn
 
 from rayrec.data.features.click import ClickEncoder, ClickFeatures
-from rayrec.data.rows import Rows
+from rayrec.data.preparing import Learned
+from rayrec.data.rows import Purpose, Rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.models.click import ClickModelConfig, ClickShape
 from rayrec.models.dlrm import DLRMConfig
 from rayrec.models.dnn import DNNConfig
 from rayrec.settings import Settings, as_list
-from rayrec.tasks.base import Curves, Metrics, Network, Task
+from rayrec.tasks.base import Curves, Metrics, Network, PredictOptions, Task
 from rayrec.tasks.click_metrics import click_curves, click_metrics, probabilities
 
 
 class ClickTask(Task):
     features_type = ClickFeatures
     model_types: ClassVar[Mapping[str, type[Settings]]] = {"dlrm": DLRMConfig, "dnn": DNNConfig}
-    higher_is_better: ClassVar[Mapping[str, bool]] = {"auc": True, "logloss": False, "ne": False}
+    higher_is_better = {"auc": True, "logloss": False, "ne": False}
 
-    def __init__(self, features: ClickFeatures, model: ClickModelConfig, embeddings: EmbeddingsConfig) -> None:
-        self.features, self.model = features, model
+    def __init__(
+        self, features: ClickFeatures, model: ClickModelConfig, embeddings: EmbeddingsConfig, learned: Learned
+    ) -> None:
+        self.features, self.model, self.learned = features, model, learned
         self.shape = ClickShape(features.dense.width, len(features.sparse.columns), embeddings.dim)
         model.check(self.shape)
         if features.sparse.ids != "dynamic" and (embeddings.min_count > 1 or embeddings.max_rows):
@@ -43,8 +46,8 @@ class ClickTask(Task):
             return {bottom: [*widths[:-1], settings[dim]]}
         return {dim: widths[-1]} if bottom in searched and widths else {}
 
-    def encoder(self, labelled: bool = True) -> ClickEncoder:
-        return ClickEncoder(self.features, labelled)
+    def encoder(self, purpose: Purpose = "train") -> ClickEncoder:
+        return ClickEncoder(self.features, labelled=purpose != "predict")
 
     def build_model(self) -> nn.Module:
         return self.model.build(self.shape)
@@ -65,7 +68,7 @@ class ClickTask(Task):
     def curves(self, observed: Rows) -> Curves:
         return click_curves(observed["logit"], observed["label"])
 
-    def predict(self, network: Network, rows: Rows) -> dict[str, pa.Array | np.ndarray]:
+    def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
         return {"score": probabilities(self._logits(network, rows).cpu().numpy())}
 
     def _logits(self, network: Network, rows: Rows) -> torch.Tensor:

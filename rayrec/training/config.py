@@ -17,6 +17,7 @@ from pydantic import (
 
 from rayrec.data.cache import CacheConfig
 from rayrec.data.config import DataConfig
+from rayrec.data.preparing import Learned
 from rayrec.embeddings.config import EmbeddingsConfig, OptimizerConfig
 from rayrec.errors import did_you_mean
 from rayrec.settings import Settings
@@ -34,7 +35,7 @@ def _as_text(value: Any) -> Any:
 
 class TrainConfig(Settings):
     batch_size: _BatchSize = 2048
-    """Rows in a step, over all workers."""
+    """Rows in a step, over all workers: impressions, prefixes for SR-GNN, or sessions for a causal model."""
     epochs: PositiveInt | None = None
     """Passes over the data. With neither this nor `max_steps`, one; with both, whichever ends first."""
     max_steps: PositiveInt | None = None
@@ -72,7 +73,7 @@ class EvalConfig(Settings):
     max_batches: PositiveInt | None = None
     """Validate on the first so many batches, not on all rows."""
     metric: str | None = None
-    """Chooses the kept model and stops early. By default the task's first: `auc` for clicks."""
+    """Chooses the kept model and stops early. By default the task's first: `auc` for clicks, `hr@20` for sessions."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
     keep: Literal["best", "last"] = "best"
@@ -180,16 +181,18 @@ class Config(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         _choose(self.build_task().higher_is_better, self.metric, "eval.metric")
+        if self.data.holdout and not self.build_task().needs_preparing:
+            raise ValueError(f"data.valid={self.data.holdout} is for session models")
         if self.optimizer.name == "rowwise_adagrad":
             raise ValueError("optimizer.name: rowwise_adagrad is for embeddings.optimizer alone")
         return self
 
     @property
     def metric(self) -> str:
-        return self.eval.metric or next(iter(TASKS[self.task].higher_is_better))
+        return self.eval.metric or next(iter(self.build_task().higher_is_better))
 
-    def build_task(self) -> Task:
-        return TASKS[self.task](self.features, self.model, self.embeddings)
+    def build_task(self, learned: Learned | None = None) -> Task:
+        return TASKS[self.task](self.features, self.model, self.embeddings, learned or {})
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

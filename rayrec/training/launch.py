@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from rayrec.data.feed import Feed, LocalFeed
+from rayrec.data.preparing import run_here
 from rayrec.embeddings.group import Group
 from rayrec.errors import Interrupted, UserError
 from rayrec.reports.run import run_report
@@ -22,6 +23,7 @@ from rayrec.training.history import read_lines
 from rayrec.training.loop import Result, train
 from rayrec.training.monitor import Monitor, say
 from rayrec.training.plan import Event, Link, Plan
+from rayrec.training.preparing import prepare
 from rayrec.training.run_folder import RunFolder
 from rayrec.training.runtime import computing, local_device
 
@@ -110,6 +112,7 @@ def run_alone(job: Job, plan: Plan, link: Link) -> Any:
 
 
 def execute_locally(job: Job, plan: Plan, driver: Driver) -> Any:
+    plan = prepare(plan, run_here)
     with driver.catching_signals(), caching(plan, cache_root(plan.config, one_machine=True)):
         return run_alone(job, plan, driver)
 

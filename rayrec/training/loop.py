@@ -41,13 +41,14 @@ def train(plan: Plan, group: Group, feed: Feed, link: Link) -> Result:
 class _Loop:
     def __init__(self, plan: Plan, group: Group, feed: Feed, link: Link) -> None:
         self.plan, self.config, self.group, self.link = plan, plan.config, group, link
-        self.task, self.folder = self.config.build_task(), RunFolder.of(self.config)
+        self.task, self.folder = plan.task, RunFolder.of(self.config)
         self.streams = Streams(plan, feed, group)
         self.stepper, self.state = restore(self.config, self.task, group, self._note)
-        self.rejects = Rejects(plan.sources.values(), self.config.data.max_bad_rows)
-        self.rejects.rows.update(self.state.bad_rows)
+        self.rejects = Rejects([*plan.inputs.values(), *plan.sources.values()], self.config.data.max_bad_rows)
+        self.rejects.rows.update(self.state.bad_rows, plan.bad_rows)
         self.history = History(self.folder.root / "metrics.jsonl", self.state.step) if group.rank == 0 else None
         self.first_step, self.saved_step = self.state.step, self.state.step or None
+        self.rate = self.config.schedule.rate(self.state.step, self.state.epochs_done)
         self.own_digest = 0  # since the last checkpoint
         self.unread: deque[Callable[[], Totals]] = deque()
         self.stop_agreed = self.save_agreed = False
@@ -88,7 +89,8 @@ class _Loop:
         state, minutes = self.state, self.config.checkpoint.every_minutes
         self.rejects.add(batch.bad_rows)
         overdue = time.monotonic() - self.saved_at > 60 * (minutes or math.inf)
-        self.unread.append(self.stepper.step(batch.rows, state.step, self.link.stop_requested(), overdue))
+        self.rate = self.config.schedule.rate(state.step, state.epochs_done)
+        self.unread.append(self.stepper.step(batch.rows, state.step, self.rate, self.link.stop_requested(), overdue))
         self.first_step_time = self.first_step_time or time.time()
         self.own_digest += digest_term(batch.rows[ROW_HASH], state.step)
         state.step, state.position, state.epochs_done = state.step + 1, batch.after, batch.epochs_done
@@ -145,7 +147,7 @@ class _Loop:
         if state.loss_targets:
             state.loss, state.loss_sum, state.loss_targets = state.loss_sum / state.loss_targets, 0, 0
             speed = (state.rows_trained - self.rows_when_logged) / (now - self.logged_at)
-            lr = self.config.optimizer.lr * self.config.schedule.rate(state.step - 1)
+            lr = self.config.optimizer.lr * self.rate
             self._show_progress(force=True)
             self._record({"loss": state.loss, "lr": lr, "rows_per_second": round(speed, 1)})
         self.logged_at, self.rows_when_logged = now, state.rows_trained
@@ -187,7 +189,7 @@ class _Loop:
                 self.history.flush()
             stored, folder = state.model_dump(mode="json"), self.folder.checkpoint(state.step)
             if not 0 < state.step == self.first_step:
-                Snapshot.write(folder, self.config, self.stepper.network, self.stepper.dense, stored)
+                Snapshot.write(folder, self.stepper, stored)
             elif self.group.rank == 0:  # the weights are the ones that were loaded from there
                 Snapshot.open(folder).replace_state(stored)
             if self.group.rank == 0:

@@ -1,12 +1,15 @@
 """A run as the driver hands it to the workers: checked, with its inputs listed once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rayrec.data.files import InputFile
 from rayrec.data.rejects import check_first_rows
+from rayrec.data.rows import BadRow
 from rayrec.data.source import Source
 from rayrec.errors import UserError
+from rayrec.tasks.base import Task
 from rayrec.training.config import Config
 from rayrec.training.config_file import flatten
 from rayrec.training.run_folder import RunFolder, find_model
@@ -15,7 +18,7 @@ Event = dict[str, Any]
 """Has `kind`: `note` with `text`; `progress`; or `line`, a line of metrics.jsonl."""
 
 _DEFINE_THE_WEIGHTS = ("task", "features.", "model.", "embeddings.dim")
-_LEAVE_THE_WEIGHTS = ("features.label", "model.dropout")
+_LEAVE_THE_WEIGHTS = ("features.label", "features.k", "model.negatives")
 
 
 class Link(Protocol):
@@ -26,22 +29,29 @@ class Link(Protocol):
     def stop_requested(self) -> bool: ...
 
 
+def order_seed(config: Config, name: str) -> int | None:
+    return config.seed if name == "train" and config.data.shuffle else None
+
+
 @dataclass(frozen=True)
 class Plan:
     config: Config
-    sources: dict[str, Source]  # `train`, and `valid` and `test` where they are set
+    task: Task
+    inputs: dict[str, Source]  # the user's `train`, and `valid` and `test` where they are set
+    sources: dict[str, Source]  # what the loop reads: the inputs, unless the task has prepared others
     encoded_share: dict[str, float]  # for each source, encoded bytes for a byte of input
+    bad_rows: Sequence[BadRow] = ()  # that preparing skipped
 
     @classmethod
     def of(cls, config: Config) -> "Plan":
-        data, encoder = config.data, config.build_task().encoder()
+        data, task = config.data, config.build_task()
         if not data.train:
             raise UserError("data.train is not set. Give it a file, folder, glob or URI: data.train=logs/")
-        sources = {"train": Source(data.train, encoder, data, config.seed if data.shuffle else None)}
-        for name, inputs in (("valid", data.valid), ("test", data.test)):
-            if inputs:
-                sources[name] = Source(inputs, encoder, data)
-        return cls(config, sources, {name: check_first_rows(source) for name, source in sources.items()})
+        given = {"train": data.train, "valid": None if data.holdout else data.valid, "test": data.test}
+        inputs = {
+            name: task.open(files, data, name, order_seed(config, name)) for name, files in given.items() if files
+        }
+        return cls(config, task, inputs, inputs, {name: check_first_rows(source) for name, source in inputs.items()})
 
     def files_to_see(self) -> list[InputFile]:
         """What every node must be able to read."""
@@ -52,7 +62,7 @@ class Plan:
 
     def fingerprints(self) -> dict[str, str]:
         """Of the files that shape the run. The test set does not."""
-        shaping = [source for name, source in self.sources.items() if name != "test"]
+        shaping = [source for name, source in self.inputs.items() if name != "test"]
         return {file: mark for source in shaping for file, mark in source.fingerprints.items()}
 
     def check_first_weights(self) -> None:
@@ -60,5 +70,9 @@ class Plan:
         if self.config.train.init_from:
             theirs = dict(flatten(find_model(self.config.train.init_from).config.as_dict()))
             for key, value in flatten(self.config.as_dict()):
-                if key.startswith(_DEFINE_THE_WEIGHTS) and key not in _LEAVE_THE_WEIGHTS and theirs.get(key) != value:
+                if (
+                    key.startswith(_DEFINE_THE_WEIGHTS)
+                    and not key.endswith(("dropout", *_LEAVE_THE_WEIGHTS))
+                    and theirs.get(key) != value
+                ):
                     raise UserError(f"train.init_from has {key}={theirs.get(key)}, but this run has {value}.")

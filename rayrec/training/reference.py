@@ -13,7 +13,7 @@ from rayrec.embeddings.config import EmbeddingsConfig, OptimizerConfig
 from rayrec.embeddings.group import Group
 from rayrec.embeddings.store import first_values
 from rayrec.kernels.dispatch import fused_kernels
-from rayrec.tasks.base import Network
+from rayrec.tasks.base import Network, Task
 from rayrec.training.config import Config
 from rayrec.training.runtime import build_model
 
@@ -95,8 +95,8 @@ def add_sparse_decay(weight: nn.Parameter, decay: float) -> None:
 
 
 class Reference:
-    def __init__(self, config: Config, batches: list[Rows]) -> None:
-        self.config, self.batches, self.task = config, batches, config.build_task()
+    def __init__(self, config: Config, task: Task, batches: list[Rows]) -> None:
+        self.config, self.batches, self.task = config, batches, task
         self.tables = {
             name: PlainTables(rows, config.embeddings, config.seed) for name, rows in self.task.table_rows().items()
         }
@@ -113,7 +113,8 @@ class Reference:
         optimizers += [plain_optimizer(config.embeddings.optimizer, [weight], sparse=True) for weight in weights]
         schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, config.schedule.rate) for optimizer in optimizers]
         with fused_kernels(False), torch.sparse.check_sparse_tensor_invariants(False):
-            for rows in self.batches:
+            for step, rows in enumerate(self.batches):
+                self.network.step_seed = config.seed, step
                 loss, targets = self.task.loss(self.network, rows)
                 (loss / targets).backward()
                 for weight in weights:

@@ -17,7 +17,16 @@ _FREE_KEYS = re.compile(
     r"(cache|checkpoint|cluster|run)\..*|train\.(epochs|max_steps|log_every|compile|kernels)|data\.(max_bad_rows|test)"
     r"|eval\.(at|patience|every|each_epoch)|embeddings\.(placement|disk_dir|replicate_below)"
 )
-_OUTPUTS = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "result.json", "report.html", "rejected.jsonl")
+_OUTPUTS = (
+    "config.yaml",
+    "metrics.jsonl",
+    "checkpoints",
+    "model",
+    "result.json",
+    "report.html",
+    "rejected.jsonl",
+    "prepared",
+)
 
 
 @dataclass(frozen=True)

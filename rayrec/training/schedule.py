@@ -1,8 +1,9 @@
 """The learning rate at each step, as a multiple of each optimizer's own."""
 
-from typing import Annotated
+import math
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rayrec.settings import Settings
 
@@ -10,20 +11,35 @@ from rayrec.settings import Settings
 class ScheduleConfig(Settings):
     warmup_steps: NonNegativeInt = 0
     """The rate rises in a line from zero over these steps."""
+    decay: Literal["polynomial", "exponential", "step"] = "polynomial"
+    """Polynomial ends at `floor` after one period. The others multiply by `factor` each period, smoothly or at once."""
     decay_start: NonNegativeInt = 0
-    """The step until which the peak is held, if that is after the warm-up."""
+    """The step until which the peak is held, if that is after the warm-up. It counts for `decay_steps` alone."""
     decay_steps: PositiveInt | None = None
-    """The length of the polynomial decay; null holds the peak to the end."""
+    """The period of the decay. With neither this nor `decay_epochs`, the peak is held to the end."""
+    decay_epochs: PositiveFloat | None = None
+    """The period in epochs, from the start of the run. Within an epoch it goes by the share of the input read."""
     power: PositiveFloat = 2
     """Of the polynomial; 1 is a straight line."""
+    factor: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """Of exponential and step decay."""
     floor: Annotated[float, Field(ge=0, le=1)] = 0
     """The fraction of the peak at which the decay ends and stays."""
 
-    def rate(self, step: int) -> float:
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.decay_steps and self.decay_epochs:
+            raise ValueError("set decay_steps or decay_epochs, and the other to null")
+        return self
+
+    def rate(self, step: int, epochs_done: float = 0) -> float:
         """Steps count from 0."""
-        if step < self.warmup_steps:
-            return step / self.warmup_steps
-        if self.decay_steps is None:
-            return 1.0
-        progress = min(1, max(0, step - max(self.decay_start, self.warmup_steps)) / self.decay_steps)
-        return self.floor + (1 - self.floor) * (1 - progress) ** self.power
+        if self.decay_steps:
+            periods = max(0, step - max(self.decay_start, self.warmup_steps)) / self.decay_steps
+        else:
+            periods = epochs_done / (self.decay_epochs or math.inf)
+        if self.decay == "polynomial":
+            decayed = self.floor + (1 - self.floor) * (1 - min(1, periods)) ** self.power
+        else:
+            decayed = max(self.floor, self.factor ** (math.floor(periods) if self.decay == "step" else periods))
+        return decayed * (step / self.warmup_steps if step < self.warmup_steps else 1)

@@ -17,14 +17,15 @@ from rayrec.data.files import InputFile
 from rayrec.embeddings.shards import Arrays
 from rayrec.errors import UserError
 from rayrec.storage import Location
-from rayrec.tasks.base import Network
+from rayrec.tasks.base import Network, Task
 from rayrec.training.config import Config
 from rayrec.training.config_file import validate
 from rayrec.training.dense import DenseParameters
+from rayrec.training.step import Stepper
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-_DENSE = "dense"
+_DENSE, _LEARNED = "dense", "learned"
 
 
 class Damaged(UserError):
@@ -54,11 +55,9 @@ class Snapshot:
         return cls(folder, manifest)
 
     @classmethod
-    def write(
-        cls, folder: Location, config: Config, network: Network, dense: DenseParameters, state: Mapping[str, Any]
-    ) -> None:
+    def write(cls, folder: Location, stepper: Stepper, state: Mapping[str, Any]) -> None:
         """Every rank calls this and writes its own rows. The snapshot exists once rank 0 has written the manifest."""
-        group, files = network.group, {}
+        config, network, group, files = stepper.config, stepper.network, stepper.group, {}
 
         def write_file(name: str, holder: str, role: str, arrays: Arrays) -> None:
             if arrays:
@@ -70,7 +69,8 @@ class Snapshot:
         if group.rank == 0:
             folder.delete()
             write_file(_DENSE, _DENSE, "weights", _as_arrays(network.model.state_dict()))
-            write_file(_DENSE, _DENSE, "state", _as_arrays(dense.state()))
+            write_file(_DENSE, _DENSE, "state", _as_arrays(stepper.dense.state()))
+            write_file(_LEARNED, _LEARNED, "weights", stepper.task.learned)
         group.share(None)
         for name, tables in network.tables.items():
             for number, (weights, optimizer_state) in enumerate(tables.parts()):
@@ -89,6 +89,12 @@ class Snapshot:
     @property
     def state(self) -> dict[str, Any]:
         return self.manifest["state"]
+
+    def learned(self) -> Arrays:
+        return next(self._parts(_LEARNED, ("weights",)), {})
+
+    def build_task(self) -> Task:
+        return self.config.build_task(self.learned())
 
     def manifest_file(self) -> InputFile:
         return InputFile.of(self.folder / MANIFEST, (self.folder / MANIFEST).info())

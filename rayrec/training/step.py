@@ -33,19 +33,22 @@ class Stepper:
         self._per_row = torch.tensor(1 / config.train.batch_size, device=self.group.device)
 
     @classmethod
-    def fresh(cls, config: Config, group: Group) -> "Stepper":
-        task = config.build_task()
+    def fresh(cls, config: Config, group: Group, task: Task | None = None) -> "Stepper":
+        task = task or config.build_task()
         network = build_network(config, task, group)
         network.initialize_tables()
         return cls(config, task, network)
 
-    def step(self, rows: Rows, number: int, stop: bool = False, save: bool = False) -> Callable[[], Totals]:
-        """Train on this rank's `rows`. The result waits for a GPU, so it is best called a step later.
+    def step(
+        self, rows: Rows, number: int, rate: float = 1, stop: bool = False, save: bool = False
+    ) -> Callable[[], Totals]:
+        """Train on this rank's `rows`, at `rate` times the learning rates. The result waits for a GPU, so it is best called a step later.
 
         From the first step that is not finite on any rank, no weight changes and the loss reads NaN.
         """
         network, group, watch = self.network, self.group, self.group.watch
         self._seed_dropout(number)
+        network.step_seed = self.config.seed, number
         with watch.phase("forward"):
             loss, targets = self.task.loss(network, rows)
         with watch.phase("backward"):
@@ -60,7 +63,6 @@ class Stepper:
             self._healthy &= self.dense.message.sum().isfinite()
             # The backward pass divided by the batch size; this makes it the global count of targets.
             scale = self._healthy * self.config.train.batch_size / self.dense.extras[1].clamp(min=1)
-            rate = self.config.schedule.rate(number)
             self.dense.update(scale, rate, number)
             for tables, gradient in zip(network.tables.values(), gradients, strict=False):
                 tables.update(gradient, scale, rate, number)

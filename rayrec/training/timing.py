@@ -26,7 +26,7 @@ class TimeSteps:
 
     def __call__(self, plan: Plan, group: Group, feed: Feed, link: Link) -> dict[str, Any]:
         config, watch, num_rows = plan.config, group.watch, 0
-        stepper = Stepper.fresh(config, group)
+        stepper = Stepper.fresh(config, group, plan.task)
         if group.device.type == "cuda":
             watch.settle = torch.cuda.synchronize
         with closing(Streams(plan, feed, group).training(Position(), endless=True)) as stream:
@@ -43,7 +43,7 @@ class TimeSteps:
                 with watch.phase("data"):
                     batch = next(batches)
                 num_rows += batch.size
-                stepper.step(batch.rows, step)
+                stepper.step(batch.rows, step, config.schedule.rate(step))
             seconds = sum(watch.seconds.values())
             phases = {phase: 1000 * watch.seconds[phase] / self.steps for phase in PHASES}
         return {

@@ -13,7 +13,7 @@ import torch
 from rayrec.data.batches import Position
 from rayrec.data.feed import Feed, LocalFeed
 from rayrec.data.rejects import Rejects
-from rayrec.data.rows import Rows, concat_rows
+from rayrec.data.rows import Rows, as_plain_arrays, concat_rows, from_plain_arrays
 from rayrec.embeddings.group import Group
 from rayrec.kernels.dispatch import fused_kernels
 from rayrec.tasks.base import Network, Task
@@ -74,12 +74,12 @@ class TrainBriefly:
     steps: int
 
     def __call__(self, plan: Plan, group: Group, feed: Feed, link: Link) -> dict[str, Any]:
-        stepper = Stepper.fresh(plan.config, group)
+        stepper = Stepper.fresh(plan.config, group, plan.task)
         network = stepper.network
         network.model.eval()
         batches = _first_batches(plan, feed, group, self.steps)
         for step, rows in enumerate(batches):
-            stepper.step(rows, step)
+            stepper.step(rows, step, plan.config.schedule.rate(step))
         recorded, recorders = _recording(network)
         with torch.no_grad():
             stepper.task.loss(recorded, concat_rows(batches))
@@ -96,7 +96,7 @@ class TrainBriefly:
 def compare_with_reference(plan: Plan, steps: int, trained: dict[str, Any]) -> Iterator[Check]:
     """The reference reads the data by itself, so the order of the rows is checked too."""
     batches = _first_batches(plan, LocalFeed(plan.sources), Group(), steps)
-    reference = Reference(plan.config, batches)
+    reference = Reference(plan.config, plan.task, batches)
     parameters = dict(reference.network.model.named_parameters())
     parameters |= {f"tables.{name}": tables.weight for name, tables in reference.tables.items()}
     before = {name: value.detach().numpy().copy() for name, value in parameters.items()}
@@ -126,8 +126,11 @@ def _check_gradients(task: Task, network: Network, rows: Rows) -> Iterator[Check
     model = copy.deepcopy(network.model).cpu().double()
     exact = dict(model.named_parameters()) | {name: value.detach().cpu().double() for name, value in vectors.items()}
     tables = {name: lambda ids, name=name: exact[f"tables.{name}"] for name in recorders}
-    plain = Network(model, tables, Group())  # type: ignore[arg-type]
-    rows = {name: array.astype(np.float64) if array.dtype == np.float32 else array for name, array in rows.items()}
+    plain = Network(model, tables, Group(), network.step_seed)  # type: ignore[arg-type]
+    arrays = as_plain_arrays(rows).items()
+    rows = from_plain_arrays(
+        {name: each.astype(np.float64) if each.dtype == np.float32 else each for name, each in arrays}
+    )
     random = torch.Generator().manual_seed(0)
     with torch.no_grad(), fused_kernels(False):
         cost = task.loss(plain, rows)[0].item()

@@ -66,7 +66,7 @@ def _as_floats(column: pa.Array, name: str) -> np.ndarray:
     return np.array([_parse_number(cell) for cell in coded.dictionary.to_pylist()]).take(coded.indices.to_numpy())
 
 
-def _problems(column: pa.Array, wrong: np.ndarray, name: str, complaint: str) -> list[Problem]:
+def problems(column: pa.Array, wrong: np.ndarray, name: str, complaint: str) -> list[Problem]:
     if not wrong.any():
         return []
     rows = np.flatnonzero(wrong).tolist()
@@ -79,17 +79,17 @@ def numbers(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Proble
     """float64, with NaN where the value is missing."""
     cells = _plain(column)
     values = _as_floats(cells, name)
-    return values, _problems(cells, np.abs(values) > _LARGEST, name, "is not a finite number such as 1234.5")
+    return values, problems(cells, np.abs(values) > _LARGEST, name, "is not a finite number such as 1234.5")
 
 
 def labels(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
     cells = _plain(column)
     values = _as_floats(cells, name)
     wrong = (values != 0) & (values != 1)
-    return (values == 1).astype(np.float32), _problems(cells, wrong, name, "is not a binary label (0 or 1)")
+    return (values == 1).astype(np.float32), problems(cells, wrong, name, "is not a binary label (0 or 1)")
 
 
-def id_text(column: pa.ChunkedArray, name: str) -> pa.Array:
+def id_text(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
     """Binary without nulls. A number becomes its digits, so an id gets one row however it is stored."""
     cells = _plain(column)
     if pa.types.is_floating(cells.type):

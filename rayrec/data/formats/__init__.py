@@ -6,6 +6,7 @@ from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import Reader
 from rayrec.data.formats.parquet import ParquetReader
+from rayrec.data.formats.session_lines import SessionLinesReader
 from rayrec.data.formats.text import TextReader
 from rayrec.data.rows import Columns
 
@@ -17,4 +18,6 @@ FORMATS: dict[str, Callable[[InputFile, Columns, DataConfig], Reader]] = {
 
 def open_reader(file: InputFile, columns: Columns, config: DataConfig) -> Reader:
     name = config.format or ("parquet" if file.first_bytes(4) == b"PAR1" else "text")
+    if name == "text" and "list" in columns.values():
+        return SessionLinesReader(file, columns, config)
     return FORMATS[name](file, columns, config)

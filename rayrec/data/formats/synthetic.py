@@ -1,4 +1,4 @@
-"""Generated clicks with a planted signal: `synthetic:ROWS[:SEED]`.
+"""Generated clicks, or sessions, with a planted signal: `synthetic:ROWS[:SEED]`.
 
 Ids follow a power law over the field sizes of the Kaggle Criteo log. Every seed shares one signal, so one can
 train and another validate.
@@ -20,6 +20,7 @@ FIELD_SIZES = (
     *(27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572),
 )
 _SKEW = 1.075  # gives a batch about as many distinct ids as the real log does
+_TOPICS = 80
 _MAX_ROWS = 10**10
 
 
@@ -45,6 +46,8 @@ class SyntheticReader(Reader):
 
 def generate(columns: Columns, num_rows: int, seed: tuple[int, ...]) -> pa.Table:
     random = np.random.default_rng(seed)
+    if "list" in columns.values():
+        return pa.table(dict.fromkeys(columns, _sessions(num_rows, random)))
     arrays: dict[str, pa.Array] = {}
     effects = []
     for field, name in enumerate(name for name, kind in columns.items() if kind == "number"):
@@ -61,3 +64,12 @@ def generate(columns: Columns, num_rows: int, seed: tuple[int, ...]) -> pa.Table
     logits = -1.4 + 1.6 * np.sum(effects, axis=0) / np.sqrt(len(effects))
     label = pa.array((random.logistic(size=num_rows) < logits).astype(np.int8))
     return pa.table({name: label if kind == "label" else arrays[name] for name, kind in columns.items()})
+
+
+def _sessions(count: int, random: np.random.Generator) -> pa.Array:
+    """Each stays within one topic of 25 items, and often goes on to the next item of it."""
+    lengths = 1 + random.geometric(0.25, count)
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    moves = np.where(random.random(offsets[-1]) < 0.5, 1, random.integers(25, size=offsets[-1]))
+    topics = np.repeat((_TOPICS * random.random(count) ** 2).astype(np.int64), lengths)
+    return pa.ListArray.from_arrays(offsets, 1 + 25 * topics + np.cumsum(moves) % 25)

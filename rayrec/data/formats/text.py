@@ -27,11 +27,11 @@ class TextReader(Reader):
 
     def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
         self.file, self.name, self.columns = file, str(file), columns
-        self.chunk_bytes, self.pad_short_rows = config.chunk_bytes, config.pad_short_rows
+        self.config, self.chunk_bytes = config, config.chunk_bytes
         self.codec = file.codec()
         with self._stream() as stream:
             head = stream.read(MAX_ROW_BYTES)
-        self.layout = find_layout(b"".join(head.splitlines(keepends=True)[:200]), self.name, columns, config)
+        self.layout = self._find_layout(b"".join(head.splitlines(keepends=True)[:200]))
 
     def split_sizes(self) -> list[int]:
         if self.layout is None:
@@ -46,6 +46,13 @@ class TextReader(Reader):
         assert self.layout
         start = self.layout.data_start + split * self.chunk_bytes
         yield from self._decompressed_chunks(start) if self.codec else self._chunk_of(self._window_at(start), start)
+
+    def _find_layout(self, head: bytes) -> Layout | None:
+        return find_layout(head, self.name, self.columns, self.config)
+
+    def _make_chunk(self, text: bytes, start: int) -> Chunk:
+        assert self.layout
+        return TextChunk(self, self.layout, text, start)
 
     def _window_at(self, start: int) -> bytes:
         wanted = min(self.chunk_bytes + MAX_ROW_BYTES, self.file.size - start)
@@ -69,7 +76,7 @@ class TextReader(Reader):
         assert self.layout
         first = 0 if start == self.layout.data_start else self._border(window, 0, start)
         last = self._border(window, self.chunk_bytes, start)
-        chunks = [TextChunk(self, self.layout, window[first:last], start + first)] if first < last else []
+        chunks = [self._make_chunk(window[first:last], start + first)] if first < last else []
         return (chunks.pop() for _ in range(len(chunks)))  # lets go of the text as it hands it over
 
     def line_numbers(self, places: Sequence[int]) -> list[int]:
@@ -192,7 +199,7 @@ class TextChunk(Chunk):
         if record.error:
             at = next((at for at, cell in enumerate(record.cells) if cell.startswith('"')), 0)
             return at, f"broken quoting, {record.error} (data.quotes=false reads quotes as ordinary text)"
-        if found < width and not self.reader.pad_short_rows:
+        if found < width and not self.reader.config.pad_short_rows:
             return found, f"the line ends after {found} of {width} cells (data.pad_short_rows=true reads it as it is)"
         if "".join(record.cells[width:]).strip():
             return width, f"the line has {found} cells, not {width}"

@@ -60,10 +60,14 @@ def is_blank(record: Record) -> bool:
     return not "".join(record.cells).strip()
 
 
-def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) -> Layout | None:
-    """None for a file with nothing in it."""
+def check_is_text(head: bytes, name: str) -> None:
     if b"\0" in head:
         raise UserError(f"{name} is not UTF-8 text or Parquet, plain or compressed with gzip, bz2, zstd or lz4.")
+
+
+def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) -> Layout | None:
+    """None for a file with nothing in it."""
+    check_is_text(head, name)
     skipped = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
     samples = {}
     for separator in config.separator or _SEPARATORS:

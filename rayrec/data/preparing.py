@@ -1,0 +1,26 @@
+"""What tasks share that must pass over their data before training."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Work = Callable[[], Iterator[Any]]
+Run = Callable[[Sequence[Work]], Iterator[Any]]
+"""Does the work, in this process or on Ray Data, and yields what it yields, in order."""
+
+Learned = dict[str, np.ndarray]
+"""What a task learned from its data, such as a vocabulary. It is stored with the weights."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    learned: Learned
+    folders: list[str]
+    """The sources (`train`, `valid`, `test`) that are to be read from the folder of that name, not as given."""
+
+
+def run_here(work: Sequence[Work]) -> Iterator[Any]:
+    for task in work:
+        yield from task()

@@ -1,0 +1,34 @@
+"""The `features` section of a session model."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from rayrec.settings import Settings, as_list
+
+
+class EventColumns(Settings):
+    session: str | None = None
+    """An event log's column of sessions. By default `session_id` or `session`, in any spelling."""
+    item: str | None = None
+    """By default `item_id` or `item`."""
+    time: str | None = None
+    """ISO 8601 dates or times, or Unix times. By default `eventdate`, `timestamp`, `time` or `date`."""
+    order: str | None = None
+    """A number that orders a session's clicks. By default `timeframe` if there is one, else the time."""
+    min_item_clicks: PositiveInt = 5
+    """Rarer items are removed from a training log."""
+    min_session_clicks: Annotated[int, Field(ge=2)] = 2
+    """Shorter sessions are dropped from a training log, before and after rare items are removed."""
+
+
+class SessionFeatures(Settings):
+    layout: Literal["auto", "events", "sessions"] = "auto"
+    """Whether a row is one click or one session. By default the first file shows it."""
+    items: str = "items"
+    """The list column, where a table has one session a row."""
+    events: EventColumns = EventColumns()
+    max_length: Annotated[PositiveInt, Field(le=1000)] = 70
+    """A model sees at most this many of the latest clicks."""
+    k: Annotated[list[PositiveInt], BeforeValidator(as_list), Field(min_length=1)] = [20]
+    """The cut-offs of the metrics. The hit rate at the first chooses the model."""

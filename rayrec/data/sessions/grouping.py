@@ -1,0 +1,129 @@
+"""Any session input into Parquet parts of one shape, a session a row, with no part larger than memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rayrec.data.blocks import Encoded, encode_chunk
+from rayrec.data.features.hashing import hash_cells
+from rayrec.data.formats.session_lines import LAST_ONLY
+from rayrec.data.preparing import Run
+from rayrec.data.rejects import Rejects
+from rayrec.data.rows import BadRow
+from rayrec.data.sessions.inputs import EventRows, SessionRows
+from rayrec.data.sessions.vocabulary import item_text, session_items
+from rayrec.data.source import Source, SplitGroup
+from rayrec.storage import Location
+
+SESSION, WHEN = "session", "when"
+BUCKET_BYTES = 2**28  # of input; one task groups this much
+_ROW_GROUP_ROWS = 4096  # the unit of shuffling
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Their columns: `items`, SESSION, LAST_ONLY and WHEN, a session's latest time or else its place in the input."""
+
+    files: list[Location]
+    has_times: bool
+    has_text_ids: bool  # the input declared its ids to be strings
+
+
+def read_part(file: Location) -> pa.Table:
+    with file.open() as opened:
+        return pq.read_table(opened, use_threads=False)
+
+
+def write_part(file: Location, table: pa.Table) -> None:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, row_group_size=_ROW_GROUP_ROWS)
+    file.write(sink.getvalue())
+
+
+def as_lists(rows_of: np.ndarray, items: pa.Array, num_rows: int) -> pa.Array:
+    offsets = np.concatenate([[0], np.cumsum(np.bincount(rows_of, minlength=num_rows))])
+    return pa.ListArray.from_arrays(offsets.astype(np.int32), items)
+
+
+def write_sessions(source: Source, items: str, folder: Location, rejects: Rejects, run: Run) -> Parts:
+    """Clicks are spread over buckets by session, and each bucket is then grouped by itself."""
+    has_times, num_buckets = isinstance(source.encoder, EventRows), source.nbytes // BUCKET_BYTES + 1
+    work = [partial(_read_group, group, items, num_buckets, folder) for group in source.groups(0)]
+    files: list[Location] = []
+    has_text_ids = False
+    for written, text_ids, bad_rows in run(work):
+        rejects.add(bad_rows)
+        files, has_text_ids = files + written, has_text_ids or text_ids
+    if has_times:
+        buckets = sorted({file.parent for file in files})
+        files = list(run([partial(_group_clicks, bucket, items) for bucket in buckets]))
+    return Parts(files, has_times, has_text_ids)
+
+
+def _read_group(
+    group: SplitGroup, items: str, num_buckets: int, folder: Location
+) -> Iterator[tuple[list[Location], bool, list[BadRow]]]:
+    encoder, place = group.encoder, group.number << 32
+    assert isinstance(encoder, EventRows | SessionRows)
+    for number, encoded in enumerate(_encoded_blocks(group)):
+        places, name = place + np.arange(len(encoded.table)), f"{group.number:06}-{number:06}.parquet"
+        place += len(places)
+        column = encoded.table[encoder.item if isinstance(encoder, EventRows) else items]
+        if isinstance(encoder, EventRows):
+            sessions, buckets = (
+                item_text(encoded.table[encoder.session], encoder.session),
+                np.empty(len(places), np.int32),
+            )
+            hash_cells(sessions, 0, num_buckets, buckets)
+            clicks = pa.table(
+                {SESSION: sessions, "item": item_text(column, encoder.item), "place": places} | encoded.rows
+            )
+            tables = {folder / f"{bucket:05}/{name}": clicks.filter(buckets == bucket) for bucket in np.unique(buckets)}
+        else:
+            marks = encoded.table[LAST_ONLY] if LAST_ONLY in encoded.table.column_names else np.zeros(len(places), bool)
+            lists = as_lists(*session_items(column, items), len(places))
+            tables = {folder / name: pa.table({items: lists, LAST_ONLY: marks, WHEN: places.astype(np.float64)})}
+        for file, table in tables.items():
+            write_part(file, table)
+        yield list(tables), "string" in str(column.type), encoded.bad_rows[: group.config.max_bad_rows + 1]
+
+
+def _encoded_blocks(group: SplitGroup) -> Iterator[Encoded]:
+    """Chunks joined up to a block, so that there are few files. Only chunks of one schema can be joined."""
+    held: list[Encoded] = []
+    nbytes = 0
+
+    def joined() -> Encoded:
+        rows = {name: np.concatenate([each.rows[name] for each in held]) for name in held[0].rows}
+        return Encoded(pa.concat_tables(each.table for each in held), rows, [r for each in held for r in each.bad_rows])
+
+    for split in group.splits:
+        for chunk in split.reader.chunks(split.number):
+            encoded = encode_chunk(chunk, split.reader.name, group.encoder)
+            if held and (nbytes > group.config.block_bytes or encoded.table.schema != held[0].table.schema):
+                yield joined()
+                held, nbytes = [], 0
+            held.append(encoded)
+            nbytes += chunk.nbytes
+    if held:
+        yield joined()
+
+
+def _group_clicks(bucket: Location, items: str) -> Iterator[Location]:
+    clicks = pa.concat_tables(map(read_part, bucket.children())).combine_chunks()
+    coded = pc.dictionary_encode(clicks[SESSION].chunk(0))  # numbered in order of first appearance
+    sessions, count = coded.indices.to_numpy(), len(coded.dictionary)
+    order = np.lexsort((clicks["place"].to_numpy(), clicks["order"].to_numpy(), sessions))
+    latest = np.full(count, -np.inf)
+    np.maximum.at(latest, sessions, clicks["time"].to_numpy())
+    lists = as_lists(sessions, clicks["item"].chunk(0).take(order), count)
+    file = bucket.parent / f"{bucket.name}.parquet"
+    write_part(
+        file, pa.table({items: lists, SESSION: coded.dictionary, LAST_ONLY: np.zeros(count, bool), WHEN: latest})
+    )
+    yield file

@@ -1,0 +1,48 @@
+"""What every session model is given, and must provide."""
+
+from abc import abstractmethod
+from typing import Annotated, ClassVar, NamedTuple
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import nn
+
+from rayrec.settings import Settings
+
+
+class Clicks(NamedTuple):
+    """A batch of sessions laid end to end, so there is no padding. Each tensor has one entry for each click."""
+
+    items: torch.Tensor
+    sessions: torch.Tensor
+    positions: torch.Tensor  # from 0 in each session
+    wanted: torch.Tensor  # not by click: the clicks after which the next is to be predicted
+    nodes: torch.Tensor | None = None  # see data/sessions/examples.py
+    edge_weights: torch.Tensor | None = None
+
+
+class SessionModel(nn.Module):
+    """An item's logit is the dot product of its vector with the session's."""
+
+    @abstractmethod
+    def forward(self, clicks: Clicks) -> torch.Tensor:
+        """[wanted, dim]"""
+
+    @abstractmethod
+    def item_vectors(self, items: torch.Tensor | None = None) -> torch.Tensor:
+        """[items, dim]; of all items by default."""
+
+
+class SessionModelConfig(Settings):
+    causal: ClassVar[bool] = False
+    """Whether any click can be `wanted`, and not only a session's last."""
+    needs_graphs: ClassVar[bool] = False
+
+    name: str
+    dim: Annotated[PositiveInt, Field(le=4096)] = 100
+    """The width of item and session vectors."""
+    negatives: NonNegativeInt = 0
+    """Train against this many random items, shared by a batch. 0 is the softmax over all items."""
+
+    @abstractmethod
+    def build(self, num_items: int, max_length: int) -> SessionModel: ...

@@ -1,0 +1,86 @@
+"""Sessions against a catalogue of items: the softmax loss, ranks and the top k, a block of rows at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch.autograd.function import once_differentiable
+
+from rayrec.kernels.dispatch import runs_fused
+from rayrec.kernels.jit import parallel
+from rayrec.models.products import times_transposed, transposed_times
+
+_CACHED_LOGITS, _MOST_LOGITS = 2**22, 2**26
+
+
+def score_blocks(sessions: torch.Tensor, items: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Logits [rows, items] for one block of sessions after another: at most 256 MB, unless one row is more."""
+    size = max(1, _CACHED_LOGITS // len(items), min(128, _MOST_LOGITS // len(items)))
+    for start in range(0, len(sessions), size):
+        yield slice(start, start + size), times_transposed(sessions[start : start + size], items)
+
+
+def full_softmax_loss(sessions: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Cross-entropy, summed. sessions [n, dim], items [all, dim], targets [n]."""
+    return _SoftmaxLoss.apply(sessions, items, targets, None, None)
+
+
+def sampled_softmax_loss(
+    sessions: torch.Tensor, positives: torch.Tensor, negatives: torch.Tensor, clashes: torch.Tensor, num_items: int
+) -> torch.Tensor:
+    """Each session against its own positive and the shared, uniformly drawn negatives, which stand in for all items.
+
+    `clashes` [n] is the negative that is the session's own target, or -1.
+    """
+    own = (sessions * positives).sum(1) - np.log(num_items / len(negatives))
+    items = torch.cat([negatives.new_zeros((1, negatives.shape[1])), negatives])  # column 0 is for the positive
+    return _SoftmaxLoss.apply(sessions, items, torch.zeros_like(clashes), own, clashes + 1)
+
+
+class _SoftmaxLoss(torch.autograd.Function):
+    """Finds the gradients with the loss, while each block of logits is still in the cache, and keeps no logits."""
+
+    @staticmethod
+    def forward(context: Any, sessions: Any, items: Any, targets: Any, own: Any, masked: Any) -> torch.Tensor:
+        session_gradient, item_gradient = torch.empty_like(sessions), None
+        likelihoods = sessions.new_empty((len(sessions), 1))
+        for rows, logits in score_blocks(sessions, items):
+            if own is not None:
+                logits.scatter_(1, masked[rows, None], -torch.inf)[:, 0] = own[rows]
+            errors = torch.softmax(logits, 1, out=logits)
+            likelihoods[rows] = errors.gather(1, targets[rows, None])
+            errors.scatter_(1, targets[rows, None], likelihoods[rows] - 1)
+            session_gradient[rows] = times_transposed(errors, items.T)
+            part = transposed_times(errors, sessions[rows])
+            item_gradient = part if item_gradient is None else item_gradient.add_(part)
+        context.gradients = session_gradient, item_gradient, None, None if own is None else likelihoods[:, 0] - 1, None
+        return -likelihoods.clamp(min=torch.finfo(likelihoods.dtype).tiny).log().sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients, context.gradients = context.gradients, None
+        return tuple(None if gradient is None else gradient.mul_(scale) for gradient in gradients)
+
+
+def target_ranks(sessions: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
+    """From 1. Every item that does not score below the target ranks before it, so a tie or a NaN cannot help."""
+    ranks = np.empty(len(sessions), np.int32)
+    for rows, logits in score_blocks(sessions, items):
+        own = logits.gather(1, targets[rows, None])
+        if runs_fused(logits):
+            _count_not_below(logits.numpy(), own.numpy(), ranks[rows])
+        else:
+            ranks[rows] = len(items) - (logits < own).sum(1).cpu().numpy()
+    return ranks
+
+
+@parallel
+def _count_not_below(logits: np.ndarray, own: np.ndarray, counts: np.ndarray) -> None:
+    for row in prange(len(logits)):
+        below, bar = np.int32(0), own[row, 0]
+        for item in range(logits.shape[1]):
+            below = np.int32(below + np.int32(logits[row, item] < bar))
+        counts[row] = logits.shape[1] - below

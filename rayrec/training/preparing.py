@@ -1,0 +1,43 @@
+"""A task's pass over its data, done once for a run or a sweep."""
+
+from dataclasses import astuple, replace
+
+import safetensors.numpy
+
+from rayrec.data.cache import entry_key
+from rayrec.data.preparing import Run
+from rayrec.data.rejects import Rejects, check_first_rows
+from rayrec.data.rows import BadRow
+from rayrec.errors import UserError
+from rayrec.storage import Location
+from rayrec.training.plan import Plan, order_seed
+from rayrec.training.run_folder import RunFolder, find_model
+
+
+def prepare(plan: Plan, run: Run, root: Location | None = None) -> Plan:
+    """The plan with its task ready and its sources final. Files go under `root`, by default the run's `prepared/`."""
+    config = plan.config
+    if not plan.task.needs_preparing:
+        return plan
+    marks = [source.fingerprints for source in plan.inputs.values()]
+    key = entry_key(marks, config.task, config.features, config.data.model_dump(exclude={"shuffle"}))
+    folder = (root or RunFolder.of(config).root / "prepared") / key
+    if not (folder / "done.json").exists():
+        rejects = Rejects(plan.inputs.values(), config.data.max_bad_rows)
+        done = plan.task.prepare(plan.inputs, config.data, folder, rejects, run)
+        (folder / "learned.safetensors").write(safetensors.numpy.save(done.learned))
+        (folder / "done.json").write_json({"folders": done.folders, "bad_rows": list(map(astuple, rejects.rows))})
+    record = (folder / "done.json").read_json()
+    task = config.build_task(safetensors.numpy.load((folder / "learned.safetensors").read()))
+    if config.train.init_from and not task.has_learned(find_model(config.train.init_from).learned()):
+        raise UserError("train.init_from knows other items than this run's data holds, so its weights would not fit.")
+
+    sources = {}
+    for name in dict.fromkeys([*plan.inputs, *record["folders"]]):
+        inputs = [str(folder / name)] if name in record["folders"] else getattr(config.data, name)
+        sources[name] = task.open_prepared(
+            inputs, config.data, name, order_seed(config, name), rewritten=name in record["folders"]
+        )
+    shares = {name: check_first_rows(source) for name, source in sources.items()}
+    bad_rows = [BadRow(*fields) for fields in record["bad_rows"]]
+    return replace(plan, task=task, sources=sources, encoded_share=shares, bad_rows=bad_rows)
