@@ -5,4 +5,4 @@ data:
 model: {name: srgnn, dim: 100, steps: 1}
 optimizer: {name: adam, lr: 0.001, weight_decay: 1.0e-5}
 schedule: {decay: step, decay_epochs: 3, factor: 0.1}
-train: {batch_size: 100, epochs: 5, log_every: 500}
+train: {batch_size: 100, epochs: 4, log_every: 500}

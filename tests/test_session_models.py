@@ -37,7 +37,7 @@ SESSIONS = {
 MODELS = {
     "srgnn": {"name": "srgnn", "dim": 16, "steps": 2},
     "srgnn, sampled": {"name": "srgnn", "dim": 16, "negatives": 200},
-    "causal": {"name": "causal_attention", "dim": 16, "hidden": 8},
+    "causal": {"name": "causal_attention", "dim": 16},
     "causal, sampled": {"name": "causal_attention", "dim": 16, "negatives": 200},
 }
 

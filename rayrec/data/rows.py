@@ -66,7 +66,7 @@ def concat_rows(parts: Sequence[Rows]) -> Rows:
 
 
 def as_plain_arrays(rows: Rows) -> dict[str, np.ndarray]:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, array in rows.items():
         arrays |= {name: array.values, f"{name}/offsets": array.offsets} if isinstance(array, Ragged) else {name: array}
     return arrays

@@ -1,19 +1,18 @@
 """A session as a weighted mean of its items, with the weights from causal attention.
 
 Item vectors have unit length and logits are scaled cosines, as in NISER (Gupta et al., 2019). The session stays in the
-items' own space and both sides get dropout, as in CORE (Hou et al., 2022). Attention is causal, as in SASRec (Kang and
+items' own space, as in CORE (Hou et al., 2022). Attention is causal, as in SASRec (Kang and
 McAuley, 2018), so one pass scores every prefix of a session.
 """
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import nn
 from torch.nn.functional import dropout, normalize
 
 from rayrec.models.click import Dropout
-from rayrec.models.mlp import MLP
 from rayrec.models.session import Clicks, SessionModel, SessionModelConfig
 
 _KEY_WIDTH = 16
@@ -25,15 +24,11 @@ class CausalAttentionConfig(SessionModelConfig):
     name: Literal["causal_attention"] = "causal_attention"
     heads: PositiveInt = 2
     """Each weighs the clicks for its own part of the vector."""
-    hidden: Annotated[int, Field(ge=0, le=65_536)] = 128
-    """The width of a layer that corrects the mean, given the last click. 0 leaves it out."""
     scale: PositiveFloat = 12
     """Logits are cosines times this."""
-    click_dropout: Dropout = 0.2
+    dropout: Dropout = 0.2
     """On the vectors of a session's items."""
-    item_dropout: Dropout = 0.2
-    """On the vectors that a session is compared with."""
-    init_std: PositiveFloat = 0.1
+    init_std: PositiveFloat = 0.02
     """Of item vectors before they are scaled to unit length. The smaller it is, the faster they turn."""
 
     @model_validator(mode="after")
@@ -54,14 +49,10 @@ class CausalAttention(SessionModel):
         nn.init.normal_(self.items.weight, std=config.init_std)
         self.queries_and_keys = nn.Linear(config.dim, 2 * config.heads * _KEY_WIDTH)
         self.recency = nn.Parameter(-0.5 * torch.arange(max_length).log1p()[:, None].repeat(1, config.heads))
-        if config.hidden:
-            self.mlp, self.correction = MLP([2 * config.dim, config.hidden]), nn.Linear(config.hidden, config.dim)
-            nn.init.zeros_(self.correction.weight)
-            nn.init.zeros_(self.correction.bias)
 
     def forward(self, clicks: Clicks) -> torch.Tensor:
         config = self.config
-        x = dropout(normalize(self.items(clicks.items)), config.click_dropout, self.training) * config.dim**0.5
+        x = dropout(normalize(self.items(clicks.items)), config.dropout, self.training) * config.dim**0.5
         queries, keys = self.queries_and_keys(x).unflatten(1, (2, config.heads, _KEY_WIDTH)).unbind(1)
 
         # One pair for each wanted click and each click up to it. Sessions are short, so this beats padding.
@@ -78,10 +69,7 @@ class CausalAttention(SessionModel):
         sums = values.new_zeros((len(counts), config.dim)).index_add(0, asking, values.flatten(1))
         mean = (sums.unflatten(1, (config.heads, -1)) / totals[:, :, None]).flatten(1)
 
-        if config.hidden:
-            mean = mean + self.correction(self.mlp(torch.cat([mean, x.index_select(0, clicks.wanted)], dim=1)))
         return config.scale * normalize(mean)
 
     def item_vectors(self, items: torch.Tensor | None = None) -> torch.Tensor:
-        vectors = normalize(self.items.weight if items is None else self.items(items))
-        return dropout(vectors, self.config.item_dropout, self.training)
+        return normalize(self.items.weight if items is None else self.items(items))

@@ -30,10 +30,7 @@ class MLP(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         for layer in self.linears():
-            if suits_onednn(x, layer.weight):
-                x = FusedLayer.apply(x, layer.weight, layer.bias)
-            else:
-                x = layer(x).relu_()
+            x = FusedLayer.apply(x, layer.weight, layer.bias) if suits_onednn(x, layer.weight) else layer(x).relu_()
             if self.dropout:
                 x = nn.functional.dropout(x, self.dropout, self.training)
         return x

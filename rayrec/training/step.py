@@ -42,9 +42,10 @@ class Stepper:
     def step(
         self, rows: Rows, number: int, rate: float = 1, stop: bool = False, save: bool = False
     ) -> Callable[[], Totals]:
-        """Train on this rank's `rows`, at `rate` times the learning rates. The result waits for a GPU, so it is best called a step later.
+        """Train on this rank's `rows`, at `rate` times the learning rates.
 
-        From the first step that is not finite on any rank, no weight changes and the loss reads NaN.
+        The result waits for a GPU, so it is best called a step later. From the first step that is not finite on any
+        rank, no weight changes and the loss reads NaN.
         """
         network, group, watch = self.network, self.group, self.group.watch
         self._seed_dropout(number)

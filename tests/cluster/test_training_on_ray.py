@@ -18,10 +18,12 @@ from rayrec.cluster.trainer import RayExecutor
 from rayrec.training.config_file import load_config, to_yaml
 from rayrec.training.launch import without_folder
 from rayrec.training.plan import Plan
-from tests.cluster.conftest import WORKER_NODE, ray_processes
+from tests.cluster.conftest import ON_THE_CLUSTER, WORKER_NODE, ray_processes
 from tests.conftest import S3_SECRET
 from tests.helpers import command, lines, scores, train, wait_for, write
 from tests.test_same_run import assert_same_run
+from tests.test_session_data import random_log
+from tests.test_session_models import SESSIONS
 
 pytestmark = pytest.mark.ray
 
@@ -186,3 +188,16 @@ def test_submit_follows_the_job_and_ray_job_stop_saves_first(cluster, on_cluster
     subprocess.run([*ray_job, "submit", "--address", cluster.jobs_api, "--", *entrypoint], check=True, timeout=180)
     assert json.loads(Path(on_cluster["run.dir"], "result.json").read_text())["resumed_from"] == saved
     assert len(scores(on_cluster["run.dir"])) == 700
+
+
+def test_an_event_log_is_prepared_on_ray_data(cluster, tmp_path):
+    log = write(
+        tmp_path / "log.csv", ["session,item,time", *(f"{s},{item},{day * 86400}" for s, item, day, _ in random_log(0))]
+    )
+    settings = SESSIONS | {"data.train": str(log), "data.valid": "last:7d", "data.block_mb": 0.01, "model.dropout": 0}
+    on_ray = ON_THE_CLUSTER | {"cluster.workers": 2, "run.dir": tmp_path / "ray"}
+    found, expected = (
+        rayrec.train(settings, on_ray, address=cluster.address),
+        train(settings, run__dir=tmp_path / "here"),
+    )
+    assert (found["digest"], found["metrics"]) == (expected["digest"], pytest.approx(expected["metrics"], abs=0.01))

@@ -48,7 +48,9 @@ class _LinesChunk(Chunk):
                 good.append(line.translate(_AS_SPACES))
                 places.append(place)
             else:
-                bad_rows.append(BadRow(self.reader.name, place, *self.reader.columns, "it is not UTF-8", text[:2000]))
+                bad_rows.append(
+                    BadRow(self.reader.name, place, next(iter(self.reader.columns)), "it is not UTF-8", text[:2000])
+                )
             place += len(line)
         return Inspection(self._table(good), places, bad_rows)
 

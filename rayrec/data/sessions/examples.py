@@ -42,6 +42,7 @@ class SessionEncoder:
         known_before = np.concatenate([[0], np.cumsum(sessions.values >= 0)])
         firsts, longest = known_before[sessions.offsets[:-1]], self.features.max_length
 
+        rows: Rows
         if self.purpose == "predict":
             stops = known_before[sessions.offsets[1:] - (last_only & (sessions.lengths > 0))]
             rows = {"seen": Ragged.of_ranges(known, firsts, stops)}
