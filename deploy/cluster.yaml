@@ -25,6 +25,7 @@ available_node_types:
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: my-profile-with-access-to-the-bucket}
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}]
+cluster_synced_files: []
 setup_commands: []
 head_setup_commands: []
 head_start_ray_commands:
