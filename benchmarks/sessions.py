@@ -1,15 +1,17 @@
 """SR-GNN's step at the paper's settings against RecBole's, and the whole `diginetica-fast` command against its epoch.
 
-RAYREC_DIGINETICA names the training sessions, one a line; the project ships no data.
+RAYREC_DIGINETICA names the training sessions, one a line, and RAYREC_DIGINETICA_TEST those to score.
+The project ships no data.
 """
 
 import os
+import sys
 from collections.abc import Callable
 from itertools import count, islice
 
 import torch
 
-from benchmarks.common import medians, report, scratch_folder, seconds, train
+from benchmarks.common import medians, report, run_command, scratch_folder, seconds, train
 from rayrec.data.batches import Position
 from rayrec.data.feed import LocalFeed
 from rayrec.data.preparing import run_here
@@ -40,7 +42,7 @@ def main(rounds: int) -> None:
     config = load_config("diginetica-srgnn", {"data.train": sessions})
     with scratch_folder() as scratch, computing():
         plan = prepare(Plan.of(config), run_here, Location.of(scratch))
-        batches = [each.rows for each in Streams(plan, LocalFeed(plan.sources), Group()).training(Position(4))]
+        batches = [each.rows for each in Streams(plan, LocalFeed(plan.sources), Group()).training(Position(3))]
         stepper, numbers, mine = Stepper.fresh(config, Group(), plan.task), count(), iter(batches)
         peer, theirs = RecBoleSRGNN(len(plan.task.vocabulary)), iter(batches)
 
@@ -63,5 +65,7 @@ def main(rounds: int) -> None:
         report("Step, `diginetica-srgnn`", speeds["rayrec"], name, speeds[name], "examples/s")
     with scratch_folder() as scratch:
         whole = train(scratch, "diginetica-fast", f"data.train={sessions}", "cache.use=false")["wall"]
+        if test := os.environ.get("RAYREC_DIGINETICA_TEST"):
+            print(run_command(["-m", "rayrec", "eval", scratch, test]), file=sys.stderr)
     epoch = sum(len(rows["target"]) for rows in batches) / speeds["RecBole"]
     report("`diginetica-fast`, the whole command", whole, "one epoch of RecBole at that rate", epoch, "s")

@@ -147,12 +147,13 @@ def test_a_bad_parquet_row_is_named(tmp_path):
         ("\n".join(ROWS).encode("utf-16"), "not UTF-8"),
         (HEADER.replace("label", "lable").encode() + b"\n", "no column label. Did you mean lable?"),
         (HEADER.replace("C5", "C4").encode() + b"\n", "2 columns named C4"),
+        (b"1;1;4.407;1;a;b;c;d;e\n", "column I2: the point in 4.407"),
         (b"1\t2\t3\n", "line 1: expected a header"),
         (pa.compress("\n".join(ROWS).encode(), "gzip", asbytes=True)[:-500], "cannot be read"),
         (b"PAR1 and nothing more", "cannot be read as Parquet"),
         ("\n".join([*ROWS, "x" * 2**19]).encode(), "line 901: a row may be at most 256 KiB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_unusable_files_are_refused(tmp_path, content, message):
     (tmp_path / "rows").write_bytes(content)

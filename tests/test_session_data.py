@@ -70,6 +70,7 @@ def by_the_papers_rules(clicks, days):
 LOGS = {
     "diginetica.csv": ("session_id;user_id;item_id;timeframe;eventdate", "{0};NA;{1};{3};2016-05-{2:02}"),
     "as downloaded.csv.gz": ("sessionId,userId,itemId,timeframe,eventdate", "{0},,{1},{3},2016-05-{2:02}"),
+    "spelt out.csv": ("session,item,timeframe,date", "{0},{1},{3},{2} May 2016"),
     "unix times.tsv": ("Timestamp\tItem\tSession\ttimeframe", "{4}000\t{1}.0\t{0}\t{3}"),
 }
 
@@ -92,6 +93,14 @@ def test_yoochoose_has_no_header_and_equal_times_keep_their_order(tmp_path):
     times = ["10:51:09.277", "10:54:00.000", "10:54:00.000", "10:50:00.000"]
     path = write(tmp_path / "clicks.dat", [f"1,2014-04-07T{time}Z,{9 - at},0" for at, time in enumerate(times)])
     assert examples(prepared(path, features__events__min_item_clicks=1)) == prefixes(["6987"])
+
+
+def test_a_time_format_settles_day_and_month(tmp_path):
+    path = write(tmp_path / "log.csv", ["session,item,time", "1,a,01/02/2016", "1,b,02/01/2016"])
+    for layout, order in (("%d/%m/%Y", "ba"), ("%m/%d/%Y", "ab")):
+        assert examples(prepared(path, features__events={"min_item_clicks": 1, "time_format": layout})) == prefixes(
+            [order]
+        )
 
 
 def test_every_layout_of_sessions_gives_the_same_examples(tmp_path):

@@ -61,9 +61,8 @@ def submit(
 
 
 def _connect(address: str | None) -> JobSubmissionClient:
-    logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(
-        logging.WARNING
-    )  # the client narrates each upload
+    for narrator in ("dashboard_sdk", "job.sdk"):  # the client tells of each upload and connection
+        logging.getLogger(f"ray.dashboard.modules.{narrator}").setLevel(logging.WARNING)
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
     if address in (None, "auto"):
         address = DEFAULT_ADDRESS

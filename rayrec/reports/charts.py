@@ -60,12 +60,12 @@ class _Scale:
 
     def ticks(self) -> list[tuple[float, str]]:
         if self.axis.categories:
-            room = max(3, 64 // len(self.axis.categories))
+            room = max(3, 90 // len(self.axis.categories))
             names = [name if len(name) <= room else name[: room - 1] + "…" for name in self.axis.categories]
             return [(self(at), name) for at, name in enumerate(names)]
-        if self.axis.log and self.high - self.low > 0.7:
+        if self.axis.log and self.high - self.low > 0.9:
             decades = range(math.floor(self.low), math.ceil(self.high) + 1)
-            firsts = (1,) if len(decades) > 5 else (1, 3)
+            firsts = (1,) if len(decades) > 5 else (1, 3) if len(decades) > 4 else (1, 2, 5)
             values = [first * 10.0**decade for decade in decades[:: len(decades) // 9 + 1] for first in firsts]
         else:
             low, high = (10**self.low, 10**self.high) if self.axis.log else (self.low, self.high)

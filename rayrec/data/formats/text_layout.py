@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice
@@ -77,7 +78,11 @@ def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) ->
         return None
 
     def layout(separator: str, names: list[str], start: int) -> Layout:
-        return Layout(separator, config.quotes, names, find_columns(columns, names, name), skipped + start)
+        positions = find_columns(columns, names, name)
+        if separator == ";" and not config.separator:
+            numbers = {column: at for column, at in positions.items() if columns[column] == "number"}
+            _check_points([record for record in samples[";"] if record.start >= start], numbers, name)
+        return Layout(separator, config.quotes, names, positions, skipped + start)
 
     if config.header is not False and (header := _find_header(samples, columns)):
         return layout(header[0], _decoded(header[1]), header[1].stop)
@@ -111,6 +116,17 @@ def _find_header(samples: dict[str, list[Record]], columns: Columns) -> tuple[st
     # A title may mention a column, but has fewer cells than the header below it.
     best = max(range(len(lines)), key=lambda at: (scores[at], len(lines[at][1].cells) > 1))
     return lines[best] if scores[best] >= min(2, len(wanted) / 2) else None
+
+
+def _check_points(sample: list[Record], numbers: dict[str, int], file: str) -> None:
+    """Where spreadsheets separate with semicolons, 4.407 is often four thousand."""
+    for column, at in numbers.items():
+        pointed = [cell.strip() for record in sample for cell in record.cells[at : at + 1] if "." in cell]
+        if pointed and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in pointed):
+            raise UserError(
+                f"{file}, column {column}: the point in {pointed[0]} may mark thousands or decimals. Save the file "
+                "without thousands separators, or set data.separator=';' to read points as decimal."
+            )
 
 
 def _lacks_label(sample: list[Record], names: list[str], unlabelled: list[str], padded: bool, file: str) -> bool:

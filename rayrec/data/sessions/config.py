@@ -14,6 +14,8 @@ class EventColumns(Settings):
     """By default `item_id` or `item`."""
     time: str | None = None
     """ISO 8601 dates or times, or Unix times. By default `eventdate`, `timestamp`, `time` or `date`."""
+    time_format: str | None = None
+    """For other spellings of the time, a `strptime` format such as `%d/%m/%Y`."""
     order: str | None = None
     """A number that orders a session's clicks. By default `timeframe` if there is one, else the time."""
     min_item_clicks: PositiveInt = 5

@@ -27,6 +27,10 @@ _USUAL_NAMES = {
     "time": ("eventdate", "timestamp", "time", "date"),
     "order": ("timeframe",),
 }
+_UNIX, _ISO = "unix", "iso"
+# Spellings that can be read only one way. 05/06/2016 is not among them.
+_DATES = ("%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
+_PLAIN_FORMATS = (_UNIX, _ISO, *(date + clock for date in _DATES for clock in ("", " %H:%M", " %H:%M:%S")))
 _YOOCHOOSE_LINE = re.compile(r"\d+,\d{4}-\d\d-\d\dT[^,]*,\d+,[^,]*")
 _YOOCHOOSE_COLUMNS = ["session_id", "timestamp", "item_id", "category"]
 
@@ -53,6 +57,7 @@ class EventRows:
     item: str
     time: str
     order: str | None
+    time_format: str | None
 
     @property
     def columns(self) -> Columns:
@@ -61,8 +66,8 @@ class EventRows:
         return columns | ({self.order: "number"} if self.order and self.order != self.time else {})
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
-        time = order = _seconds(table[self.time].combine_chunks())
-        complaint = "is not a date or time as in 2016-05-09 or 2016-05-09T14:30:00, nor a Unix time"
+        time = order = _seconds(table[self.time].combine_chunks(), self.time_format)
+        complaint = "is not a date or time as in 2016-05-09T14:30, nor a Unix time (see features.events.time_format)"
         problems = cells.problems(table[self.time].combine_chunks(), ~np.isfinite(time), self.time, complaint)
         if self.order and self.order != self.time:
             order = cells.numbers(table[self.order], self.order)[0]
@@ -118,12 +123,15 @@ def _event_columns(names: Sequence[str], features: SessionFeatures) -> EventRows
         found[role] = next((present[name] for name in ([bare(chosen)] if chosen else usual) if name in present), None)
     if not (found["session"] and found["item"] and found["time"]):
         return None
-    return EventRows(found["session"], found["item"], found["time"], found["order"] or features.events.order)
+    order = found["order"] or features.events.order
+    return EventRows(found["session"], found["item"], found["time"], order, features.events.time_format)
 
 
-def _seconds(column: pa.Array) -> np.ndarray:
+def _seconds(column: pa.Array, time_format: str | None) -> np.ndarray:
     """Since 1970, reading a time without a zone as UTC; NaN where a cell is no time."""
     text = pa.types.is_binary(column.type) or "string" in str(column.type)
+    if time_format and not pa.types.is_temporal(column.type):
+        return _parse_times(column, [time_format])
     if text or pa.types.is_temporal(column.type):
         for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
             with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -132,16 +140,24 @@ def _seconds(column: pa.Array) -> np.ndarray:
     try:
         numbers = (column.cast(pa.string()) if text else column).cast(pa.float64(), safe=False).to_numpy(False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        numbers = np.array([_parse_time(cell) for cell in column.to_pylist()], np.float64)
+        numbers = _parse_times(column, _PLAIN_FORMATS)
     # No Unix time in seconds reaches 1e11, so larger ones are in milli-, micro- or nanoseconds.
     return numbers / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(numbers))
 
 
-def _parse_time(cell: object) -> float:
+def _parse_times(column: pa.Array, formats: Sequence[str]) -> np.ndarray:
+    coded = column.dictionary_encode(null_encoding="encode")
+    return np.array([_parse_time(cell, formats) for cell in coded.dictionary.to_pylist()]).take(
+        coded.indices.to_numpy()
+    )
+
+
+def _parse_time(cell: object, formats: Sequence[str]) -> float:
     text = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
-    with suppress(ValueError):
-        return float(text)
-    with suppress(ValueError):
-        time = datetime.fromisoformat(re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text))
-        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    for layout in formats:
+        with suppress(ValueError):
+            if layout == _UNIX:
+                return float(text)
+            time = datetime.fromisoformat(text) if layout == _ISO else datetime.strptime(text, layout)
+            return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
     return np.nan
