@@ -38,6 +38,6 @@ def test_the_deployment_files_fit_their_job():
     validate_config(launcher)
     _, _, name, *overrides = yaml.safe_load((ROOT / "deploy" / "rayjob.yaml").read_text())["spec"]["entrypoint"].split()
     gpus = launcher["available_node_types"]["gpu"]
-    assert allocate(load_config(name, overrides).cluster, [{}], [gpus["resources"]] * gpus["max_workers"]).on_gpu
+    assert allocate(load_config(name, overrides).cluster, [gpus["resources"]] * gpus["max_workers"]).on_gpu
     copied = re.findall(r"^COPY (.*) \S+$", (ROOT / "deploy" / "Dockerfile").read_text(), re.MULTILINE)
     assert all((ROOT / name).exists() for names in copied for name in names.split())

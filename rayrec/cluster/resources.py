@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
+import psutil
 import ray
-from ray._private import state
 
 from rayrec.errors import UserError
 from rayrec.training.config import ClusterConfig
@@ -15,7 +15,7 @@ Resources = dict[str, float]
 _TRAINING_SHARE = 0.75  # of the CPUs; reading gets the rest
 _MAX_THREADS = {False: 16, True: 4}  # for a worker without and with a GPU
 _READERS_PER_WORKER = 8
-_MANY_NODES = 1024  # stands for a group without a limit
+_GUESSED_CPUS = {False: 2, True: 4}  # for each worker, on nodes that an autoscaler has yet to add
 
 
 @dataclass(frozen=True)
@@ -36,66 +36,68 @@ def live_nodes() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def possible_nodes() -> list[Resources]:
-    """One entry for each node that an autoscaler could have running; none on a fixed cluster."""
-    groups = getattr(state.state.get_cluster_config(), "node_group_configs", [])
-    counts = [group.max_count if 0 <= group.max_count < _MANY_NODES else _MANY_NODES for group in groups]
-    return [dict(group.resources) for group, count in zip(groups, counts, strict=True) for _ in range(count)]
+def can_grow(config: ClusterConfig) -> bool:
+    """Ray's autoscalers publish neither that they run nor their limits, so this goes by their traces."""
+    if config.autoscaling != "auto":
+        return config.autoscaling
+    if any("ray.io/node-group" in node["Labels"] for node in ray.nodes()):
+        return True
+    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
+    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    return any(ours in words and any(word.startswith("--autoscaling-config") for word in words) for words in commands)
 
 
-def allocate(config: ClusterConfig, nodes: list[Resources], possible: list[Resources]) -> Allocation:
+def allocate(config: ClusterConfig, nodes: list[Resources], growing: bool = False) -> Allocation:
     fewest, most = config.worker_range
     needs = dict(config.resources_per_worker)
     if config.gpu_type:
         needs[f"accelerator_type:{config.gpu_type}"] = 0.001
-    has_gpus = any(node.get("GPU") for node in nodes + possible)
-    if config.device == "cuda" or config.gpu_type or (config.device == "auto" and has_gpus):
+    if config.device == "cuda" or config.gpu_type or (config.device == "auto" and any(n.get("GPU") for n in nodes)):
         needs["GPU"] = config.gpus_per_worker
 
     hosts = [node for node in nodes if _capacity([node], needs | {"CPU": 0.01})]
-    if _capacity(hosts, needs) < fewest:
-        hosts = [node for node in possible if _capacity([node], needs | {"CPU": 0.01})] or hosts
     # Sized so that the workers still fit when one node is gone.
     per_host = math.ceil(most / max(1, len(hosts) - 1))
     cpus = min(min((node["CPU"] for node in hosts), default=1) / per_host, _MAX_THREADS["GPU" in needs])
+    if growing:  # then a small share would only keep the cluster from growing
+        cpus = max(cpus, min([_GUESSED_CPUS["GPU" in needs], *(node["CPU"] for node in hosts)]))
     if config.cpus_per_worker is None:
         needs["CPU"] = _whole_if_over_one(cpus * _TRAINING_SHARE)
     else:
         needs["CPU"] = cpus = config.cpus_per_worker
 
-    fits_now = _capacity(nodes, needs) >= fewest
-    if not fits_now and _capacity(possible, needs) < fewest:
-        held = sum(map(Counter, possible or nodes), Counter[str]())
+    room, held = _capacity(nodes, needs), sum(map(Counter, nodes), Counter[str]())
+    if room < fewest and not growing:
         raise UserError(
             f"{fewest} worker(s) with {describe(needs)} each do not fit: the cluster has "
-            f"{describe({name: held[name] for name in needs})} in all, with room for "
-            f"{_capacity(possible or nodes, needs)}. Change the `cluster` settings, or add nodes."
+            f"{describe({name: held[name] for name in needs})} in all, with room for {room}. Change the `cluster` "
+            "settings, add nodes, or set cluster.autoscaling=true to wait for them."
         )
-    spare = sum(node.get("CPU", 0) for node in (nodes if fits_now else possible))
-    spare = max(0, spare - needs["CPU"] * min(most, _capacity(nodes if fits_now else possible, needs)))
+    spare = max(0, held["CPU"] - needs["CPU"] * min(most, room)) if room >= fewest else most
     readers = config.readers or max(1, min(int(spare), _READERS_PER_WORKER * most))
     # Training's readers hold their CPUs while they wait for it, so validation's must fit beside them.
     reader_cpus = _whole_if_over_one(min(1, spare / (2 * readers + 1)))
     threads = config.threads or max(1, int(cpus))
-    return Allocation(needs, threads, readers, reader_cpus, fits_now, one_machine=len(nodes) == 1 and not possible)
+    return Allocation(needs, threads, readers, reader_cpus, room >= fewest, one_machine=len(nodes) == 1 and not growing)
 
 
 def allocate_trials(
-    config: ClusterConfig, at_most: int | None, nodes: list[Resources], possible: list[Resources]
+    config: ClusterConfig, at_most: int | None, nodes: list[Resources], growing: bool = False
 ) -> tuple[Allocation, int]:
     """What each trial of a sweep gets, and how many run at once.
 
     Many narrow trials do more than few wide ones, so a worker gets one thread unless the config says otherwise.
     """
-    alone, workers = allocate(config, nodes, possible), config.worker_range[1]
-    pool, threads = possible or nodes, config.threads or 1
-    cpus = min(config.cpus_per_worker or threads, max(node.get("CPU", 0) for node in pool))
+    alone, workers = allocate(config, nodes, growing), config.worker_range[1]
+    threads = config.threads or 1
+    cpus = min(config.cpus_per_worker or threads, max(node.get("CPU", 0) for node in nodes) or math.inf)
     needs = alone.per_worker | {"CPU": cpus}
-    count = max(1, min(_capacity(pool, needs) // workers, at_most or 2**20))
+    fitting = max(1, _capacity(nodes, needs) // workers)
+    count = (at_most or fitting) if growing else min(fitting, at_most or fitting)
     if workers == 1:  # such a trial reads the cache by itself, so no Ray Data task needs room
         return replace(alone, per_worker=needs, threads=threads), count
     # Sized as one run of all the trials' workers, which leaves room for their readers.
-    together = allocate(config.model_copy(update={"workers": count * workers}), nodes, possible) if count > 1 else alone
+    together = allocate(config.model_copy(update={"workers": count * workers}), nodes, growing) if count > 1 else alone
     readers = config.readers or max(1, together.readers // count)
     reader_cpus = _whole_if_over_one(together.reader_cpus * min(1, together.readers / (readers * count)))
     return replace(together, threads=threads, readers=readers, reader_cpus=reader_cpus), count

@@ -16,7 +16,7 @@ from rayrec.cluster.background import in_background
 from rayrec.cluster.connection import connected
 from rayrec.cluster.coordinator import Coordinator
 from rayrec.cluster.pipeline import Readers
-from rayrec.cluster.resources import Allocation, allocate, describe, live_nodes, possible_nodes
+from rayrec.cluster.resources import Allocation, allocate, can_grow, describe, live_nodes
 from rayrec.cluster.visibility import check_visible
 from rayrec.errors import Interrupted, RunFailed
 from rayrec.storage import Location
@@ -38,7 +38,7 @@ class RayExecutor:
     def __call__(self, job: Job, plan: Plan, driver: Driver) -> Any:
         folders = [Location.of(plan.config.run.dir)] if driver.has_folder and plan.config.run.dir else []
         with connected(self.address, folders[0] / "ray.log" if folders else None) as private, driver.catching_signals():
-            allocation = allocate(plan.config.cluster, live_nodes(), possible_nodes())
+            allocation = allocate(plan.config.cluster, live_nodes(), can_grow(plan.config.cluster))
             cache = cache_root(plan.config, allocation.one_machine)
             check_visible(
                 plan.files_to_see(), [*folders, *[cache] * bool(plan.config.cache.dir and plan.config.cache.use)]

@@ -18,7 +18,7 @@ from ray.tune.search import Searcher
 
 from rayrec.cluster.connection import connected
 from rayrec.cluster.pipeline import Readers
-from rayrec.cluster.resources import Allocation, allocate_trials, describe, live_nodes, possible_nodes
+from rayrec.cluster.resources import Allocation, allocate_trials, can_grow, describe, live_nodes
 from rayrec.cluster.trial_worker import Assignment, trainable
 from rayrec.cluster.visibility import check_visible
 from rayrec.data.blocks import fill_cache
@@ -46,7 +46,7 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
     with connected(address, sweep.root / "ray.log"), driver.catching_signals():
         clusters = [config.cluster for config in sweep.space.possible_configs()]
         largest = max(clusters, key=lambda cluster: cluster.worker_range[1])
-        allocation, concurrency = allocate_trials(largest, sweep.tune.concurrency, live_nodes(), possible_nodes())
+        allocation, concurrency = allocate_trials(largest, sweep.tune.concurrency, live_nodes(), can_grow(largest))
         concurrency = min(concurrency, sweep.space.num_trials + sweep.tune.rerun_top * sweep.tune.rerun_seeds)
         root = cache_root(sweep.base, allocation.one_machine)
         check_visible(sweep.plan.files_to_see(), [sweep.root, *[root] * bool(sweep.base.cache.dir)])

@@ -112,6 +112,8 @@ class ClusterConfig(Settings):
     """For torch and the kernels in each worker. By default its CPUs."""
     readers: PositiveInt | None = None
     """Ray Data tasks that read at once. By default as many as the spare CPUs allow, up to 8 for each worker."""
+    autoscaling: Literal["auto"] | bool = "auto"
+    """Whether to wait for nodes that the cluster lacks. `auto` does if an autoscaler or KubeRay made its nodes."""
     max_failures: NonNegativeInt = 3
     """How many times lost workers are replaced."""
 

@@ -25,12 +25,12 @@ def ended(settings):
 
 
 def test_concurrency():
-    assert allocate_trials(ClusterConfig(), None, [{"CPU": 2}], [])[1] == 2
-    assert allocate_trials(ClusterConfig(threads=4), 3, [{"CPU": 16}], [])[1] == 3
-    allocation, count = allocate_trials(ClusterConfig(gpus_per_worker=0.25), None, [{"CPU": 16, "GPU": 2}], [])
+    assert allocate_trials(ClusterConfig(), None, [{"CPU": 2}])[1] == 2
+    assert allocate_trials(ClusterConfig(threads=4), 3, [{"CPU": 16}])[1] == 3
+    allocation, count = allocate_trials(ClusterConfig(gpus_per_worker=0.25), None, [{"CPU": 16, "GPU": 2}])
     assert (allocation.per_worker, count) == ({"CPU": 1, "GPU": 0.25}, 8)
     for cpus in (2, 7, 64):
-        allocation, count = allocate_trials(ClusterConfig(workers=2), None, [{"CPU": cpus}], [])
+        allocation, count = allocate_trials(ClusterConfig(workers=2), None, [{"CPU": cpus}])
         assert allocation.reader_cpus > 0
         assert count * (2 * allocation.per_worker["CPU"] + 2 * allocation.readers * allocation.reader_cpus) < cpus
 
