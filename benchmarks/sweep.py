@@ -34,4 +34,4 @@ def compare(rows: int, valid_rows: int, batch: int, trials: int) -> None:
 
 def main(rounds: int) -> None:
     compare(27_000, 6_446, batch=64, trials=24)
-    compare(2_000_000, 50_000, batch=2048, trials=6)
+    compare(2_000_000, 50_000, batch=2048, trials=4)

@@ -70,6 +70,7 @@ def by_the_papers_rules(clicks, days):
 LOGS = {
     "diginetica.csv": ("session_id;user_id;item_id;timeframe;eventdate", "{0};NA;{1};{3};2016-05-{2:02}"),
     "as downloaded.csv.gz": ("sessionId,userId,itemId,timeframe,eventdate", "{0},,{1},{3},2016-05-{2:02}"),
+    "compact.txt": ("session item timeframe date", "{0} {1} {3} 201605{2:02}"),
     "spelt out.csv": ("session,item,timeframe,date", "{0},{1},{3},{2} May 2016"),
     "unix times.tsv": ("Timestamp\tItem\tSession\ttimeframe", "{4}000\t{1}.0\t{0}\t{3}"),
 }
@@ -126,6 +127,18 @@ def test_the_last_tenth_of_a_file(tmp_path):
     assert (examples(plan), examples(plan, "valid")) == (prefixes(sessions[:2700]), prefixes(sessions[2700:]))
 
 
+def test_a_held_out_example_keeps_its_target_or_goes(tmp_path):
+    plan = prepared(write(tmp_path / "a.txt", ["1,2\t3", "2,3\t1", "1,2\t9", "1,9\t2"]), data__valid="last:50%")
+    assert examples(plan, "valid") == [(("1",), "2")]
+
+
+def test_long_sessions_get_smaller_blocks(tmp_path):
+    plan = prepared(write(tmp_path / "a.txt", [" ".join(map(str, range(100)))] * 200), data__block_mb=1)
+    pieces = [piece for group in plan.sources["train"].groups(0) for piece in read_group(group, 1)]
+    assert sum(piece.block_rows for piece in pieces) == 200 * 99
+    assert max(sum(array.nbytes for array in piece.rows.values()) for piece in pieces) < 8 * 2**20
+
+
 def test_unknown_items_and_long_sessions(tmp_path):
     valid = write(tmp_path / "valid.txt", ["x a x b", "a b c d a"])
     plan = prepared(write(tmp_path / "train.txt", ["a b c d"]), data__valid=valid, features__max_length=2)
@@ -157,6 +170,10 @@ def test_a_causal_model_gets_every_target_once(tmp_path):
             "line 3, column time: '05/06/2016' is not a date",
         ),
         (["session,item,time", "1,,2016-05-09"], {}, "line 2, column item: an empty cell is no id"),
+        (["session_id,item_id", "1,2", "1,3"], {}, "looks like a log"),
+        (["uid sku ts", "1 2 3"], {}, "looks like a log"),
+        (["7\t1,2,3"], {}, "nothing but items"),
+        (["[1, 2, 3]"], {}, "nothing but items"),
         (["uid,sku,ts", *["1,2,3"] * 30], {}, "features.events.session"),
         (["session,item,time", *["1,2,2016-05-09"] * 9], {"data__valid": "last:7d"}, "leaves nothing to train on"),
         (["session,item,time", "1,2,5", "1,3,5"], {}, "min_item_clicks"),

@@ -53,7 +53,7 @@ if __name__ == "__main__":
     ray.init()
     with tempfile.TemporaryDirectory() as scratch:
         results = tune.Tuner(
-            tune.with_resources(run_trial, {"CPU": 0.001}),
+            tune.with_resources(run_trial, {"CPU": 0, "memory": 2**20}),  # on two cores, any CPU here starves Ray Data
             param_space={"values": tune.grid_search(spec.pop("trials")), "spec": spec | {"scratch": scratch}},
             tune_config=tune.TuneConfig(
                 scheduler=ASHAScheduler("quarters", "auc", "max", max_t=4, grace_period=1, reduction_factor=2),

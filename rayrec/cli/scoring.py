@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from rayrec.inference.files import Runner
     from rayrec.training.snapshot import Snapshot
 
+_HOW_TO_READ = ("data.", "features.layout=", "features.items=", "features.events.")
 LARGE_INPUT_BYTES = 4 * 2**30  # from here on, starting Ray costs little beside the work
 
 
@@ -78,10 +80,11 @@ def _open(model: str, sets: list[str] | None) -> tuple[Snapshot, DataConfig]:
     from rayrec.training.config_file import load_config
     from rayrec.training.run_folder import find_model
 
-    if fixed := [text for text in sets or [] if not text.startswith("data.")]:
-        raise UserError(f"Only data.* settings can change for a trained model, not {fixed[0]}.")
+    if fixed := [text for text in sets or [] if not text.startswith(_HOW_TO_READ)]:
+        raise UserError(f"Only data.* and the layout of sessions can change for a trained model, not {fixed[0]}.")
     snapshot = find_model(model)
-    return snapshot, load_config(snapshot.config, sets or []).data
+    config = load_config(snapshot.config, sets or [])
+    return replace(snapshot, manifest=snapshot.manifest | {"config": config.as_dict()}), config.data
 
 
 def _runner(local: bool, address: str | None, model: Snapshot | None = None) -> Runner:

@@ -25,6 +25,10 @@ class Rejects:
             if len(self.rows) > (self.limit or 0):
                 raise UserError(self._message(row))
 
+    def restore(self, bad_rows: Iterable[BadRow]) -> None:
+        """Rows that were counted before, of the files that are still inputs."""
+        self.rows.update(row for row in bad_rows if row.file in self._readers)
+
     def records(self) -> list[dict[str, Any]]:
         records = []
         for file, group in groupby(sorted(self.rows), key=lambda row: row.file):

@@ -92,6 +92,8 @@ def _opened(
     with tempfile.TemporaryDirectory() as scratch:
         limit = None if purpose == "predict" else data.max_bad_rows
         inputs, regrouped = task.regroup(absolute_inputs(inputs), data, Location.of(scratch), limit)
+        if regrouped and kept.keys() - set(regrouped):
+            raise UserError(f"--keep cannot copy a click's columns to its session. The output has {regrouped[0]}.")
         encoder = task.encoder(purpose)
         extra: Columns = {name: "extra" for name in regrouped or kept.values() if name not in encoder.columns}
         changes = {"format": None} if regrouped else {"columns": data.columns or list(task.encoder().columns)}

@@ -63,6 +63,8 @@ class Model:
 
     def _columns_of(self, table: Any) -> pa.Table:
         wanted = self.encoder.columns
+        if isinstance(table, list) and not all(isinstance(row, Mapping) for row in table):
+            raise UserError(f"Give each row as a dict, with keys such as {next(iter(wanted))}.")
         if isinstance(table, list):  # a key that a row lacks is a missing value
             names = dict.fromkeys(name for row in table for name in row) if table else wanted
             table = {name: [row.get(name) for row in table] for name in names}

@@ -34,8 +34,8 @@ def caching(plan: Plan, root: Location) -> Iterator[None]:
         held = root.children() if config.cache.use else {}
         if fill and root.is_local:
             Path(root.path).mkdir(mode=0o700, parents=True, exist_ok=True)  # rows are as private as their files
-        settings = config.data.model_dump(exclude=_NOT_IN_THE_KEY)
         for name, source in plan.sources.items() if fill or held else ():
+            settings = source.config.model_dump(exclude=_NOT_IN_THE_KEY)
             files = {str(file): file for file in source.files}
             for reader in source.readers:
                 file = files.get(reader.name)

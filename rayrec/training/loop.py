@@ -45,7 +45,7 @@ class _Loop:
         self.streams = Streams(plan, feed, group)
         self.stepper, self.state = restore(self.config, self.task, group, self._note)
         self.rejects = Rejects([*plan.inputs.values(), *plan.sources.values()], self.config.data.max_bad_rows)
-        self.rejects.rows.update(self.state.bad_rows, plan.bad_rows)
+        self.rejects.restore([*self.state.bad_rows, *plan.bad_rows])
         self.history = History(self.folder.root / "metrics.jsonl", self.state.step) if group.rank == 0 else None
         self.first_step, self.saved_step = self.state.step, self.state.step or None
         self.rate = self.config.schedule.rate(self.state.step, self.state.epochs_done)

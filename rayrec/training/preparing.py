@@ -5,13 +5,17 @@ from dataclasses import astuple, replace
 import safetensors.numpy
 
 from rayrec.data.cache import entry_key
+from rayrec.data.config import DataConfig
 from rayrec.data.preparing import Run
 from rayrec.data.rejects import Rejects, check_first_rows
 from rayrec.data.rows import BadRow
+from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.training.plan import Plan, order_seed
 from rayrec.training.run_folder import RunFolder, find_model
+
+_MOST_GROWTH = 4  # encoded bytes for a byte of input, beyond which blocks are made smaller
 
 
 def prepare(plan: Plan, run: Run, root: Location | None = None) -> Plan:
@@ -29,15 +33,19 @@ def prepare(plan: Plan, run: Run, root: Location | None = None) -> Plan:
         (folder / "done.json").write_json({"folders": done.folders, "bad_rows": list(map(astuple, rejects.rows))})
     record = (folder / "done.json").read_json()
     task = config.build_task(safetensors.numpy.load((folder / "learned.safetensors").read()))
-    if config.train.init_from and not task.has_learned(find_model(config.train.init_from).learned()):
-        raise UserError("train.init_from knows other items than this run's data holds, so its weights would not fit.")
+    resuming = config.run.dir and RunFolder.of(config).checkpoint_steps()
+    if config.train.init_from and not resuming and not task.has_learned(find_model(config.train.init_from).learned()):
+        raise UserError("train.init_from knows other items, or numbers them differently, so its weights would not fit.")
 
-    sources = {}
-    for name in dict.fromkeys([*plan.inputs, *record["folders"]]):
-        inputs = [str(folder / name)] if name in record["folders"] else getattr(config.data, name)
-        sources[name] = task.open_prepared(
-            inputs, config.data, name, order_seed(config, name), rewritten=name in record["folders"]
-        )
+    def open_source(name: str, data: DataConfig) -> Source:
+        inputs = [str(folder / name)] if name in record["folders"] else getattr(data, name)
+        return task.open_prepared(inputs, data, name, order_seed(config, name), rewritten=name in record["folders"])
+
+    sources = {name: open_source(name, config.data) for name in dict.fromkeys([*plan.inputs, *record["folders"]])}
     shares = {name: check_first_rows(source) for name, source in sources.items()}
+    for name, share in shares.items():
+        if share > _MOST_GROWTH:  # the prefixes of long sessions take far more room than the sessions
+            smaller = max(0.01, config.data.block_mb * _MOST_GROWTH / share)
+            sources[name] = open_source(name, config.data.model_copy(update={"block_mb": smaller}))
     bad_rows = [BadRow(*fields) for fields in record["bad_rows"]]
     return replace(plan, task=task, sources=sources, encoded_share=shares, bad_rows=bad_rows)

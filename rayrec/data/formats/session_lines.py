@@ -1,6 +1,7 @@
 """One session a line, or PaddleRec's examples: `1,2,3<TAB>4`."""
 
 import codecs
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +25,11 @@ class SessionLinesReader(TextReader):
             raise UserError(f"{self.name} holds one session a line, and has no other columns.")
         lines = [line for line in head.splitlines() if line.strip()]
         self.holds_examples = all(line.count(b"\t") == 1 for line in lines) and any(b"," in line for line in lines)
+        has_more = self.holds_examples and any(b"," in line.partition(b"\t")[2] for line in lines)
+        if has_more or any(re.search(rb'\[|"', line) for line in lines):
+            raise UserError(
+                f"{self.name} should hold nothing but items, one session a line: no ids, brackets or quotes."
+            )
         start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
         return Layout(" ", False, list(self.columns), {}, start) if head else None
 

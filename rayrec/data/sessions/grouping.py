@@ -18,6 +18,7 @@ from rayrec.data.rows import BadRow
 from rayrec.data.sessions.inputs import EventRows, SessionRows
 from rayrec.data.sessions.vocabulary import item_text, session_items
 from rayrec.data.source import Source, SplitGroup
+from rayrec.errors import UserError
 from rayrec.storage import Location
 
 SESSION, WHEN = "session", "when"
@@ -59,6 +60,8 @@ def write_sessions(source: Source, items: str, folder: Location, rejects: Reject
     for written, text_ids, bad_rows in run(work):
         rejects.add(bad_rows)
         files, has_text_ids = files + written, has_text_ids or text_ids
+    if not files:
+        raise UserError(f"{source.name} holds no usable rows.")
     if has_times:
         buckets = sorted({file.parent for file in files})
         files = list(run([partial(_group_clicks, bucket, items) for bucket in buckets]))

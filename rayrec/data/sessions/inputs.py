@@ -1,6 +1,7 @@
 """Opening a session model's input, whether a row of it is a click or a session."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -84,22 +85,31 @@ def open_input(inputs: Sequence[str], features: SessionFeatures, data: DataConfi
     """In file order. Its encoder is a SessionRows or an EventRows."""
     if inputs[0].startswith(SYNTHETIC):
         return Source(inputs, SessionRows(features.items), data)
-    file = max(find_files(inputs[0])[:100], key=lambda file: file.size > 0)
-    lines = [] if features.layout == "sessions" else _first_lines(file)
+    if features.layout == "sessions":
+        return Source(inputs, SessionRows(features.items), data)
+    file = max(find_files(inputs[0]), key=lambda file: file.size)
+    lines = _first_lines(file)[:30]
     if lines and _YOOCHOOSE_LINE.fullmatch(lines[0]) and not data.columns:
         data = data.model_copy(update={"columns": _YOOCHOOSE_COLUMNS})
-    headers = [re.split(r"[\t,;|]", line) for line in lines[:30]]
-    for names in [*headers, *filter(None, [data.columns])] if features.layout != "sessions" else ():
+    rows = [re.split(r"[\t,;|]", line) for line in lines]
+    for names in [*rows, *(line.split() for line in lines[:1]), *filter(None, [data.columns])]:
         if events := _event_columns([name.strip(' "\ufeff') for name in names], features):
             return Source(inputs, events, data)
-    is_a_table = len(headers) >= 20 and len(widths := set(map(len, headers))) == 1 and min(widths) > 2
-    if features.layout == "events" or is_a_table or features.events.session or features.events.item:
+    if features.layout == "events" or (file.first_bytes(4) != b"PAR1" and _looks_like_a_table(rows, lines)):
         raise UserError(
             f"{file} looks like a log of clicks, but its session, item and time columns are not recognised. Set "
             "features.events.session, .item and .time (and data.columns if it has no header), or "
-            "features.layout=sessions if each row is a session."
+            "features.layout=sessions if each line is a session and there is no header."
         )
     return Source(inputs, SessionRows(features.items), data)
+
+
+def _looks_like_a_table(rows: list[list[str]], lines: list[str]) -> bool:
+    """It has a header, or nearly all its lines have one width, which sessions rarely do."""
+    if len(lines) > 1 and [bool(re.search(r"\d", line)) for line in lines] == [False, *[True] * (len(lines) - 1)]:
+        return True
+    width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+    return width > 2 and count >= max(20, 0.8 * len(rows))
 
 
 def _first_lines(file: InputFile) -> list[str]:
@@ -141,6 +151,14 @@ def _seconds(column: pa.Array, time_format: str | None) -> np.ndarray:
         numbers = (column.cast(pa.string()) if text else column).cast(pa.float64(), safe=False).to_numpy(False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         numbers = _parse_times(column, _PLAIN_FORMATS)
+    for low, high, layout in (
+        (1990_01_01, 2100_01_01, "%Y%m%d"),
+        (1990_01_01_000000, 2100_01_01_000000, "%Y%m%d%H%M%S"),
+    ):
+        if len(numbers) and ((low <= numbers) & (numbers < high)).all():  # as Unix times, 1970 or after 2600
+            dates = _parse_times(pa.array(numbers.astype(np.int64)), [layout])
+            if np.isfinite(dates).all():
+                return dates
     # No Unix time in seconds reaches 1e11, so larger ones are in milli-, micro- or nanoseconds.
     return numbers / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(numbers))
 

@@ -11,14 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.config import Holdout
+from rayrec.data.formats.session_lines import LAST_ONLY
 from rayrec.data.preparing import Run
 from rayrec.data.sessions.config import SessionFeatures
 from rayrec.data.sessions.grouping import WHEN, Parts, as_lists, read_part, write_part
 from rayrec.data.sessions.vocabulary import Vocabulary
 from rayrec.errors import UserError
 from rayrec.storage import Location
-
-_INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 
 
 def split_sessions(
@@ -38,11 +37,18 @@ def split_sessions(
     work = [partial(_write_training, file, name, cut, folder / "train" / file.name) for file in parts.files]
     counts = _merged(run(work)).sort_by([("when", "ascending"), ("place", "ascending"), ("item", "ascending")])
     items = counts["item"].combine_chunks()
-    as_integers = not parts.has_text_ids and pc.all(pc.match_substring_regex(items, _INTEGER)).as_py()
+    as_integers = not parts.has_text_ids and _are_integers(items)
     work = [partial(_write_held_out, file, name, cut, items, folder / "valid" / file.name) for file in parts.files]
     if np.isfinite(cut) and not sum(run(work)):
         raise UserError(f"data.valid={holdout} leaves no session of known items to validate on. Hold out more.")
     return Vocabulary(items, counts["clicks"].to_numpy(), as_integers), bool(np.isfinite(cut))
+
+
+def _are_integers(items: pa.Array) -> bool:
+    try:
+        return items.cast(pa.int64()).cast(pa.string()) == items
+    except pa.ArrowInvalid:
+        return False
 
 
 def _find_cut(whens: np.ndarray, holdout: Holdout | None, has_times: bool) -> float:
@@ -109,6 +115,11 @@ def _write_training(file: Location, name: str, cut: float, target: Location) -> 
 
 
 def _write_held_out(file: Location, name: str, cut: float, known: pa.Array, target: Location) -> Iterator[int]:
-    sessions = _keeping(read_part(_filtered(file)).filter(pc.field(WHEN) >= cut), name, known, 2)
+    sessions = read_part(_filtered(file)).filter(pc.field(WHEN) >= cut)
+    lists = sessions[name].combine_chunks()
+    lasts = lists.flatten().take(np.cumsum(lists.value_lengths().to_numpy()) - 1)
+    # A single example whose target is unknown is dropped whole, or the click before would become its target.
+    has_target = pc.or_(pc.invert(sessions[LAST_ONLY]), pc.is_in(lasts, known))
+    sessions = _keeping(sessions.filter(has_target), name, known, 2)
     write_part(target, sessions)
     yield len(sessions)
