@@ -60,7 +60,7 @@ class Readers:
             with _own_errors():
                 # The public iterator gives no way to end an execution early.
                 bundles, _, executor = dataset._execute_to_iterator()
-                executor.result_taken = taken
+                executor.result_taken, executor.most_waiting = taken, waiting.object_store_memory
                 try:
                     for bundle in bundles:
                         taken.set()
@@ -71,13 +71,18 @@ class Readers:
 
 
 class _RestWhileAhead(ExecutionCallback):
-    """With its output full, Ray Data's scheduler polls without pause, which takes half a core from training."""
+    """With its output full, Ray Data's scheduler polls without pause, which takes half a core from training.
+
+    Each poll also lets a running task pass one more result, so a long compressed file would fill the object store.
+    """
 
     def on_execution_step(self, executor: Any) -> None:
-        taken = getattr(executor, "result_taken", None)
-        if taken and executor._output_node[1].output_queue.has_next(None):
+        taken, (operator, state) = getattr(executor, "result_taken", None), executor._output_node
+        while taken and state.output_queue.has_next(None) and not executor._shutdown:
             taken.wait(0.5)
             taken.clear()
+            if operator.metrics.num_external_outqueue_bytes < executor.most_waiting:
+                return
 
 
 def fetch(reference: ray.ObjectRef) -> Any:
