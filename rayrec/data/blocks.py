@@ -12,12 +12,13 @@ import pyarrow as pa
 from rayrec.data.cache import Encoding, Part
 from rayrec.data.formats.base import Chunk
 from rayrec.data.ragged import Ragged
-from rayrec.data.rows import BadRow, Encoder, Rows, concat_rows, count_rows, take_rows
+from rayrec.data.rows import LENGTH, BadRow, Encoder, Rows, concat_rows, count_rows, take_rows
 from rayrec.data.source import MAX_OPEN_STREAMS, Split, SplitGroup
 from rayrec.errors import UserError
 from rayrec.kernels.jit import mix64, serial
 
 ROW_HASH = "row_hash"
+_SORTED_BATCHES = 16
 
 
 @dataclass
@@ -81,11 +82,22 @@ def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Itera
         parts.clear()
         order = np.arange(count_rows(rows))
         if group.seed is not None:
-            np.random.default_rng([group.seed, group.epoch, group.number, block + 1]).shuffle(order)
+            random = np.random.default_rng([group.seed, group.epoch, group.number, block + 1])
+            random.shuffle(order)
+            if LENGTH in rows and group.batch_size:
+                order = _grouped_by_length(order, rows[LENGTH], group.batch_size, random)
         start, stop = np.interp([block * block_bytes, (block + 1) * block_bytes], [0, group_bytes], group.share)
         for rank in range(num_ranks):
             mine = take_rows(rows, order[rank::num_ranks])
             yield Piece(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, mine)
+
+
+def _grouped_by_length(order: np.ndarray, lengths: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
+    """Runs of `size` rows of about one length, in random order. Each is drawn from a window of a few batches."""
+    whole = order[: len(order) // size * size]
+    windows = np.arange(len(whole)) // (_SORTED_BATCHES * size)
+    runs = whole[np.lexsort((lengths[whole], windows))].reshape(-1, size)
+    return np.concatenate([random.permutation(runs).ravel(), order[len(whole) :]])
 
 
 def fill_cache(group: SplitGroup) -> Iterator[None]:

@@ -55,7 +55,7 @@ class CachedInput:
     """The entries of one input."""
 
     folder: Location
-    file: InputFile | None
+    files: list[InputFile]
     allowance: float  # bytes that may be written for a byte of input; zero only reads
 
     def entry(self, split: int) -> Location:
@@ -98,7 +98,7 @@ class CachedInput:
                 offered += 1
                 yield nbytes, partial(encode_and_write, nbytes, encode)
             with suppress(OSError):
-                if written == offered and (self.file is None or self.file.is_unchanged()):
+                if written == offered and all(each.is_unchanged() for each in self.files):
                     file = file or draft.create()
                     file.write(_END)
                     file.close()

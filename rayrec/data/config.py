@@ -2,11 +2,12 @@
 
 import os
 import re
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
 
-from rayrec.settings import ColumnNames, Settings, as_list
+from rayrec.data.reading import ReadingConfig
+from rayrec.settings import as_list
 from rayrec.storage import absolute
 
 SYNTHETIC = "synthetic:"
@@ -42,36 +43,19 @@ class Holdout(NamedTuple):
         return f"{_HOLDOUT}{self.days:g}d" if self.days else f"{_HOLDOUT}{self.percent:g}%"
 
 
-class DataConfig(Settings):
+class DataConfig(ReadingConfig):
     train: Inputs | None = None
     """Files, folders, globs or URIs. `synthetic:ROWS[:SEED]` generates clicks."""
     valid: Inputs | None = None
     """Validation rows; null turns validation off. For sessions, `last:7d` or `last:10%` holds out the latest."""
     test: Inputs | None = None
     """Rows that are scored once, with the kept model."""
-    format: Literal["text", "parquet"] | None = None
-    """By default each file's first bytes decide."""
-    separator: Annotated[str, Field(pattern=r"^[\x01-\x09\x1f-!#-~]$")] | None = None
-    """By default a tab, comma, semicolon, bar or space, whichever fits the file."""
-    header: bool | None = None
-    """By default a line that names the needed columns is the header. With true, an unrecognised one is skipped."""
-    columns: ColumnNames | None = None
-    """The columns of files without a header. By default the label, the dense and then the sparse columns."""
-    quotes: bool = True
-    """Whether a cell may be in double quotes."""
-    pad_short_rows: bool = False
-    """Read cells missing from the end of a line as empty."""
     max_bad_rows: Annotated[NonNegativeInt, Field(le=100_000)] = 0
     """How many unreadable rows are skipped, and listed in `rejected.jsonl`, before the run stops."""
     shuffle: bool = True
     """False trains in file order."""
     block_mb: Annotated[float, Field(ge=0.01, le=1024)] = 32
     """How much input is shuffled together. A block is drawn from 16 random places."""
-
-    @field_validator("separator", mode="before")
-    @classmethod
-    def _spell_tab(cls, value: Any) -> Any:
-        return "\t" if value in ("tab", "\\t") else value
 
     @field_validator("valid")
     @classmethod

@@ -1,7 +1,7 @@
 """What tasks share that must pass over their data before training."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ class Prepared:
     learned: Learned
     folders: list[str]
     """The sources (`train`, `valid`, `test`) that are to be read from the folder of that name, not as given."""
+    left_out: dict[str, int] = field(default_factory=dict)
+    """Counts of good rows that will not be trained on, by reason, as in `too_long`. The run reports them."""
 
 
 def run_here(work: Sequence[Work]) -> Iterator[Any]:

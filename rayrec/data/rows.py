@@ -12,8 +12,12 @@ from rayrec.data.ragged import Ragged
 Rows = dict[str, Any]
 """Arrays whose first axis is the row, and Ragged ones."""
 
+LENGTH = "length"
+"""If an encoder gives this array, training batches hold rows of about one length."""
+
 Purpose = Literal["train", "evaluate", "predict"]
-Kind = Literal["label", "number", "id", "list", "extra"]
+Kind = Literal["label", "number", "id", "numbers", "ids", "text", "list", "extra"]
+"""`numbers` and `ids` are several in a cell: a list, or text with separators. A `list` is a whole session."""
 Columns = dict[str, Kind]
 """The columns to read, in the order that a file without a header is taken to have them."""
 

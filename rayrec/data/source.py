@@ -25,6 +25,11 @@ MAX_OPEN_STREAMS = 4  # of splits too long for one block: each holds a decompres
 _HASHED_INPUT_BYTES = 2**28
 
 
+class OpenedInput(NamedTuple):
+    reader: Reader
+    files: list[InputFile]  # that it reads
+
+
 class Split(NamedTuple):
     reader: Reader
     number: int
@@ -43,6 +48,7 @@ class SplitGroup:
     encoder: Encoder
     config: DataConfig
     seed: int | None  # None keeps file order
+    batch_size: int
 
     def is_to_be_cached(self) -> bool:
         return any(s.cached and s.cached.allowance and not s.cached.entry(s.number).exists() for s in self.splits)
@@ -51,25 +57,34 @@ class SplitGroup:
 class Source:
     def __init__(
         self,
-        inputs: Sequence[str],
+        inputs: Sequence[str | OpenedInput],
         encoder: Encoder,
         config: DataConfig,
         seed: int | None = None,
         columns: Columns | None = None,
     ) -> None:
         """List and examine `inputs`. With a seed, every epoch has a fresh order."""
-        self.name, self.encoder, self.config, self.seed = ", ".join(inputs), encoder, config, seed
+        self.name = ", ".join(each if isinstance(each, str) else each.reader.name for each in inputs)
+        self.encoder, self.config, self.seed = encoder, config, seed
+        self.batch_size = 0  # for grouping rows by LENGTH
         wanted = columns or encoder.columns
-        found: list[InputFile | str] = []
-        for name in inputs:
-            found += [name] if name.startswith(SYNTHETIC) else find_files(name)
-        self.files = [file for file in found if isinstance(file, InputFile)]
+        found: list[InputFile | OpenedInput] = []
+        for each in inputs:
+            if isinstance(each, OpenedInput):
+                found.append(each)
+            elif each.startswith(SYNTHETIC):
+                found.append(OpenedInput(SyntheticReader(each, wanted, config), []))
+            else:
+                found += find_files(each)
 
-        def examine(file: InputFile | str) -> Reader:
-            return SyntheticReader(file, wanted, config) if isinstance(file, str) else open_reader(file, wanted, config)
+        def examine(each: InputFile | OpenedInput) -> OpenedInput:
+            return each if isinstance(each, OpenedInput) else OpenedInput(open_reader(each, wanted, config), [each])
 
-        with ThreadPoolExecutor(1 if all(file.location.is_local for file in self.files) else 16) as pool:
-            self.readers = list(pool.map(examine, found))
+        remote = any(isinstance(each, InputFile) and not each.location.is_local for each in found)
+        with ThreadPoolExecutor(16 if remote else 1) as pool:
+            self.opened = list(pool.map(examine, found))
+        self.readers = [each.reader for each in self.opened]
+        self.files = [file for each in self.opened for file in each.files]
         sizes = [np.array(reader.split_sizes(), np.int64) for reader in self.readers]
         self._sizes = np.concatenate(sizes)
         self._first_splits = np.cumsum([0, *map(len, sizes)])
@@ -101,8 +116,8 @@ class Source:
         ]
 
     @property
-    def _how_to_read(self) -> tuple[Encoder, DataConfig, int | None]:
-        return self.encoder, self.config, self.seed
+    def _how_to_read(self) -> tuple[Encoder, DataConfig, int | None, int]:
+        return self.encoder, self.config, self.seed, self.batch_size
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:

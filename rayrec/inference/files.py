@@ -97,7 +97,7 @@ def _opened(
         encoder = task.encoder(purpose)
         extra: Columns = {name: "extra" for name in regrouped or kept.values() if name not in encoder.columns}
         changes = {"format": None} if regrouped else {"columns": data.columns or list(task.encoder().columns)}
-        yield Source(inputs, encoder, data.model_copy(update=changes), columns=encoder.columns | extra), regrouped
+        yield task.source(inputs, encoder, data.model_copy(update=changes), columns=encoder.columns | extra), regrouped
 
 
 def _results(use: Callable[[Encoded], Any], source: Source, rejects: Rejects, run: Runner) -> Iterator[Any]:

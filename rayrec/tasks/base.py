@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import nn
 from rayrec.data.config import DataConfig
 from rayrec.data.preparing import Learned, Prepared, Run
 from rayrec.data.rejects import Rejects
-from rayrec.data.rows import Encoder, Purpose, Rows
+from rayrec.data.rows import Columns, Encoder, Purpose, Rows
 from rayrec.data.source import Source
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.group import Group
@@ -41,6 +42,7 @@ class Network:
     group: Group
     forward: Callable[..., torch.Tensor] = field(init=False)  # the model, perhaps compiled or in lower precision
     step_seed: tuple[int, int] = (0, 0)  # for random draws that all ranks must share
+    autocast: Callable[[], AbstractContextManager] = nullcontext  # gives other calls the precision of `forward`
 
     def __post_init__(self) -> None:
         self.forward = self.model
@@ -62,6 +64,10 @@ class Task(ABC):
     """The metrics that can choose a model; the first is the default."""
     recommends: ClassVar[bool] = False
     """Whether PredictOptions apply."""
+    keys_beside_weights: ClassVar[tuple[str, ...]] = ()
+    """Keys of `features` and `model`, or their starts, that may differ from those of `train.init_from`."""
+    keys_for_scoring: ClassVar[tuple[str, ...]] = ()
+    """Likewise those, besides `data`, that may be changed on a trained model."""
     needs_preparing = False
     """True until the task is built again with what `prepare` learned."""
     learned: Learned
@@ -72,21 +78,29 @@ class Task(ABC):
 
     def open(self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None) -> Source:
         """The user's `train`, `valid` or `test` input."""
-        return Source(inputs, self.encoder("train" if name == "train" else "evaluate"), data, seed)
+        return self.source(inputs, self.encoder("train" if name == "train" else "evaluate"), data, seed)
+
+    def source(
+        self,
+        inputs: Sequence[str],
+        encoder: Encoder,
+        data: DataConfig,
+        seed: int | None = None,
+        columns: Columns | None = None,
+    ) -> Source:
+        """Any of the user's inputs, for training or scoring. A task whose inputs are not plain files opens them."""
+        return Source(inputs, encoder, data, seed, columns)
 
     def prepare(
         self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: Run
     ) -> Prepared:
+        """Here `learned` is what the model of `train.init_from` knows, if there is one. Its numbers must be kept."""
         raise NotImplementedError
 
     def open_prepared(
         self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None, rewritten: bool
     ) -> Source:
         raise NotImplementedError
-
-    def has_learned(self, other: Learned) -> bool:
-        """Whether weights that were trained with `other` mean the same to this task."""
-        return True
 
     def regroup(
         self, inputs: Sequence[str], data: DataConfig, scratch: Location, limit: int | None

@@ -24,6 +24,7 @@ class ClickTask(Task):
     features_type = ClickFeatures
     model_types: ClassVar[Mapping[str, type[Settings]]] = {"dlrm": DLRMConfig, "dnn": DNNConfig}
     higher_is_better = {"auc": True, "logloss": False, "ne": False}
+    keys_beside_weights = ("features.label", "model.dropout")
 
     def __init__(
         self, features: ClickFeatures, model: ClickModelConfig, embeddings: EmbeddingsConfig, learned: Learned

@@ -42,6 +42,8 @@ class SessionTask(Task):
         "srgnn": SRGNNConfig,
     }
     recommends = True
+    keys_beside_weights = ("features.k", "model.negatives", "model.dropout")
+    keys_for_scoring = ("features.layout", "features.items", "features.events.")
 
     def __init__(
         self, features: SessionFeatures, model: SessionModelConfig, embeddings: EmbeddingsConfig, learned: Learned
@@ -80,9 +82,6 @@ class SessionTask(Task):
         encoder = self.encoder("train" if name == "train" else "evaluate")
         columns: Columns = encoder.columns | ({LAST_ONLY: "extra"} if rewritten else {})
         return Source(inputs, encoder, data.model_copy(update={"format": None}), seed, columns)
-
-    def has_learned(self, other: Learned) -> bool:
-        return bool(other) and Vocabulary.from_arrays(other).digest == self.vocabulary.digest
 
     def regroup(
         self, inputs: Sequence[str], data: DataConfig, scratch: Location, limit: int | None

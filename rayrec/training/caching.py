@@ -36,15 +36,11 @@ def caching(plan: Plan, root: Location) -> Iterator[None]:
             Path(root.path).mkdir(mode=0o700, parents=True, exist_ok=True)  # rows are as private as their files
         for name, source in plan.sources.items() if fill or held else ():
             settings = source.config.model_dump(exclude=_NOT_IN_THE_KEY)
-            files = {str(file): file for file in source.files}
-            for reader in source.readers:
-                file = files.get(reader.name)
-                folder = root / entry_key(
-                    reader.name, file and source.strict_fingerprint(file), source.encoder, settings
-                )
+            for reader, files in source.opened:
+                folder = root / entry_key(reader.name, *map(source.strict_fingerprint, files), source.encoder, settings)
                 if fill or folder in held:
                     mark_used(folder)
-                    source.cached[reader.name] = CachedInput(folder, file, allowance)
+                    source.cached[reader.name] = CachedInput(folder, files, allowance)
                     wanted[folder] = sum(reader.split_sizes()) * plan.encoded_share[name]
         if fill:
             make_room(root, wanted, max_bytes)

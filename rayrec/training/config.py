@@ -139,6 +139,10 @@ class RunConfig(Settings):
     """The run folder, local or a URI. By default `runs/<config>-<time>`. Repeating a command resumes in it."""
     tensorboard: bool = True
     """Write events to `tensorboard/`."""
+    mlflow: str | None = None
+    """An MLflow tracking URI to log to, such as `sqlite:///mlflow.db`. It needs the `mlflow` extra."""
+    mlflow_experiment: str = "rayrec"
+    """The MLflow experiment that holds the run."""
 
     @field_validator("dir", mode="before")
     @classmethod

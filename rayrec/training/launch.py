@@ -89,8 +89,7 @@ def announce(folder: Location, resume_command: str) -> None:
 def run_in_folder(plan: Plan, execute: Executor, driver: Driver, started: float) -> Result:
     folder = RunFolder.of(plan.config)
     folder.check_is_ours()
-    if not folder.checkpoint_steps():
-        plan.check_first_weights()
+    plan.check_first_weights()
     with lock.hold(folder.root, driver.lose_folder):
         folder.claim(plan.config, plan.fingerprints())
         result = execute(train, plan, driver)

@@ -59,6 +59,8 @@ class _Loop:
 
     def run(self) -> Result:
         self.group.watch.reset()
+        for reason, count in self.plan.left_out.items():
+            self._note(f"Left out of training, {reason.replace('_', ' ')}: {count:,} rows.")
         if self.config.checkpoint.at_start and not self.state.step:
             self._save()
         with closing(self.streams.training(self.state.position)) as batches:
@@ -217,7 +219,12 @@ class _Loop:
             "loss": state.loss,
             "epochs": state.position.epoch,
             "stopped_early": state.evaluations_since_best >= (self.config.eval.patience or math.inf),
-            "rows": {"read": read, "trained": state.rows_trained, "rejected": len(self.rejects.rows)},
+            "rows": {
+                "read": read,
+                "trained": state.rows_trained,
+                "rejected": len(self.rejects.rows),
+                **self.plan.left_out,
+            },
             "digest": f"{state.digest:016x}",
             "workers": self.group.size,
             "device": self.group.device.type,

@@ -1,7 +1,7 @@
 """A run as the driver hands it to the workers: checked, with its inputs listed once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rayrec.data.files import InputFile
@@ -12,13 +12,12 @@ from rayrec.errors import UserError
 from rayrec.tasks.base import Task
 from rayrec.training.config import Config
 from rayrec.training.config_file import flatten
-from rayrec.training.run_folder import RunFolder, find_model
+from rayrec.training.run_folder import first_weights
 
 Event = dict[str, Any]
 """Has `kind`: `note` with `text`; `progress`; or `line`, a line of metrics.jsonl."""
 
 _DEFINE_THE_WEIGHTS = ("task", "features.", "model.", "embeddings.dim")
-_LEAVE_THE_WEIGHTS = ("features.label", "features.k", "model.negatives")
 
 
 class Link(Protocol):
@@ -41,6 +40,10 @@ class Plan:
     sources: dict[str, Source]  # what the loop reads: the inputs, unless the task has prepared others
     encoded_share: dict[str, float]  # for each source, encoded bytes for a byte of input
     bad_rows: Sequence[BadRow] = ()  # that preparing skipped
+    left_out: Mapping[str, int] = field(default_factory=dict)  # see Prepared
+
+    def __post_init__(self) -> None:
+        self.sources["train"].batch_size = self.config.train.batch_size
 
     @classmethod
     def of(cls, config: Config) -> "Plan":
@@ -56,9 +59,8 @@ class Plan:
     def files_to_see(self) -> list[InputFile]:
         """What every node must be able to read."""
         files = [file for source in self.sources.values() for file in source.files]
-        first_weights = self.config.train.init_from
-        resuming = self.config.run.dir and RunFolder.of(self.config).checkpoint_steps()
-        return [find_model(first_weights).manifest_file(), *files] if first_weights and not resuming else files
+        first = first_weights(self.config)
+        return [first.manifest_file(), *files] if first else files
 
     def fingerprints(self) -> dict[str, str]:
         """Of the files that shape the run. The test set does not."""
@@ -67,12 +69,12 @@ class Plan:
 
     def check_first_weights(self) -> None:
         """Weights that were trained on other features or another shape would be wrong, even where they fit."""
-        if self.config.train.init_from:
-            theirs = dict(flatten(find_model(self.config.train.init_from).config.as_dict()))
+        if first := first_weights(self.config):
+            theirs = dict(flatten(first.config.as_dict()))
             for key, value in flatten(self.config.as_dict()):
                 if (
                     key.startswith(_DEFINE_THE_WEIGHTS)
-                    and not key.endswith(("dropout", *_LEAVE_THE_WEIGHTS))
+                    and not key.startswith(self.task.keys_beside_weights)
                     and theirs.get(key) != value
                 ):
                     raise UserError(f"train.init_from has {key}={theirs.get(key)}, but this run has {value}.")

@@ -6,14 +6,14 @@ import safetensors.numpy
 
 from rayrec.data.cache import entry_key
 from rayrec.data.config import DataConfig
-from rayrec.data.preparing import Run
+from rayrec.data.preparing import Learned, Run
 from rayrec.data.rejects import Rejects, check_first_rows
 from rayrec.data.rows import BadRow
 from rayrec.data.source import Source
-from rayrec.errors import UserError
 from rayrec.storage import Location
+from rayrec.training.config import Config
 from rayrec.training.plan import Plan, order_seed
-from rayrec.training.run_folder import RunFolder, find_model
+from rayrec.training.run_folder import RunFolder, find_model, newest_checkpoint
 
 _MOST_GROWTH = 4  # encoded bytes for a byte of input, beyond which blocks are made smaller
 
@@ -24,18 +24,18 @@ def prepare(plan: Plan, run: Run, root: Location | None = None) -> Plan:
     if not plan.task.needs_preparing:
         return plan
     marks = [source.fingerprints for source in plan.inputs.values()]
-    key = entry_key(marks, config.task, config.features, config.data.model_dump(exclude={"shuffle"}))
+    key = entry_key(
+        marks, config.task, config.features, config.data.model_dump(exclude={"shuffle"}), config.train.init_from
+    )
     folder = (root or RunFolder.of(config).root / "prepared") / key
     if not (folder / "done.json").exists():
         rejects = Rejects(plan.inputs.values(), config.data.max_bad_rows)
-        done = plan.task.prepare(plan.inputs, config.data, folder, rejects, run)
+        done = config.build_task(_inherited(config)).prepare(plan.inputs, config.data, folder, rejects, run)
         (folder / "learned.safetensors").write(safetensors.numpy.save(done.learned))
-        (folder / "done.json").write_json({"folders": done.folders, "bad_rows": list(map(astuple, rejects.rows))})
+        found = {"folders": done.folders, "left_out": done.left_out, "bad_rows": list(map(astuple, rejects.rows))}
+        (folder / "done.json").write_json(found)
     record = (folder / "done.json").read_json()
     task = config.build_task(safetensors.numpy.load((folder / "learned.safetensors").read()))
-    resuming = config.run.dir and RunFolder.of(config).checkpoint_steps()
-    if config.train.init_from and not resuming and not task.has_learned(find_model(config.train.init_from).learned()):
-        raise UserError("train.init_from knows other items, or numbers them differently, so its weights would not fit.")
 
     def open_source(name: str, data: DataConfig) -> Source:
         inputs = [str(folder / name)] if name in record["folders"] else getattr(data, name)
@@ -48,4 +48,13 @@ def prepare(plan: Plan, run: Run, root: Location | None = None) -> Plan:
             smaller = max(0.01, config.data.block_mb * _MOST_GROWTH / share)
             sources[name] = open_source(name, config.data.model_copy(update={"block_mb": smaller}))
     bad_rows = [BadRow(*fields) for fields in record["bad_rows"]]
-    return replace(plan, task=task, sources=sources, encoded_share=shares, bad_rows=bad_rows)
+    return replace(
+        plan, task=task, sources=sources, encoded_share=shares, bad_rows=bad_rows, left_out=record["left_out"]
+    )
+
+
+def _inherited(config: Config) -> Learned:
+    """What the first weights know. A checkpoint of this run knows that too, and outlives them."""
+    if not config.train.init_from:
+        return {}
+    return find_model(newest_checkpoint(config) or config.train.init_from).learned()

@@ -7,7 +7,7 @@ from rayrec.embeddings.group import Group
 from rayrec.errors import UserError
 from rayrec.tasks.base import Task
 from rayrec.training.config import Config
-from rayrec.training.run_folder import RunFolder, find_model
+from rayrec.training.run_folder import RunFolder, find_model, newest_checkpoint
 from rayrec.training.runtime import build_network
 from rayrec.training.snapshot import Damaged, Snapshot
 from rayrec.training.state import RunState
@@ -47,9 +47,9 @@ def restore(config: Config, task: Task, group: Group, note: Note) -> tuple[Stepp
 def expected_start(config: Config) -> Position | None:
     """Where `restore` will begin, if the newest checkpoint is whole. None if nothing is left to read."""
     position = Position()
-    if config.run.dir and (steps := RunFolder.of(config).checkpoint_steps()):
+    if newest := newest_checkpoint(config):
         try:
-            position = Position(*Snapshot.open(RunFolder.of(config).checkpoint(steps[0])).state["position"])
+            position = Position(*Snapshot.open(newest).state["position"])
         except Damaged:
             return None
     return position if position.epoch < config.train.last_epoch else None

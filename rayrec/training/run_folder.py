@@ -139,3 +139,13 @@ def find_model(name: str | Location) -> Snapshot:
                 f"The run in {run.root} has not finished. Its newest checkpoint: {run.checkpoint(steps[0])}"
             )
     raise UserError(f"{run.root} holds no model. Name a run folder, its model/ or one of its checkpoints.")
+
+
+def newest_checkpoint(config: Config) -> Location | None:
+    steps = RunFolder.of(config).checkpoint_steps() if config.run.dir else []
+    return RunFolder.of(config).checkpoint(steps[0]) if steps else None
+
+
+def first_weights(config: Config) -> Snapshot | None:
+    """`train.init_from`, unless the run has checkpoints of its own: then it is not needed, and may be gone."""
+    return find_model(config.train.init_from) if config.train.init_from and not newest_checkpoint(config) else None

@@ -66,4 +66,5 @@ def build_network(config: Config, task: Task, group: Group, trainable: bool = Tr
 
     in_bf16 = config.train.precision == "bf16" or (config.train.precision == "auto" and has_bf16)
     network.forward = forward_in_bf16 if in_bf16 else forward
+    network.autocast = lambda: torch.autocast(group.device.type, torch.bfloat16, in_bf16)
     return network
