@@ -25,11 +25,16 @@ if "RAYREC_TEST_HOME" not in os.environ:
 
 
 @pytest.fixture(scope="session")
-def criteo():
-    folder = Path(__file__).parents[2] / "shared" / "data" / "criteo"
+def shared_data():
+    folder = Path(os.environ.get("RAYREC_DATA", Path(__file__).parents[2] / "shared" / "data"))
     if not folder.is_dir():
-        pytest.skip("the real Criteo sample is not beside the checkout")
+        pytest.skip("the real data is neither beside the checkout nor in RAYREC_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def criteo(shared_data):
+    return shared_data / "criteo"
 
 
 @pytest.fixture(scope="session")
