@@ -31,6 +31,30 @@ def auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
     return doubled_wins / (2 * len(positives) * len(negatives))
 
 
+def gauc(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> float | None:
+    """The mean of the groups' AUCs, weighted by their rows. Groups of one class are left out."""
+    if not np.isfinite(scores).all():
+        return None
+    aucs, rows = group_aucs(scores, labels.astype(bool, copy=False), np.unique(groups, return_inverse=True)[1])
+    return float(aucs @ rows / rows.sum()) if rows.any() else None
+
+
+def group_aucs(scores: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For groups numbered from 0, the AUC and the rows of each; both are 0 where it has one class."""
+    bits = (scores.astype(np.float32) + np.float32(0)).view(np.int32)  # the sum turns -0 into 0
+    keys = groups.astype(np.int64) << 32
+    keys += bits ^ (bits >> 31 & 0x7FFFFFFF)  # now they sort by group, and then by score
+    positives, negatives = keys[labels], keys[~labels]
+    positives.sort()
+    negatives.sort()
+    rows = np.bincount(groups)
+    clicks = np.bincount(groups[labels], minlength=len(rows))
+    others = rows - clicks
+    below = (negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")) / 2
+    wins = np.bincount((positives + 2**31) >> 32, below, len(rows)) - clicks * (np.cumsum(others) - others)
+    return wins / np.maximum(clicks * others, 1), rows * (clicks * others > 0)
+
+
 def click_metrics(logits: np.ndarray, labels: np.ndarray) -> Metrics:
     """`ne` is the log loss over that of always guessing the click rate; `calibration` is predicted over real clicks."""
     if not len(logits) or not np.isfinite(logits).all():
