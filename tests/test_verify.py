@@ -52,6 +52,12 @@ def test_optimizers(settings, optimizer, kernels):
     assert_matches(settings, optimizer | {"train.kernels": kernels})
 
 
+@pytest.mark.parametrize("clipping", [{}, {"train.clip_norm": 0.05}, {"train": {"clip_norm": 0.02, "clip_each": True}}])
+@pytest.mark.parametrize("name", ["momentum", "lamb"])
+def test_dense_optimizers_and_clipping(settings, name, clipping):
+    assert_matches(settings, {"optimizer": {"name": name, "weight_decay": 0.01, "eps": 1e-6}} | clipping)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_one_rank(settings, layout):
     assert_matches(settings, LAYOUTS[layout])

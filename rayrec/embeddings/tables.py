@@ -58,7 +58,10 @@ class Tables:
         self._replica = Store(len(self._replica_keys), widths, group.device)
 
     def __call__(self, ids: np.ndarray) -> torch.Tensor:
-        """ids [rows, fields] on the host -> [rows, fields, dim]. With gradients on, this is a step's one lookup."""
+        """ids [rows, fields] on the host -> [rows, fields, dim]. With gradients on, this is a step's one lookup.
+
+        A single column of ids counts through all tables, one after another. So fields can share tables, or be lists.
+        """
         group, store, training = self.group, self.shard.store, torch.is_grad_enabled()
         sent = self._route(ids)
         received_counts = group.exchange_counts(sent.counts)
@@ -113,10 +116,17 @@ class Tables:
             self.shard.store.write(name, torch.from_numpy(rows), array[mine])
         return self.shard.parts()
 
-    def load(self, parts: Iterator[Arrays]) -> None:
-        """Take this rank's rows from parts that any number of ranks wrote: weights first, then state."""
+    def load(self, parts: Iterator[Arrays], table_rows: Sequence[int] | None = None) -> None:
+        """Take this rank's rows from parts that any number of ranks wrote: weights first, then state.
+
+        `table_rows` are the sizes that the tables had then, if they have grown since.
+        """
         try:
             for part in parts:
+                if table_rows:
+                    offsets = np.cumsum([0, *table_rows[:-1]])
+                    moves = (self.offsets - offsets)[offsets.searchsorted(part[KEYS], "right") - 1]
+                    part = part | {KEYS: part[KEYS] + moves}
                 if self.group.size > 1:
                     mine = np.flatnonzero(owners(part[KEYS], self.group.size) == self.group.rank)
                     part = {name: array.take(mine, axis=0) for name, array in part.items()}
@@ -128,7 +138,7 @@ class Tables:
         offsets, replica_starts = self.offsets, self._replica_starts
         if len(offsets) == 1:
             ids = ids.reshape(-1, 1)  # fields that share a table share its keys
-        elif not len(offsets):
+        elif len(offsets) != ids.shape[1]:
             offsets, replica_starts = np.zeros(ids.shape[1], np.int64), np.full(ids.shape[1], -1)
         return route(ids, offsets, replica_starts, len(self._replica), self.group.size)
 

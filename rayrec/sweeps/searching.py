@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rayrec.errors import UserError
+from rayrec.errors import import_extra
 from rayrec.sweeps.space import Draws, RandomSampler, Space
 from rayrec.sweeps.trial import Trial
 
@@ -23,10 +23,7 @@ class RandomSearch:
 class OptunaSearch(RandomSearch):
     def __init__(self, space: Space, trials_so_far: int) -> None:
         super().__init__(space)
-        try:
-            import optuna
-        except ImportError:
-            raise UserError("tune.search=optuna needs Optuna: pip install optuna") from None
+        optuna = import_extra("optuna", "optuna")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._states = optuna.trial.TrialState
         # A resumed sweep must not draw its first random points again.

@@ -18,12 +18,13 @@ from pydantic import (
 from rayrec.data.cache import CacheConfig
 from rayrec.data.config import DataConfig
 from rayrec.data.preparing import Learned
-from rayrec.embeddings.config import EmbeddingsConfig, OptimizerConfig
+from rayrec.embeddings.config import DenseOptimizerConfig, EmbeddingsConfig
 from rayrec.errors import did_you_mean
 from rayrec.settings import Settings
 from rayrec.storage import absolute, absolute_output
 from rayrec.tasks import TASKS
 from rayrec.tasks.base import Task
+from rayrec.training.loss_scale import LossScaleConfig
 from rayrec.training.schedule import ScheduleConfig
 
 _BatchSize = Annotated[PositiveInt, Field(le=2**24)]
@@ -42,8 +43,17 @@ class TrainConfig(Settings):
     """Steps in all; the data repeats as needed."""
     init_from: str | None = None
     """A run folder, model or checkpoint whose weights this run starts from."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    init_optimizers: bool = False
+    """Also take over the optimizers' state from `init_from`, as when training goes on day by day."""
+    accumulate: Annotated[PositiveInt, Field(le=4096)] = 1
+    """Take each batch through the model in so many parts, to save memory. Not for models with sharded tables."""
+    clip_norm: PositiveFloat | None = None
+    """Scale the dense gradient down to this L2 norm. Table rows are not clipped."""
+    clip_each: bool = False
+    """Clip each tensor by its own norm."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the dense part's products. `auto` is bf16 on a GPU that has it, else fp32."""
+    loss_scale: LossScaleConfig = LossScaleConfig()
     compile: bool = False
     """Run the dense part through `torch.compile`."""
     kernels: Literal["auto", "torch"] = "auto"
@@ -159,7 +169,7 @@ class Config(Settings):
     features: SerializeAsAny[Settings] = Field(default={}, validate_default=True)
     model: SerializeAsAny[Settings] = Field(default={}, validate_default=True)
     embeddings: EmbeddingsConfig = EmbeddingsConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
+    optimizer: DenseOptimizerConfig = DenseOptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
@@ -186,11 +196,12 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _choose(self.build_task().higher_is_better, self.metric, "eval.metric")
-        if self.data.holdout and not self.build_task().needs_preparing:
+        task = self.build_task()
+        _choose(task.higher_is_better, self.metric, "eval.metric")
+        if self.data.holdout and not task.needs_preparing:
             raise ValueError(f"data.valid={self.data.holdout} is for session models")
-        if self.optimizer.name == "rowwise_adagrad":
-            raise ValueError("optimizer.name: rowwise_adagrad is for embeddings.optimizer alone")
+        if self.train.accumulate > 1 and task.table_rows():
+            raise ValueError("train.accumulate is not for models with tables, which are looked up once a step")
         return self
 
     @property

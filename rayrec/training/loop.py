@@ -107,6 +107,8 @@ class _Loop:
                 raise Diverged(
                     f"The loss or its gradient is not finite at step {self.state.step - len(self.unread)}. That step "
                     "changed no weights. Lower the learning rates, or scale the dense values."
+                    + " Or use bf16, or a smaller train.loss_scale."
+                    * (self.config.train.precision == "fp16")
                 )
             self.state.loss_sum += totals.loss
             self.state.loss_targets += totals.targets
@@ -226,6 +228,7 @@ class _Loop:
                 **self.plan.left_out,
             },
             "digest": f"{state.digest:016x}",
+            "skipped_steps": state.loss_scale.skipped,
             "workers": self.group.size,
             "device": self.group.device.type,
             "resumed_from": self.first_step or None,

@@ -70,11 +70,18 @@ class Plan:
     def check_first_weights(self) -> None:
         """Weights that were trained on other features or another shape would be wrong, even where they fit."""
         if first := first_weights(self.config):
-            theirs = dict(flatten(first.config.as_dict()))
-            for key, value in flatten(self.config.as_dict()):
+            theirs, ours = dict(flatten(first.config.as_dict())), dict(flatten(self.config.as_dict()))
+            with_state = self.config.train.init_optimizers
+            if (order := _field_names(theirs)) != _field_names(ours):
+                raise UserError(f"train.init_from has other features.fields, or another order: {', '.join(order)}.")
+            for key, value in ours.items():
                 if (
-                    key.startswith(_DEFINE_THE_WEIGHTS)
+                    (key.startswith(_DEFINE_THE_WEIGHTS) or (with_state and key.endswith("optimizer.name")))
                     and not key.startswith(self.task.keys_beside_weights)
                     and theirs.get(key) != value
                 ):
                     raise UserError(f"train.init_from has {key}={theirs.get(key)}, but this run has {value}.")
+
+
+def _field_names(settings: Mapping[str, Any]) -> list[str]:
+    return list(dict.fromkeys(key.split(".")[2] for key in settings if key.startswith("features.fields.")))

@@ -51,8 +51,14 @@ class PlainTables:
         self.weight, self.collecting = nn.Parameter(torch.from_numpy(values)), False
 
     def _keys(self, ids: np.ndarray) -> list[tuple[int, int]]:
-        separate = self.table_rows is not None and len(self.table_rows) > 1
-        return [(field * separate, id_) for row in ids.tolist() for field, id_ in enumerate(row)]
+        """Each id's table, and its row there."""
+        offsets, tables = np.cumsum([0, *(self.table_rows or [])[:-1]]), np.zeros_like(ids)
+        if len(offsets) == ids.shape[1]:
+            tables += np.arange(len(offsets), dtype=ids.dtype)
+        elif len(offsets) > 1:
+            tables = offsets.searchsorted(ids, "right") - 1
+            ids = ids - offsets[tables]
+        return list(zip(tables.ravel().tolist(), ids.ravel().tolist(), strict=True))
 
     def _admit(self, ids: Iterable[int]) -> None:
         self._sightings.update(ids)
@@ -74,11 +80,30 @@ class RowwiseAdagrad(torch.optim.Optimizer):
                 weight -= group["lr"] * gradient / (state["sum"].sqrt() + group["eps"])
 
 
+class Lamb(torch.optim.Optimizer):
+    def __init__(self, parameters: Any, config: OptimizerConfig) -> None:
+        super().__init__(parameters, {"lr": config.lr})
+        self.config, self.steps = config, 0
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (beta1, beta2), (group,), self.steps = self.config.betas, self.param_groups, self.steps + 1
+        for weight in group["params"]:
+            state = self.state[weight]
+            state["mean"] = beta1 * state.get("mean", 0) + (1 - beta1) * weight.grad
+            state["squares"] = beta2 * state.get("squares", 0) + (1 - beta2) * weight.grad**2
+            mean, squares = state["mean"] / (1 - beta1**self.steps), state["squares"] / (1 - beta2**self.steps)
+            update = mean / (squares.sqrt() + self.config.eps) + self.config.weight_decay * (weight.ndim > 1) * weight
+            weight -= group["lr"] * update * (weight.norm() / update.norm() if weight.any() and update.any() else 1)
+
+
 def plain_optimizer(config: OptimizerConfig, parameters: list[nn.Parameter], sparse: bool) -> torch.optim.Optimizer:
     """Sparse ones take no weight decay: `add_sparse_decay` does it."""
     decay = 0 if sparse else config.weight_decay
-    if config.name == "sgd":
-        return torch.optim.SGD(parameters, config.lr, weight_decay=decay)
+    if config.name in ("sgd", "momentum"):
+        return torch.optim.SGD(parameters, config.lr, config.betas[0] * (config.name == "momentum"), weight_decay=decay)
+    if config.name == "lamb":
+        return Lamb(parameters, config)
     if config.name == "adagrad":
         return torch.optim.Adagrad(parameters, config.lr, weight_decay=decay, eps=config.eps)
     if config.name == "rowwise_adagrad":
@@ -109,7 +134,8 @@ class Reference:
 
     def train(self) -> None:
         config, weights = self.config, [tables.weight for tables in self.tables.values()]
-        optimizers = [plain_optimizer(config.optimizer, list(self.network.model.parameters()), sparse=False)]
+        dense = list(self.network.model.parameters())
+        optimizers = [plain_optimizer(config.optimizer, dense, sparse=False)]
         optimizers += [plain_optimizer(config.embeddings.optimizer, [weight], sparse=True) for weight in weights]
         schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, config.schedule.rate) for optimizer in optimizers]
         with fused_kernels(False), torch.sparse.check_sparse_tensor_invariants(False):
@@ -117,6 +143,8 @@ class Reference:
                 self.network.step_seed = config.seed, step
                 loss, targets = self.task.loss(self.network, rows)
                 (loss / targets).backward()
+                for clipped in [[each] for each in dense] if config.train.clip_each else [dense]:
+                    nn.utils.clip_grad_norm_(clipped, config.train.clip_norm or np.inf)
                 for weight in weights:
                     add_sparse_decay(weight, config.embeddings.optimizer.weight_decay)
                 for optimizer, schedule in zip(optimizers, schedules, strict=True):

@@ -7,7 +7,7 @@ from rayrec.embeddings.group import Group
 from rayrec.errors import UserError
 from rayrec.tasks.base import Task
 from rayrec.training.config import Config
-from rayrec.training.run_folder import RunFolder, find_model, newest_checkpoint
+from rayrec.training.run_folder import RunFolder, first_weights, newest_checkpoint
 from rayrec.training.runtime import build_network
 from rayrec.training.snapshot import Damaged, Snapshot
 from rayrec.training.state import RunState
@@ -32,16 +32,19 @@ def restore(config: Config, task: Task, group: Group, note: Note) -> tuple[Stepp
             stepper.network.clear_tables()
             continue
         state = RunState.model_validate(checkpoint.state)
+        stepper.loss_scale, stepper.earlier_updates = state.loss_scale, state.earlier_updates
         _check_best(folder, state, group, note)
         note(f"Resuming after step {step}.")
         return stepper, state
     if steps:
         raise Damaged(f"Every checkpoint in {folder.root} is damaged. Choose another run.dir to start again.")
-    if config.train.init_from:
-        find_model(config.train.init_from).load(stepper.network)
-    else:
-        stepper.network.initialize_tables()
-    return stepper, RunState()
+    stepper.network.initialize_tables()
+    if first := first_weights(config):
+        first.load(stepper.network, stepper.dense if config.train.init_optimizers else None, may_grow=True)
+        if config.train.init_optimizers:
+            theirs = RunState.model_validate(first.state)
+            stepper.earlier_updates = theirs.earlier_updates + theirs.step - theirs.loss_scale.skipped
+    return stepper, RunState(loss_scale=stepper.loss_scale, earlier_updates=stepper.earlier_updates)
 
 
 def expected_start(config: Config) -> Position | None:

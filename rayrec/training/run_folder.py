@@ -14,7 +14,7 @@ from rayrec.training.snapshot import FORMAT_VERSION, MANIFEST, Damaged, Snapshot
 
 # Keys that may differ between starts of one run: none changes the rows of a batch or what a step does with them.
 _FREE_KEYS = re.compile(
-    r"(cache|checkpoint|cluster|run)\..*|train\.(epochs|max_steps|log_every|compile|kernels)|data\.(max_bad_rows|test)"
+    r"(cache|checkpoint|cluster|run)\..*|train\.(epochs|max_steps|log_every|accumulate|compile|kernels)|data\.(max_bad_rows|test)"
     r"|eval\.(at|patience|every|each_epoch)|embeddings\.(placement|disk_dir|replicate_below)"
 )
 _OUTPUTS = (
@@ -148,4 +148,12 @@ def newest_checkpoint(config: Config) -> Location | None:
 
 def first_weights(config: Config) -> Snapshot | None:
     """`train.init_from`, unless the run has checkpoints of its own: then it is not needed, and may be gone."""
-    return find_model(config.train.init_from) if config.train.init_from and not newest_checkpoint(config) else None
+    if not config.train.init_from or newest_checkpoint(config):
+        return None
+    found = find_model(config.train.init_from)
+    if config.train.init_optimizers and found.is_model:
+        checkpoint = RunFolder(found.folder.parent).checkpoint(found.state["step"])
+        if not (checkpoint / MANIFEST).exists():
+            raise UserError(f"train.init_optimizers needs the checkpoint of {found.folder}, but {checkpoint} is gone.")
+        return Snapshot.open(checkpoint)
+    return found

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numba
@@ -60,11 +61,12 @@ def build_network(config: Config, task: Task, group: Group, trainable: bool = Tr
     forward = torch.compile(model) if config.train.compile and trainable else model
     has_bf16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
-    def forward_in_bf16(*inputs: Any) -> torch.Tensor:
-        with torch.autocast(group.device.type, torch.bfloat16):
+    def forward_in_half(*inputs: Any) -> torch.Tensor:
+        with network.autocast():
             return forward(*inputs).float()
 
-    in_bf16 = config.train.precision == "bf16" or (config.train.precision == "auto" and has_bf16)
-    network.forward = forward_in_bf16 if in_bf16 else forward
-    network.autocast = lambda: torch.autocast(group.device.type, torch.bfloat16, in_bf16)
+    network.forward = forward
+    halves = {"bf16": torch.bfloat16, "fp16": torch.float16, "auto": torch.bfloat16 if has_bf16 else None}
+    if half := halves.get(config.train.precision):
+        network.forward, network.autocast = forward_in_half, partial(torch.autocast, group.device.type, half)
     return network

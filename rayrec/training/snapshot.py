@@ -90,6 +90,10 @@ class Snapshot:
     def state(self) -> dict[str, Any]:
         return self.manifest["state"]
 
+    @property
+    def is_model(self) -> bool:
+        return "position" not in self.state
+
     def learned(self) -> Arrays:
         return next(self._parts(_LEARNED, ("weights",)), {})
 
@@ -105,22 +109,26 @@ class Snapshot:
     def replace_state(self, state: Mapping[str, Any]) -> None:
         _commit(self.folder, self.manifest | {"state": state})
 
-    def load(self, network: Network, dense: DenseParameters | None = None) -> None:
-        """The weights, and with `dense` the optimizers' state too. Every rank calls this, and all raise or none."""
+    def load(self, network: Network, dense: DenseParameters | None = None, may_grow: bool = False) -> None:
+        """The weights, and with `dense` the optimizers' state too. Every rank calls this, and all raise or none.
+
+        With `may_grow`, the network's vocabularies may have further entries, whose rows are left as they are.
+        """
         damage = []
         roles = ("weights", "state") if dense else ("weights",)
-        same_sharding = self.manifest["ranks"] == network.group.size
+        own_rank = network.group.rank if self.manifest["ranks"] == network.group.size and not may_grow else None
+        stored_rows = self.build_task().table_rows() if may_grow else {}
         for name, tables in network.tables.items():
             try:
-                tables.load(self._parts(name, roles, network.group.rank if same_sharding else None))
+                tables.load(self._parts(name, roles, own_rank), stored_rows.get(name))
             except Damaged as error:
                 damage.append(str(error))
         try:
             for weights in self._parts(_DENSE, ("weights",)):
-                network.model.load_state_dict(_as_tensors(weights))
+                _fill(network.model.state_dict(), weights, may_grow)
             for state in self._parts(_DENSE, roles[1:]):
                 assert dense
-                dense.load_state(_as_tensors(state))
+                _fill(dense.state(), state, may_grow)
         except Damaged as error:
             damage.append(str(error))
         for found in network.group.share(damage):
@@ -174,5 +182,11 @@ def _as_arrays(tensors: Mapping[str, torch.Tensor]) -> Arrays:
     return {name: np.array(tensor.cpu().numpy(), order="C") for name, tensor in tensors.items()}
 
 
-def _as_tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+def _fill(tensors: Mapping[str, torch.Tensor], stored: Arrays, may_grow: bool) -> None:
+    for name in tensors.keys() | stored.keys():
+        tensor, array = tensors.get(name), stored.get(name)
+        if tensor is not None and array is not None and may_grow and array.ndim:
+            tensor = tensor[: len(array)]
+        if tensor is None or array is None or tensor.shape != array.shape:
+            raise UserError(f"The stored weights do not fit the model's code: they differ in {name}.")
+        tensor.copy_(torch.from_numpy(array))

@@ -7,12 +7,15 @@ from pydantic import BaseModel
 from rayrec.data.batches import Position
 from rayrec.data.rows import BadRow
 from rayrec.tasks.base import Curves, Metrics
+from rayrec.training.loss_scale import LossScale
 
 
 class RunState(BaseModel):
     step: int = 0
     """Steps done."""
     position: Position = Position()
+    other_positions: dict[str, Position] = {}
+    """Of mixed sources besides the main one."""
     epochs_done: float = 0
     rows_trained: int = 0
     rows_rejected_in_training: int = 0
@@ -32,6 +35,9 @@ class RunState(BaseModel):
     best_curves: Curves = {}
     evaluations_since_best: int = 0
     seconds: float = 0
+    loss_scale: LossScale = LossScale()
+    earlier_updates: int = 0
+    """Those of the runs whose optimizers' state this one took over."""
 
 
 def digest_term(row_hashes: np.ndarray, step: int) -> int:

@@ -2,17 +2,18 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import xxhash
 
-from rayrec.data.rows import Rows
+from rayrec.data.rows import Rows, count_rows, slice_rows
 from rayrec.embeddings.group import Group
 from rayrec.tasks.base import Network, Task
 from rayrec.training.config import Config
 from rayrec.training.dense import DenseParameters
+from rayrec.training.loss_scale import MOST_SKIPS_IN_A_ROW, LossScale
 from rayrec.training.runtime import build_network
 
 
@@ -23,6 +24,7 @@ class Totals(NamedTuple):
     targets: float
     stop_votes: float
     save_votes: float
+    table_gradients: float  # their sum under fp16, only to show an overflow
 
 
 class Stepper:
@@ -30,7 +32,9 @@ class Stepper:
         self.config, self.task, self.network, self.group = config, task, network, network.group
         self.dense = DenseParameters(network.model, config.optimizer, self.group.device, len(Totals._fields))
         self._healthy = torch.tensor(True, device=self.group.device)
-        self._per_row = torch.tensor(1 / config.train.batch_size, device=self.group.device)
+        self._in_fp16 = config.train.precision == "fp16"
+        self.loss_scale = LossScale(value=config.train.loss_scale.initial if self._in_fp16 else 1)
+        self.earlier_updates = 0  # that the optimizers' state had seen before this run
 
     @classmethod
     def fresh(cls, config: Config, group: Group, task: Task | None = None) -> "Stepper":
@@ -47,27 +51,54 @@ class Stepper:
         The result waits for a GPU, so it is best called a step later. From the first step that is not finite on any
         rank, no weight changes and the loss reads NaN.
         """
-        network, group, watch = self.network, self.group, self.group.watch
+        network, group, train, extras = self.network, self.group, self.config.train, self.dense.extras
         self._seed_dropout(number)
         network.step_seed = self.config.seed, number
-        with watch.phase("forward"):
-            loss, targets = self.task.loss(network, rows)
-        with watch.phase("backward"):
-            lookups = [tables.lookup.vectors for tables in network.tables.values() if tables.lookup]
-            inputs = [*lookups, *self.dense.parameters.values()]
-            gradients = torch.autograd.grad(loss, inputs, self._per_row, materialize_grads=True)
-            self.dense.set_gradients(gradients[len(lookups) :])
-            self.dense.extras.copy_(group.put(torch.tensor([0.0, targets, stop, save])))
-            self.dense.extras[0] = loss.detach()
+        # The count of targets is not known yet, so the backward pass divides by the batch size.
+        factor = self.loss_scale.value / train.batch_size
+        loss, targets, table_gradients = self._backward(rows, factor)
+        with group.watch.phase("backward"):
+            extras.copy_(group.put(torch.tensor([0.0, targets, stop, save, 0.0])))
+            extras[0] = loss
+            for gradient in table_gradients if self._in_fp16 else ():
+                extras[-1] += gradient.sum()
         group.sum_(self.dense.message)
-        with watch.phase("update"):
-            self._healthy &= self.dense.message.sum().isfinite()
-            # The backward pass divided by the batch size; this makes it the global count of targets.
-            scale = self._healthy * self.config.train.batch_size / self.dense.extras[1].clamp(min=1)
-            self.dense.update(scale, rate, number)
-            for tables, gradient in zip(network.tables.values(), gradients, strict=False):
-                tables.update(gradient, scale, rate, number)
-            return self._fetch(torch.where(self._healthy, self.dense.extras, math.nan))
+        with group.watch.phase("update"):
+            updates = self.earlier_updates + number - self.loss_scale.skipped
+            unscale = 1 / (factor * extras[1].clamp(min=1))
+            scale = self._may_update() * unscale
+            if train.clip_norm:
+                self.dense.clip(train.clip_norm / unscale, train.clip_each)
+            self.dense.update(scale, rate, updates)
+            for tables, gradient in zip(network.tables.values(), table_gradients, strict=True):
+                tables.update(gradient, scale, rate, updates)
+            return self._fetch(torch.where(self._healthy, extras, math.nan))
+
+    def _backward(self, rows: Rows, factor: float) -> tuple[torch.Tensor, int, Sequence[torch.Tensor]]:
+        """The summed loss, its count of targets, and the tables' gradients. The dense ones are left in `dense`."""
+        network, watch, size = self.network, self.group.watch, count_rows(rows)
+        part_size = -(-size // self.config.train.accumulate) or 1
+        total, targets = torch.zeros((), device=self.group.device), 0
+        for start in range(0, size or 1, part_size):
+            with watch.phase("forward"):
+                loss, count = self.task.loss(network, slice_rows(rows, start, start + part_size))
+            with watch.phase("backward"):
+                lookups = [tables.lookup.vectors for tables in network.tables.values() if tables.lookup]
+                inputs = [*lookups, *self.dense.parameters.values()]
+                gradients = torch.autograd.grad(loss, inputs, torch.full_like(loss, factor), materialize_grads=True)
+                self.dense.set_gradients(gradients[len(lookups) :], add=start > 0)
+                total, targets = total + loss.detach(), targets + count
+        return total, targets, gradients[: len(lookups)]
+
+    def _may_update(self) -> torch.Tensor:
+        """The same on every rank, as all have summed the same message."""
+        finite = self.dense.message.sum().isfinite()
+        if not self._in_fp16:
+            self._healthy &= finite
+            return self._healthy
+        self.loss_scale.record(not finite, self.config.train.loss_scale)
+        self._healthy &= self.dense.extras[0].isfinite() & (self.loss_scale.skipped_in_a_row < MOST_SKIPS_IN_A_ROW)
+        return self._healthy & finite
 
     def _seed_dropout(self, number: int) -> None:
         """So that a checkpoint needs no random state."""
