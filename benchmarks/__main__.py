@@ -3,7 +3,20 @@
 import argparse
 from importlib import import_module
 
-NAMES = ["parse", "step", "end_to_end", "memory", "workers", "resume", "sweep", "sessions"]
+NAMES = [
+    "parse",
+    "step",
+    "end_to_end",
+    "memory",
+    "workers",
+    "resume",
+    "sweep",
+    "sessions",
+    "seq2seq",
+    "formats",
+    "scoring",
+    "ranking",
+]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join(NAMES)}")

@@ -16,11 +16,17 @@ from pyarrow import fs as arrow_fs
 from rayrec.errors import UserError
 
 _URI = re.compile(r"(?P<root>[a-z][a-z0-9+]*://[^/?]*)(?P<path>.*?)(?P<options>\?\w+=.*)?")
-_SECRET = re.compile(r"^\w+://[^/?]*:[^?]*@|[?&][^=]*(key|secret|token|sig|password|credential)[^=]*=", re.IGNORECASE)
+_SECRET = re.compile(
+    r"^[\w+]+://[^/?]*:[^?]*@|[?&][^=]*(key|secret|token|sig|password|credential)[^=]*=", re.IGNORECASE
+)
 
 
 def is_uri(location: str) -> bool:
     return _URI.fullmatch(location) is not None
+
+
+def holds_credentials(uri: str) -> bool:
+    return _SECRET.search(uri) is not None
 
 
 def absolute(location: str) -> str:
@@ -28,7 +34,7 @@ def absolute(location: str) -> str:
     location = location.removeprefix("file://")
     if not is_uri(location):
         return os.path.abspath(os.path.expanduser(location))
-    if _SECRET.search(location):
+    if holds_credentials(location):
         raise UserError(
             "A URI holds credentials, which would end up in run folders and logs. Put them in the environment "
             "(AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY) or in the provider's credentials file."

@@ -14,6 +14,8 @@ Rows = dict[str, Any]
 
 LENGTH = "length"
 """If an encoder gives this array, training batches hold rows of about one length."""
+ORIGIN = "origin"
+"""Where a row of input gives several encoded rows, the input row of each."""
 
 Purpose = Literal["train", "evaluate", "predict"]
 Kind = Literal["label", "number", "id", "numbers", "ids", "text", "list", "extra"]

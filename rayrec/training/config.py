@@ -1,6 +1,7 @@
 """A run's whole config. Sections that belong to a lower layer are defined there."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -21,7 +22,7 @@ from rayrec.data.preparing import Learned
 from rayrec.embeddings.config import DenseOptimizerConfig, EmbeddingsConfig
 from rayrec.errors import did_you_mean
 from rayrec.settings import Settings
-from rayrec.storage import absolute, absolute_output
+from rayrec.storage import absolute, absolute_output, holds_credentials
 from rayrec.tasks import TASKS
 from rayrec.tasks.base import Task
 from rayrec.training.loss_scale import LossScaleConfig
@@ -150,7 +151,7 @@ class RunConfig(Settings):
     tensorboard: bool = True
     """Write events to `tensorboard/`."""
     mlflow: str | None = None
-    """An MLflow tracking URI to log to, such as `sqlite:///mlflow.db`. It needs the `mlflow` extra."""
+    """An MLflow tracking URI to log to, such as `sqlite:///mlflow.db`; `env` takes MLFLOW_TRACKING_URI."""
     mlflow_experiment: str = "rayrec"
     """The MLflow experiment that holds the run."""
 
@@ -158,6 +159,13 @@ class RunConfig(Settings):
     @classmethod
     def _make_absolute(cls, value: Any) -> Any:
         return absolute_output(text) if isinstance(text := _as_text(value), str) else value
+
+    @field_validator("mlflow")
+    @classmethod
+    def _check_tracking_uri(cls, uri: str | None) -> str | None:
+        if uri and holds_credentials(uri):
+            raise ValueError("it holds credentials. Put the URI in MLFLOW_TRACKING_URI, and set run.mlflow=env")
+        return re.sub("^sqlite:///(.+)", lambda found: f"sqlite:///{absolute_output(found[1])}", uri) if uri else None
 
 
 class Config(Settings):

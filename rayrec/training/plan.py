@@ -72,16 +72,10 @@ class Plan:
         if first := first_weights(self.config):
             theirs, ours = dict(flatten(first.config.as_dict())), dict(flatten(self.config.as_dict()))
             with_state = self.config.train.init_optimizers
-            if (order := _field_names(theirs)) != _field_names(ours):
-                raise UserError(f"train.init_from has other features.fields, or another order: {', '.join(order)}.")
-            for key, value in ours.items():
+            for key in ours | theirs:
                 if (
                     (key.startswith(_DEFINE_THE_WEIGHTS) or (with_state and key.endswith("optimizer.name")))
                     and not key.startswith(self.task.keys_beside_weights)
-                    and theirs.get(key) != value
+                    and theirs.get(key) != ours.get(key)
                 ):
-                    raise UserError(f"train.init_from has {key}={theirs.get(key)}, but this run has {value}.")
-
-
-def _field_names(settings: Mapping[str, Any]) -> list[str]:
-    return list(dict.fromkeys(key.split(".")[2] for key in settings if key.startswith("features.fields.")))
+                    raise UserError(f"train.init_from has {key}={theirs.get(key)}, but this run has {ours.get(key)}.")

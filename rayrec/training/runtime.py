@@ -51,12 +51,14 @@ def build_model(config: Config, task: Task) -> torch.nn.Module:
         return task.build_model()
 
 
-def build_network(config: Config, task: Task, group: Group, trainable: bool = True) -> Network:
+def build_network(
+    config: Config, task: Task, group: Group, trainable: bool = True, tables: dict[str, Any] | None = None
+) -> Network:
     """The dense model has its first weights. The tables wait for `initialize` or `load`."""
     model = build_model(config, task).to(group.device)
-    tables = {
-        name: Tables(rows, config.embeddings, group, config.seed, trainable) for name, rows in task.table_rows().items()
-    }
+    if tables is None:
+        sizes = task.table_rows()
+        tables = {name: Tables(rows, config.embeddings, group, config.seed, trainable) for name, rows in sizes.items()}
     network = Network(model, tables, group)
     forward = torch.compile(model) if config.train.compile and trainable else model
     has_bf16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

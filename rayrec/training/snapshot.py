@@ -138,7 +138,7 @@ class Snapshot:
     def check_weights(self, rank: int, num_ranks: int) -> None:
         """Read a share of the weight files, to know that they are whole."""
         for name in list(self._weight_files())[rank::num_ranks]:
-            self._read(name)
+            self.read_file(name)
 
     def copy_weights(self, target: Location) -> None:
         (target / MANIFEST).delete()
@@ -154,9 +154,9 @@ class Snapshot:
         for role in roles:
             for name, entry in self.manifest["files"].items():
                 if (entry["of"], entry["role"]) == (holder, role) and rank in (None, entry["rank"]):
-                    yield safetensors.numpy.load(self._read(name))
+                    yield safetensors.numpy.load(self.read_file(name))
 
-    def _read(self, name: str) -> bytes:
+    def read_file(self, name: str) -> bytes:
         try:
             content = (self.folder / name).read()
         except FileNotFoundError:

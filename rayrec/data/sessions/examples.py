@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from rayrec.data.formats.session_lines import LAST_ONLY
 from rayrec.data.ragged import Ragged
-from rayrec.data.rows import Columns, Problem, Purpose, Rows
+from rayrec.data.rows import ORIGIN, Columns, Problem, Purpose, Rows
 from rayrec.data.sessions.config import SessionFeatures
 from rayrec.data.sessions.vocabulary import Vocabulary, session_items
 from rayrec.kernels.jit import serial
@@ -59,6 +59,8 @@ class SessionEncoder:
             at = np.flatnonzero((positions > 0) & (is_last | ~last_only[session]))
             stops, rows = known_before[at], {"target": sessions.values[at]}
             starts = np.maximum(firsts[session[at]], stops - longest)
+            if self.purpose == "evaluate":
+                rows[ORIGIN] = session[at]
         rows["clicks"] = clicks = Ragged.of_ranges(known, starts, stops)
         if self.graphs:
             nodes, weights = _graphs(clicks.offsets, clicks.values)
