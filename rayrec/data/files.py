@@ -2,19 +2,31 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from glob import glob
 
 import pyarrow as pa
 import xxhash
 from pyarrow.fs import FileInfo
 
 from rayrec.errors import UserError, did_you_mean
-from rayrec.storage import Location
+from rayrec.storage import Location, is_uri
 
 _WILDCARD = re.compile(r"[*?\[]")
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4", b"BZh91AY": "bz2"}
+# The length of a file's first record can look like zlib's two bytes, but zeros follow it. Arrow's gzip reads zlib too.
+_CODECS = {
+    "gzip": rb"\x1f\x8b\x08|x[\x01\x9c\xda](?!..\0{4})",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "bz2": rb"BZh\d(1AY|\x17rE)",
+}
+_NO_DATA = (".crc", ".db", "_$folder$")
+_STORES = ("s3://", "gs://", "gcs://", "hdfs://", "abfs://", "abfss://", "file://")
+_MAX_LIST_BYTES = 2**26
+TYPICAL_COMPRESSION = 4
 
 
 @dataclass(frozen=True)
@@ -41,11 +53,23 @@ class InputFile:
             return file.read(count)
 
     def codec(self) -> str | None:
-        start = re.sub(rb"^BZh\d", b"BZh9", self.first_bytes(8))
-        return next((codec for magic, codec in _CODECS.items() if start.startswith(magic)), None)
+        start = self.first_bytes(8)
+        return next((codec for codec, magic in _CODECS.items() if re.match(magic, start, re.DOTALL)), None)
 
     def stream(self, codec: str | None) -> pa.NativeFile:
         return pa.input_stream(self.location.open(), compression=codec)
+
+    @contextmanager
+    def reading(self, codec: str | None, position: Callable[[], int] | None = None) -> Iterator[pa.NativeFile]:
+        with self.explaining(position), self.stream(codec) as stream:
+            yield stream
+
+    @contextmanager
+    def explaining(self, position: Callable[[], int] | None = None) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"{self} cannot be read{f' past byte {position()}' if position else ''}: {error}") from None
 
     def content_hash(self) -> str:
         digest = xxhash.xxh3_128()
@@ -56,7 +80,49 @@ class InputFile:
 
 
 def find_files(name: str) -> list[InputFile]:
-    """The files that a path, folder, glob or URI stands for, sorted by path."""
+    """The files that a path, folder, glob or URI stands for, sorted by path; or those that a text file lists."""
+    files = _matching_files(name)
+    if files[0].location != Location.of(name) or not (listed := _listed_inputs(files[0])):
+        return files
+    found = []
+    for line, entry in listed.items():
+        try:
+            found += _matching_files(entry)
+        except UserError as error:
+            raise UserError(f"{name}, line {line}: {error}") from None
+    return found
+
+
+def _listed_inputs(file: InputFile) -> dict[int, str]:
+    """By line number. A file is a list if one of its first lines is the path of a file, or its name ends in .list."""
+
+    def entries(text: bytes) -> dict[int, str]:
+        lines = enumerate(map(str.strip, text.decode("utf-8-sig", "replace").splitlines()), 1)
+        return {number: line for number, line in lines if line and not line.startswith("#")}
+
+    def resolved(entry: str) -> str:
+        """Paths start at the list's folder or, as Paddle has it, at the working folder."""
+        if is_uri(entry) or entry.startswith(("/", "~")):
+            return entry
+        beside = str(file.location.parent / entry)
+        return entry if file.location.is_local and not glob(beside) and glob(entry) else beside
+
+    def is_input(entry: str) -> bool:
+        if is_uri(entry):
+            return entry.startswith(_STORES)
+        with suppress(OSError, UserError, ValueError):
+            return bool(re.fullmatch(r"[^\t,;|]*[a-zA-Z][^\t,;|]*", entry) and _matching_files(resolved(entry)))
+        return False
+
+    head = file.first_bytes(2**12)
+    if b"\0" in head or file.size > _MAX_LIST_BYTES:
+        return {}
+    if not file.location.name.endswith(".list") and not any(map(is_input, list(entries(head).values())[:3])):
+        return {}
+    return {number: resolved(entry) for number, entry in entries(file.location.read()).items()}
+
+
+def _matching_files(name: str) -> list[InputFile]:
     location = Location.of(name)
     info = location.info()
     if info.is_file:
@@ -83,6 +149,6 @@ def _visible_files(folder: Location, pattern: Sequence[str]) -> dict[Location, F
             continue
         if not info.is_file:
             found |= _visible_files(child, pattern if head == "**" else rest or ["**"])
-        elif not rest:
+        elif not rest and not child.name.endswith(_NO_DATA):
             found[child] = info
     return dict(sorted(found.items()))

@@ -43,7 +43,7 @@ class Rejects:
     def _message(self, row: BadRow) -> str:
         reader = self._readers[row.file]
         (line,) = reader.line_numbers([row.place])
-        message = f"{row.file}, {reader.unit} {line}, column {row.column}: {row.reason}."
+        message = f"{row.file}, {reader.unit} {line}{row.column and f', column {row.column}'}: {row.reason}."
         if self.limit:
             return f"{message} That is more bad rows than data.max_bad_rows={self.limit} allows."
         return message if self.limit is None else f"{message} To skip up to N bad rows, set data.max_bad_rows=N."

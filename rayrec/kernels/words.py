@@ -19,14 +19,15 @@ def _reader(word: Any) -> Any:
     @intrinsic
     def read(typing: Any, data: Any, at: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.load(_address(context, builder, data, arguments, ir.IntType(word.bitwidth)), align=1)
+            return builder.load(_address(context, builder, data, arguments, context.get_value_type(word)), align=1)
 
         return word(data, types.intp), build
 
     return read
 
 
-read8, read32, read64 = map(_reader, (types.uint8, types.uint32, types.uint64))
+read8, read16, read32, read64 = map(_reader, (types.uint8, types.uint16, types.uint32, types.uint64))
+read_float32, read_float64 = map(_reader, (types.float32, types.float64))
 
 
 @intrinsic

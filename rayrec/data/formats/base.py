@@ -1,7 +1,7 @@
 """What a format provides: a file is cut into splits, and a split is read as chunks of bounded size."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -51,12 +51,29 @@ class TableChunk(Chunk):
         return Inspection(self.rows, range(self.first_row, self.first_row + len(self.rows)))
 
 
+@dataclass
+class LazyChunk(Chunk):
+    """Rows that are either all readable or damaged."""
+
+    decode: Callable[[], pa.Table]
+    places: Sequence[int]
+    nbytes: int
+
+    def table(self) -> pa.Table:
+        return self.decode()
+
+    def inspect(self) -> Inspection:
+        return Inspection(self.decode(), self.places)
+
+
 class Reader(ABC):
     """One input, examined once on the driver and then sent to whoever reads a part of it."""
 
     name: str
     unit = "row"
     """What `line_numbers` counts."""
+    present: Sequence[str] = ()
+    """All the columns that the file was found to have, wanted or not."""
 
     @abstractmethod
     def split_sizes(self) -> Sequence[int]:
@@ -72,6 +89,10 @@ class Reader(ABC):
 
 def fold(name: str) -> str:
     return name.strip().casefold()
+
+
+def numbered_slots(count: int) -> list[str]:
+    return [f"slot{number}" for number in range(count)]
 
 
 def find_columns(wanted: Columns | Iterable[str], present: Sequence[str], source: str) -> dict[str, int]:

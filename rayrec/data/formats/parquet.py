@@ -19,7 +19,7 @@ class ParquetReader(Reader):
         self.file, self.name = file, str(file)
         self.chunk_rows = max(1, config.chunk_bytes // NOMINAL_ROW_BYTES)
         with self._open() as parquet:
-            present = parquet.schema_arrow.names
+            self.present = present = parquet.schema_arrow.names
             self.group_rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
         self.stored_names = {name: present[at] for name, at in find_columns(columns, present, self.name).items()}
         self.first_rows = [0, *accumulate(self.group_rows)]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,14 +9,13 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from rayrec.data.config import DataConfig
-from rayrec.data.files import InputFile
+from rayrec.data.files import TYPICAL_COMPRESSION, InputFile
 from rayrec.data.formats.base import Chunk, Inspection, Reader
 from rayrec.data.formats.text_layout import MAX_ROW_BYTES, Layout, Record, find_layout, is_blank, records
 from rayrec.data.formats.text_splitter import split_simple
 from rayrec.data.rows import BadRow, Columns
 from rayrec.errors import UserError
 
-_TYPICAL_COMPRESSION = 4
 _LINE_END = re.compile(rb"\r\n?|\n")
 _QUOTES = re.compile(rb'"+')
 
@@ -29,7 +27,7 @@ class TextReader(Reader):
         self.file, self.name, self.columns = file, str(file), columns
         self.config, self.chunk_bytes = config, config.chunk_bytes
         self.codec = file.codec()
-        with self._stream() as stream:
+        with self.file.reading(self.codec) as stream:
             head = stream.read(MAX_ROW_BYTES)
         self.layout = self._find_layout(b"".join(head.splitlines(keepends=True)[:200]))
 
@@ -37,7 +35,7 @@ class TextReader(Reader):
         if self.layout is None:
             return []
         if self.codec:
-            return [self.file.size * _TYPICAL_COMPRESSION]
+            return [self.file.size * TYPICAL_COMPRESSION]
         whole, rest = divmod(self.file.size - self.layout.data_start, self.chunk_bytes)
         return [self.chunk_bytes] * whole + [rest] * (rest > 0)
 
@@ -56,14 +54,14 @@ class TextReader(Reader):
 
     def _window_at(self, start: int) -> bytes:
         wanted = min(self.chunk_bytes + MAX_ROW_BYTES, self.file.size - start)
-        with self._stream() as stream:
+        with self.file.reading(self.codec) as stream:
             window = stream.read_at(wanted, start)
         if len(window) != wanted:
             raise UserError(f"{self.name} changed while it was being read.")
         return window
 
     def _decompressed_chunks(self, start: int) -> Iterator[Chunk]:
-        with self._stream() as stream:
+        with self.file.reading(self.codec) as stream:
             stream.read(start)
             window = stream.read(self.chunk_bytes + MAX_ROW_BYTES)
             while window:
@@ -81,7 +79,7 @@ class TextReader(Reader):
 
     def line_numbers(self, places: Sequence[int]) -> list[int]:
         numbers, line, position, last_byte = [], 1, 0, b""
-        with self._stream() as stream:
+        with self.file.reading(self.codec) as stream:
             for place in places:
                 while position < place and (text := stream.read(min(place - position, 2**22))):
                     line += text.count(b"\n") + text.count(b"\r") - (last_byte + text).count(b"\r\n")
@@ -105,14 +103,6 @@ class TextReader(Reader):
             return limit
         (line,) = self.line_numbers([window_start + at])
         raise UserError(f"{self.name}, line {line}: a row may be at most {MAX_ROW_BYTES // 1024} KiB long.")
-
-    @contextmanager
-    def _stream(self) -> Iterator[pa.NativeFile]:
-        try:
-            with self.file.stream(self.codec) as stream:
-                yield stream
-        except OSError as error:
-            raise UserError(f"{self.name} cannot be read: {error}") from None
 
 
 @cache

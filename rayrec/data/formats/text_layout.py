@@ -16,7 +16,7 @@ from rayrec.errors import UserError
 MAX_ROW_BYTES = 2**18
 _SEPARATORS = "\t,;| "
 _SAMPLE_RECORDS = 30
-_LABELS = ("0", "1", "0.0", "1.0", "false", "true")
+_LABELS = ("0", "1", "-1", "+1", "0.0", "1.0", "-1.0", "false", "true")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
@@ -63,17 +63,26 @@ def is_blank(record: Record) -> bool:
 
 def check_is_text(head: bytes, name: str) -> None:
     if b"\0" in head:
-        raise UserError(f"{name} is not UTF-8 text or Parquet, plain or compressed with gzip, bz2, zstd or lz4.")
+        raise UserError(
+            f"{name} is not UTF-8 text or a format that is known by its first bytes, plain or compressed with gzip, "
+            "bz2, zstd or lz4. If it is neither another encoding nor damaged, name its format in data.format."
+        )
+
+
+def first_records(head: bytes, name: str, config: DataConfig) -> dict[str, list[Record]]:
+    """For each separator that the file may have. Places count from after a byte order mark."""
+    check_is_text(head, name)
+    samples = {}
+    for separator in config.separator or _SEPARATORS:
+        found = records(head.removeprefix(codecs.BOM_UTF8), separator, config.quotes)
+        samples[separator] = list(islice((record for record in found if not is_blank(record)), _SAMPLE_RECORDS))
+    return samples
 
 
 def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) -> Layout | None:
     """None for a file with nothing in it."""
-    check_is_text(head, name)
     skipped = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-    samples = {}
-    for separator in config.separator or _SEPARATORS:
-        found = records(head[skipped:], separator, config.quotes)
-        samples[separator] = list(islice((record for record in found if not is_blank(record)), _SAMPLE_RECORDS))
+    samples = first_records(head, name, config)
     if not any(samples.values()):
         return None
 
@@ -85,9 +94,9 @@ def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) ->
         return Layout(separator, config.quotes, names, positions, skipped + start)
 
     if config.header is not False and (header := _find_header(samples, columns)):
-        return layout(header[0], _decoded(header[1]), header[1].stop)
+        return layout(header[0], decoded(header[1]), header[1].stop)
 
-    names = config.columns or list(columns)
+    names = config.columns or config.usual_columns or list(columns)
     widths = {separator: _width(sample, len(names)) for separator, sample in samples.items()}
     separator = min(widths, key=lambda separator: abs(widths[separator] - len(names)))
     width, first = widths[separator], next(iter(samples[separator]), Record(0, 0, []))
@@ -101,7 +110,7 @@ def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) ->
     elif width != len(names) and not (config.pad_short_rows and 1 < width < len(names)):
         raise UserError(
             f"{name}, line {line}: expected a header that names {_brief(list(columns))}, or {len(names)} cells a "
-            f"line, but found {width}: {_brief(_decoded(first))}. Set data.columns or data.separator if the file "
+            f"line, but found {width}: {_brief(decoded(first))}. Set data.columns or data.separator if the file "
             "is right, or data.pad_short_rows=true if empty cells were cut from the ends of its lines."
         )
     return layout(separator, names, first.stop if config.header else 0)
@@ -111,7 +120,7 @@ def _find_header(samples: dict[str, list[Record]], columns: Columns) -> tuple[st
     """The line that names most of the wanted columns, if it names enough not to be a row of data."""
     wanted = {fold(column) for column in columns}
     lines = [(separator, record) for separator, sample in samples.items() for record in sample]
-    named = [wanted & set(map(fold, _decoded(record))) for _, record in lines]
+    named = [wanted & set(map(fold, decoded(record))) for _, record in lines]
     scores = [len(names) if names == wanted else sum(not name.isdigit() for name in names) for names in named]
     # A title may mention a column, but has fewer cells than the header below it.
     best = max(range(len(lines)), key=lambda at: (scores[at], len(lines[at][1].cells) > 1))
@@ -155,7 +164,7 @@ def _width(sample: list[Record], expected: int) -> int:
     return max(widths, default=0)
 
 
-def _decoded(record: Record) -> list[str]:
+def decoded(record: Record) -> list[str]:
     return [cell.encode("latin-1").decode(errors="replace") for cell in record.cells]
 
 

@@ -1,0 +1,96 @@
+"""Text with one row a line that is not delimited text. It is cut into splits just as that is."""
+
+import codecs
+from abc import abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from rayrec.data.config import DataConfig
+from rayrec.data.files import InputFile
+from rayrec.data.formats.base import Chunk, Inspection
+from rayrec.data.formats.keyed import Keys
+from rayrec.data.formats.spans import Spans
+from rayrec.data.formats.text import TextReader
+from rayrec.data.formats.text_layout import Layout, check_is_text
+from rayrec.data.rows import BadRow, Columns
+from rayrec.errors import UserError
+
+
+class LinesReader(TextReader):
+    @abstractmethod
+    def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans: ...
+
+    @abstractmethod
+    def table(self, spans: Spans) -> pa.Table: ...
+
+    @abstractmethod
+    def fault(self, line: bytes) -> str:
+        """Why a line could not be scanned."""
+
+    def _find_layout(self, head: bytes) -> Layout | None:
+        check_is_text(head, self.name)
+        start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        self._head = head[start:]
+        return Layout(" ", False, [], {}, start) if self._head.strip() else None
+
+    def _make_chunk(self, text: bytes, start: int) -> "LinesChunk":
+        return LinesChunk(self, text, start)
+
+
+class KeyedLinesReader(LinesReader):
+    """Lines that name their columns."""
+
+    def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
+        super().__init__(file, columns, config)
+        self.keys = Keys(self._first_spans(), columns, config, self.name)
+        self.present = self.keys.present
+        del self._head
+
+    def table(self, spans: Spans) -> pa.Table:
+        return self.keys.table(spans)
+
+    def _first_spans(self) -> Iterator[Spans]:
+        if not self.layout:
+            return
+        head = self._make_chunk(self._head, self.layout.data_start)
+        if (spans := head.spans()).faults.all():
+            first = head.inspect_lines(spans)[0]
+            raise UserError(f"{self.name}, line {self.line_numbers([first.place])[0]}: {first.reason}.")
+        yield Spans(spans.data, spans.spans, spans.faults[:0])  # these rows are counted when they come again
+        for split in range(len(self.split_sizes())):
+            yield from (chunk.spans() for chunk in self.chunks(split) if isinstance(chunk, LinesChunk))
+
+
+class LinesChunk(Chunk):
+    def __init__(self, reader: LinesReader, text: bytes, start: int) -> None:
+        self.reader, self.text, self.start, self.nbytes = reader, text, start, len(text)
+
+    def spans(self) -> Spans:
+        data = np.frombuffer(self.text, np.uint8)
+        controls = np.flatnonzero(data <= ord("\r"))
+        ends = np.concatenate([[-1], controls[np.isin(data[controls], list(b"\r\n"))], [len(data)]])
+        filled = np.diff(ends) > 1
+        self.starts, self.stops = ends[:-1][filled] + 1, ends[1:][filled]
+        return self.reader.spans(self.text, self.starts, self.stops)
+
+    def table(self) -> pa.Table | None:
+        spans = self.spans()
+        return None if spans.faults.any() else self.reader.table(spans)
+
+    def inspect(self) -> Inspection:
+        spans = self.spans()
+        good = np.flatnonzero(~spans.faults)
+        places = (self.start + self.starts[good]).tolist()
+        return Inspection(self.reader.table(spans).take(good), places, self.inspect_lines(spans))
+
+    def inspect_lines(self, spans: Spans) -> list[BadRow]:
+        faulty = zip(self.starts[spans.faults].tolist(), self.stops[spans.faults].tolist(), strict=True)
+        return [
+            BadRow(
+                self.reader.name, self.start + start, "", self.reader.fault(line), line[:2000].decode(errors="replace")
+            )
+            for start, stop in faulty
+            if (line := self.text[start:stop]).strip()
+        ]

@@ -1,0 +1,55 @@
+"""Hive partitions: a folder named `key=value` gives that column to the files below it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from urllib.parse import unquote, unquote_to_bytes
+
+import pyarrow as pa
+
+from rayrec.data.files import InputFile
+from rayrec.data.formats.base import Chunk, Inspection, Reader
+
+Constants = Mapping[str, bytes | None]
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def partition_values(file: InputFile) -> Constants:
+    pairs = (folder.partition("=") for folder in file.location.parent.path.split("/"))
+    return {
+        unquote(key): None if text == _NULL else unquote_to_bytes(text) for key, sign, text in pairs if key and sign
+    }
+
+
+def with_constants(table: pa.Table, constants: Constants) -> pa.Table:
+    for name, value in constants.items():
+        table = table.append_column(name, pa.repeat(pa.scalar(value, pa.binary()), len(table)))
+    return table
+
+
+class PartitionReader(Reader):
+    def __init__(self, reader: Reader, constants: Constants) -> None:
+        self.reader, self.constants, self.name, self.unit = reader, constants, reader.name, reader.unit
+
+    def split_sizes(self) -> Sequence[int]:
+        return self.reader.split_sizes()
+
+    def chunks(self, split: int) -> Iterator[Chunk]:
+        return (_PartitionChunk(chunk, self.constants, chunk.nbytes) for chunk in self.reader.chunks(split))
+
+    def line_numbers(self, places: Sequence[int]) -> list[int]:
+        return self.reader.line_numbers(places)
+
+
+@dataclass
+class _PartitionChunk(Chunk):
+    chunk: Chunk
+    constants: Constants
+    nbytes: int
+
+    def table(self) -> pa.Table | None:
+        table = self.chunk.table()
+        return None if table is None else with_constants(table, self.constants)
+
+    def inspect(self) -> Inspection:
+        found = self.chunk.inspect()
+        return replace(found, table=with_constants(found.table, self.constants))

@@ -1,0 +1,153 @@
+"""PaddleRec's text: slots as `name:value` tokens, and MultiSlot, where each slot is a count and that many values."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rayrec.data.config import DataConfig
+from rayrec.data.files import InputFile
+from rayrec.data.formats.base import find_columns, fold, numbered_slots
+from rayrec.data.formats.lines import KeyedLinesReader, LinesReader
+from rayrec.data.formats.spans import BYTES, FAULT, LIST_KINDS, ZERO, Spans, add
+from rayrec.data.rows import Columns
+from rayrec.errors import UserError
+from rayrec.kernels.jit import inlined, serial
+from rayrec.kernels.words import read8
+
+_SPACE, _COLON, _DIGIT_ZERO = b" :0"
+_PADDLEREC_ORDER = {"label": 0, "id": 1, "ids": 1, "list": 1, "number": 2, "numbers": 2}
+
+
+class SlotReader(KeyedLinesReader):
+    def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans:
+        return Spans.scan(_scan_named, text, starts, stops)
+
+    def fault(self, line: bytes) -> str:
+        token = next((token for token in line.split() if not re.match(rb"[^:]+:", token)), line)
+        return f"{token[:60].decode(errors='replace')!r} should read name:value"
+
+
+class MultiSlotReader(LinesReader):
+    def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
+        super().__init__(file, columns, config)
+        lines = [line for line in self._head.splitlines() if line.strip()]
+        del self._head
+        if not lines:
+            return
+        if not (counts := next(filter(None, map(slot_counts, lines)), None)):
+            raise UserError(f"{self.name} is not MultiSlot: a line should give each slot's count, then its values.")
+        numbered = numbered_slots(len(counts))
+        if config.columns or set(map(fold, columns)) <= set(numbered):
+            choices = [config.columns or numbered]
+        else:  # rows to be scored may lack the label
+            usual = config.usual_columns or list(columns)
+            names = sorted(usual, key=lambda name: _PADDLEREC_ORDER.get(columns.get(name, "label"), 3))
+            choices = [names, [name for name in names if name in columns]]
+        for self.present in choices:
+            if widths := _widths(counts, self.present, columns):
+                break
+        else:
+            raise UserError(
+                f"{self.name} has {len(counts)} slots with {sum(counts)} values, which do not fit the "
+                f"{len(choices[0])} columns {', '.join(choices[0][:3])}, ... Name each slot in data.columns."
+            )
+        self.widths = widths
+        self.stored = {name: self.present[at] for name, at in find_columns(columns, self.present, self.name).items()}
+
+    def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans:
+        return Spans.scan(_scan_counted, text, starts, stops, self.widths)
+
+    def table(self, spans: Spans) -> pa.Table:
+        return pa.table(spans.columns(self.present, self.stored, self.columns))
+
+    def fault(self, line: bytes) -> str:
+        counts = slot_counts(line)
+        if not counts:
+            return "the counts do not match the values that follow them"
+        if len(counts) != len(self.widths):
+            return f"the line has {len(counts)} slots, not {len(self.widths)}"
+        slot = next((at for at, width in enumerate(self.widths) if width not in (1, counts[at])), 0)
+        return f"slot {slot + 1} has {counts[slot]} values, not {self.widths[slot]}"
+
+
+def slot_counts(line: bytes) -> list[int] | None:
+    """Of a MultiSlot line."""
+    tokens, counts, at = line.split(), [], 0
+    while at < len(tokens) and tokens[at].isdigit() and len(tokens[at]) < 10:
+        counts.append(int(tokens[at]))
+        at += 1 + counts[-1]
+    return counts if at == len(tokens) else None
+
+
+def _widths(counts: list[int], names: Sequence[str], kinds: Columns) -> list[int] | None:
+    """How many names each slot takes. With more names than slots, a slot of 13 values may be I1 to I13."""
+    widths, used = [], 0
+    for count in counts:
+        spread = len(names) > len(counts) and used < len(names) and kinds.get(names[used]) not in LIST_KINDS
+        widths.append(max(1, count) if spread else 1)
+        used += widths[-1]
+    return widths if used == len(names) else None
+
+
+@inlined
+def _token(data: np.ndarray, at: int, end: int) -> tuple[Any, Any]:
+    while at < end and read8(data, at) <= _SPACE:
+        at += 1
+    stop = at
+    while read8(data, stop) > _SPACE:  # a line end or padding follows every line
+        stop += 1
+    return at, stop
+
+
+@serial
+def _scan_named(
+    data: np.ndarray, starts: np.ndarray, stops: np.ndarray, settings: np.ndarray, spans: np.ndarray, faults: np.ndarray
+) -> int:
+    count = ZERO
+    for row in range(len(starts)):
+        found = count
+        start, stop = _token(data, starts[row], stops[row])
+        while start < stop and found >= 0:
+            colon = start
+            while colon < stop and read8(data, colon) != _COLON:
+                colon += 1
+            found = add(spans, found, row, start, colon, BYTES, colon + 1, stop) if start < colon < stop else FAULT
+            start, stop = _token(data, stop, stops[row])
+        count, faults[row] = max(count, found), found <= count
+    return count
+
+
+@serial
+def _scan_counted(
+    data: np.ndarray, starts: np.ndarray, stops: np.ndarray, widths: np.ndarray, spans: np.ndarray, faults: np.ndarray
+) -> int:
+    count = ZERO
+    for row in range(len(starts)):
+        found = _counted(data, starts[row], stops[row], widths, spans, count, row)
+        count, faults[row] = max(count, found), found < 0
+    return count
+
+
+@inlined
+def _counted(data: np.ndarray, at: int, end: int, widths: np.ndarray, spans: np.ndarray, count: int, row: int) -> Any:
+    key = ZERO
+    for slot in range(len(widths)):
+        start, at = _token(data, at, end)
+        length = ZERO
+        for place in range(start, at):
+            digit = np.int64(read8(data, place)) - _DIGIT_ZERO
+            if not 0 <= digit <= 9:
+                return FAULT
+            length = length * 10 + digit
+        if not 0 < at - start < 10 or (widths[slot] > 1 and length != widths[slot]):
+            return FAULT
+        for number in range(length):
+            start, at = _token(data, at, end)
+            if start == at:
+                return FAULT
+            count = add(spans, count, row, key + number * (widths[slot] > 1), ZERO, BYTES, start, at)
+        key += widths[slot]
+    return count if _token(data, at, end)[0] == end else FAULT

@@ -1,0 +1,206 @@
+"""From records to Arrow columns, for every format that stores a row at a time.
+
+A format's compiled scanner only notes where values lie: a span is a row, a key, an encoding and a range of bytes.
+Decoding the spans and sorting them into columns is the same for all.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numba import uint64
+
+from rayrec.data.rows import Columns
+from rayrec.errors import UserError
+from rayrec.kernels.jit import inlined, mix64, serial
+from rayrec.kernels.words import copy16, read8, read64, read_float32, read_float64
+
+# Numbers that kernels pass on are NumPy's: for each Python int, numba would compile the callee again.
+ZERO, FAULT = np.int64(0), np.int64(-1)
+NOTHING, CELL, BYTES, VARINTS, INT8, INT16, INT32, INT64, FLOAT32, FLOAT64 = np.arange(10)
+"""A CELL is text that stands alone, BYTES an item of a list. The others are any number of little-endian values."""
+WIDTHS = np.array([1, 1, 1, 1, 1, 2, 4, 8, 4, 8])
+ROW, KEY, KEY_STOP, ENCODING, START, STOP = range(6)
+PADDING = bytes(16)  # kernels read and copy whole words
+LIST_KINDS = ("numbers", "ids", "list")
+MAX_KEYS = 2**14
+_TEXT, _FLOATS = 1 << int(CELL) | 1 << int(BYTES), 1 << int(FLOAT32) | 1 << int(FLOAT64)
+
+Scanner = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray], int]
+"""(data, starts, stops, settings, spans, faults) -> the number of spans. A faulty record leaves none."""
+
+
+@inlined
+def add(spans: np.ndarray, count: int, row: int, key: int, key_stop: int, encoding: int, start: int, stop: int) -> Any:
+    """A key is a range of bytes, or else a column's number. Spans that do not fit are only counted."""
+    if count < len(spans):
+        at = uint64(count)
+        spans[at, ROW], spans[at, KEY], spans[at, KEY_STOP] = row, key, key_stop
+        spans[at, ENCODING], spans[at, START], spans[at, STOP] = encoding, start, stop
+    return count + 1
+
+
+@dataclass
+class Spans:
+    data: np.ndarray
+    spans: np.ndarray  # in the order of their rows
+    faults: np.ndarray  # for each record, whether it could not be scanned
+
+    @classmethod
+    def scan(
+        cls, scanner: Scanner, text: bytes, starts: np.ndarray, stops: np.ndarray, settings: Sequence[int] = ()
+    ) -> "Spans":
+        data, faults = np.frombuffer(text + PADDING, np.uint8), np.empty(len(starts), bool)
+        arguments = data, starts, stops, np.array(settings, np.int64)
+        spans = np.empty((len(text) // 6, 6), np.int32)
+        if (count := scanner(*arguments, spans, faults)) > len(spans):
+            scanner(*arguments, spans := np.empty((count, 6), np.int32), faults)
+        return cls(data, spans[:count], faults)
+
+    def number_keys(self) -> list[str]:
+        """Replace keys that are ranges of bytes by numbers, and give their names. It can be done once."""
+        ranges = np.empty((MAX_KEYS, 2), np.int32)
+        count = _number_keys(self.data, self.spans, np.zeros((2 * MAX_KEYS, 2), np.uint64), ranges)
+        if count < 0:
+            raise UserError(f"Its rows name more than {MAX_KEYS:,} different columns.")
+        return [self.data[start:stop].tobytes().decode(errors="replace") for start, stop in ranges[:count].tolist()]
+
+    def columns(self, names: Sequence[str], stored: Mapping[str, str], kinds: Columns) -> dict[str, pa.Array]:
+        """Each wanted column, from the key `stored` gives for it. `names` are those of the keys, by number."""
+        places = {name: at for at, name in enumerate(dict.fromkeys(stored.values()))}
+        targets = np.array([places.get(name, -1) for name in names], np.int64)
+        lengths = np.zeros((len(places), len(self.faults) + 1), np.int32)
+        seen, text_bytes = np.zeros((2, len(places)), np.int64)
+        _measure(self.data, self.spans, targets, lengths, seen, text_bytes)
+        offsets, longest = lengths.cumsum(axis=1, dtype=np.int32), lengths.max(axis=1).tolist()
+        # Each column has a stretch of `words`, or of `ends` and `text`.
+        firsts = np.cumsum([0, *(offsets[:, -1] + 1).tolist()])
+        text_firsts = np.cumsum([0, *(text_bytes + len(PADDING)).tolist()])
+        words, ends = np.empty(firsts[-1], np.int64), np.empty(firsts[-1], np.int32)
+        text, floats = np.empty(text_firsts[-1], np.uint8), words.view(np.float64)
+        ends[firsts[:-1]] = text_firsts[:-1]
+        _decode(self.data, self.spans, targets, seen, firsts.copy(), words, floats, ends, text)
+        columns = {}
+        for name, key in stored.items():
+            at, kind = places[key], kinds[name]
+            found, first, count = int(seen[at]), int(firsts[at]), int(offsets[at, -1])
+            if found & _TEXT and found & ~_TEXT:
+                raise UserError(f"Column {name} holds numbers in some rows and text in others.")
+            if found & ~_TEXT:
+                values = pa.array((floats if found & _FLOATS else words)[first : first + count])
+                values = values.cast(pa.float32()) if found == 1 << FLOAT32 and "number" not in kind else values
+            elif found or kind != "extra":
+                buffers = [None, pa.py_buffer(ends[first:]), pa.py_buffer(text)]
+                values = pa.Array.from_buffers(pa.binary(), count, buffers)
+                with suppress(pa.ArrowInvalid):  # the encoder names the cell
+                    values = values.cast(pa.float64()) if "number" in kind else values
+            else:
+                values = pa.nulls(0)
+            is_list = longest[at] > 1 or (kind in LIST_KINDS and found != 1 << CELL)
+            columns[name] = _by_row(values, offsets[at], is_list, kind)
+        return columns
+
+
+def _by_row(values: pa.Array, offsets: np.ndarray, is_list: bool, kind: str) -> pa.Array:
+    if not is_list and len(values) == len(offsets) - 1:
+        return values
+    missing = offsets[1:] == offsets[:-1]
+    if is_list:
+        return pa.ListArray.from_arrays(offsets, values, mask=pa.array(missing) if kind == "numbers" else None)
+    present = pa.py_buffer(np.packbits(~missing, bitorder="little"))
+    return values.take(pa.Array.from_buffers(pa.int32(), len(missing), [present, pa.py_buffer(offsets)]))
+
+
+@serial
+def _number_keys(data: np.ndarray, spans: np.ndarray, slots: np.ndarray, ranges: np.ndarray) -> int:
+    """A slot holds a key's 64-bit hash, which stands for the key, and its number from 1."""
+    count, previous, number = 0, -1, 0
+    for at in range(len(spans)):
+        start, stop = np.int64(spans[at, KEY]), np.int64(spans[at, KEY_STOP])
+        if start != previous:
+            previous, digest = start, uint64(stop - start) << uint64(56)
+            for place in range(start, stop, 8):
+                digest = mix64(digest + (read64(data, place) << uint64(8 * max(0, place + 8 - stop))))
+            slot = digest % uint64(2 * MAX_KEYS)
+            while slots[slot, 1] and slots[slot, 0] != digest:
+                slot = (slot + uint64(1)) % uint64(2 * MAX_KEYS)
+            if not slots[slot, 1]:
+                if count == MAX_KEYS:
+                    return -1
+                ranges[count, 0], ranges[count, 1] = start, stop
+                count += 1
+                slots[slot, 0], slots[slot, 1] = digest, count
+            number = np.int64(slots[slot, 1]) - 1
+        spans[at, KEY] = number
+    return count
+
+
+@serial
+def _measure(
+    data: np.ndarray, spans: np.ndarray, targets: np.ndarray, lengths: np.ndarray, seen: np.ndarray, sizes: np.ndarray
+) -> None:
+    for at in range(len(spans)):
+        column, encoding = targets[uint64(spans[at, KEY])], spans[at, ENCODING]
+        if column < 0 or encoding == NOTHING:
+            continue
+        start, stop = np.int64(spans[at, START]), np.int64(spans[at, STOP])
+        count = 0
+        if encoding <= BYTES:
+            count = 1
+            sizes[column] += stop - start
+        elif encoding == VARINTS:
+            for place in range(start, stop):
+                count += read8(data, place) < 128
+        else:
+            count = np.int64(np.uint32(stop - start) // np.uint32(WIDTHS[encoding]))
+        lengths[column, uint64(spans[at, ROW] + 1)] += count
+        seen[column] |= min(count, 1) << encoding
+
+
+@serial
+def _decode(
+    data: np.ndarray,
+    spans: np.ndarray,
+    targets: np.ndarray,
+    seen: np.ndarray,
+    cursors: np.ndarray,
+    words: np.ndarray,
+    floats: np.ndarray,
+    ends: np.ndarray,
+    text: np.ndarray,
+) -> None:
+    """Writes exactly as many values as `_measure` counted."""
+    for at in range(len(spans)):
+        column, encoding = targets[uint64(spans[at, KEY])], spans[at, ENCODING]
+        if column < 0 or encoding == NOTHING or (encoding > BYTES and seen[column] & _TEXT):
+            continue
+        start, stop = np.int64(spans[at, START]), np.int64(spans[at, STOP])
+        first = to = cursors[column]
+        width = WIDTHS[encoding]
+        if encoding <= BYTES:
+            end = np.int64(ends[uint64(to)])
+            for done in range(0, stop - start, 16):
+                copy16(data, start + done, text, end + done)
+            to += 1
+            ends[uint64(to)] = end + stop - start
+        elif encoding == VARINTS:
+            value = shift = 0
+            for place in range(start, stop):
+                byte = np.int64(read8(data, place))
+                value, shift = value | (byte & 127) << min(shift, 63), shift + 7
+                if byte < 128:
+                    words[uint64(to)], to, value, shift = value, to + 1, 0, 0
+        else:
+            while start + width <= stop:
+                if encoding >= FLOAT32:
+                    floats[uint64(to)] = read_float32(data, start) if width == 4 else read_float64(data, start)
+                else:
+                    words[uint64(to)] = np.int64(read64(data, start)) << (64 - 8 * width) >> (64 - 8 * width)
+                start, to = start + width, to + 1
+        if BYTES < encoding < FLOAT32 and seen[column] & _FLOATS:
+            for place in range(first, to):
+                floats[place] = words[place]
+        cursors[column] = to
