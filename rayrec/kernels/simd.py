@@ -4,6 +4,7 @@ LLVM's own vectoriser does badly on rows as short as an embedding. These map ont
 Arrays are C-contiguous and addressed by flat element offset, without bounds checks.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -118,6 +119,29 @@ def splat(typing: Any, value: Any) -> Any:
 def sqrt(typing: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _call(builder, "llvm.sqrt.v16f32", _VECTOR, arguments[0])
+
+    return _lanes(_lanes), build
+
+
+@intrinsic
+def exp(typing: Any, value: Any) -> Any:
+    """For values up to zero. LLVM's own calls the C library for each lane."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def constant(number: float) -> Any:
+            return _VECTOR([number] * LANES)
+
+        # e^x is 2^whole times 2^rest: the first is made of exponent bits, the second by Taylor's series.
+        power = builder.fmul(arguments[0], constant(1 / math.log(2)))
+        power = builder.select(builder.fcmp_ordered("<", power, constant(-127)), constant(-127), power)
+        whole = _call(builder, "llvm.rint.v16f32", _VECTOR, power)
+        rest, series = builder.fsub(power, whole), constant(0)
+        for order in reversed(range(7)):
+            term = constant(math.log(2) ** order / math.factorial(order))
+            series = _call(builder, "llvm.fmuladd.v16f32", _VECTOR, series, rest, term)
+        integers = ir.VectorType(_INT, LANES)
+        exponent = builder.fptosi(builder.fadd(whole, constant(127)), integers)
+        return builder.fmul(series, builder.bitcast(builder.shl(exponent, integers([23] * LANES)), _VECTOR))
 
     return _lanes(_lanes), build
 

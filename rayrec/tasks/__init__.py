@@ -2,6 +2,7 @@
 
 from rayrec.tasks.base import Task
 from rayrec.tasks.click import ClickTask
+from rayrec.tasks.seq2seq import Seq2SeqTask
 from rayrec.tasks.session import SessionTask
 
-TASKS: dict[str, type[Task]] = {"click": ClickTask, "session": SessionTask}
+TASKS: dict[str, type[Task]] = {"click": ClickTask, "session": SessionTask, "seq2seq": Seq2SeqTask}

@@ -1,4 +1,7 @@
-"""Sessions against a catalogue of items: the softmax loss, ranks and the top k, a block of rows at a time."""
+"""Sessions against a catalogue of items: the softmax loss, ranks and the top k, a block of rows at a time.
+
+A decoder's states against its vocabulary are the same thing.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from rayrec.kernels.dispatch import runs_fused
 from rayrec.kernels.jit import parallel
-from rayrec.models.products import times_transposed, transposed_times
+from rayrec.models.products import for_products, times_transposed, transposed_times
 
 _CACHED_LOGITS, _MOST_LOGITS = 2**22, 2**26
 
@@ -18,12 +21,16 @@ _CACHED_LOGITS, _MOST_LOGITS = 2**22, 2**26
 def score_blocks(sessions: torch.Tensor, items: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
     """Logits [rows, items] for one block of sessions after another: at most 256 MB, unless one row is more."""
     size = max(1, _CACHED_LOGITS // len(items), min(128, _MOST_LOGITS // len(items)))
+    size = size if items.is_cpu else max(1, _MOST_LOGITS // len(items))
     for start in range(0, len(sessions), size):
         yield slice(start, start + size), times_transposed(sessions[start : start + size], items)
 
 
 def full_softmax_loss(sessions: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Cross-entropy, summed. sessions [n, dim], items [all, dim], targets [n]."""
+    """Cross-entropy, summed. sessions [n, dim], items [all, dim], targets [n]; a row with target -1 does not count.
+
+    Under autocast the products take its precision.
+    """
     return _SoftmaxLoss.apply(sessions, items, targets, None, None)
 
 
@@ -45,18 +52,22 @@ class _SoftmaxLoss(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, sessions: Any, items: Any, targets: Any, own: Any, masked: Any) -> torch.Tensor:
         session_gradient, item_gradient = torch.empty_like(sessions), None
-        likelihoods = sessions.new_empty((len(sessions), 1))
+        likelihoods, counted = sessions.new_empty((len(sessions), 1)), targets[:, None] >= 0
+        sessions, items, targets = for_products(sessions * counted), for_products(items), targets[:, None].clamp(min=0)
         for rows, logits in score_blocks(sessions, items):
+            if logits.dtype == torch.float16:  # in which a likelihood soon rounds to zero
+                logits = logits.float()
             if own is not None:
                 logits.scatter_(1, masked[rows, None], -torch.inf)[:, 0] = own[rows]
             errors = torch.softmax(logits, 1, out=logits)
-            likelihoods[rows] = errors.gather(1, targets[rows, None])
-            errors.scatter_(1, targets[rows, None], likelihoods[rows] - 1)
+            likelihoods[rows] = right = errors.gather(1, targets[rows])
+            errors = errors.scatter_(1, targets[rows], right - 1).to(items.dtype)
             session_gradient[rows] = times_transposed(errors, items.T)
-            part = transposed_times(errors, sessions[rows])
+            part = transposed_times(errors, sessions[rows]).to(likelihoods.dtype)
             item_gradient = part if item_gradient is None else item_gradient.add_(part)
-        context.gradients = session_gradient, item_gradient, None, None if own is None else likelihoods[:, 0] - 1, None
-        return -likelihoods.clamp(min=torch.finfo(likelihoods.dtype).tiny).log().sum()
+        own_gradient = None if own is None else likelihoods[:, 0] - 1
+        context.gradients = session_gradient.mul_(counted), item_gradient, None, own_gradient, None
+        return -likelihoods.where(counted, 1).clamp(min=torch.finfo(likelihoods.dtype).tiny).log().sum()
 
     @staticmethod
     @once_differentiable

@@ -1,0 +1,58 @@
+"""The passes over the training text: one to learn the vocabulary, one to count what is left out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+
+from rayrec.data.blocks import encode_chunk
+from rayrec.data.preparing import Prepared, Run
+from rayrec.data.rejects import Rejects
+from rayrec.data.rows import BadRow
+from rayrec.data.source import Source, SplitGroup
+from rayrec.data.text.cells import sentences
+from rayrec.data.text.examples import TextEncoder
+from rayrec.data.text.vocabulary import learn_vocabulary
+from rayrec.errors import UserError
+
+_Count = Callable[[TextEncoder, pa.Table], Counter[str]]
+
+
+def survey(source: Source, encoder: TextEncoder, rejects: Rejects, run: Run) -> Prepared:
+    """If `encoder` has a vocabulary, it is kept."""
+
+    def total(count: _Count) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for part, bad_rows in run([partial(_count_group, count, encoder, group) for group in source.groups(0)]):
+            rejects.add(bad_rows)
+            counts.update(part)
+        return counts
+
+    vocabulary = encoder.vocabulary or learn_vocabulary(encoder.features.vocabulary, total(_words))
+    encoder = replace(encoder, vocabulary=vocabulary)
+    left_out = total(_reasons)
+    if left_out.pop("rows", 0) == left_out.total():
+        reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in (+left_out).items())
+        raise UserError(
+            f"Nothing in {source.name} can be trained on ({reasons}). See features.max_length and, for pre-training, "
+            "features.masking.min_length."
+        )
+    return Prepared(vocabulary.to_arrays(), [], dict(sorted((+left_out).items())))
+
+
+def _count_group(count: _Count, encoder: TextEncoder, group: SplitGroup) -> Iterator[tuple[Counter[str], list[BadRow]]]:
+    for split in group.splits:
+        for chunk in split.reader.chunks(split.number):
+            encoded = encode_chunk(chunk, split.reader.name, group.encoder)
+            yield count(encoder, encoded.table), encoded.bad_rows[: group.config.max_bad_rows + 1]
+
+
+def _words(encoder: TextEncoder, table: pa.Table) -> Counter[str]:
+    return Counter(" ".join(text for name in encoder.columns for text in sentences(table[name], name)[0]).split())
+
+
+def _reasons(encoder: TextEncoder, table: pa.Table) -> Counter[str]:
+    left_out = encoder.left_out(encoder.examples(table)[0])
+    return Counter({reason: int(rows.sum()) for reason, rows in left_out.items()}, rows=len(table))
