@@ -1,7 +1,7 @@
 """python docs/write_config_reference.py rewrites config-reference.md from the schema. A test keeps the two equal."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -13,11 +13,12 @@ from rayrec.training.config import Config
 PAGE = Path(__file__).with_name("config-reference.md")
 
 
-def rows(section: type[Settings], prefix: str) -> Iterator[str]:
+def rows(section: type[Settings], prefix: str, without: Container[str] = ()) -> Iterator[str]:
     for name, field in section.model_fields.items():
         if isinstance(field.default, Settings):
             yield from rows(type(field.default), f"{prefix}{name}.")
             continue
+        entry = get_args(field.annotation)[-1] if get_origin(field.annotation) is dict else None
         inherited = (getattr(base, "model_fields", {}).get(name) for base in section.__mro__)
         meaning = next((each.description for each in inherited if each and each.description), "")
         if get_origin(field.annotation) is Literal and len(choices := get_args(field.annotation)) > 1:
@@ -26,8 +27,10 @@ def rows(section: type[Settings], prefix: str) -> Iterator[str]:
         if isinstance(default, list) and len(default) > 8:
             default = f"{default[0]}..{default[-1]}"
         shown = "required" if field.is_required() else "`" + json.dumps(default).replace('"', "") + "`"
-        if meaning:
+        if meaning and name not in without:
             yield f"| `{prefix}{name}` | {shown} | {' '.join(meaning.split())} |"
+        if isinstance(entry, type) and issubclass(entry, Settings):
+            yield from rows(entry, f"{prefix}{name}.NAME.", without=section.model_fields if name == "sources" else ())
 
 
 def reference() -> str:

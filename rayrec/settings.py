@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 MAX_COLUMNS = 10_000
+_PLACES = r"(.+\[)(\d+)\.\.(\d+)(])"
 
 
 class Settings(BaseModel):
@@ -19,16 +20,16 @@ def as_list(value: Any) -> Any:
 
 
 def expand_ranges(value: Any) -> list[str]:
-    """`I1..I3` stands for I1, I2, I3."""
+    """`I1..I3` stands for I1, I2, I3, and `v[0..1]` for v[0], v[1]."""
     names: list[str] = []
     for name in as_list([] if value is None else value):
         if isinstance(name, bool) or not isinstance(name, str | int):
             raise ValueError(f"{name!r} is not a column name; put it in quotes")
-        if span := re.fullmatch(r"(.*?)(\d+)\.\.\1(\d+)", str(name)):
+        if span := re.fullmatch(r"(.*?)(\d+)\.\.\1(\d+)()", str(name)) or re.fullmatch(_PLACES, str(name)):
             first, last = int(span[2]), int(span[3])
             if not 0 <= last - first < MAX_COLUMNS:
                 raise ValueError(f"{name} must count upwards, over at most {MAX_COLUMNS:,} columns")
-            names += [f"{span[1]}{number:0{len(span[2])}}" for number in range(first, last + 1)]
+            names += [f"{span[1]}{number:0{len(span[2])}}{span[4]}" for number in range(first, last + 1)]
         else:
             names.append(str(name))
     return names

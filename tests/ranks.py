@@ -5,25 +5,16 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
-from itertools import islice
 
 import torch.distributed as dist
 
-from rayrec.data.blocks import read_group
-from rayrec.data.feed import remaining_groups
+from rayrec.data.feed import LocalFeed
+from rayrec.data.preparing import run_here
 from rayrec.embeddings.group import Group
 from rayrec.training.config_file import load_config
 from rayrec.training.launch import Driver, launch
+from rayrec.training.preparing import prepare
 from rayrec.training.runtime import computing
-
-
-class EveryRankReads:
-    def __init__(self, sources, group):
-        self.sources, self.group = sources, group
-
-    def pieces(self, name, start):
-        for group, first_block in remaining_groups(self.sources[name], start):
-            yield from islice(read_group(group, self.group.size, first_block), self.group.rank, None, self.group.size)
 
 
 def _run_rank(job, plan, rank, size, rendezvous, one_machine):
@@ -31,7 +22,7 @@ def _run_rank(job, plan, rank, size, rendezvous, one_machine):
     try:
         group = Group(rank, size, one_machine=one_machine)
         with computing(1, plan.config.train.kernels):
-            return job(plan, group, EveryRankReads(plan.sources, group), Driver(lambda event: None))
+            return job(plan, group, LocalFeed(plan.sources, rank, size), Driver(lambda event: None))
     finally:
         dist.destroy_process_group()
 
@@ -44,6 +35,7 @@ class Ranks(ExitStack):
 
     def executor(self, size, one_machine=False):
         def execute(job, plan, driver):
+            plan = prepare(plan, run_here)
             with tempfile.TemporaryDirectory() as folder:
                 running = [
                     process.submit(_run_rank, job, plan, rank, size, f"{folder}/meet", one_machine)

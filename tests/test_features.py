@@ -16,7 +16,7 @@ from rayrec.training.config_file import load_config
 
 def encode(column, ids="hashed"):
     features = ClickFeatures(dense={"columns": []}, sparse={"columns": "user", "rows": 2**31 - 1, "ids": ids})
-    return ClickEncoder(features, labelled=False).encode(pa.table({"user": column}))[0]["ids"][:, 0].tolist()
+    return ClickEncoder(features, "predict").encode(pa.table({"user": column}))[0]["ids"][:, 0].tolist()
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2**32 - 1])
@@ -57,7 +57,7 @@ def test_ids_that_floats_have_rounded_are_refused():
 
 def test_the_log_is_safe():
     features = ClickFeatures(dense={"columns": "x", "flag_missing": True}, sparse={"columns": "id"})
-    rows, _ = ClickEncoder(features, False).encode(pa.table({"x": [-3, None, 0, 9], "id": [1] * 4}))
+    rows, _ = ClickEncoder(features, "predict").encode(pa.table({"x": [-3, None, 0, 9], "id": [1] * 4}))
     np.testing.assert_allclose(rows["dense"], [[-math.log(4), 0], [0, 1], [0, 0], [math.log(10), 0]], rtol=1e-6)
 
 

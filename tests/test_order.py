@@ -1,14 +1,14 @@
 import random
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rayrec.data.batches import Position, cut_batches
-from rayrec.embeddings.group import Group
+from rayrec.data.batches import Cutter, Position
+from rayrec.data.feed import LocalFeed
 from tests.helpers import NAMES, source, write
-from tests.ranks import EveryRankReads
 
 NUMBERED = ["features.dense.scale=none"]
 
@@ -19,8 +19,13 @@ def numbered(start, stop, label=0):
 
 def batches(opened, size, num_ranks=1, start=Position(), column=lambda rows: rows["dense"][:, 0]):  # noqa: B008
     """For each global batch: each rank's row numbers, and the position after it."""
-    feeds = [EveryRankReads({"": opened}, Group(rank, num_ranks)) for rank in range(num_ranks)]
-    by_rank = [cut_batches(feed.pieces("", start), size, rank, num_ranks, start.row) for rank, feed in enumerate(feeds)]
+
+    def epoch(rank):
+        cutter = Cutter("", partial(LocalFeed({"": opened}, rank, num_ranks).pieces, ""), start, rank, num_ranks)
+        while cutter.position.epoch == start.epoch:
+            yield cutter.take(size)
+
+    by_rank = map(epoch, range(num_ranks))
     return [([column(each.rows).astype(int).tolist() for each in step], step[0]) for step in zip(*by_rank, strict=True)]
 
 

@@ -26,6 +26,10 @@ MODELS = {
         "data.columns": ["label", "I1..I3", "C1..C5"],
     },
     "dnn": {"model": {"name": "dnn", "mlp": [16]}},
+    "logistic": {"model": {"name": "logistic"}, "embeddings.dim": 1},
+    **{name: {"model": {"name": name, "mlp": [16]}} for name in ("wide_deep", "deepfm", "dcn_v2", "din")},
+    "stacked": {"model": {"name": "dcn_v2", "rank": 4, "structure": "stacked", "mlp": [16]}},
+    "mmoe": {"model": {"name": "mmoe", "expert_mlp": 16, "tower_mlp": 8}},
     "dynamic": {"model": SMALL["model"], "features.sparse.ids": "dynamic"},
     "bf16": {"model": SMALL["model"], "train.precision": "bf16"},
 }

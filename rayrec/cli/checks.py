@@ -78,7 +78,7 @@ def _plan(name: str, overrides: list[str] | None, fixed: dict[str, Any]) -> Iter
     from rayrec.training.preparing import prepare
 
     config = load_config(load_config(name, overrides or []), fixed | {"data.valid": None, "data.test": None})
-    if not config.data.train:
+    if not config.data.train and not config.data.sources:
         say("data.train is not set, so the rows are synthetic.")
         config = load_config(config, {"data.train": f"synthetic:{max(2**20, config.train.batch_size)}"})
     # On several nodes, whatever a task prepares must lie where all can see it, as the cache does.

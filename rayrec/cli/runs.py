@@ -1,15 +1,16 @@
 """Commands that start a run."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
-from rayrec import api
+from rayrec import api, plugins
 from rayrec.cli.options import Address, ConfigName, Local, Overrides
 
-_INPUT_KEYS = ("data.train", "data.valid", "data.test", "train.init_from")
+_INPUT_KEYS = re.compile(r"data\.(sources\.[^.]+\.)?(train|valid|test)|train\.init_from")
 
 
 class Verb(StrEnum):
@@ -69,5 +70,13 @@ def submit(
         read_space(settings)
     resolved = dict(flatten(validate(settings).as_dict()))
     # The job starts in a folder of Ray's, where a relative input would mean nothing.
-    settings = merge(settings, {key: resolved[key] for key in _INPUT_KEYS})
-    raise Exit(submit_job(verb, Path(config).stem, settings, address, code or [], runtime_env, wait))
+    settings = merge(settings, {key: value for key, value in resolved.items() if _INPUT_KEYS.fullmatch(key)})
+    own = [Path(name) for name in resolved["code"] if plugins.is_file(name)]
+    own += [path for name in resolved["code"] if (path := _module_here(name))]
+    settings["code"] = [Path(name).name if plugins.is_file(name) else name for name in resolved["code"]]
+    raise Exit(submit_job(verb, Path(config).stem, settings, address, [*own, *(code or [])], runtime_env, wait))
+
+
+def _module_here(name: str) -> Path | None:
+    top = name.partition(".")[0]
+    return None if plugins.is_file(name) else next(filter(Path.exists, (Path(top), Path(f"{top}.py"))), None)

@@ -3,16 +3,19 @@
 import logging
 import os
 import socket
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, TextIO
 from unittest.mock import patch
 
 import ray
 from ray._private import node, ray_constants, ray_logging, utils
 
+from rayrec import plugins
 from rayrec.errors import UserError
 from rayrec.storage import Location
 
@@ -30,6 +33,10 @@ def _private_environment() -> dict[str, str]:
 @contextmanager
 def connected(address: str | None, log: Location | None = None) -> Iterator[bool]:
     """Yields whether the cluster is a private one. A connection that the caller made is used, and left, as it is."""
+    for name, module in plugins.loaded.items():
+        if plugins.is_file(name) or Path(module.__file__ or "/").is_relative_to(Path.cwd()):
+            # Workers could not import it, so its code is sent along.
+            ray.cloudpickle.register_pickle_by_value(sys.modules[module.__name__.partition(".")[0]])
     if ray.is_initialized():
         yield False
         return

@@ -57,7 +57,7 @@ def run_on_workers(job: Job, plan: Plan, allocation: Allocation, driver: Driver,
         .remote(plan.sources, Readers(allocation.readers, allocation.reader_cpus, plan.config.data.block_bytes))
     )
     if (start := expected_start(plan.config)) and cluster.worker_range[0] == cluster.worker_range[1]:
-        coordinator.prepare.remote("train", start, cluster.worker_range[0])
+        coordinator.prepare.remote(plan.main, start, cluster.worker_range[0])
     # Ray Train takes over a second to import, which now overlaps with the start of the readers.
     from rayrec.cluster.torch_trainer import build_trainer
 

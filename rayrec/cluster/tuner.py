@@ -58,7 +58,7 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
         fixed = {"cache.dir": str(root), "cache.use": bool(sweep.base.cache.use), "data.test": None}
         readers = Readers.everywhere(sweep.base.data.block_bytes)
         plan = prepare(Plan.of(load_config(sweep.base, fixed)), readers.results, sweep.root / "prepared")
-        if "valid" not in plan.sources:
+        if not plan.parts("valid"):
             raise UserError(f"data.valid={sweep.base.data.holdout} needs times, which data.train lacks. Try last:10%.")
         _fill_cache(plan, readers)
         with Board(sweep) as board, tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _TUNE_ENVIRONMENT):
@@ -84,7 +84,11 @@ class _Books:
     ) -> None:
         self.sweep, self.board, self.driver = sweep, board, driver
         self.fixed, self.allocation, self.nested = fixed, allocation, nested
-        self.inputs = None if "data.train" in sweep.tune.space else sweep.plan.fingerprints()
+        self.inputs = (
+            None
+            if any(key.startswith(("data.train", "data.sources")) for key in sweep.tune.space)
+            else sweep.plan.fingerprints()
+        )
         self.names: dict[str, str] = {}  # by Tune's trial id
 
     def assign(self, trial_id: str) -> Assignment | None:

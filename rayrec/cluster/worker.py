@@ -20,8 +20,7 @@ from rayrec.cluster.background import in_background
 from rayrec.cluster.coordinator import StreamKey
 from rayrec.cluster.pipeline import fetch
 from rayrec.cluster.resources import Allocation
-from rayrec.data.batches import Position
-from rayrec.data.feed import Pieces
+from rayrec.data.batches import Pieces, Position
 from rayrec.embeddings.group import Group
 from rayrec.errors import Interrupted, PeerLost, RunFailed, UserError
 from rayrec.training.launch import Job

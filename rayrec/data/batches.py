@@ -1,12 +1,14 @@
 """Cutting the stream of blocks into global batches, of which each rank sees its own rows."""
 
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rayrec.data.blocks import Piece
 from rayrec.data.rows import BadRow, Rows, concat_rows, slice_rows
+from rayrec.errors import UserError
+
+_MOST_EMPTY_EPOCHS = 10  # a sample of a tiny source can be empty by chance
 
 
 class Position(NamedTuple):
@@ -26,43 +28,56 @@ class Batch:
     after: Position
     epochs_done: float  # an estimate, but a whole number exactly at the end of an epoch
     ends_epoch: bool = False
+    others_after: dict[str, Position] = field(default_factory=dict)  # of mixed sources besides the main one
 
 
-def cut_batches(
-    pieces: Generator[Piece, None, None], batch_size: int, rank: int, num_ranks: int, skip_rows: int = 0
-) -> Generator[Batch, None, None]:
-    """One epoch's batches. All but the last have `batch_size` rows; the last has none only if the epoch has none."""
+Pieces = Generator[Piece, None, None]
 
-    def mine_before(row: int) -> int:
-        return (row - rank + num_ranks - 1) // num_ranks
 
-    parts: list[Rows] = []
-    bad_rows: list[BadRow] = []
-    size, piece = 0, None
-    with closing(pieces):
-        for piece in pieces:
-            for row in _batch_starts(piece, skip_rows, size, batch_size):
-                if size == batch_size:  # held back until now, when it is known not to be the last
-                    start, stop = piece.share
-                    done = piece.epoch + min(start + (stop - start) * row / piece.block_rows, 0.999)
-                    after = Position(piece.epoch, piece.group, piece.block, row)
-                    yield Batch(concat_rows(parts), size, bad_rows, after, done)
-                    parts, bad_rows, size = [], [], 0
-                if row == 0:
-                    bad_rows += piece.bad_rows
-                end = min(row + batch_size - size, piece.block_rows)
-                parts.append(slice_rows(piece.rows, mine_before(row), mine_before(end)))
-                size += end - row
-            if not piece.block_rows:
+class Cutter:
+    """Takes any number of rows at a time from a source, epoch after epoch."""
+
+    def __init__(self, name: str, epoch: Callable[[Position], Pieces], start: Position, rank: int, size: int) -> None:
+        """`epoch` gives the pieces from the block at a position to the end of that epoch."""
+        self._name, self._epoch, self._rank, self._num_ranks = name, epoch, rank, size
+        self.position = start
+        self._pieces: Pieces | None = None
+
+    def take(self, count: int) -> Batch:
+        """`count` rows over all ranks, or as many as the epoch has left."""
+        if self._pieces is None:
+            self._pieces, self._row = self._epoch(self.position), self.position.row
+            self._piece = next(self._pieces)
+        parts, bad_rows, size = [], [], 0
+        while True:
+            piece, row = self._piece, self._row
+            self._row = min(row + count - size, piece.block_rows)
+            if row == 0 and (self._row or not piece.block_rows):
                 bad_rows += piece.bad_rows
-            skip_rows = 0
-    if piece is not None:
-        rows = concat_rows(parts or [piece.rows])
-        yield Batch(rows, size, bad_rows, Position(piece.epoch + 1), piece.epoch + 1, ends_epoch=True)
+            parts.append(slice_rows(piece.rows, self._mine_before(row), self._mine_before(self._row)))
+            size += self._row - row
+            if self._row < piece.block_rows:
+                start, stop = piece.share
+                done = piece.epoch + min(start + (stop - start) * self._row / piece.block_rows, 0.999)
+                self.position = Position(piece.epoch, piece.group, piece.block, self._row)
+                return Batch(concat_rows(parts), size, bad_rows, self.position, done)
+            if (following := next(self._pieces, None)) is None:
+                self._pieces, self.position = None, Position(piece.epoch + 1)
+                return Batch(concat_rows(parts), size, bad_rows, self.position, piece.epoch + 1, ends_epoch=True)
+            self._piece, self._row = following, 0
 
+    def take_on(self, count: int) -> list[Batch]:
+        """`count` rows, from as many epochs as that takes."""
+        parts = [self.take(count)]
+        while missing := count - sum(part.size for part in parts):
+            if len(parts) > _MOST_EMPTY_EPOCHS and not any(part.size for part in parts[-_MOST_EMPTY_EPOCHS:]):
+                raise UserError(f"{self._name} has no rows to give.")
+            parts.append(self.take(missing))
+        return parts
 
-def _batch_starts(piece: Piece, first_row: int, rows_held: int, batch_size: int) -> Iterator[int]:
-    """The rows of the block at which a batch starts or goes on."""
-    if first_row < piece.block_rows:
-        yield first_row
-        yield from range(first_row + batch_size - rows_held % batch_size, piece.block_rows, batch_size)
+    def close(self) -> None:
+        if self._pieces is not None:
+            self._pieces.close()
+
+    def _mine_before(self, row: int) -> int:
+        return (row - self._rank + self._num_ranks - 1) // self._num_ranks

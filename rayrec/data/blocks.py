@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import count, groupby
 
 import numpy as np
 import pyarrow as pa
@@ -109,7 +109,7 @@ def fill_cache(group: SplitGroup) -> Iterator[None]:
 def _parts_by_start(group: SplitGroup) -> Iterator[tuple[int, Callable[[], Encoding]]]:
     """Chunks with the bytes read before each. When shuffling, long splits advance side by side, in proportion."""
     # Each entry is (the share of the split that is read, its place, its bytes read, its parts).
-    turns = [(0.0, at, 0, _parts(split, group.encoder)) for at, split in enumerate(group.splits)]
+    turns = [(0.0, at, 0, _selected_parts(split, group)) for at, split in enumerate(group.splits)]
     start = 0
     while turns:
         _, at, done, parts = heapq.heappop(turns)
@@ -122,13 +122,21 @@ def _parts_by_start(group: SplitGroup) -> Iterator[tuple[int, Callable[[], Encod
             heapq.heappush(turns, (0.0 if in_turn else done / size, at, done, parts))
 
 
+def _selected_parts(split: Split, group: SplitGroup) -> Iterator[Part]:
+    def select(number: int, encode: Callable[[], Encoding]) -> Encoding:
+        rows, bad_rows = encode()
+        return group.selection.apply(rows, (split.input, split.number, number), group.epoch), bad_rows
+
+    # Unlike a generator expression, map does not hold on to the last chunk.
+    return map(lambda part, number: (part[0], partial(select, number, part[1])), _parts(split, group.encoder), count())
+
+
 def _parts(split: Split, encoder: Encoder) -> Iterator[Part]:
     def encode(chunk: Chunk) -> Encoding:
         encoded = encode_chunk(chunk, split.reader.name, encoder)
         return encoded.rows | {ROW_HASH: _row_hashes(encoded.rows)}, encoded.bad_rows
 
     def from_file() -> Iterator[Part]:
-        # Unlike a generator expression, map does not hold on to the last chunk.
         return map(lambda chunk: (chunk.nbytes, partial(encode, chunk)), split.reader.chunks(split.number))  # noqa: C417
 
     return split.cached.parts(split.number, split.size, from_file) if split.cached else from_file()

@@ -2,60 +2,79 @@
 
 import os
 import re
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, field_validator
+import numpy as np
+import pyarrow as pa
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from rayrec.data.features import times
+from rayrec.data.features.config import Constants
 from rayrec.data.reading import ReadingConfig
-from rayrec.settings import as_list
+from rayrec.settings import as_list, expand_ranges
 from rayrec.storage import absolute
 
 SYNTHETIC = "synthetic:"
-_HOLDOUT = "last:"
+_HOLDOUTS = ("last:", "random:", "after:")
+_Share = Annotated[float, Field(gt=0, le=1)]
 
 
 def absolute_inputs(value: Any) -> list[str]:
     names = [os.fspath(name) if isinstance(name, os.PathLike) else name for name in as_list(value)]
     if not names or not all(isinstance(name, str | int) and name != "" for name in names):
         raise ValueError("expected a file, folder, glob or URI, or a list of them")
-    return [name if name.startswith((SYNTHETIC, _HOLDOUT)) else absolute(name) for name in map(str, names)]
+    return [name if name.startswith((SYNTHETIC, *_HOLDOUTS)) else absolute(name) for name in map(str, names)]
 
 
 Inputs = Annotated[list[str], BeforeValidator(absolute_inputs)]
 
 
 class Holdout(NamedTuple):
-    """The latest part of the training data, as `last:7d` or `last:10%`."""
+    """A part of the training data: `last:7d`, `last:10%`, `random:10%[:SEED]` or `after:TIME`."""
 
-    days: float
-    percent: float
+    text: str
+    days: float = 0
+    percent: float = 0
+    seed: int = 0
+    after: float | None = None
 
     @classmethod
     def of(cls, inputs: list[str]) -> "Holdout | None":
-        if not any(name.startswith(_HOLDOUT) for name in inputs):
+        if not any(name.startswith(_HOLDOUTS) for name in inputs):
             return None
-        spec = re.fullmatch(rf"{_HOLDOUT}(\d+\.?\d*)([d%])", " ".join(inputs))
-        if not spec or not 0 < float(spec[1]) < (100 if spec[2] == "%" else 10**6):
-            raise ValueError("a held-out part should read last:7d or last:10%, and stand alone")
-        return cls(float(spec[1]), 0) if spec[2] == "d" else cls(0, float(spec[1]))
+        text = "\n".join(inputs)
+        if days := re.fullmatch(r"last:(\d{1,6}(?:\.\d*)?)d", text):
+            if float(days[1]):
+                return cls(text, days=float(days[1]))
+        elif share := re.fullmatch(r"(?:last|random):(\d\d?(?:\.\d*)?)%(?::(\d{1,18}))?", text):
+            if float(share[1]):
+                return cls(text, percent=float(share[1]), seed=int(share[2] or 0))
+        elif text.startswith("after:") and np.isfinite(time := times.seconds(pa.array([text[6:]]))[0]):
+            return cls(text, after=float(time))
+        raise ValueError(
+            "a held-out part should stand alone, and read last:7d, last:10%, random:10% or after:2016-05-09"
+        )
+
+    @property
+    def is_latest(self) -> bool:
+        return self.text.startswith("last:")
 
     def __str__(self) -> str:
-        return f"{_HOLDOUT}{self.days:g}d" if self.days else f"{_HOLDOUT}{self.percent:g}%"
+        return self.text
 
 
-class DataConfig(ReadingConfig):
+class InputsConfig(ReadingConfig):
     train: Inputs | None = None
     """Files, folders, globs or URIs. `synthetic:ROWS[:SEED]` generates clicks."""
     valid: Inputs | None = None
-    """Validation rows; null turns validation off. For sessions, `last:7d` or `last:10%` holds out the latest."""
+    """Validation rows, null for none, or a part of `train`: for clicks `random:10%` or `after:2016-05-09`, for
+    sessions `last:7d` or `last:10%`."""
     test: Inputs | None = None
     """Rows that are scored once, with the kept model."""
-    max_bad_rows: Annotated[NonNegativeInt, Field(le=100_000)] = 0
-    """How many unreadable rows are skipped, and listed in `rejected.jsonl`, before the run stops."""
-    shuffle: bool = True
-    """False trains in file order."""
-    block_mb: Annotated[float, Field(ge=0.01, le=1024)] = 32
-    """How much input is shuffled together. A block is drawn from 16 random places."""
+    sample: _Share = 1
+    """Clicks: each epoch trains on this share of the rows, drawn afresh."""
+    keep_negatives: _Share = 1
+    """Clicks: likewise of the rows without a click, which then weigh more, so that scores stay calibrated."""
 
     @field_validator("valid")
     @classmethod
@@ -66,6 +85,66 @@ class DataConfig(ReadingConfig):
     @property
     def holdout(self) -> Holdout | None:
         return Holdout.of(self.valid or [])
+
+
+class SourceConfig(InputsConfig):
+    ratio: Annotated[PositiveInt, Field(le=10**6)] = 1
+    """Its rows in each batch, relative to the other sources'."""
+    rename: dict[str, str] = {}
+    """From the features' names to this source's own, as in `{label: clicked}`."""
+    constants: Constants = {}
+    """Values for columns that this source lacks."""
+
+    @field_validator("rename", mode="before")
+    @classmethod
+    def _pair_lists(cls, value: Any) -> Any:
+        """As `{names: I1..I3, stored: 'v[0..2]'}` too, since a key cannot hold the dots of a range."""
+        if not isinstance(value, dict) or value.keys() != {"names", "stored"}:
+            return value
+        names, stored = expand_ranges(value["names"]), expand_ranges(value["stored"])
+        if len(names) != len(stored):
+            raise ValueError(f"there are {len(names)} names for {len(stored)} stored ones")
+        return dict(zip(names, stored, strict=True))
+
+
+class DataConfig(InputsConfig):
+    sources: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], SourceConfig] = {}
+    """Clicks: in place of `train`, several sources by name, which are mixed in every batch. Each takes
+    the keys above, and these."""
+    main: str | None = None
+    """The source with which an epoch ends, while the others start again. By default the first."""
+    max_bad_rows: Annotated[NonNegativeInt, Field(le=100_000)] = 0
+    """How many unreadable rows are skipped, and listed in `rejected.jsonl`, before the run stops."""
+    shuffle: bool = True
+    """False trains in file order."""
+    block_mb: Annotated[float, Field(ge=0.01, le=1024)] = 32
+    """How much input is shuffled together. A block is drawn from 16 random places."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_main_source(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("sources"), dict) and not given.get("main"):
+            return given | {"main": next(iter(given["sources"]), None)}
+        return given
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        if self.main not in (self.sources or [None]):
+            raise ValueError(f"main is {self.main}, which is not among the sources")
+        if self.sources and (self.train or self.holdout or self.sample < 1 or self.keep_negatives < 1):
+            raise ValueError("with sources, each has its own train, held-out part, sample and keep_negatives")
+        if lacking := [name for name, source in self.sources.items() if not source.train]:
+            raise ValueError(f"sources.{lacking[0]}.train is not set")
+        return self
+
+    @property
+    def has_validation(self) -> bool:
+        return any(part.valid for part in (self, *self.sources.values()))
+
+    def of_source(self, name: str) -> "DataConfig":
+        """As if it were the only one."""
+        own = {key: getattr(self.sources[name], key) for key in InputsConfig.model_fields}
+        return self.model_copy(update=own | {"sources": {}, "main": None})
 
     @property
     def block_bytes(self) -> int:

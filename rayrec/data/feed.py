@@ -3,14 +3,14 @@
 from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
 from typing import Protocol, TypeVar
 
-from rayrec.data.batches import Position
-from rayrec.data.blocks import Piece, read_group
+from rayrec.data.batches import Pieces, Position
+from rayrec.data.blocks import read_group
 from rayrec.data.source import Source, SplitGroup
 
 T = TypeVar("T")
-Pieces = Generator[Piece, None, None]
 
 
 class Feed(Protocol):
@@ -25,14 +25,14 @@ def remaining_groups(source: Source, start: Position) -> list[tuple[SplitGroup, 
 
 
 class LocalFeed:
-    """Reads in this process, for a single worker."""
+    """Reads in this process. With several ranks, each reads everything and keeps its own pieces."""
 
-    def __init__(self, sources: Mapping[str, Source]) -> None:
-        self.sources = sources
+    def __init__(self, sources: Mapping[str, Source], rank: int = 0, num_ranks: int = 1) -> None:
+        self.sources, self.rank, self.num_ranks = sources, rank, num_ranks
 
     def pieces(self, name: str, start: Position) -> Pieces:
         for group, first_block in remaining_groups(self.sources[name], start):
-            yield from read_group(group, 1, first_block)
+            yield from islice(read_group(group, self.num_ranks, first_block), self.rank, None, self.num_ranks)
 
 
 def prefetch(items: Generator[T, None, None]) -> Generator[T, None, None]:

@@ -19,6 +19,7 @@ from rayrec.data.formats import open_reader
 from rayrec.data.formats.base import Reader
 from rayrec.data.formats.synthetic import SyntheticReader
 from rayrec.data.rows import Columns, Encoder
+from rayrec.data.selection import Selection
 from rayrec.errors import UserError
 
 MAX_OPEN_STREAMS = 4  # of splits too long for one block: each holds a decompressor or a page of every column
@@ -32,6 +33,7 @@ class OpenedInput(NamedTuple):
 
 class Split(NamedTuple):
     reader: Reader
+    input: int  # its place in the source
     number: int
     size: int
     cached: CachedInput | None
@@ -49,6 +51,7 @@ class SplitGroup:
     config: DataConfig
     seed: int | None  # None keeps file order
     batch_size: int
+    selection: Selection
 
     def is_to_be_cached(self) -> bool:
         return any(s.cached and s.cached.allowance and not s.cached.entry(s.number).exists() for s in self.splits)
@@ -67,6 +70,7 @@ class Source:
         self.name = ", ".join(each if isinstance(each, str) else each.reader.name for each in inputs)
         self.encoder, self.config, self.seed = encoder, config, seed
         self.batch_size = 0  # for grouping rows by LENGTH
+        self.selection = Selection()
         wanted = columns or encoder.columns
         found: list[InputFile | OpenedInput] = []
         for each in inputs:
@@ -100,7 +104,7 @@ class Source:
         sizes = self._sizes[order]
         owners = np.searchsorted(self._first_splits, order, side="right") - 1
         splits = [
-            Split(self.readers[owner], number, size, self.cached.get(self.readers[owner].name))
+            Split(self.readers[owner], owner, number, size, self.cached.get(self.readers[owner].name))
             for owner, number, size in zip(
                 owners.tolist(), (order - self._first_splits[owners]).tolist(), sizes.tolist(), strict=True
             )
@@ -116,8 +120,8 @@ class Source:
         ]
 
     @property
-    def _how_to_read(self) -> tuple[Encoder, DataConfig, int | None, int]:
-        return self.encoder, self.config, self.seed, self.batch_size
+    def _how_to_read(self) -> tuple[Encoder, DataConfig, int | None, int, Selection]:
+        return self.encoder, self.config, self.seed, self.batch_size, self.selection
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:

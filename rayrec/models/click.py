@@ -1,8 +1,9 @@
 """What every click model is given, and must provide."""
 
 from abc import abstractmethod
-from typing import Annotated, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
+import torch
 from pydantic import BeforeValidator, Field
 from torch import nn
 
@@ -12,13 +13,36 @@ Widths = Annotated[list[Annotated[int, Field(gt=0, le=65_536)]], BeforeValidator
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
+class History(NamedTuple):
+    """Places among the fields: of the history's pooled vector, and of the field whose table it uses, if any."""
+
+    field: int
+    candidate: int | None
+
+
 class ClickShape(NamedTuple):
     num_dense: int
     num_fields: int
     dim: int
+    num_labels: int = 1
+    histories: tuple[History, ...] = ()
+
+    @property
+    def width(self) -> int:
+        """Of `side_by_side`."""
+        return self.num_fields * self.dim + self.num_dense
+
+
+def side_by_side(dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
+    return torch.cat([embedded.flatten(1), dense], dim=1)
 
 
 class ClickModelConfig(Settings):
+    several_labels: ClassVar[bool] = False
+    """Whether the logits are [rows, num_labels]."""
+    reads_histories: ClassVar[bool] = False
+    """Whether a third input has, for each history, its vectors [rows, length, dim] and a mask [rows, length]."""
+
     name: str
 
     def check(self, shape: ClickShape) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths
+from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths, side_by_side
 from rayrec.models.mlp import MLP
 
 
@@ -23,7 +23,7 @@ class DNNConfig(ClickModelConfig):
 class DNN(nn.Module):
     def __init__(self, config: DNNConfig, shape: ClickShape) -> None:
         super().__init__()
-        self.mlp = MLP([shape.num_fields * shape.dim + shape.num_dense, *config.mlp], config.dropout)
+        self.mlp = MLP([shape.width, *config.mlp], config.dropout)
         self.output = nn.Linear(self.mlp.width, 2)
         for layer in [*self.mlp.linears(), self.output]:
             nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
@@ -31,5 +31,5 @@ class DNN(nn.Module):
 
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
-        classes = self.output(self.mlp(torch.cat([embedded.flatten(1), dense], dim=1)))
+        classes = self.output(self.mlp(side_by_side(dense, embedded)))
         return classes[:, 1] - classes[:, 0]  # its sigmoid is the two-way softmax

@@ -36,6 +36,18 @@ class MLP(nn.Module):
         return x
 
 
+class Head(nn.Module):
+    """An MLP and a one-unit layer: [..., width] -> [...]."""
+
+    def __init__(self, width: int, layers: Sequence[int], dropout: float = 0) -> None:
+        super().__init__()
+        self.mlp = MLP([width, *layers], dropout)
+        self.output = nn.Linear(self.mlp.width, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.output(self.mlp(x.flatten(0, -2))).view(x.shape[:-1])
+
+
 class FusedLayer(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:

@@ -42,7 +42,7 @@ class Sweep:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.space = read_space(settings)
         self.tune, self.base = self.space.tune, self.space.base
-        if not self.base.data.valid:
+        if not self.base.data.has_validation:
             raise UserError("A sweep chooses on validation rows. Set data.valid.")
         self.root, self.metric = RunFolder.of(self.base).root, self.base.metric
         self.sign = 1 if self.base.build_task().higher_is_better[self.metric] else -1

@@ -33,6 +33,10 @@ class PredictOptions(NamedTuple):
     exclude_seen: bool = False
 
 
+def order_seed(data: DataConfig, role: str, seed: int) -> int | None:
+    return seed if role == "train" and data.shuffle else None
+
+
 @dataclass
 class Network:
     """A rank's copy of the dense model, and its share of the tables."""
@@ -60,6 +64,8 @@ class Task(ABC):
     features_type: ClassVar[type[Settings]]
     model_types: ClassVar[Mapping[str, type[Settings]]]
     """By name; the first is the default."""
+    model_family: ClassVar[type | tuple[()]] = ()
+    """The base of the configs of users' own models."""
     higher_is_better: Mapping[str, bool]
     """The metrics that can choose a model; the first is the default."""
     recommends: ClassVar[bool] = False
@@ -68,6 +74,8 @@ class Task(ABC):
     """Keys of `features` and `model`, or their starts, that may differ from those of `train.init_from`."""
     keys_for_scoring: ClassVar[tuple[str, ...]] = ()
     """Likewise those, besides `data`, that may be changed on a trained model."""
+    reads_inputs_as_given: ClassVar[bool] = False
+    """Whether `open_all` serves after `prepare` too. Otherwise `open_prepared` does."""
     needs_preparing = False
     """True until the task is built again with what `prepare` learned."""
     learned: Learned
@@ -75,6 +83,18 @@ class Task(ABC):
     @abstractmethod
     def __init__(self, features: Any, model: Any, embeddings: EmbeddingsConfig, learned: Learned) -> None:
         """Raises ValueError if the sections do not fit together."""
+
+    def check_data(self, data: DataConfig) -> None:
+        """Raises ValueError for settings that this task cannot follow."""
+        if data.sources or data.sample < 1 or data.keep_negatives < 1:
+            raise ValueError("data.sources, data.sample and data.keep_negatives are for click models")
+        if data.holdout and not (data.holdout.is_latest and self.recommends):
+            raise ValueError(f"data.valid={data.holdout} is not for this task")
+
+    def open_all(self, data: DataConfig, seed: int) -> dict[str, Source]:
+        """The user's inputs, as Plan.inputs."""
+        given = {"train": data.train, "valid": None if data.holdout else data.valid, "test": data.test}
+        return {name: self.open(each, data, name, order_seed(data, name, seed)) for name, each in given.items() if each}
 
     def open(self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None) -> Source:
         """The user's `train`, `valid` or `test` input."""

@@ -8,32 +8,74 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from rayrec.data.features.click import ClickEncoder, ClickFeatures
-from rayrec.data.preparing import Learned
+from rayrec.data.config import DataConfig
+from rayrec.data.features.click import ClickEncoder
+from rayrec.data.features.config import ClickFeatures
+from rayrec.data.features.learning import learn
+from rayrec.data.preparing import Learned, Prepared, Run
+from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Purpose, Rows
+from rayrec.data.source import Source
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.models.click import ClickModelConfig, ClickShape
+from rayrec.models.dcn import DCNConfig
+from rayrec.models.deepfm import DeepFMConfig
+from rayrec.models.din import DINConfig
 from rayrec.models.dlrm import DLRMConfig
 from rayrec.models.dnn import DNNConfig
+from rayrec.models.logistic import LogisticConfig
+from rayrec.models.mmoe import MMoEConfig
+from rayrec.models.wide_deep import WideDeepConfig
 from rayrec.settings import Settings, as_list
+from rayrec.storage import Location
 from rayrec.tasks.base import Curves, Metrics, Network, PredictOptions, Task
-from rayrec.tasks.click_metrics import click_curves, click_metrics, probabilities
+from rayrec.tasks.click_inputs import histories_of, model_inputs
+from rayrec.tasks.click_metrics import click_curves, click_metrics, gauc, probabilities
+from rayrec.tasks.click_sources import check_sources, open_sources
 
 
 class ClickTask(Task):
     features_type = ClickFeatures
-    model_types: ClassVar[Mapping[str, type[Settings]]] = {"dlrm": DLRMConfig, "dnn": DNNConfig}
-    higher_is_better = {"auc": True, "logloss": False, "ne": False}
-    keys_beside_weights = ("features.label", "model.dropout")
+    model_types: ClassVar[Mapping[str, type[Settings]]] = {
+        "dlrm": DLRMConfig,
+        "dnn": DNNConfig,
+        "logistic": LogisticConfig,
+        "wide_deep": WideDeepConfig,
+        "deepfm": DeepFMConfig,
+        "dcn_v2": DCNConfig,
+        "din": DINConfig,
+        "mmoe": MMoEConfig,
+    }
+    model_family = ClickModelConfig
+    keys_beside_weights = (
+        *(f"features.{key}" for key in ("label", "weight", "group", "time", "constants")),
+        "model.dropout",
+    )
+    keys_for_scoring = ("features.constants.", "features.group")
+    reads_inputs_as_given = True
 
     def __init__(
         self, features: ClickFeatures, model: ClickModelConfig, embeddings: EmbeddingsConfig, learned: Learned
     ) -> None:
         self.features, self.model, self.learned = features, model, learned
-        self.shape = ClickShape(features.dense.width, len(features.sparse.columns), embeddings.dim)
+        encoder, labels = self.encoder(), features.labels
+        self.fields = fields = encoder.fields
+        self.needs_preparing = not learned and any(field.numbering.must_learn for field in fields.all)
+        self.suffixes = ["", *(f"/{label.name}" for label in labels[1:])]  # of each label's arrays and metrics
+        better = {"auc": True, "logloss": False, "ne": False} | ({"gauc": True} if features.group else {})
+        self.higher_is_better = {name + suffix: each for suffix in self.suffixes for name, each in better.items()}
+        self.shape = ClickShape(
+            features.dense.width, len(fields.all), embeddings.dim, len(labels), histories_of(fields)
+        )
         model.check(self.shape)
-        if features.sparse.ids != "dynamic" and (embeddings.min_count > 1 or embeddings.max_rows):
+        if len(labels) > 1 and not model.several_labels:
+            raise ValueError(f"model.name={model.name} predicts one label; mmoe predicts several")
+        if leaked := encoder.feature_columns().keys() & {label.column for label in labels}:
+            raise ValueError(f"column {min(leaked)} is both a label and a feature")
+        if not fields.is_dynamic and (embeddings.min_count > 1 or embeddings.max_rows):
             raise ValueError("embeddings.min_count and embeddings.max_rows need features.sparse.ids=dynamic")
+        if embeddings.replicate_below and not fields.is_regular:
+            raise ValueError("embeddings.replicate_below is not for bags, histories or fields that name a table")
 
     @classmethod
     def linked_values(cls, settings: Mapping[str, Any], searched: set[str], generated: set[str]) -> dict[str, Any]:
@@ -48,29 +90,58 @@ class ClickTask(Task):
         return {dim: widths[-1]} if bottom in searched and widths else {}
 
     def encoder(self, purpose: Purpose = "train") -> ClickEncoder:
-        return ClickEncoder(self.features, labelled=purpose != "predict")
+        return ClickEncoder(self.features, purpose, self.learned)
+
+    def check_data(self, data: DataConfig) -> None:
+        check_sources(self.features, data)
+
+    def open_all(self, data: DataConfig, seed: int) -> dict[str, Source]:
+        return open_sources(self.encoder(), data, seed)
+
+    def prepare(
+        self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: Run
+    ) -> Prepared:
+        training = [source for name, source in inputs.items() if name.startswith("train")]
+        return Prepared(learn(training, (field.numbering for field in self.fields.all), rejects, run), [])
 
     def build_model(self) -> nn.Module:
         return self.model.build(self.shape)
 
     def table_rows(self) -> dict[str, list[int] | None]:
-        return {"ids": self.features.sparse.table_rows}
+        return {"ids": self.fields.table_rows}
 
     def loss(self, network: Network, rows: Rows) -> tuple[torch.Tensor, int]:
-        logits, labels = self._logits(network, rows), network.group.put(rows["label"])
-        return nn.functional.binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="sum"), len(labels)
+        logits, put = self._logits(network, rows), network.group.put
+        labels = put(np.stack([rows[f"label{suffix}"] for suffix in self.suffixes], axis=1)).to(logits)
+        weights = put(rows["weight"])[:, None].to(logits) if "weight" in rows else None
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum"), len(labels)
 
     def observe(self, network: Network, rows: Rows) -> Rows:
-        return {"logit": self._logits(network, rows).cpu().numpy(), "label": rows["label"].astype(bool)}
+        observed = {"group": rows["group"]} if "group" in rows else {}
+        for suffix, logits in self._by_label(network, rows):
+            observed |= {f"logit{suffix}": logits, f"label{suffix}": rows[f"label{suffix}"].astype(bool)}
+        return observed
 
     def metrics(self, observed: Rows) -> Metrics:
-        return click_metrics(observed["logit"], observed["label"])
+        metrics: Metrics = {}
+        for suffix in self.suffixes:
+            logits, labels = observed[f"logit{suffix}"], observed[f"label{suffix}"]
+            own = click_metrics(logits, labels)
+            if "group" in observed:
+                own["gauc"] = gauc(probabilities(logits), labels, observed["group"])
+            metrics |= {name + suffix: value for name, value in own.items()}
+        return metrics
 
     def curves(self, observed: Rows) -> Curves:
         return click_curves(observed["logit"], observed["label"])
 
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
-        return {"score": probabilities(self._logits(network, rows).cpu().numpy())}
+        return {f"score{suffix}": probabilities(logits) for suffix, logits in self._by_label(network, rows)}
+
+    def _by_label(self, network: Network, rows: Rows) -> list[tuple[str, np.ndarray]]:
+        return list(zip(self.suffixes, np.ascontiguousarray(self._logits(network, rows).cpu().numpy().T), strict=True))
 
     def _logits(self, network: Network, rows: Rows) -> torch.Tensor:
-        return network.forward(network.group.put(rows["dense"]), network.tables["ids"](rows["ids"]))
+        """[rows, labels]"""
+        logits = network.forward(*model_inputs(self.fields, network, rows, self.model.reads_histories))
+        return logits.view(len(rows["dense"]), len(self.suffixes))

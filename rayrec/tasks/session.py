@@ -41,6 +41,7 @@ class SessionTask(Task):
         "causal_attention": CausalAttentionConfig,
         "srgnn": SRGNNConfig,
     }
+    model_family = SessionModelConfig
     recommends = True
     keys_beside_weights = ("features.k", "model.negatives", "model.dropout")
     keys_for_scoring = ("features.layout", "features.items", "features.events.")
@@ -67,7 +68,7 @@ class SessionTask(Task):
         scratch, items = folder / f".parts-{uuid4().hex[:8]}", self.features.items
         try:
             parts = write_sessions(inputs["train"], items, scratch / "train", rejects, run)
-            vocabulary, held_out = split_sessions(parts, self.features, data.holdout, folder, run)
+            vocabulary, held_out = split_sessions(parts, self.features, data.holdout, self.vocabulary, folder, run)
             logs = [name for name in inputs if name != "train" and isinstance(inputs[name].encoder, EventRows)]
             for name in logs:
                 for file in write_sessions(inputs[name], items, scratch / name, rejects, run).files:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from rayrec import plugins
 from rayrec.data.cache import CachedInput, entry_key, make_room, mark_used
 from rayrec.errors import UserError
 from rayrec.storage import Location
@@ -11,7 +12,7 @@ from rayrec.training.config import Config
 from rayrec.training.plan import Plan
 
 # Settings of the `data` section that do not shape a chunk's rows.
-_NOT_IN_THE_KEY = {"train", "valid", "test", "shuffle", "max_bad_rows"}
+_NOT_IN_THE_KEY = {"train", "valid", "test", "shuffle", "max_bad_rows", "sample", "keep_negatives", "sources", "main"}
 
 
 def cache_root(config: Config, one_machine: bool) -> Location:
@@ -26,12 +27,14 @@ def cache_root(config: Config, one_machine: bool) -> Location:
 def caching(plan: Plan, root: Location) -> Iterator[None]:
     """Attach the cache to the plan's sources, and hold it to its size."""
     config, max_bytes = plan.config, plan.config.cache.max_gb * 1e9
-    fill = config.cache.use is True or (config.cache.use == "auto" and (config.train.epochs or 1) > 1)
+    # A key cannot tell when the user's own way of reading has changed.
+    use = config.cache.use if not _reads_with_own_code(plan) else False
+    fill = use is True or (use == "auto" and (config.train.epochs or 1) > 1)
     fill = fill and sum(source.nbytes * plan.encoded_share[name] for name, source in plan.sources.items()) <= max_bytes
     allowance = max_bytes / sum(source.nbytes for source in plan.sources.values()) if fill else 0
     wanted: dict[Location, float] = {}
     with suppress(OSError, UserError):
-        held = root.children() if config.cache.use else {}
+        held = root.children() if use else {}
         if fill and root.is_local:
             Path(root.path).mkdir(mode=0o700, parents=True, exist_ok=True)  # rows are as private as their files
         for name, source in plan.sources.items() if fill or held else ():
@@ -50,3 +53,8 @@ def caching(plan: Plan, root: Location) -> Iterator[None]:
         with suppress(OSError):
             if fill:
                 make_room(root, dict.fromkeys(wanted, 0), max_bytes)
+
+
+def _reads_with_own_code(plan: Plan) -> bool:
+    own_format = any(source.config.format in plugins.registry.readers for source in plan.sources.values())
+    return own_format or bool(getattr(plan.config.features, "transforms", None))

@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -16,12 +17,13 @@ from pydantic import (
     model_validator,
 )
 
+from rayrec import plugins
 from rayrec.data.cache import CacheConfig
 from rayrec.data.config import DataConfig
 from rayrec.data.preparing import Learned
 from rayrec.embeddings.config import DenseOptimizerConfig, EmbeddingsConfig
 from rayrec.errors import did_you_mean
-from rayrec.settings import Settings
+from rayrec.settings import Settings, as_list
 from rayrec.storage import absolute, absolute_output, holds_credentials
 from rayrec.tasks import TASKS
 from rayrec.tasks.base import Task
@@ -173,6 +175,8 @@ class Config(Settings):
     """What is predicted. It decides what `features` and `model` hold."""
     seed: Annotated[NonNegativeInt, Field(lt=2**63)] = 0
     """Decides the first weights, the order of the rows and dropout."""
+    code: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Python files or modules with your own models, readers or transforms. A stored model never runs them unasked."""
     data: DataConfig = DataConfig()
     features: SerializeAsAny[Settings] = Field(default={}, validate_default=True)
     model: SerializeAsAny[Settings] = Field(default={}, validate_default=True)
@@ -200,14 +204,15 @@ class Config(Settings):
         task = TASKS[info.data["task"]]
         if info.field_name == "features":
             return task.features_type.model_validate(value)
-        return _choose(task.model_types, value.get("name", next(iter(task.model_types))), "model").model_validate(value)
+        own = {name: each for name, each in plugins.registry.models.items() if issubclass(each, task.model_family)}
+        models = {**task.model_types, **own}
+        return _choose(models, value.get("name", next(iter(models))), "model", plugins.HINT).model_validate(value)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         task = self.build_task()
         _choose(task.higher_is_better, self.metric, "eval.metric")
-        if self.data.holdout and not task.needs_preparing:
-            raise ValueError(f"data.valid={self.data.holdout} is for session models")
+        task.check_data(self.data)
         if self.train.accumulate > 1 and task.table_rows():
             raise ValueError("train.accumulate is not for models with tables, which are looked up once a step")
         return self
@@ -219,11 +224,19 @@ class Config(Settings):
     def build_task(self, learned: Learned | None = None) -> Task:
         return TASKS[self.task](self.features, self.model, self.embeddings, learned or {})
 
+    def __getstate__(self) -> dict[Any, Any]:
+        """A worker that is sent a config gets the user's code with it."""
+        return super().__getstate__() | {"plugins": plugins.registry}
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        plugins.registry.update(state["plugins"])
+        super().__setstate__(state)
+
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
 
-def _choose(choices: Any, name: Any, what: str) -> Any:
+def _choose(choices: Any, name: Any, what: str, hint: str = "") -> Any:
     if not isinstance(name, str) or name not in choices:
-        raise ValueError(f"{name} is no known {what} ({', '.join(choices)}).{did_you_mean(str(name), choices)}")
+        raise ValueError(f"{name} is no known {what} ({', '.join(choices)}).{did_you_mean(str(name), choices) or hint}")
     return choices[name]

@@ -9,8 +9,11 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from rayrec import plugins
+from rayrec.data.config import SourceConfig
+from rayrec.data.features.config import FieldConfig
 from rayrec.errors import UserError, did_you_mean
-from rayrec.settings import Settings
+from rayrec.settings import Settings, as_list
 from rayrec.tasks import TASKS
 from rayrec.training.config import Config
 
@@ -40,7 +43,9 @@ def read_settings(source: ConfigSource, overrides: Overrides = ()) -> dict[str, 
     else:
         settings = _read_file(find_config(source), 0)
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split_override, overrides):
-        settings = merge(settings, {key: value})
+        settings = merge(settings, _with_absolute_code({key: value}, Path.cwd()))
+    if not isinstance(source, Config):  # which may be a stored model's
+        plugins.load(settings.get("code"))
     return settings
 
 
@@ -139,12 +144,20 @@ def _read_file(path: Path, depth: int) -> dict[str, Any]:
 
 
 def _resolved(settings: Mapping[str, Any], folder: Path, depth: int) -> dict[str, Any]:
-    own = {key: value for key, value in settings.items() if key != "extends"}
+    own = _with_absolute_code({key: value for key, value in settings.items() if key != "extends"}, folder)
     if settings.get("extends") is None:
         return merge({}, own)
     if depth == MAX_DEPTH:
         raise UserError(f"Configs extend one another more than {MAX_DEPTH} deep; does {settings['extends']} loop?")
     return merge(_read_file(find_config(str(settings["extends"]), folder), depth + 1), own)
+
+
+def _with_absolute_code(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A file of code is found beside the config that names it."""
+    if "code" not in settings:
+        return settings
+    names = map(str, as_list(settings["code"] or []))
+    return settings | {"code": [str((folder / name).resolve()) if plugins.is_file(name) else name for name in names]}
 
 
 def _split_override(override: str) -> tuple[str, Any]:
@@ -184,4 +197,8 @@ def _known_keys(settings: Mapping[str, Any]) -> list[str]:
     model = settings.get("model")
     name = str(model.get("name")) if isinstance(model, dict) else ""
     defaults = Config.model_validate({"task": task, "model": {"name": name} if name in TASKS[task].model_types else {}})
-    return [*(key for key, _ in flatten(defaults.as_dict())), "tune.trials", "tune.space"]
+    keys, given = [key for key, _ in flatten(defaults.as_dict())], dict(flatten(settings))
+    for section, schema in (("features.fields", FieldConfig), ("data.sources", SourceConfig)):
+        names = {key.split(".")[2] for key in given if key.startswith(f"{section}.")}
+        keys += [f"{section}.{name}.{key}" for name in names for key in schema.model_fields]
+    return [*keys, "tune.trials", "tune.space"]

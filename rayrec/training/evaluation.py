@@ -1,6 +1,6 @@
 """Metrics over every row of a source, whichever rank scored it."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from itertools import islice
 
@@ -24,16 +24,26 @@ def scoring(network: Network) -> Iterator[None]:
 
 
 def evaluate(
-    task: Task, network: Network, batches: Generator[Batch, None, None], rejects: Rejects, limit: int | None = None
+    task: Task,
+    network: Network,
+    sources: Mapping[str, Generator[Batch, None, None]],
+    rejects: Rejects,
+    limit: int | None = None,
 ) -> tuple[Metrics, Curves]:
-    """Over the first `limit` batches, or all. Every rank gets the result."""
-    observed = []
-    with scoring(network), closing(batches):
-        for batch in islice(batches, limit):
-            rejects.add(batch.bad_rows)
-            observed.append(task.observe(network, batch.rows))
+    """Over the first `limit` batches of each source, or all; and for each that has a name. Every rank gets it."""
+    by_source = {}
+    for name, batches in sources.items():
+        observed = []
+        with scoring(network), closing(batches):
+            for batch in islice(batches, limit):
+                rejects.add(batch.bad_rows)
+                observed.append(task.observe(network, batch.rows))
+        if from_all_ranks := network.group.collect(concat_rows(observed)):
+            by_source[name] = concat_rows(from_all_ranks)
     found: tuple[Metrics, Curves] = {}, {}
-    if from_all_ranks := network.group.collect(concat_rows(observed)):
-        rows = concat_rows(from_all_ranks)
+    if by_source:
+        rows = concat_rows(list(by_source.values())) if len(by_source) > 1 else by_source[name]
         found = task.metrics(rows), task.curves(rows)
+        for name in filter(None, by_source):
+            found[0].update({f"{name}/{metric}": value for metric, value in task.metrics(by_source[name]).items()})
     return network.group.share(found)[0]

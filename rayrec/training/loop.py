@@ -58,12 +58,13 @@ class _Loop:
         self.first_step_time: float | None = None
 
     def run(self) -> Result:
+        state = self.state
         self.group.watch.reset()
         for reason, count in self.plan.left_out.items():
             self._note(f"Left out of training, {reason.replace('_', ' ')}: {count:,} rows.")
         if self.config.checkpoint.at_start and not self.state.step:
             self._save()
-        with closing(self.streams.training(self.state.position)) as batches:
+        with closing(self.streams.training(state.position, step=state.step, others=state.other_positions)) as batches:
             while not self._finished():
                 with self.group.watch.phase("data"):
                     batch = next(batches)
@@ -96,6 +97,7 @@ class _Loop:
         self.first_step_time = self.first_step_time or time.time()
         self.own_digest += digest_term(batch.rows[ROW_HASH], state.step)
         state.step, state.position, state.epochs_done = state.step + 1, batch.after, batch.epochs_done
+        state.other_positions = batch.others_after
         state.rows_trained += batch.size
         state.rows_rejected_in_training += len(batch.bad_rows)
         self._read_totals(leave=int(self.group.device.type == "cuda"))
@@ -121,7 +123,7 @@ class _Loop:
         def every(period: int | None, count: int = state.step) -> bool:
             return period is not None and count % period == 0
 
-        validate = ("valid" in self.plan.sources and state.evaluated_step != state.step) and (
+        validate = (bool(self.plan.parts("valid")) and state.evaluated_step != state.step) and (
             every(config.eval.every)
             or (ends_epoch and config.eval.each_epoch)
             or any(done_before < share <= self._done() for share in config.eval.at)
@@ -179,7 +181,8 @@ class _Loop:
     def _evaluate(self, name: str, limit: int | None = None) -> tuple[Metrics, Curves]:
         began = time.monotonic()
         with self.group.watch.phase("evaluation", whole=True):
-            found = evaluate(self.task, self.stepper.network, self.streams.scoring(name), self.rejects, limit)
+            sources = {part: self.streams.scoring(key) for part, key in self.plan.parts(name).items()}
+            found = evaluate(self.task, self.stepper.network, sources, self.rejects, limit)
         self.logged_at += time.monotonic() - began
         return found
 
@@ -210,7 +213,7 @@ class _Loop:
         result: Result = {"format": FORMAT_VERSION, "steps": state.step, "model_step": kept_step, "metrics": metrics}
         if self.group.rank == 0:
             kept.copy_weights(self.folder.model)
-        if "test" in self.plan.sources:
+        if self.plan.parts("test"):
             if kept_step != state.step:
                 self.stepper.network.clear_tables()
                 kept.load(self.stepper.network)

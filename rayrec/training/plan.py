@@ -28,33 +28,40 @@ class Link(Protocol):
     def stop_requested(self) -> bool: ...
 
 
-def order_seed(config: Config, name: str) -> int | None:
-    return config.seed if name == "train" and config.data.shuffle else None
-
-
 @dataclass(frozen=True)
 class Plan:
     config: Config
     task: Task
-    inputs: dict[str, Source]  # the user's `train`, and `valid` and `test` where they are set
+    inputs: dict[str, Source]  # the user's `train`, `valid` and `test` where they are set; `train/NAME` in a mix
     sources: dict[str, Source]  # what the loop reads: the inputs, unless the task has prepared others
     encoded_share: dict[str, float]  # for each source, encoded bytes for a byte of input
     bad_rows: Sequence[BadRow] = ()  # that preparing skipped
     left_out: Mapping[str, int] = field(default_factory=dict)  # see Prepared
 
     def __post_init__(self) -> None:
-        self.sources["train"].batch_size = self.config.train.batch_size
+        self.sources[self.main].batch_size = self.config.train.batch_size
 
     @classmethod
     def of(cls, config: Config) -> "Plan":
         data, task = config.data, config.build_task()
-        if not data.train:
+        if not data.train and not data.sources:
             raise UserError("data.train is not set. Give it a file, folder, glob or URI: data.train=logs/")
-        given = {"train": data.train, "valid": None if data.holdout else data.valid, "test": data.test}
-        inputs = {
-            name: task.open(files, data, name, order_seed(config, name)) for name, files in given.items() if files
-        }
+        inputs = task.open_all(data, config.seed)
         return cls(config, task, inputs, inputs, {name: check_first_rows(source) for name, source in inputs.items()})
+
+    @property
+    def main(self) -> str:
+        """The source with which an epoch ends."""
+        return self.parts("train")[self.config.data.main or ""]
+
+    @property
+    def ratios(self) -> dict[str, int]:
+        mixed = self.config.data.sources
+        return {key: mixed[name].ratio if name else 1 for name, key in self.parts("train").items()}
+
+    def parts(self, role: str) -> dict[str, str]:
+        """The keys of the `train`, `valid` or `test` sources, by their names in the mix. Outside it, by no name."""
+        return {key.partition("/")[2]: key for key in self.sources if key.partition("/")[0] == role}
 
     def files_to_see(self) -> list[InputFile]:
         """What every node must be able to read."""
@@ -64,7 +71,7 @@ class Plan:
 
     def fingerprints(self) -> dict[str, str]:
         """Of the files that shape the run. The test set does not."""
-        shaping = [source for name, source in self.inputs.items() if name != "test"]
+        shaping = [source for name, source in self.inputs.items() if not name.startswith("test")]
         return {file: mark for source in shaping for file, mark in source.fingerprints.items()}
 
     def check_first_weights(self) -> None:

@@ -22,13 +22,13 @@ def text_buffers(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return offsets, data
 
 
-def _plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
-def _is_text(column: pa.Array) -> bool:
+def is_text(column: pa.Array) -> bool:
     return "string" in (name := str(column.type).partition("<")[0]) or "binary" in name
 
 
@@ -58,7 +58,7 @@ def _single_digits(column: pa.Array) -> np.ndarray | None:
 
 
 def _as_floats(column: pa.Array, name: str) -> np.ndarray:
-    if not _is_text(column):
+    if not is_text(column):
         return _cast(column, pa.float64(), name).to_numpy(zero_copy_only=False)
     if (digits := _single_digits(column)) is not None:
         return digits
@@ -77,21 +77,23 @@ def problems(column: pa.Array, wrong: np.ndarray, name: str, complaint: str) -> 
 
 def numbers(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
     """float64, with NaN where the value is missing."""
-    cells = _plain(column)
+    cells = plain(column)
     values = _as_floats(cells, name)
     return values, problems(cells, np.abs(values) > _LARGEST, name, "is not a finite number such as 1234.5")
 
 
 def labels(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
-    cells = _plain(column)
+    cells = plain(column)
     values = _as_floats(cells, name)
-    wrong = (values != 0) & (values != 1)
-    return (values == 1).astype(np.float32), problems(cells, wrong, name, "is not a binary label (0 or 1)")
+    # Beside 0 and 1, a -1 is more likely "unknown" than "no click".
+    negative = 0 if (values == 0).any() else -1
+    wrong = (values != negative) & (values != 1)
+    return (values == 1).astype(np.float32), problems(cells, wrong, name, "is not a binary label (0 or 1, or -1 or 1)")
 
 
 def id_text(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
     """Binary without nulls. A number becomes its digits, so an id gets one row however it is stored."""
-    cells = _plain(column)
+    cells = plain(column)
     if pa.types.is_floating(cells.type):
         values = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
         if (np.abs(values) > 2 ** (np.finfo(cells.type.to_pandas_dtype()).nmant + 1)).any():
@@ -102,7 +104,7 @@ def id_text(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
         whole = values == np.floor(values)
         digits = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
         cells = pc.if_else(np.isnan(values), "", pc.if_else(whole, digits, cells.cast(pa.string())))
-    elif not _is_text(cells):
+    elif not is_text(cells):
         cells = _cast(cells, pa.string(), name)
     if cells.type != pa.binary():
         cells = cells.cast(pa.binary())

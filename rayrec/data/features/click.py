@@ -1,144 +1,180 @@
-"""The features of a click model: a label, dense values and one id for each sparse field."""
+"""A table of impressions into the arrays of a click model."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import xxhash
-from pydantic import BeforeValidator, Field, model_validator
 
-from rayrec.data.features import cells
-from rayrec.data.features.hashing import hash_cells, key_cells
-from rayrec.data.formats.base import fold
-from rayrec.data.rows import Columns, Problem, Rows
-from rayrec.settings import ColumnNames, Settings, as_list, expand_ranges
+from rayrec import plugins
+from rayrec.data.features import cells, lists, times
+from rayrec.data.features.columns import ColumnMap, Named, add_column
+from rayrec.data.features.config import ClickFeatures, Label
+from rayrec.data.features.fields import Field, Fields, keys_of
+from rayrec.data.features.hashing import combine_keys
+from rayrec.data.preparing import Learned
+from rayrec.data.ragged import Ragged
+from rayrec.data.rows import Columns, Kind, Problem, Purpose, Rows
+from rayrec.errors import UserError, did_you_mean
 
-_PerColumn = BeforeValidator(as_list)
-
-
-def _check_per_column(name: str, values: list, columns: list[str]) -> None:
-    if len(values) not in (1, len(columns)):
-        raise ValueError(f"{name} has {len(values)} values for {len(columns)} columns; give one, or one for each")
-
-
-class DenseFeatures(Settings):
-    columns: ColumnNames = expand_ranges("I1..I13")
-    """Numeric columns. `I1..I13` stands for thirteen names."""
-    scale: Literal["log", "minmax", "none"] = "log"
-    """`log` is sign(x) ln(1 + abs(x)); `minmax` is (x - min) / (max - min), unclipped. A missing value gives 0."""
-    min: Annotated[list[float], _PerColumn] = [0]
-    """For `minmax`: one value, or one for each column."""
-    max: Annotated[list[float], _PerColumn] = [1]
-    """As `min`."""
-    flag_missing: bool = False
-    """Add an input for each column that is 1 where the value is missing."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        _check_per_column("min", self.min, self.columns)
-        _check_per_column("max", self.max, self.columns)
-        if np.any(np.array(self.max) <= np.array(self.min)):
-            raise ValueError("each max must be above its min")
-        return self
-
-    @property
-    def width(self) -> int:
-        return len(self.columns) * (2 if self.flag_missing else 1)
-
-    def scaled(self, values: np.ndarray) -> np.ndarray:
-        """[columns, rows] with NaN for missing values -> float32 [rows, width]."""
-        missing = np.isnan(values)
-        if self.scale == "minmax":
-            low, high = np.array(self.min)[:, None], np.array(self.max)[:, None]
-            values = (values - low) / (high - low)
-        result = values.astype(np.float32)
-        result.view(np.int32)[...] *= ~missing  # unlike a masked write, this does not branch on every cell
-        if self.scale == "log":
-            result = np.copysign(np.log1p(np.abs(result)), result)
-        return np.ascontiguousarray((np.concatenate([result, missing]) if self.flag_missing else result).T)
-
-
-class SparseFeatures(Settings):
-    columns: Annotated[ColumnNames, Field(min_length=1)] = expand_ranges("C1..C26")
-    """Id columns, of any type. An empty cell is an id like any other."""
-    ids: Literal["hashed", "paddlerec", "dynamic"] = "hashed"
-    """`hashed` into `rows` rows; hashed as PaddleRec's reader does; or `dynamic`, a row of its own for every id."""
-    rows: Annotated[list[Annotated[int, Field(gt=0, lt=2**31)]], _PerColumn] = [100_003]
-    """Rows of each field's table: one value, or one for each column."""
-    shared: bool = False
-    """Hash all fields into one table."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        _check_per_column("rows", self.rows, self.columns)
-        if self.shared and len(self.rows) > 1:
-            raise ValueError("a shared table takes one value for rows")
-        return self
-
-    @property
-    def table_rows(self) -> list[int] | None:
-        """The size of each table; None if they grow as ids appear."""
-        if self.ids == "dynamic":
-            return None
-        return self.rows if self.shared or len(self.rows) > 1 else self.rows * len(self.columns)
-
-
-class ClickFeatures(Settings):
-    label: str = "label"
-    """The column that says whether there was a click: 0 or 1, false or true."""
-    dense: DenseFeatures = DenseFeatures()
-    sparse: SparseFeatures = SparseFeatures()
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        names = [self.label, *self.dense.columns, *self.sparse.columns]
-        if len(set(names)) < len(names):
-            raise ValueError(f"column {next(name for name in names if names.count(name) > 1)} is named twice")
-        return self
+_COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le, "==": operator.eq}
 
 
 @dataclass(frozen=True)
 class ClickEncoder:
-    """Gives `label` [rows] (if labelled), `dense` [rows, width] and `ids` [rows, fields]."""
+    """Gives `dense` [rows, width], `ids` [rows, single fields], and for each list Ragged `ids/NAME` and `weights/NAME`.
+
+    But for prediction also `label`, and `label/NAME` for each further one. Where they are set, `weight` (training),
+    `group` (evaluation) and `time`.
+    """
 
     features: ClickFeatures
-    labelled: bool = True
+    purpose: Purpose = "train"
+    learned: Learned = field(default_factory=dict, repr=False)
+    rename: Mapping[str, str] = field(default_factory=dict)
+    with_time: bool = False
+    fields: Fields = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fields", Fields(self.features, self.learned))
 
     @property
     def columns(self) -> Columns:
-        columns: Columns = {self.features.label: "label"} if self.labelled else {}
-        columns.update(dict.fromkeys(self.features.dense.columns, "number"))
-        columns.update(dict.fromkeys(self.features.sparse.columns, "id"))
-        return columns
+        return dict(self.column_map.stored)
+
+    @cached_property
+    def column_map(self) -> ColumnMap:
+        known = plugins.registry.transforms
+        if unknown := next((name for name in self.features.transforms if name not in known), None):
+            raise UserError(f"features.transforms: {unknown} is unknown.{did_you_mean(unknown, known) or plugins.HINT}")
+        transforms = [known[name] for name in self.features.transforms]
+        return ColumnMap(self._wanted(), self.rename, self.features.constants, transforms)
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
-        rows: Rows = {}
-        problems: list[Problem] = []
-        if self.labelled:
-            rows["label"], problems = cells.labels(table[self.features.label], self.features.label)
-        values = np.empty((len(self.features.dense.columns), len(table)))
-        for index, name in enumerate(self.features.dense.columns):
-            values[index], found = cells.numbers(table[name], name)
+        named, problems = self.column_map.apply(table)
+        features, rows = self.features, {}
+        for number, label in enumerate(self._labels):
+            rows[f"label/{label.name}" if number else "label"] = _label(named[label.column], label, problems)
+        values = np.empty((len(features.dense.columns), len(table)))
+        for index, name in enumerate(features.dense.columns):
+            values[index], found = cells.numbers(named[name], name)
             problems += found
         with np.errstate(over="ignore"):
-            rows["dense"] = self.features.dense.scaled(values)
-        rows["ids"] = self._ids(table)
-        return rows, problems
+            rows["dense"] = features.dense.scaled(values)
+        rows["ids"] = self._single_ids(named, len(table), problems)
+        for each in self.fields.lists:
+            rows[f"ids/{each.name}"], rows[f"weights/{each.name}"] = self._list_ids(each, named, problems)
+        rows |= {role: _ROLES[role](named[name], name, problems) for role, name in self._roles.items()}
+        return rows, [each._replace(column=self.column_map.stored_name(each.column)) for each in problems]
 
-    def _ids(self, table: pa.Table) -> np.ndarray:
-        sparse = self.features.sparse
-        sizes = sparse.table_rows
-        ids = np.empty((len(sparse.columns), len(table)), np.int32 if sizes else np.int64)
-        for field, name in enumerate(sparse.columns if len(table) else ()):
-            text = cells.id_text(table[name], name)
-            seed = xxhash.xxh64_intdigest(fold(name).encode())
-            if sparse.ids == "paddlerec":
-                column_number = 1 + len(self.features.dense.columns) + field
-                text, seed = pc.binary_join_element_wise(b"%d" % column_number, text, b""), 0
-            if sizes:
-                hash_cells(text, seed % 2**32, sizes[field % len(sizes)], ids[field])
+    def feature_columns(self) -> Columns:
+        """What the model's inputs are made of, by the features' own names."""
+        columns: Columns = dict.fromkeys(self.features.dense.columns, "number")
+        by_name = {each.name for each in self.fields.singles}
+        for each in self.fields.all:
+            for part in each.config.cross:
+                if part not in by_name:
+                    add_column(columns, part, "id")
+            if each.config.holds != "one":
+                add_column(columns, each.column, "ids")
+            elif not each.config.cross:
+                add_column(columns, each.column, "number" if each.numbering.reads_numbers else "id")
+            if each.config.weights:
+                add_column(columns, each.config.weights, "numbers")
+        return columns
+
+    @cached_property
+    def _labels(self) -> list[Label]:
+        return [] if self.purpose == "predict" else self.features.labels
+
+    @cached_property
+    def _roles(self) -> dict[str, str]:
+        roles = {
+            "weight": self.purpose == "train" and self.features.weight,
+            "group": self.purpose == "evaluate" and self.features.group,
+            "time": self.with_time and self.features.time,
+        }
+        return {role: name for role, name in roles.items() if name}
+
+    def _wanted(self) -> Columns:
+        columns: Columns = {label.column: "label" for label in self._labels}
+        for name, kind in self.feature_columns().items():
+            add_column(columns, name, kind)
+        for role, name in self._roles.items():
+            add_column(columns, name, _ROLE_KINDS[role])
+        return columns
+
+    def _single_ids(self, named: Named, num_rows: int, problems: list[Problem]) -> np.ndarray:
+        singles = self.fields.singles
+        ids = np.empty((len(singles), num_rows), np.int64 if self.fields.is_dynamic else np.int32)
+        by_name = {each.name: own for each, own in zip(singles, ids, strict=True)}
+        for each in sorted(singles, key=lambda each: bool(each.config.cross)) if num_rows else ():
+            if parts := each.config.cross:
+                keys = [by_name[name] if name in by_name else keys_of(named[name], name, 0) for name in parts]
+                combine_keys(np.array(keys, np.int64), each.numbering.seed, each.numbering.num_rows, by_name[each.name])
             else:
-                key_cells(text, seed, ids[field])
+                problems += each.numbering.write_ids(named[each.column], each.column, by_name[each.name])
+        for each in singles if self.fields.is_dynamic else ():
+            self._into_the_dynamic_table(each, by_name[each.name])
         return np.ascontiguousarray(ids.T)
+
+    def _list_ids(self, each: Field, named: Named, problems: list[Problem]) -> tuple[Ragged, Ragged]:
+        lengths, values = lists.split_ids(named[each.column], each.column, each.config.separator)
+        ids = Ragged.of_lengths(lengths, np.empty(len(values), np.int64 if self.fields.is_dynamic else np.int32))
+        row_of = ids.row_numbers()
+        found = each.numbering.write_ids(values, each.column, ids.values)
+        problems += [problem._replace(row=int(row_of[problem.row])) for problem in found]
+        if self.fields.is_dynamic:
+            self._into_the_dynamic_table(each, ids.values)
+        weights = np.ones(len(values), np.float32)
+        if name := each.config.weights:
+            counts, numbers = lists.split(named[name], each.config.separator)
+            wrong = counts != lengths
+            if not wrong.any():
+                weights = cells.numbers(numbers, name)[0].astype(np.float32)
+                wrong[row_of[~np.isfinite(weights)]] = True
+            complaint = f"is not one number for each id of {each.column}"
+            problems += cells.problems(cells.plain(named[name]), wrong, name, complaint)
+        kept = is_an_id(values, each.column) & (ids.positions() >= (lengths - (each.max_length or len(values)))[row_of])
+        lengths = np.bincount(row_of[kept], minlength=len(lengths))
+        weights = weights[kept] / (lengths[row_of[kept]].astype(np.float32) if each.config.pooling == "mean" else 1)
+        return Ragged.of_lengths(lengths, ids.values[kept]), Ragged.of_lengths(lengths, weights)
+
+    def _into_the_dynamic_table(self, each: Field, ids: np.ndarray) -> None:
+        if each.numbering.config.ids != "dynamic":
+            ids += (1 + self.fields.table_numbers[each.table]) << 32
+
+
+def is_an_id(values: pa.Array, name: str) -> np.ndarray:
+    """In a list, an empty or null value is none."""
+    return np.diff(cells.text_buffers(cells.id_text(values, name))[0]) > 0
+
+
+def _label(column: pa.ChunkedArray, label: Label, problems: list[Problem]) -> np.ndarray:
+    if label.comparison is None:
+        values, found = cells.labels(column, label.column)
+    else:
+        numbers = cells.numbers(column, label.column)[0]
+        found = cells.problems(cells.plain(column), ~np.isfinite(numbers), label.column, "is not a number")
+        # In float32, or 0.1 from a Parquet file and from text would fall on different sides.
+        values = _COMPARISONS[label.comparison](numbers.astype(np.float32), np.float32(label.threshold))
+    problems += found
+    return values.astype(np.float32, copy=False)
+
+
+def _weight(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
+    weights, found = cells.numbers(column, name)
+    problems += found or cells.problems(cells.plain(column), ~(weights >= 0), name, "is not a weight of 0 or more")
+    return weights.astype(np.float32)
+
+
+def _time(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
+    seconds = times.seconds(cells.plain(column))
+    problems += cells.problems(cells.plain(column), ~np.isfinite(seconds), name, times.NO_TIME)
+    return seconds
+
+
+_ROLES = {"weight": _weight, "time": _time, "group": lambda column, name, _: keys_of(column, name, 0)}
+_ROLE_KINDS: dict[str, Kind] = {"weight": "number", "time": "id", "group": "id"}

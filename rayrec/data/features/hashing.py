@@ -29,6 +29,11 @@ def key_cells(cells: pa.Array, seed: int, out: np.ndarray) -> None:
     _key_cells(*text_buffers(cells), np.uint64(seed), out)
 
 
+def combine_keys(keys: np.ndarray, seed: int, modulus: int, out: np.ndarray) -> None:
+    """keys [parts, rows] -> one hash for each row, mod modulus. The order of the parts counts."""
+    _combine_keys(keys.view(np.uint64), np.uint64(seed), np.uint64(modulus), out)
+
+
 @inlined
 def _turn32(value: int, bits: int) -> int:
     return uint32(uint32(value) << uint32(bits)) | uint32(uint32(value) >> uint32(32 - bits))
@@ -146,3 +151,12 @@ def _key_cells(offsets: np.ndarray, data: np.ndarray, seed: int, out: np.ndarray
         start, end = _tidy(data, np.intp(offsets[row]), np.intp(offsets[row + 1]))
         is_integer, value = _integer(data, start, end)
         out[row] = mix64(mix64(value) + seed) if is_integer else _xxh64(data, start, end, seed)
+
+
+@serial
+def _combine_keys(keys: np.ndarray, seed: int, modulus: int, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        value = seed
+        for part in range(len(keys)):
+            value = mix64(value + keys[part, row])
+        out[row] = value % modulus

@@ -21,9 +21,9 @@ from rayrec.storage import Location
 
 
 def split_sessions(
-    parts: Parts, features: SessionFeatures, holdout: Holdout | None, folder: Location, run: Run
+    parts: Parts, features: SessionFeatures, holdout: Holdout | None, known: Vocabulary, folder: Location, run: Run
 ) -> tuple[Vocabulary, bool]:
-    """Writes `train/` and perhaps `valid/`. Returns the vocabulary, and whether any session was held out."""
+    """Writes `train/` and perhaps `valid/`. Returns `known` with the new items, and whether any was held out."""
     name, rules = features.items, features.events
     shortest, frequent = (rules.min_session_clicks if parts.has_times else 2), None
     if parts.has_times:
@@ -36,12 +36,14 @@ def split_sessions(
     cut = _find_cut(whens, holdout, parts.has_times)
     work = [partial(_write_training, file, name, cut, folder / "train" / file.name) for file in parts.files]
     counts = _merged(run(work)).sort_by([("when", "ascending"), ("place", "ascending"), ("item", "ascending")])
-    items = counts["item"].combine_chunks()
+    fresh = counts["item"].combine_chunks()
+    items = pa.concat_arrays([known.items, fresh.filter(pc.invert(pc.is_in(fresh, known.items)))])
+    clicks = counts["clicks"].take(pc.index_in(items, fresh)).fill_null(0).to_numpy()
     as_integers = not parts.has_text_ids and _are_integers(items)
     work = [partial(_write_held_out, file, name, cut, items, folder / "valid" / file.name) for file in parts.files]
     if np.isfinite(cut) and not sum(run(work)):
         raise UserError(f"data.valid={holdout} leaves no session of known items to validate on. Hold out more.")
-    return Vocabulary(items, counts["clicks"].to_numpy(), as_integers), bool(np.isfinite(cut))
+    return Vocabulary(items, clicks, as_integers), bool(np.isfinite(cut))
 
 
 def _are_integers(items: pa.Array) -> bool:

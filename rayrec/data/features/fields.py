@@ -1,0 +1,171 @@
+"""The id features of a click model, each with its table."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from rayrec.data.features import cells
+from rayrec.data.features.config import DEFAULT_ROWS, ClickFeatures, FieldConfig
+from rayrec.data.features.hashing import hash_cells, key_cells
+from rayrec.data.formats.base import fold
+from rayrec.data.preparing import Learned
+from rayrec.data.rows import Problem
+from rayrec.errors import did_you_mean
+
+UNKNOWN_ROW = 0
+_DEFAULT_HISTORY = 100
+
+
+def keys_of(column: pa.Array, name: str, seed: int) -> np.ndarray:
+    """64 bits for each cell, the same whether it is stored as text or as a number."""
+    keys = np.empty(len(column), np.int64)
+    key_cells(cells.id_text(column, name), seed, keys)
+    return keys
+
+
+@dataclass(frozen=True, eq=False)
+class Numbering:
+    """How the cells of a field, and of those that name it as their `table`, become rows."""
+
+    owner: str
+    config: FieldConfig
+    seed: int
+    learned: np.ndarray | None = None  # a vocabulary's keys from row 1 on, or the bounds of quantiles
+    prefix: bytes = b""
+
+    @property
+    def must_learn(self) -> bool:
+        return self.config.ids == "vocabulary" or self.config.quantiles is not None
+
+    @property
+    def reads_numbers(self) -> bool:
+        return self.config.ids in ("buckets", "integer")
+
+    @property
+    def num_rows(self) -> int:
+        if self.config.ids == "vocabulary":
+            return 1 + (0 if self.learned is None else len(self.learned))
+        if self.config.ids == "buckets":
+            return 1 + (self.config.quantiles or len(self.config.bounds) + 1)
+        return self.config.rows or DEFAULT_ROWS
+
+    def write_ids(self, column: pa.Array, name: str, out: np.ndarray) -> list[Problem]:
+        if self.reads_numbers:
+            values, problems = cells.numbers(column, name)
+            if self.config.ids == "buckets":
+                bounds = self.config.bounds if self.learned is None else self.learned
+                out[:] = np.where(np.isnan(values), UNKNOWN_ROW, 1 + np.searchsorted(bounds, values, "right"))
+                return problems
+            values = np.where(np.isnan(values) | (values == -1), UNKNOWN_ROW, values)
+            wrong = (values < 0) | (values >= self.num_rows) | (values != np.floor(values))
+            out[:] = np.where(wrong, UNKNOWN_ROW, values)
+            complaint = f"is not a whole number below the {self.num_rows:,} rows of its table"
+            return cells.problems(cells.plain(column), wrong, name, complaint)
+        if self.config.ids == "vocabulary":
+            out[:] = self._look_up(keys_of(column, name, self.seed))
+            return []
+        text = cells.id_text(column, name)
+        if self.config.ids == "dynamic":
+            key_cells(text, self.seed, out)
+        else:
+            text = pc.binary_join_element_wise(self.prefix, text, b"") if self.prefix else text
+            hash_cells(text, self.seed % 2**32, self.num_rows, out)
+        return []
+
+    def _look_up(self, keys: np.ndarray) -> np.ndarray:
+        known, rows = self._index
+        at = np.minimum(known.searchsorted(keys), len(known) - 1)
+        return np.where(known[at] == keys, rows[at], UNKNOWN_ROW)
+
+    @cached_property
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        if self.learned is None or not len(self.learned):
+            return np.zeros(1, np.int64), np.full(1, UNKNOWN_ROW)
+        order = self.learned.argsort()
+        return self.learned[order], order + 1
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    name: str
+    column: str
+    config: FieldConfig
+    numbering: Numbering
+    table: str  # the name of the first field that uses it
+
+    @property
+    def max_length(self) -> int | None:
+        return self.config.max_length or (_DEFAULT_HISTORY if self.config.holds == "history" else None)
+
+
+class Fields:
+    """`singles` come before `lists` wherever fields are side by side. The order in the config does not count."""
+
+    def __init__(self, features: ClickFeatures, learned: Learned) -> None:
+        """Raises ValueError if the fields do not fit together."""
+        by_name: dict[str, Field] = {}
+        for field in [*_sparse_fields(features), *_named_fields(features, learned)]:
+            if by_name.setdefault(field.name, field) is not field:
+                raise ValueError(f"features.fields: there are two fields named {field.name}")
+        fields = [_with_its_table(field, by_name) for field in by_name.values()]
+        self.singles = [field for field in fields if field.config.holds == "one"]
+        self.lists = [field for field in fields if field.config.holds != "one"]
+        self.all = [*self.singles, *self.lists]
+        sizes = {field.table: field.numbering.num_rows for field in self.all}
+        self.table_numbers = {name: number for number, name in enumerate(sizes)}
+        self.is_dynamic = any(field.numbering.config.ids == "dynamic" for field in self.all)
+        self.table_rows = None if self.is_dynamic else list(sizes.values())
+        """None where every table is a part of one dynamic table."""
+        one_for_all = len(sizes) == 1 and not self.is_dynamic
+        self.is_regular = not self.lists and (len(sizes) == len(self.all) or one_for_all)
+        """Whether `ids` [rows, fields] can be looked up as it is."""
+
+    def __repr__(self) -> str:
+        """For the cache's keys."""
+        learned = [field.numbering.learned for field in self.all]
+        return str([xxhash.xxh3_128_hexdigest(array.tobytes()) for array in learned if array is not None])
+
+    def offset(self, field: Field) -> int:
+        """Where the field's rows start when all tables are counted through."""
+        return sum((self.table_rows or [])[: self.table_numbers[field.table]])
+
+
+def _seed(name: str) -> int:
+    return xxhash.xxh64_intdigest(fold(name).encode())
+
+
+def _sparse_fields(features: ClickFeatures) -> Iterator[Field]:
+    sparse, as_paddlerec = features.sparse, features.sparse.ids == "paddlerec"
+    for at, name in enumerate(sparse.columns):
+        rows = sparse.rows[at % len(sparse.rows)]
+        config = FieldConfig.model_construct(ids="hashed" if as_paddlerec else sparse.ids, rows=rows)
+        prefix = b"%d" % (1 + len(features.dense.columns) + at) * as_paddlerec
+        numbering = Numbering(name, config, 0 if as_paddlerec else _seed(name), prefix=prefix)
+        yield Field(
+            name, name, config, numbering, sparse.columns[0 if sparse.shared and sparse.ids != "dynamic" else at]
+        )
+
+
+def _named_fields(features: ClickFeatures, learned: Learned) -> Iterator[Field]:
+    for entry, config in sorted(features.fields.items()):
+        for column in config.columns or [entry]:
+            name = column if len(config.columns) > 1 else entry
+            yield Field(name, column, config, Numbering(name, config, _seed(name), learned.get(name)), name)
+
+
+def _with_its_table(field: Field, by_name: dict[str, Field]) -> Field:
+    for part in filter(None, map(by_name.get, field.config.cross)):
+        if part.config.cross or part.config.holds != "one":
+            raise ValueError(f"features.fields.{field.name}.cross: {part.name} is itself a cross or a list")
+    if (wanted := field.config.table) is None:
+        return field
+    owners = [name for name, each in by_name.items() if not (each.config.table or each.config.cross)]
+    if wanted not in owners:
+        hint = did_you_mean(wanted, owners)
+        raise ValueError(f"features.fields.{field.name}.table: {wanted} is no field with a table of its own.{hint}")
+    return replace(field, numbering=by_name[wanted].numbering, table=by_name[wanted].table)
