@@ -43,10 +43,11 @@ def open_sources(encoder: ClickEncoder, data: DataConfig, seed: int) -> dict[str
 
 def _open(encoder: ClickEncoder, data: DataConfig, seed: int, weighted: bool) -> Iterator[tuple[str, Source]]:
     holdout, features = data.holdout, encoder.features
-    if roles := [name for name in (features.weight, features.group, features.time) if name and not data.columns]:
-        # Each purpose reads other columns, but files without a header all have the same.
-        stored = dict.fromkeys([*encoder.columns, *(encoder.rename.get(name, name) for name in roles)])
-        data = data.model_copy(update={"columns": [name for name in stored if name not in features.constants]})
+    # Each purpose reads other columns, but files without a header all have the same.
+    roles = [encoder.rename.get(name, name) for name in (features.weight, features.group, features.time) if name]
+    data = data.expecting(
+        [name for name in dict.fromkeys([*encoder.columns, *roles]) if name not in features.constants]
+    )
     by_time = holdout is not None and holdout.after is not None
     for role, inputs in {
         "train": data.train,
