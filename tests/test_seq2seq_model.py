@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 from rayrec.data.rows import take_rows
 from rayrec.data.text.tokens import TOKEN
@@ -51,7 +50,7 @@ def bucket(distance):
 
 
 def obvious_states(model, source, before):
-    """[streams, steps, dim] for one example, a query at a time."""
+    """[streams, steps, dim] for one example."""
     config, dim = model.config, model.config.dim
 
     def block(module, x, inner):
@@ -59,19 +58,14 @@ def obvious_states(model, source, before):
         return x if config.norm_before else module.norm(x)
 
     def attention(module, x, memory, sights):
-        asking, (keys, values), mixed = module.queries(x), module.memory(memory).split(dim, 1), []
-        for query, sight in zip(asking, sights, strict=True):
-            bias = (
-                query[dim:].view(config.heads, 1, 32)[..., list(map(bucket, sight.values()))]
-                if len(query) > dim
-                else None
-            )
-            heads = [
-                each.view(len(each), config.heads, -1).transpose(0, 1)
-                for each in (query[None, :dim], keys[[*sight]], values[[*sight]])
-            ]
-            mixed.append(scaled_dot_product_attention(*heads, bias).flatten())
-        return torch.stack(mixed)
+        """A query's sight is the distance to each key that it sees."""
+        asking, (keys, values) = module.queries(x), module.memory(memory).split(dim, 1)
+        heads = [each.unflatten(1, (config.heads, -1)) for each in (asking[:, :dim], keys, values)]
+        scores = torch.einsum("qhd,khd->qhk", *heads[:2]) / math.sqrt(dim / config.heads)
+        buckets = torch.tensor([[[bucket(sight.get(key, -1)) for key in range(len(keys))]] for sight in sights])
+        if asking.shape[1] > dim:
+            scores = scores + asking[:, dim:].unflatten(1, (-1, 32)).take_along_dim(buckets.clamp(min=0), 2)
+        return torch.einsum("qhk,khd->qhd", scores.where(buckets >= 0, -math.inf).softmax(2), heads[2]).flatten(1)
 
     def run(stack, vectors, positions, sights, memory=None):
         if config.ngram:

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
-from rayrec.data.formats import open_reader
+from rayrec.data.formats import format_of, open_reader
 from rayrec.data.formats.base import fold
+from rayrec.data.formats.detect import HEAD_BYTES
 from rayrec.data.formats.text_layout import check_is_text
 from rayrec.data.rows import Columns
 from rayrec.data.source import OpenedInput
@@ -17,7 +17,6 @@ from rayrec.errors import UserError
 from rayrec.storage import Location
 
 _PACKED = ("", ".gz", ".bz2", ".zst", ".lz4")
-_HEAD_BYTES = 2**16
 
 
 def open_text(inputs: Sequence[str], features: TextFeatures, columns: Columns, data: DataConfig) -> list[OpenedInput]:
@@ -41,6 +40,8 @@ def _open(name: str, features: TextFeatures, columns: Columns, data: DataConfig)
 def _files_of(name: str, features: TextFeatures) -> list[InputFile]:
     """Pre-training reads each side of a corpus as plain text."""
     location = Location.of(name)
+    if (info := location.info()).is_file and not location.name.endswith(".list"):
+        return [InputFile.of(location, info)]  # a sentence that happens to name a file does not make it a list
     if location.exists():
         return find_files(name)
     endings = [features.source, features.target] if features.pretrain else [features.source]
@@ -76,14 +77,16 @@ def _needed_side(prefix: Location, ending: str, beside: InputFile) -> InputFile:
 
 
 def _open_alone(file: InputFile, features: TextFeatures, columns: Columns, data: DataConfig) -> OpenedInput:
-    head = _head(file)
-    lines = [line for line in head.decode("utf-8-sig", "replace").split("\n")[:30] if line.strip()]
-    is_binary = b"\0" in head or data.format not in (None, "text")
-    if lines and not is_binary and not data.separator and all("\t" in line for line in lines[:-1] or lines):
+    if not data.format and format_of(file, columns, data) in ("slot", "multislot"):  # as lines of items can look
+        data = data.model_copy(update={"format": "text"})
+    if format_of(file, columns, data) != "text":
+        return OpenedInput(open_reader(file, columns, data), [file])
+    lines = [line for line in _head(file).decode("utf-8-sig", "replace").split("\n")[:30] if line.strip()]
+    if lines and not data.separator and all("\t" in line for line in lines):
         data = data.model_copy(update={"separator": "\t"})  # sentences are full of the other separators
-    first_cells = [fold(cell).strip('"') for line in lines[:1] for cell in re.split("[,;|]", line)]
-    has_header = data.header or (len(first_cells) > 1 and set(map(fold, columns)) <= set(first_cells))
-    if is_binary or data.separator or has_header or _prefix(file, "csv") or _prefix(file, "tsv"):
+    first_cells = {fold(cell).strip('"') for line in lines[:1] for cell in re.split("[,;|]", line)}
+    has_header = data.header or (len(first_cells) > 1 and set(map(fold, columns)) <= first_cells)
+    if data.separator or has_header or _prefix(file, "csv") or _prefix(file, "tsv"):
         return OpenedInput(open_reader(file, columns, data), [file])
     if len(columns) > 1 and lines:
         raise UserError(
@@ -96,13 +99,14 @@ def _open_alone(file: InputFile, features: TextFeatures, columns: Columns, data:
 
 def _as_lines(files: dict[str, InputFile], data: DataConfig) -> OpenedInput:
     for file in files.values():
-        check_is_text(head := _head(file), str(file))
-        if b"\r" in head.rstrip() and b"\n" not in head.rstrip():
+        if b"\r" in (head := _head(file).rstrip()) and b"\n" not in head:
             raise UserError(f"{file} ends its lines with carriage returns alone. Save it with Unix or Windows ones.")
     return OpenedInput(LinesReader(files, data), list(files.values()))
 
 
 def _head(file: InputFile) -> bytes:
-    with suppress(OSError), file.stream(file.codec()) as stream:  # the reader says what is wrong
-        return stream.read(_HEAD_BYTES)
-    return b""
+    """Whole lines, unless the first is very long."""
+    with file.reading(file.codec()) as stream:
+        head = stream.read(HEAD_BYTES)
+    check_is_text(head, str(file))
+    return head.rpartition(b"\n")[0] or head if len(head) == HEAD_BYTES else head

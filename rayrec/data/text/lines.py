@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
-from rayrec.data.formats.base import Chunk, Reader, TableChunk
+from rayrec.data.formats.base import Chunk, LazyChunk, Reader
 from rayrec.data.formats.text_layout import MAX_ROW_BYTES
 from rayrec.errors import UserError
 
@@ -45,16 +45,15 @@ class LinesReader(Reader):
         start = self.borders[split]
         with closing(self._runs(start)) as runs:
             for sides, end in islice(runs, None if self.is_compressed else 1):
-                columns = [[line.rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8) for line in side] for side in sides]
-                chunk = TableChunk(pa.table(columns, schema=self._schema), start.line)
-                chunk.nbytes, start = sum(end.offsets) - sum(start.offsets), end
-                yield chunk
+                nbytes = sum(end.offsets) - sum(start.offsets)
+                yield LazyChunk(partial(self._table, sides), range(start.line, end.line), nbytes)
+                start = end
         if start != self.borders[split + 1]:
             raise UserError(f"{self.name} changed while it was being read.")
 
-    @property
-    def _schema(self) -> pa.Schema:
-        return pa.schema(dict.fromkeys(self.files, pa.binary()))
+    def _table(self, sides: list[tuple[bytes, ...]]) -> pa.Table:
+        columns = [[line.rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8) for line in side] for side in sides]
+        return pa.table(columns, schema=pa.schema(dict.fromkeys(self.files, pa.binary())))
 
     def _runs(self, place: _Place) -> Generator[tuple[list[tuple[bytes, ...]], _Place], None, None]:
         """About a chunk's lines of each file, and the place after them."""
@@ -80,13 +79,10 @@ class LinesReader(Reader):
 
 def _lines(file: InputFile, offset: int) -> Iterator[bytes]:
     """With their ends. As for `wc -l`, a carriage return ends no line: a stray one would put the sides out of step."""
-    try:
-        with io.BufferedReader(file.stream(file.codec()), 2**16) as stream:
-            if offset:
-                stream.seek(offset)
-            yield from iter(partial(stream.readline, MAX_ROW_BYTES + 1), b"")
-    except OSError as error:
-        raise UserError(f"{file} cannot be read: {error}") from None
+    with file.reading(file.codec()) as raw, io.BufferedReader(raw, 2**16) as stream:
+        if offset:
+            stream.seek(offset)
+        yield from iter(partial(stream.readline, MAX_ROW_BYTES + 1), b"")
 
 
 def _take_bytes(rows: Iterator[tuple[bytes, ...]], nbytes: int) -> list[tuple[bytes, ...]]:
