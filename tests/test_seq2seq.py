@@ -16,7 +16,7 @@ from rayrec.data.preparing import run_here
 from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.training.config_file import load_config
-from rayrec.training.launch import without_folder
+from rayrec.training.launch import Driver, run_in_folder, without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.preparing import prepare
 from rayrec.training.verify import TrainBriefly, compare_with_reference
@@ -133,9 +133,10 @@ def test_ranks_without_rows_and_a_resumed_run(ranks, numbers, tmp_path):
     for folder, steps in (("a", 7), ("a", 25), ("b", 25)):
         train(numbers, run__dir=tmp_path / folder, train__max_steps=steps)
     assert weight_bytes(tmp_path / "a" / "model") == weight_bytes(tmp_path / "b" / "model")
-    few = {"train": {"batch_size": 1, "max_steps": 3}, "eval__batch_size": 29, "model": NO_DROPOUT}
-    alone = train(numbers, run__dir=tmp_path / "one", optimizer__name="sgd", **few)
-    together = ranks.train(2, numbers, run__dir=str(tmp_path / "two"), optimizer__name="sgd", **few)
+    few = {"train": {"batch_size": 1, "max_steps": 3}, "eval.batch_size": 29, "model": NO_DROPOUT, "optimizer.name": "sgd"}
+    alone = train(numbers, run__dir=tmp_path / "one", **few)
+    plan = planned(numbers, tmp_path, few | {"run.dir": str(tmp_path / "two")})
+    together = run_in_folder(plan, ranks.executor(2), Driver(lambda event: None), 0)
     assert together["metrics"] == pytest.approx(alone["metrics"], rel=1e-4)
 
 

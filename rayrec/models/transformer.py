@@ -103,9 +103,7 @@ class Stack(nn.Module):
         if self.config.ngram:
             x = self.first_norm(vectors + self.positions(positions.clamp(max=self.positions.num_embeddings - 1)))
         else:
-            speeds = torch.logspace(0, -4, self.config.dim // 2, dtype=vectors.dtype, device=vectors.device)
-            angles = positions[:, None] * speeds
-            x = vectors * self.config.dim**0.5 + torch.cat([angles.sin(), angles.cos()], 1)
+            x = vectors * self.config.dim**0.5 + _sinusoids(positions, vectors)
         return dropout(x, self.config.dropout * self.training)
 
 
@@ -118,13 +116,21 @@ class Transformer(nn.Module):
         self.encoder, self.decoder = Stack(config, decodes=False), Stack(config, decodes=True)
         if config.ngram:
             self.streams = nn.Embedding(config.ngram, config.dim)
-        for name, weight in self.named_parameters():
-            if name.endswith("bias"):
-                nn.init.zeros_(weight)
-            elif weight.dim() > 1 and config.init_range:
-                nn.init.normal_(weight, std=config.init_range)
-            elif weight.dim() > 1:
-                nn.init.xavier_uniform_(weight)
+        self._initialize()
+
+    @torch.no_grad()
+    def _initialize(self) -> None:
+        config = self.config
+        for module in self.modules():
+            if isinstance(module, Linear) and not config.init_range:
+                nn.init.xavier_uniform_(module.weight)
+            elif isinstance(module, Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=config.init_range or config.dim**-0.5)
+            if isinstance(module, Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
+        for stack in (self.encoder, self.decoder) if config.ngram and not config.init_range else ():
+            table = stack.positions.weight
+            table.copy_(_sinusoids(torch.arange(len(table)), table) * config.dim**-0.5)
 
     def forward(self, source: EncoderInput, target: DecoderInput) -> torch.Tensor:
         """States [wanted, dim]."""
@@ -151,3 +157,8 @@ class Transformer(nn.Module):
             x = layer.own.to_itself(x, patterns.own, wanted, caches[at] if caches else None)
             x = layer.feed_forward(layer.source.to_source(x, memories[at], patterns.source))
         return self.decoder.last_norm(x)
+
+
+def _sinusoids(positions: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    angles = positions[:, None] * torch.logspace(0, -4, like.shape[1] // 2, dtype=like.dtype, device=like.device)
+    return torch.cat([angles.sin(), angles.cos()], 1)

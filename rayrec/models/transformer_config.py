@@ -41,7 +41,7 @@ class TransformerConfig(Settings):
     activation_dropout: Dropout = 0
     """Inside the feed-forward blocks."""
     init_range: PositiveFloat | None = None
-    """The standard deviation of the first weights. By default they are Xavier-uniform."""
+    """The standard deviation of the first weights. By default Xavier's, with positions that start as sinusoids."""
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The probability that is spread over all tokens; without streams, over all but the right one."""
     beam_width: Annotated[int, Field(ge=1, le=1024)] = 5
