@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.common import criteo_table, medians, report, seconds
+from benchmarks.common import medians, report, seconds
+from rayrec.data.formats.synthetic import generate
 from rayrec.data.rows import Rows, slice_rows
 from rayrec.embeddings.group import Group
 from rayrec.training.config import Config
@@ -19,21 +20,22 @@ BATCH = 2048
 
 def fresh_batches(config: Config) -> Iterator[Rows]:
     """No batch is used twice."""
+    encoder, size = config.build_task().encoder(), config.train.batch_size
     for seed in count():
-        rows = config.build_task().encoder().encode(criteo_table(50 * BATCH, seed))[0]
-        yield from (slice_rows(rows, start, start + BATCH) for start in range(0, 50 * BATCH, BATCH))
+        rows = encoder.encode(generate(encoder.columns, 16 * size, (seed,)))[0]
+        yield from (slice_rows(rows, start, start + size) for start in range(0, 16 * size, size))
 
 
 def timed(
     config: Config, steps: int, step: Callable[..., Any], prepare: Callable[[Rows], tuple]
 ) -> Callable[[], float]:
     batches = map(prepare, fresh_batches(config))
-    for batch in islice(batches, 10):
+    for batch in islice(batches, min(10, steps)):
         step(*batch)
 
     def measure() -> float:
         ready = list(islice(batches, steps))
-        return steps * BATCH / seconds(lambda: [step(*batch) for batch in ready])
+        return steps * config.train.batch_size / seconds(lambda: [step(*batch) for batch in ready])
 
     return measure
 
@@ -47,17 +49,17 @@ def torchrec(config: Config, steps: int) -> Callable[[], float]:
     from benchmarks.peers.torchrec_dlrm import TorchRecDLRM
 
     shape = config.embeddings.dim, config.model.bottom_mlp, config.model.top_mlp
-    peer = TorchRecDLRM(config.features.sparse.rows, *shape, sgd=config.optimizer.name == "sgd")
+    peer = TorchRecDLRM(config.build_task().table_rows()["ids"], *shape, sgd=config.optimizer.name == "sgd")
     return timed(config, steps, peer.step, lambda rows: peer.prepare(rows["label"], rows["dense"], rows["ids"]))
 
 
 def floor(config: Config, steps: int, onednn: bool) -> Callable[[], float]:
     """Each layer's three products on ready operands: by `torch.mm`, or each by the quicker of that and oneDNN."""
     layers = [layer for layer in config.build_task().build_model().modules() if isinstance(layer, torch.nn.Linear)]
-    products = []
+    products, size = [], config.train.batch_size
     for number, layer in enumerate(layers):
         weight = layer.weight.detach()
-        x, gradient = torch.randn(BATCH, layer.in_features), torch.randn(BATCH, layer.out_features)
+        x, gradient = torch.randn(size, layer.in_features), torch.randn(size, layer.out_features)
         products += [(x, weight.t()), (gradient.t().contiguous(), x), *[(gradient, weight)] * (number > 0)]
     ways = [torch.mm, lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")][: 1 + onednn]
 
@@ -65,7 +67,7 @@ def floor(config: Config, steps: int, onednn: bool) -> Callable[[], float]:
         way(a, b)
         return seconds(lambda: [None for _ in range(steps) if way(a, b) is None])
 
-    return lambda: steps * BATCH / sum(min(time_of(way, a, b) for way in ways) for a, b in products)
+    return lambda: steps * config.train.batch_size / sum(min(time_of(way, a, b) for way in ways) for a, b in products)
 
 
 def main(rounds: int) -> None:

@@ -21,6 +21,7 @@ from rayrec.training.plan import Plan
 from tests.cluster.conftest import ON_THE_CLUSTER, WORKER_NODE, ray_processes
 from tests.conftest import S3_SECRET
 from tests.helpers import command, lines, scores, train, wait_for, write
+from tests.test_plugins import own_settings
 from tests.test_same_run import assert_same_run
 from tests.test_session_data import random_log
 from tests.test_session_models import SESSIONS
@@ -200,4 +201,15 @@ def test_an_event_log_is_prepared_on_ray_data(cluster, tmp_path):
         rayrec.train(settings, on_ray, address=cluster.address),
         train(settings, run__dir=tmp_path / "here"),
     )
+    assert (found["digest"], found["metrics"]) == (expected["digest"], pytest.approx(expected["metrics"], abs=0.01))
+
+
+def test_mixed_sources_and_own_code_through_submit(cluster, on_cluster, logs, tmp_path):
+    settings = own_settings(on_cluster, tmp_path) | {"data.train": None, "data.valid": None, "cluster.workers": 2}
+    other = {"train": str(logs / "train"), "constants": {"hour": "26100100"}, "keep_negatives": 0.5}
+    settings["data"] = {"sources": {"other": other, "own": settings["data"] | {"ratio": 2}}}
+    (tmp_path / "config.yaml").write_text(to_yaml(settings))
+    subprocess.run(command("submit", "train", tmp_path / "config.yaml", "--address", cluster.jobs_api), check=True)
+    found = json.loads(Path(settings["run.dir"], "result.json").read_text())
+    expected = train(settings, run__dir=tmp_path / "here")
     assert (found["digest"], found["metrics"]) == (expected["digest"], pytest.approx(expected["metrics"], abs=0.01))

@@ -12,6 +12,7 @@ from rayrec.cluster.resources import allocate_trials
 from rayrec.training.config import ClusterConfig
 from rayrec.training.config_file import to_yaml
 from tests.helpers import command, train, wait_for
+from tests.test_plugins import OWN_CODE
 
 
 def trials(settings):
@@ -61,7 +62,9 @@ def test_two_worker_trials_are_stopped_on_two_cpus(settings, monkeypatch):
 @pytest.mark.ray
 def test_a_stopped_and_then_killed_sweep_resumes(cluster, on_cluster, tmp_path):
     space = {"optimizer.lr": {"log_uniform": [1e-5, 0.1]}, "features.sparse.rows": {"choice": [50, 500]}}
+    space["model.hidden"] = {"choice": [8, 16]}
     settings = on_cluster | {"train.epochs": 4, "tune": {"trials": 24, "space": space}}
+    settings |= {"code": str(OWN_CODE), "model": {"name": "gated"}}
     (tmp_path / "config.yaml").write_text(to_yaml(settings))
     arguments = command("tune", tmp_path / "config.yaml", "--address", cluster.address)
     for count, number, code in ((3, signal.SIGINT, 130), (12, signal.SIGKILL, -9)):

@@ -1,0 +1,149 @@
+"""Shapes, inputs and interfaces that nothing was tuned on, each against a peer, a floor or the plain case."""
+
+import shutil
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from benchmarks import step
+from benchmarks.common import criteo_files, criteo_table, medians, report, run_command, scratch_folder, seconds, train
+from benchmarks.peers import polars_reader
+from rayrec.data.blocks import read_group
+from rayrec.data.preparing import run_here
+from rayrec.storage import Location
+from rayrec.training.config_file import load_config
+from rayrec.training.plan import Plan
+from rayrec.training.preparing import prepare
+from rayrec.training.runtime import computing
+
+SHAPES = {
+    "width 8": {"embeddings.dim": 8, "model.bottom_mlp": [64, 8]},
+    "width 128": {"embeddings.dim": 128, "model.bottom_mlp": [64, 128], "features.sparse.rows": 100_003},
+    "batch 256": {"train.batch_size": 256},
+    "batch 16,384": {"train.batch_size": 16_384},
+    "4 fields": {"features.sparse": {"columns": "C1..C4", "rows": 100_003}},
+    "100 fields": {"features.sparse": {"columns": "C1..C100", "rows": 100_003}},
+}
+MODELS = ("dnn", "wide_deep", "deepfm", "dcn_v2", "mmoe")
+FIELDS = {
+    "vocabularies": {"columns": "C1..C26", "ids": "vocabulary"},
+    "quantile buckets": {"columns": "I1..I13", "ids": "buckets", "quantiles": 32},
+    "a cross": {"cross": ["C1", "C2", "C3"]},
+    "a history of 100 ids": {"columns": "seen", "holds": "history", "separator": "^"},
+}
+
+
+def write_text(table: pa.Table, file: Path, header: bool = False) -> Path:
+    file.parent.mkdir(exist_ok=True)
+    csv.write_csv(table, file, csv.WriteOptions(include_header=header, delimiter="\t", quoting_style="none"))
+    return file
+
+
+def compare(what: str, ours: Callable[[], float], peer: str, theirs: Callable[[], float], rounds: int) -> None:
+    found = medians({"rayrec": ours, peer: theirs}, rounds)
+    report(what, found["rayrec"], peer, found[peer], "rows/s")
+
+
+def steps(rounds: int) -> None:
+    with computing():
+        for name, changes in SHAPES.items():
+            config = load_config("criteo-light", changes)
+            count = max(2, 40_000 // config.train.batch_size)
+            compare(f"Step, {name}", step.ours(config, count), "TorchRec", step.torchrec(config, count), rounds)
+        for name in MODELS:
+            config = load_config("criteo-light", {"model": {"name": name}})
+            compare(f"Step, `{name}`", step.ours(config, 15), "floor by oneDNN", step.floor(config, 15, True), rounds)
+
+
+def reading(rounds: int, rows: int = 100_000) -> None:
+    def ours(settings: dict, files: Path) -> Callable[[], float]:
+        config = load_config(settings, {"data.train": files})
+        task = prepare(Plan.of(config), run_here, Location.of(scratch / "prepared")).task
+
+        def read() -> None:
+            for group in task.open_all(config.data, 0)["train"].groups(0):
+                deque(read_group(group, 1), 0)
+
+        return lambda: rows / seconds(read)
+
+    def polars(files: Path) -> float:
+        return rows / seconds(lambda: [polars_reader.read(file, [100_003] * 26) for file in files.iterdir()])
+
+    table = criteo_table(rows, 0)
+    long_ids = {
+        name: pc.binary_repeat(table[name], 8) if name[0] == "C" else table[name] for name in table.column_names
+    }
+    seen = pc.binary_join_element_wise(*(table[f"C{1 + at % 26}"] for at in range(100)), "^")
+    with scratch_folder() as scratch:
+        write_text(pa.table(long_ids), scratch / "long" / "0.tsv")
+        for number, part in enumerate(np.array_split(np.arange(rows), 1000)):
+            write_text(table.take(part), scratch / "many" / f"{number}.tsv")
+        for name, files in {"ids of 64 bytes": scratch / "long", "a thousand small files": scratch / "many"}.items():
+            compare(f"Read and shuffle, {name}", ours({}, files), "Polars, all cores", partial(polars, files), rounds)
+        plain = ours({}, write_text(table, scratch / "plain.tsv"))
+        for name, field in FIELDS.items():
+            own = table.append_column("seen", seen) if "holds" in field else table
+            features = {
+                "dense.columns": "I1..I13",
+                "sparse.columns": [] if "vocab" in name else "C1..C26",
+                "fields.x": field,
+            }
+            if "buckets" in name:
+                features["dense.columns"] = []
+            columns = {"features": features, "data.columns": own.column_names}
+            compare(
+                f"Read, with {name}",
+                ours(columns, write_text(own, scratch / f"{name}.tsv")),
+                "hashed ids",
+                plain,
+                rounds,
+            )
+
+
+def interfaces() -> None:
+    """Whole commands, once each. A job runs on a cluster that is already up."""
+
+    def in_python(files: Path, folder: Path) -> None:
+        settings = {"data.train": str(files), "run.dir": str(folder)}
+        run_command(["-c", f"import rayrec; rayrec.train('criteo-light', {settings})"])
+
+    def as_a_job(files: Path, folder: Path) -> None:
+        run_command(["-m", "rayrec", "submit", "train", "criteo-light", f"data.train={files}", f"run.dir={folder}"])
+
+    def on_the_command_line(files: Path, folder: Path, *flags: str) -> None:
+        train(folder, "criteo-light", f"data.train={files}", *flags)
+
+    def each_size(name: str, way: Callable[[Path, Path], None]) -> None:
+        with scratch_folder() as scratch:
+            times = [seconds(partial(way, criteo_files(rows), scratch / str(rows))) for rows in (200_000, 2_000_000)]
+        print(f"| {name} | {times[0]:.1f} s for 200,000 rows | {times[1]:.1f} s for 2,000,000 | |", flush=True)
+
+    criteo_files(200_000), criteo_files(2_000_000)
+    each_size("`train --local`", lambda files, folder: on_the_command_line(files, folder, "--local"))
+    each_size("`train`", on_the_command_line)
+    each_size("`rayrec.train`", in_python)
+    ray = shutil.which("ray", path=Path(sys.executable).parent)
+    run_command([ray, "get-auth-token", "--generate"])
+    run_command([ray, "start", "--head", "--disable-usage-stats"])
+    try:
+        time.sleep(3)  # the Jobs API takes no job until its agent is up
+        each_size("`submit train`", as_a_job)
+    finally:
+        run_command([ray, "stop"])
+    print(
+        f"| `rayrec --help` | {min(seconds(partial(run_command, ['-m', 'rayrec', '--help'])) for _ in range(5)):.2f} s | | |"
+    )
+
+
+def main(rounds: int) -> None:
+    steps(rounds)
+    reading(rounds)
+    interfaces()
