@@ -138,9 +138,8 @@ def interfaces() -> None:
         each_size("`submit train`", as_a_job)
     finally:
         run_command([ray, "stop"])
-    print(
-        f"| `rayrec --help` | {min(seconds(partial(run_command, ['-m', 'rayrec', '--help'])) for _ in range(5)):.2f} s | | |"
-    )
+    quickest = min(seconds(partial(run_command, ["-m", "rayrec", "--help"])) for _ in range(5))
+    print(f"| `rayrec --help` | {quickest:.2f} s | | |")
 
 
 def main(rounds: int) -> None:

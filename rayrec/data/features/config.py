@@ -83,7 +83,8 @@ class SparseFeatures(Settings):
 
 class FieldConfig(Settings):
     columns: ColumnNames = []
-    """By default the column of the field's name. Several give as many fields."""
+    """By default the column of the field's name. Several give a field each, named `COLUMN`, or
+    `NAME/COLUMN` where that would be ambiguous."""
     ids: Literal["hashed", "vocabulary", "integer", "buckets", "dynamic"] = "hashed"
     """How a cell becomes a row of the field's table."""
     rows: _TableRows | None = None

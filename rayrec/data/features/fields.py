@@ -1,5 +1,6 @@
 """The id features of a click model, each with its table."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -152,9 +153,11 @@ def _sparse_fields(features: ClickFeatures) -> Iterator[Field]:
 
 
 def _named_fields(features: ClickFeatures, learned: Learned) -> Iterator[Field]:
+    several = [column for each in features.fields.values() if len(each.columns) > 1 for column in each.columns]
+    uses = Counter([*features.sparse.columns, *features.fields, *several])
     for entry, config in sorted(features.fields.items()):
         for column in config.columns or [entry]:
-            name = column if len(config.columns) > 1 else entry
+            name = entry if len(config.columns) < 2 else column if uses[column] == 1 else f"{entry}/{column}"
             yield Field(name, column, config, Numbering(name, config, _seed(name), learned.get(name)), name)
 
 
