@@ -15,6 +15,7 @@ model:
   ngram: 2
   norm: before
   attention_dropout: 0
+  max_decode_length: 64
 optimizer: {name: adam, lr: 0.004, betas: [0.9, 0.98]}
 schedule: {warmup_steps: 200, decay_epochs: 10, power: 1}  # change it together with train.epochs
 train: {batch_size: 96, epochs: 10}

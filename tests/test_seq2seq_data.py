@@ -101,9 +101,8 @@ def test_every_layout_gives_the_same_pairs(tmp_path, layout):
         (b"x\n" * 150, {"features.source": "fr"}, r"only a\.de, a\.en"),
         (b"x\n" * 150, {"features.max_length": 3}, r"Nothing .* \(150 too long\)"),
         (b"x\n" * 150, {"features.vocabulary": {"kind": "sentencepiece", "size": 9}}, r"need features.vocabulary.size"),
-        (b"x\n" * 150, {"data.valid": "last:10%"}, "for session models"),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_faults_are_named(tmp_path, target, overrides, message):
     corpus(tmp_path / "a")

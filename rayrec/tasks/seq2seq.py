@@ -82,8 +82,6 @@ class Seq2SeqTask(Task):
     def prepare(
         self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: Run
     ) -> Prepared:
-        if data.holdout:
-            raise UserError(f"data.valid={data.holdout} is for session models. Name a file.")
         if len(inputs) > 1 and not self.features.pretrain:
             self._scorer()  # a missing library should not cost an epoch
         return survey(inputs["train"], self.encoder(), rejects, run)

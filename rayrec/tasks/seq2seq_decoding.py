@@ -16,6 +16,7 @@ from rayrec.tasks.catalogue import score_blocks
 
 _NEVER_WRITTEN = [PAD, START, MASK]
 _CPU_TOKENS, _GPU_TOKENS = 2**12, 2**15  # that are scored together
+_USUAL_CACHE_PER_TOKEN = 2**12
 
 
 def in_parts(lengths: np.ndarray, device: torch.device, cost: int = 1) -> Iterator[np.ndarray]:
@@ -32,7 +33,8 @@ def write(model: Transformer, source: Ragged, max_length: int, put: Put) -> list
     config = model.config
     written: list[list[int]] = [[]] * len(source)
     sizes = np.maximum(source.lengths, max_length // 8)  # a short source may still get a long answer
-    for rows in in_parts(sizes, model.tokens.weight.device, -(-config.beam_width // 8)):
+    cache_per_token = config.beam_width * config.decoder_layers * config.dim
+    for rows in in_parts(sizes, model.tokens.weight.device, -(-cache_per_token // _USUAL_CACHE_PER_TOKEN)):
         decoder = CachedDecoder(model, source.take(rows), put)
         found = beam_search(decoder.extend, len(rows), config.beam_width, config.length_penalty, max_length)
         for row, tokens in zip(rows, found, strict=True):
