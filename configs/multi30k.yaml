@@ -16,6 +16,6 @@ model:
   norm: before
   attention_dropout: 0
   max_decode_length: 64
-optimizer: {name: adam, lr: 0.004, betas: [0.9, 0.98]}
-schedule: {warmup_steps: 200, decay_epochs: 10, power: 1}  # change it together with train.epochs
-train: {batch_size: 96, epochs: 10}
+optimizer: {name: adam, lr: 0.007, betas: [0.9, 0.98]}
+schedule: {warmup_steps: 300, decay_epochs: 8, power: 1}  # change it together with train.epochs
+train: {batch_size: 96, epochs: 8, clip_norm: 1}
