@@ -1,5 +1,6 @@
 """Commands that start a run."""
 
+import json
 import re
 from enum import StrEnum
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from rayrec import api, plugins
-from rayrec.cli.options import Address, ConfigName, Local, Overrides
+from rayrec.cli.options import Address, AsJson, ConfigName, Local, Overrides
 
 _INPUT_KEYS = re.compile(r"data\.(sources\.[^.]+\.)?(train|valid|test)|train\.init_from")
 
@@ -18,9 +19,17 @@ class Verb(StrEnum):
     tune = "tune"
 
 
-def train(config: ConfigName, overrides: Overrides = None, local: Local = False, address: Address = None) -> None:
+def train(
+    config: ConfigName,
+    overrides: Overrides = None,
+    local: Local = False,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
     """Train a model, or resume the run in run.dir."""
     result = api.train(config, overrides or [], local=local, address=address)
+    if as_json:
+        return print(json.dumps(result))
     from rayrec.training.monitor import format_metrics
 
     rows, seconds = result["rows"], result["timings"]["total"]

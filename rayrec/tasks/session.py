@@ -43,7 +43,7 @@ class SessionTask(Task):
     }
     model_family = SessionModelConfig
     recommends = True
-    keys_beside_weights = ("features.k", "model.negatives", "model.dropout")
+    keys_beside_weights = ("features.k", "features.max_items", "model.negatives", "model.dropout")
     keys_for_scoring = ("features.layout", "features.items", "features.events.")
 
     def __init__(

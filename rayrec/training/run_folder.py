@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from rayrec.data.batches import Position
 from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.training.config import Config
@@ -54,6 +55,16 @@ class RunFolder:
         names = [re.fullmatch(r"step-(\d+)", child.name) for child in (self.root / "checkpoints").children()]
         steps = sorted((int(name[1]) for name in names if name), reverse=True)
         return [step for step in steps if not complete or (self.checkpoint(step) / MANIFEST).exists()]
+
+    def checkpoint_after(self, epochs: int) -> Snapshot:
+        for step in self.checkpoint_steps():
+            with suppress(Damaged):
+                found = Snapshot.open(self.checkpoint(step))
+                if Position(*found.state["position"]) == Position(epochs):
+                    return found
+        raise UserError(
+            f"{self.root} has no checkpoint from the end of epoch {epochs}. See checkpoint.every_epochs and .keep."
+        )
 
     def prune(self, newest: int, keep: int) -> None:
         """Keep the last `keep` checkpoints up to step `newest`, and the best one that each of them names."""
@@ -126,8 +137,10 @@ def check_same_run(
 
 
 def find_model(name: str | Location) -> Snapshot:
-    """`name` is a run folder, its `model/`, or one of its checkpoints."""
+    """`name` is a run folder, its `model/`, or one of its checkpoints, which may be named `checkpoints/epoch-N`."""
     run = RunFolder(name if isinstance(name, Location) else Location.of(name))
+    if by_epoch := re.search(r"/checkpoints/epoch-(\d{1,9})$", run.root.path):
+        return RunFolder(run.root.parent.parent).checkpoint_after(int(by_epoch[1]))
     if not run.root.exists():
         raise UserError(f"{run.root} does not exist.")
     if not run.root.info().is_file:

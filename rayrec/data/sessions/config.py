@@ -32,5 +32,7 @@ class SessionFeatures(Settings):
     events: EventColumns = EventColumns()
     max_length: Annotated[PositiveInt, Field(le=1000)] = 70
     """A model sees at most this many of the latest clicks."""
+    max_items: PositiveInt | None = None
+    """Refuse training data with more distinct items than this, each of which takes memory and time."""
     k: Annotated[list[PositiveInt], BeforeValidator(as_list), Field(min_length=1)] = [20]
     """The cut-offs of the metrics. The hit rate at the first chooses the model."""

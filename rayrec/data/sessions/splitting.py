@@ -38,6 +38,8 @@ def split_sessions(
     counts = _merged(run(work)).sort_by([("when", "ascending"), ("place", "ascending"), ("item", "ascending")])
     fresh = counts["item"].combine_chunks()
     items = pa.concat_arrays([known.items, fresh.filter(pc.invert(pc.is_in(fresh, known.items)))])
+    if len(items) > (features.max_items or len(items)):
+        raise UserError(f"Training has {len(items):,} items, but features.max_items is {features.max_items:,}.")
     clicks = counts["clicks"].take(pc.index_in(items, fresh)).fill_null(0).to_numpy()
     as_integers = not parts.has_text_ids and _are_integers(items)
     work = [partial(_write_held_out, file, name, cut, items, folder / "valid" / file.name) for file in parts.files]
