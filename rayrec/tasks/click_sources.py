@@ -28,20 +28,22 @@ def check_sources(features: ClickFeatures, data: DataConfig) -> None:
             raise ValueError(f"data.sources.{name} renames or sets {unknown[0]}, which no feature reads.{hint}")
 
 
-def open_sources(encoder: ClickEncoder, data: DataConfig, seed: int) -> dict[str, Source]:
+def open_sources(encoder: ClickEncoder, data: DataConfig, seed: int, kind: type[Source] = Source) -> dict[str, Source]:
     weighted = any(part.keep_negatives < 1 for part in (data, *data.sources.values()))
-    opened = dict(_open(encoder, data, seed, weighted))
+    opened = dict(_open(encoder, data, seed, weighted, kind))
     for name, source in data.sources.items():
         features = encoder.features.model_copy(update={"constants": encoder.features.constants | source.constants})
         own, own_seed = (
             replace(encoder, features=features, rename=source.rename),
             xxhash.xxh64_intdigest(name.encode(), seed),
         )
-        opened |= {f"{role}/{name}": each for role, each in _open(own, data.of_source(name), own_seed, weighted)}
+        opened |= {f"{role}/{name}": each for role, each in _open(own, data.of_source(name), own_seed, weighted, kind)}
     return opened
 
 
-def _open(encoder: ClickEncoder, data: DataConfig, seed: int, weighted: bool) -> Iterator[tuple[str, Source]]:
+def _open(
+    encoder: ClickEncoder, data: DataConfig, seed: int, weighted: bool, kind: type[Source]
+) -> Iterator[tuple[str, Source]]:
     holdout, features = data.holdout, encoder.features
     # Each purpose reads other columns, but files without a header all have the same.
     roles = [encoder.rename.get(name, name) for name in (features.weight, features.group, features.time) if name]
@@ -58,7 +60,7 @@ def _open(encoder: ClickEncoder, data: DataConfig, seed: int, weighted: bool) ->
             own = replace(
                 encoder, purpose="train" if role == "train" else "evaluate", with_time=by_time and role != "test"
             )
-            source = Source(inputs, own, data, order_seed(data, role, seed))
+            source = kind(inputs, own, data, order_seed(data, role, seed))
             if role == "train":
                 source.selection = Selection(holdout, False, data.sample, data.keep_negatives, weighted, seed)
             elif role == "valid":

@@ -1,0 +1,125 @@
+"""Trying a config on a sample of its inputs."""
+
+from typing import cast
+
+from rayrec.data.config import SYNTHETIC
+from rayrec.data.files import InputFile, find_files
+from rayrec.data.formats import format_of
+from rayrec.data.text.config import TextFeatures
+from rayrec.drafting.click_check import Side, report_features, report_leaks
+from rayrec.drafting.inputs import Drawn, SampledSource, read_sample, report_bad_rows, report_schemas
+from rayrec.drafting.memory import report_memory
+from rayrec.drafting.report import Report
+from rayrec.drafting.sampling import choose_files
+from rayrec.drafting.wording import in_bytes, percent
+from rayrec.errors import UserError
+from rayrec.storage import Location
+from rayrec.tasks.base import Task
+from rayrec.tasks.click import ClickTask
+from rayrec.tasks.click_sources import open_sources
+from rayrec.training.config import Config
+
+_LINED_UP_BYTES = 2**27  # files of sentences are read whole when they are opened
+_SAMPLE = "Sample"
+
+
+def check_config(config: Config) -> Report:
+    if not config.data.train and not config.data.sources:
+        raise UserError("data.train is not set. Give it a file, folder, glob or URI: data.train=logs/")
+    task, report = config.build_task(), Report()
+    samples = _click_samples(config, task, report) if isinstance(task, ClickTask) else _samples(config, task, report)
+    for name, drawn in samples.items():
+        report.add(_SAMPLE, name, str(drawn.extent))
+        if not drawn.extent.rows and not drawn.bad_rows and not report.errors:
+            report.errors.append(f"{drawn.source.name} holds no usable rows.")
+    distinct = _check_clicks(task, samples, report) if isinstance(task, ClickTask) else {}
+    if samples:
+        report_bad_rows(list(samples.values()), config.data.max_bad_rows, report)
+    report_memory(config, task, distinct, samples, report)
+    if not config.data.has_validation:
+        report.warnings.append("data.valid is not set, so nothing will show whether the model is good.")
+    return report
+
+
+def _click_samples(config: Config, task: ClickTask, report: Report) -> dict[str, Drawn]:
+    samples, training = {}, set()
+    for name, opened in open_sources(task.encoder(), config.data, config.seed, SampledSource).items():
+        source = cast(SampledSource, opened)
+        report.errors += sorted(source.errors)
+        if source.selection.held_out:  # the sample of training has these rows too
+            continue
+        report_schemas(name, source.chosen, source.config, report)
+        samples[name] = read_sample(source, source.chosen, source.all_files, report)
+        training |= set(source.all_files if name.startswith("train") else ())
+    for name, drawn in samples.items():
+        shared = training.intersection(cast(SampledSource, drawn.source).all_files)
+        if shared and not name.startswith("train"):
+            report.warnings.append(f"{name}: {min(map(str, shared))} is trained on too, so its metrics will flatter.")
+    return samples
+
+
+def _check_clicks(task: ClickTask, samples: dict[str, Drawn], report: Report) -> dict[str, float]:
+    sides = {}
+    for name, drawn in samples.items():
+        if drawn.extent.rows:
+            sides[name] = Side.of(drawn)
+            if holdout := drawn.source.selection.holdout:
+                held = name.replace("train", "valid", 1)
+                sides[held] = Side.of(drawn, held_out=True)
+                report.add(_SAMPLE, held, f"{len(sides[held]):,} of those rows, by {holdout}")
+                for role in filter(lambda role: not sides[role], (name, held)):
+                    where = report.errors if drawn.extent.is_whole else report.warnings
+                    where.append(f"data.valid={holdout} leaves {role} none of {drawn.extent}.")
+    sides = {name: side for name, side in sides.items() if side}
+    for name, side in sides.items():
+        for label, labels in side.labels.items():
+            report.add("Labels", name, label, f"true in {percent(labels.mean())}")
+            if labels.all() or not labels.any():
+                report.warnings.append(f"In {name}, {label} is {str(labels[0]).lower()} in every sampled row.")
+    training = {name: side for name, side in sides.items() if name.startswith("train")}
+    if not training:
+        return {}
+    validation = {name: side for name, side in sides.items() if name not in training}
+    distinct = report_features(task.fields, training, validation, report)
+    for name, side in training.items():
+        report_leaks(name, task.fields, side, report)
+    return distinct
+
+
+def _samples(config: Config, task: Task, report: Report) -> dict[str, Drawn]:
+    data, samples = config.data, {}
+    for role, inputs in {"train": data.train, "valid": None if data.holdout else data.valid, "test": data.test}.items():
+        if not inputs:
+            continue
+        files = [file for name in inputs for file in _files_of(name, config)]
+        chosen = choose_files(files)
+        size = sum(file.size for file in chosen)
+        if isinstance(config.features, TextFeatures) and size > _LINED_UP_BYTES and _are_sentences(chosen[0], config):
+            report.add(_SAMPLE, role, f"not read: to line up {in_bytes(size)} of sentences takes a pass over them")
+            continue
+        try:
+            source = task.open(inputs if len(chosen) == len(files) else list(map(str, chosen)), data, role, None)
+        except UserError as error:
+            report.errors.append(str(error))
+            continue
+        samples[role] = read_sample(source, chosen, files, report)
+    return samples
+
+
+def _files_of(name: str, config: Config) -> list[InputFile]:
+    """Of a parallel corpus, the source side, which finds its partner."""
+    features = config.features
+    if name.startswith(SYNTHETIC):
+        return []
+    if not isinstance(features, TextFeatures):
+        return find_files(name)
+    try:
+        files = find_files(name if Location.of(name).exists() or "*" in name else f"{name}.{features.source}*")
+    except UserError:  # opening it says more
+        return []
+    return [file for file in files if features.target not in file.location.name.split(".")[1:]] or files
+
+
+def _are_sentences(file: InputFile, config: Config) -> bool:
+    is_table = {"csv", "tsv"} & set(file.location.name.split(".")[1:])
+    return not is_table and format_of(file, {}, config.data) == "text"

@@ -1,0 +1,95 @@
+"""The memory that each worker needs, worked out without allocating it."""
+
+import psutil
+import torch
+from torch import nn
+
+from rayrec.data.source import MAX_OPEN_STREAMS
+from rayrec.drafting.inputs import Drawn
+from rayrec.drafting.report import Report
+from rayrec.drafting.wording import counted, in_bytes
+from rayrec.embeddings.optimizers import RowOptimizer
+from rayrec.tasks.base import Task
+from rayrec.tasks.click import ClickTask
+from rayrec.training.config import Config
+from rayrec.training.dense import DenseParameters
+
+PROCESS_BYTES = 450 * 2**20  # Python with torch, numba and Arrow, on a CPU
+_INDEX_BYTES = 64  # for each id of a dynamic table, at most
+_BLOCKS_HELD = 3  # one in use, and the next both as read and as shuffled
+_FLOAT = 4
+
+
+def report_memory(
+    config: Config, task: Task, distinct: dict[str, float], samples: dict[str, Drawn], report: Report
+) -> None:
+    """For the fewest workers that the config allows. `distinct` has the ids of each table."""
+    workers = config.cluster.worker_range[0]
+    tables = _tables(config, task, distinct, workers) if isinstance(task, ClickTask) else {}
+    parts = tables | _dense(config, task, samples, workers)
+    parts["blocks"] = sum(_block_bytes(config, each) for each in samples.values()) / workers, "rows that are read ahead"
+    parts["process"] = PROCESS_BYTES, "Python, torch and the readers"
+    title = f"Memory for each worker, with {counted(workers, 'worker')}"
+    on_disk = {"tables", "optimizer state"} if config.embeddings.placement == "disk" else set()
+    for name, (nbytes, note) in parts.items():
+        report.add(title, name, f"{in_bytes(nbytes):>12}", note + ", on disk" * (name in on_disk))
+    total = sum(nbytes for name, (nbytes, _) in parts.items() if name not in on_disk)
+    known = "" if isinstance(task, ClickTask) else "at least: a step's activations come on top"
+    report.add(title, "total", f"{in_bytes(total):>12}", known)
+    if total > (here := psutil.virtual_memory().total):
+        report.warnings.append(
+            f"A worker needs {in_bytes(total)}, and this machine has {in_bytes(here)}. More cluster.workers, smaller "
+            "tables or embeddings.placement=disk would lower it."
+        )
+
+
+def _tables(config: Config, task: ClickTask, distinct: dict[str, float], workers: int) -> dict[str, tuple[float, str]]:
+    embeddings, fields, sizes = config.embeddings, task.fields, {}
+    for each in fields.all:
+        own = each.numbering.config
+        if own.ids == "vocabulary":
+            sizes[each.table] = min(1 + distinct.get(each.table, 0), own.rows or 2**31)
+        elif fields.is_dynamic:
+            most = float("inf") if own.ids == "dynamic" else each.numbering.num_rows
+            sizes[each.table] = min(distinct.get(each.table, 0), most)
+        else:
+            sizes[each.table] = each.numbering.num_rows
+    ids = sum(sizes.values())
+    rows = min(ids, embeddings.max_rows or ids)
+    held = rows / workers
+    if fields.is_dynamic:
+        held *= 2  # the storage doubles when it is full
+    elif workers > 1:
+        held += sum(size for size in sizes.values() if size < embeddings.replicate_below)
+    state = sum(RowOptimizer(embeddings.optimizer, lazy=True).state_widths(embeddings.dim).values())
+    parts = {
+        "tables": (held * embeddings.dim * _FLOAT, f"{rows:,.0f} rows of {embeddings.dim} over all workers"),
+        "optimizer state": (held * state * _FLOAT, embeddings.optimizer.name),
+    }
+    return parts | ({"index": (ids / workers * _INDEX_BYTES, "of the dynamic table")} if fields.is_dynamic else {})
+
+
+def _dense(config: Config, task: Task, samples: dict[str, Drawn], workers: int) -> dict[str, tuple[float, str]]:
+    with torch.device("meta"):
+        model = task.build_model()
+    weights = sum(each.numel() for each in model.parameters())
+    states = len(DenseParameters(nn.Linear(1, 1, bias=False), config.optimizer, torch.device("cpu"), 1).state())
+    note = f"{weights:,} weights, two copies of their gradient, and {config.optimizer.name}'s state"
+    parts = {"dense part": (weights * (3.0 + states) * _FLOAT, note)}
+    if task.recommends and hasattr(config.model, "dim"):
+        parts["items"] = 0, f"not counted: {config.model.dim * (3 + states) * _FLOAT:,} bytes for each distinct item"
+    if isinstance(task, ClickTask):
+        pieces = [piece for each in samples.values() for _, piece in each.pieces]
+        listed = sum(len(piece.rows[f"ids/{each.name}"].values) for piece in pieces for each in task.fields.lists)
+        ids = len(task.fields.all) + listed / max(1, sum(len(piece.table) for piece in pieces))
+        units = sum(layer.out_features for layer in model.modules() if isinstance(layer, nn.Linear))
+        floats = 4 * ids * config.embeddings.dim + 3 * units  # looked up, laid side by side, and their gradients
+        rows = max(config.train.batch_size, config.eval.batch_size // 2 * config.data.has_validation) / workers
+        parts["step"] = rows * floats * _FLOAT, "a batch's activations and gradients"
+    return parts
+
+
+def _block_bytes(config: Config, drawn: Drawn) -> float:
+    encoded = sum(8 * len(piece.table) + sum(each.nbytes for each in piece.rows.values()) for _, piece in drawn.pieces)
+    block = config.data.block_bytes * (MAX_OPEN_STREAMS + 1) / MAX_OPEN_STREAMS
+    return _BLOCKS_HELD * encoded * drawn.extent.growth * min(1, block / max(1, drawn.extent.all_bytes))
