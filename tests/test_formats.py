@@ -2,16 +2,21 @@ import json
 import pickle
 import random
 import struct
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rayrec import UserError
+from rayrec import UserError, plugins
 from rayrec.data.config import DataConfig
 from rayrec.data.files import find_files
 from rayrec.data.formats import open_reader, sample_table
+from rayrec.data.formats.parquet import ParquetReader
+from rayrec.data.sessions.config import SessionFeatures
+from rayrec.data.sessions.inputs import open_input
 from tests import writers
 from tests.helpers import NAMES, assert_same_arrays, lines, read, source, table, write
 from tests.writers import WRITERS
@@ -93,8 +98,6 @@ def test_frames_are_as_the_descriptions_compute_them():
 
 
 def test_tfrecord_with_zlib_and_lengths_that_look_compressed(tmp_path, clean):
-    import zlib
-
     assert_same_arrays(read(saved(tmp_path, zlib.compress(writers.tfrecord(ROWS)))), clean)
     for length in (0x0178, 0x9C78, 0x8B1F):
         candidates = (writers.tfrecord([{"a": b"x" * size}]) for size in range(length - 30, length))
@@ -141,6 +144,21 @@ def test_a_column_that_rows_leave_out(tmp_path, kind):
     assert stored_rows(path, {"rarer": "number"}, optional_columns="rarer") == [{"rarer": None}] * 4001
 
 
+def test_a_file_that_mindspore_wrote():
+    found = sample(Path(__file__).parent / "stored" / "mindspore-2.10.mindrecord.gz").table.to_pylist()
+    assert found == [
+        {"b": bytes([n] * 3), "d": n / 3, "ids": [(-2) ** (n % 63) + k for k in range(n % 9 + 1)], "label": n % 2}
+        | {
+            "m": [100 * n * k for k in range(6)],
+            "n": (-3) ** (n % 39),
+            "s": "é".encode() * n,
+            "v": [n, 0.5],
+            "x": n / 4,
+        }
+        for n in range(250)
+    ]
+
+
 def test_paddle_slot_types_and_sequences(tmp_path):
     vector = writers.paddle_vector
 
@@ -179,6 +197,40 @@ def test_json_values_are_never_rounded_or_retyped(tmp_path):
         "y": [b"true", b"0", b"false", b"1"],
         "user.id": [None, None, b"9007199254740993", None],
     }
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_json_against_the_json_module(tmp_path, seed):
+    rng = random.Random(seed)
+
+    def text():
+        return "".join(rng.choices('ab"\\/\n\t\0{[,é€\U0001f600 ', k=rng.randrange(6)))
+
+    def value(depth):
+        kind = rng.randrange(6 if depth < 4 else 4) if depth else 5
+        if kind < 4:
+            return [text(), rng.getrandbits(80), rng.uniform(-1, 1) ** 99, rng.choice([True, False, -np.inf])][kind]
+        items = [value(depth + 1) for _ in range(rng.randrange(4))]
+        return items if kind == 4 else {rng.choice(["a", "b", "é\n"]): item for item in items}
+
+    def leaves(each, name):
+        if isinstance(each, dict):
+            return [leaf for key, item in each.items() for leaf in leaves(item, f"{name}.{key}".lstrip("."))]
+        if isinstance(each, list):
+            return [leaf for item in each for leaf in leaves(item, name)]
+        return [(name, (each if isinstance(each, str) else json.dumps(each)).encode())]
+
+    rows = [value(0) for _ in range(300)]
+    written = [json.dumps(row, ensure_ascii=seed % 2, separators=[",:", (" , ", " :\t")][seed // 2]) for row in rows]
+    cut = [line[: rng.randrange(1, len(line))] for line in written]
+    (file,) = find_files(str(write(tmp_path / "rows.jsonl", written + cut)))
+    names = sorted({name for row in rows for name, _ in leaves(row, "")})
+    (chunk,) = open_reader(file, dict.fromkeys(names, "ids"), DataConfig()).chunks(0)
+    found = chunk.inspect()
+    assert len(found.bad_rows) == len(cut)
+    for ours, row in zip(found.table.to_pylist(), rows, strict=True):
+        pairs = [(name, item) for name in names for item in writers.values_of(ours[name])]
+        assert pairs == sorted(leaves(row, ""), key=lambda leaf: leaf[0])
 
 
 @pytest.mark.parametrize(
@@ -241,6 +293,27 @@ def test_hive_partitions(tmp_path, kind):
     whole = [row | {"C3": None} for row in ROWS[200:]] + [row | {"C3": "a/b"} for row in ROWS[:200]]
     assert_same_arrays(read(tmp_path / "logs"), read(saved(tmp_path, writers.jsonl(whole))))
     assert sample(tmp_path / "logs").partitions[-1] == "c3"
+
+
+def test_a_session_model_reads_clicks_and_sessions_from_records(tmp_path):
+    clicks = [{"session_id": at // 3, "item_id": at % 7, "timestamp": 1_500_000_000 + at} for at in range(30)]
+    for rows, columns in ((clicks, list(clicks[0])), ([{"items": [1, 2, 3]}], ["items"])):
+        opened = open_input([str(saved(tmp_path, writers.tfrecord(rows)))], SessionFeatures(), DataConfig())
+        assert list(opened.encoder.columns) == columns
+        assert next(opened.readers[0].chunks(0)).table().to_pylist() == rows
+
+
+def test_a_reader_that_plugs_in(tmp_path, clean, monkeypatch):
+    class Own(ParquetReader):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.present = ()
+
+    monkeypatch.setitem(plugins.registry.readers, "own", Own)
+    pq.write_table(table(500), tmp_path / "rows")
+    assert_same_arrays(read(tmp_path, ["data.format=own"]), clean)
+    with pytest.raises(UserError, match="does not list the columns"):
+        sample(tmp_path, format="own")
 
 
 def test_a_text_file_may_list_the_inputs(tmp_path, clean, monkeypatch):

@@ -18,7 +18,7 @@ from rayrec.storage import Location, is_uri
 _WILDCARD = re.compile(r"[*?\[]")
 # The length of a file's first record can look like zlib's two bytes, but zeros follow it. Arrow's gzip reads zlib too.
 _CODECS = {
-    "gzip": rb"\x1f\x8b\x08|x[\x01\x9c\xda](?!..\0{4})",
+    "gzip": rb"\x1f\x8b\x08|x[\x9c\xda](?!..\0{4})",
     "zstd": rb"\x28\xb5\x2f\xfd",
     "lz4": rb"\x04\x22\x4d\x18",
     "bz2": rb"BZh\d(1AY|\x17rE)",
@@ -53,8 +53,7 @@ class InputFile:
             return file.read(count)
 
     def codec(self) -> str | None:
-        start = self.first_bytes(8)
-        return next((codec for codec, magic in _CODECS.items() if re.match(magic, start, re.DOTALL)), None)
+        return codec_of(self.first_bytes(8))
 
     def stream(self, codec: str | None) -> pa.NativeFile:
         return pa.input_stream(self.location.open(), compression=codec)
@@ -77,6 +76,10 @@ class InputFile:
             while piece := file.read(2**22):
                 digest.update(piece)
         return digest.hexdigest()
+
+
+def codec_of(start: bytes) -> str | None:
+    return next((codec for codec, magic in _CODECS.items() if re.match(magic, start, re.DOTALL)), None)
 
 
 def find_files(name: str) -> list[InputFile]:
@@ -111,7 +114,9 @@ def _listed_inputs(file: InputFile) -> dict[int, str]:
         if is_uri(entry):
             return entry.startswith(_STORES)
         with suppress(OSError, UserError, ValueError):
-            return bool(re.fullmatch(r"[^\t,;|]*[a-zA-Z][^\t,;|]*", entry) and _matching_files(resolved(entry)))
+            if re.search("[a-zA-Z]", entry) and not re.search(r"[\t,;|]", entry):
+                path = resolved(entry)
+                return Location.of(path).exists() or bool(_WILDCARD.search(entry) and _matching_files(path))
         return False
 
     head = file.first_bytes(2**12)

@@ -1,4 +1,4 @@
-"""Unaligned reads from byte arrays for numba, little-endian and without bounds checks."""
+"""Unaligned reads and writes of byte arrays for numba, little-endian and without bounds checks."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def _reader(word: Any) -> Any:
     @intrinsic
     def read(typing: Any, data: Any, at: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.load(_address(context, builder, data, arguments, context.get_value_type(word)), align=1)
+            return builder.load(_address(context, builder, data, arguments, ir.IntType(word.bitwidth)), align=1)
 
         return word(data, types.intp), build
 
@@ -27,7 +27,14 @@ def _reader(word: Any) -> Any:
 
 
 read8, read16, read32, read64 = map(_reader, (types.uint8, types.uint16, types.uint32, types.uint64))
-read_float32, read_float64 = map(_reader, (types.float32, types.float64))
+
+
+@intrinsic
+def write64(typing: Any, target: Any, to: Any, word: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _address(context, builder, target, arguments[:2], ir.IntType(64)), align=1)
+
+    return types.void(target, types.intp, types.uint64), build
 
 
 @intrinsic
@@ -60,3 +67,11 @@ def trailing_zeros(typing: Any, bits: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(1))
 
     return types.intp(types.uint64), build
+
+
+@intrinsic
+def swap_bytes(typing: Any, word: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bswap(arguments[0])
+
+    return types.uint64(types.uint64), build

@@ -1,9 +1,11 @@
 """Reading a config from YAML and overrides, with messages that name the key."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -14,8 +16,9 @@ from rayrec.data.config import SourceConfig
 from rayrec.data.features.config import FieldConfig
 from rayrec.errors import UserError, did_you_mean
 from rayrec.settings import Settings, as_list
-from rayrec.tasks import TASKS
-from rayrec.training.config import Config
+
+if TYPE_CHECKING:  # the schema imports torch, which reading a file does not need
+    from rayrec.training.config import Config
 
 MAX_CONFIG_BYTES = 2**20
 MAX_DEPTH = 16
@@ -25,7 +28,7 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED = next(folder for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if folder.is_dir())
 
 S = TypeVar("S", bound=Settings)
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+ConfigSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config"
 Overrides = Sequence[str] | Mapping[str, Any]
 
 
@@ -36,7 +39,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
 
 def read_settings(source: ConfigSource, overrides: Overrides = ()) -> dict[str, Any]:
     """Everything that the user set, merged but not yet checked."""
-    if isinstance(source, Config):
+    if isinstance(source, Settings):
         settings = source.as_dict()
     elif isinstance(source, Mapping):
         settings = _resolved(source, Path.cwd(), 0)
@@ -44,13 +47,15 @@ def read_settings(source: ConfigSource, overrides: Overrides = ()) -> dict[str, 
         settings = _read_file(find_config(source), 0)
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split_override, overrides):
         settings = merge(settings, _with_absolute_code({key: value}, Path.cwd()))
-    if not isinstance(source, Config):  # which may be a stored model's
+    if not isinstance(source, Settings):  # which may be a stored model's
         plugins.load(settings.get("code"))
     return settings
 
 
 def validate(settings: Mapping[str, Any]) -> Config:
     """A `tune` section is left to sweeps."""
+    from rayrec.training.config import Config
+
     own = {key: value for key, value in settings.items() if key != "tune"}
     return check_section(Config, own, lambda: _known_keys(settings))
 
@@ -193,6 +198,9 @@ def _explain(key: str, details: ErrorDetails, known_keys: Callable[[], list[str]
 
 
 def _known_keys(settings: Mapping[str, Any]) -> list[str]:
+    from rayrec.tasks import TASKS
+    from rayrec.training.config import Config
+
     task = str(settings.get("task")) if str(settings.get("task")) in TASKS else "click"
     model = settings.get("model")
     name = str(model.get("name")) if isinstance(model, dict) else ""

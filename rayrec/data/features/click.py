@@ -35,6 +35,7 @@ class ClickEncoder:
     learned: Learned = field(default_factory=dict, repr=False)
     rename: Mapping[str, str] = field(default_factory=dict)
     with_time: bool = False
+    exact_dense: bool = field(default=False, repr=False)  # float64, for printing
     fields: Fields = field(init=False)
 
     def __post_init__(self) -> None:
@@ -62,7 +63,7 @@ class ClickEncoder:
             values[index], found = cells.numbers(named[name], name)
             problems += found
         with np.errstate(over="ignore"):
-            rows["dense"] = features.dense.scaled(values)
+            rows["dense"] = features.dense.scaled(values, self.exact_dense)
         rows["ids"] = self._single_ids(named, len(table), problems)
         for each in self.fields.lists:
             rows[f"ids/{each.name}"], rows[f"weights/{each.name}"] = self._list_ids(each, named, problems)

@@ -50,14 +50,14 @@ class DenseFeatures(Settings):
     def width(self) -> int:
         return len(self.columns) * (2 if self.flag_missing else 1)
 
-    def scaled(self, values: np.ndarray) -> np.ndarray:
-        """[columns, rows] with NaN for missing values -> float32 [rows, width]."""
+    def scaled(self, values: np.ndarray, exact: bool = False) -> np.ndarray:
+        """[columns, rows] with NaN for missing values -> [rows, width], as float64 if `exact` or else float32."""
         missing = np.isnan(values)
         if self.scale == "minmax":
             low, high = np.array(self.min)[:, None], np.array(self.max)[:, None]
             values = (values - low) / (high - low)
-        result = values.astype(np.float32)
-        result.view(np.int32)[...] *= ~missing  # unlike a masked write, this does not branch on every cell
+        result = values.astype(np.float64 if exact else np.float32)
+        result.view(f"i{result.itemsize}")[...] *= ~missing  # unlike a masked write, this does not branch on every cell
         if self.scale == "log":
             result = np.copysign(np.log1p(np.abs(result)), result)
         return np.ascontiguousarray((np.concatenate([result, missing]) if self.flag_missing else result).T)

@@ -1,10 +1,12 @@
 """One file a format. To add one, write a Reader and name it here."""
 
+from collections import ChainMap
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow as pa
 
+from rayrec import plugins
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import Reader, fold
@@ -23,7 +25,7 @@ from rayrec.data.formats.text import TextReader
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError, did_you_mean
 
-FORMATS: dict[str, Callable[[InputFile, Columns, DataConfig], Reader]] = {
+_BUILT_IN: dict[str, Callable[[InputFile, Columns, DataConfig], Reader]] = {
     "text": TextReader,
     "parquet": ParquetReader,
     "jsonl": JsonLinesReader,
@@ -35,6 +37,7 @@ FORMATS: dict[str, Callable[[InputFile, Columns, DataConfig], Reader]] = {
     "multislot": MultiSlotReader,
     "paddle_proto": PaddleProtoReader,
 }
+FORMATS = ChainMap(plugins.registry.readers, _BUILT_IN)
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def format_of(file: InputFile, columns: Columns, config: DataConfig) -> str:
         with file.reading(file.codec()) as stream:
             return detect_format(stream.read(HEAD_BYTES), file.location.name, columns, config)
     if config.format not in FORMATS:
-        hint = did_you_mean(config.format, FORMATS)
+        hint = did_you_mean(config.format, FORMATS) or plugins.HINT
         raise UserError(f"data.format: {config.format} is no known format ({', '.join(FORMATS)}).{hint}")
     return config.format if file.size else "text"  # whose reader finds no rows in it
 
@@ -66,7 +69,7 @@ def open_reader(file: InputFile, columns: Columns, config: DataConfig) -> Reader
     folders = {fold(key): value for key, value in partition_values(file).items()}
     constants = {name: folders[fold(name)] for name in columns if fold(name) in folders}
     if constants:  # a column that the file has itself comes first
-        own = set(map(fold, _own_sample(file, config, 1).table.column_names))
+        own = set(map(fold, _examined(file, format_of(file, {}, config), config).present))
         constants = {name: value for name, value in constants.items() if fold(name) not in own}
         columns = {name: kind for name, kind in columns.items() if name not in constants}
         config = config.expecting([name for name in config.usual_columns if fold(name) not in folders.keys() - own])
@@ -78,17 +81,22 @@ def open_reader(file: InputFile, columns: Columns, config: DataConfig) -> Reader
 
 def sample_table(file: InputFile, config: DataConfig, max_rows: int) -> Sample:
     """All the columns of a file's first rows, whatever their names. Rows that cannot be read are left out."""
-    sample = _own_sample(file, config, max_rows)
-    own = set(map(fold, sample.table.column_names))
-    constants = {key: value for key, value in partition_values(file).items() if fold(key) not in own}
-    return replace(sample, table=with_constants(sample.table, constants), partitions=tuple(constants))
-
-
-def _own_sample(file: InputFile, config: DataConfig, max_rows: int) -> Sample:
     name = format_of(file, {}, config)
-    if name == "text":
-        text = GuessingReader(file, {}, config)
-        separator = text.layout.separator if text.layout else None
-        return Sample(name, first_rows(text, max_rows), separator, text.has_header, short_rows=text.has_short_rows)
-    reader = FORMATS[name](file, dict.fromkeys(FORMATS[name](file, {}, config).present, "extra"), config)
-    return Sample(name, first_rows(reader, max_rows), header=name not in ("multislot", "paddle_proto"))
+    reader = _examined(file, name, config)
+    own = set(map(fold, reader.present))
+    constants = {key: value for key, value in partition_values(file).items() if fold(key) not in own}
+    if isinstance(reader, GuessingReader):
+        separator, header, short_rows = reader.separator, reader.has_header, reader.has_short_rows
+    else:
+        separator, header, short_rows = None, name not in ("multislot", "paddle_proto"), False
+        reader = FORMATS[name](file, dict.fromkeys(reader.present, "extra"), config)
+    table = with_constants(first_rows(reader, max_rows), constants)
+    return Sample(name, table, separator, header, tuple(constants), short_rows)
+
+
+def _examined(file: InputFile, name: str, config: DataConfig) -> Reader:
+    """A reader that knows which columns are `present`."""
+    reader = (GuessingReader if name == "text" else FORMATS[name])(file, {}, config)
+    if not reader.present and name not in _BUILT_IN:
+        raise UserError(f"The reader {name} does not list the columns of {file}: it should set `present` to them.")
+    return reader

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numba import int64
 
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
@@ -19,7 +20,7 @@ from rayrec.errors import UserError
 from rayrec.kernels.jit import inlined, serial
 
 _CRC_MASK = np.uint32(0xA282EAD8)
-_FIRST = np.int64(1)
+_FIRST = int64(1)
 
 
 class ExampleReader(FramedReader):
@@ -81,7 +82,7 @@ def _scan(
     for row in range(len(starts)):
         found, at, end = count, starts[row], stops[row]
         while at < end and found >= 0:
-            number, wire, start, at = field(data, at, end) if settings[0] else (_FIRST, np.int64(DELIMITED), at, end)
+            number, wire, start, at = field(data, at, end) if settings[0] else (_FIRST, int64(DELIMITED), at, end)
             if not number or wire != DELIMITED:
                 found = FAULT
             while number == 1 and start < at and found >= 0:  # number 2 would be a SequenceExample's lists

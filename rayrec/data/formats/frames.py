@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numba import int64
 
 from rayrec.data.config import DataConfig
 from rayrec.data.files import TYPICAL_COMPRESSION, InputFile
@@ -85,7 +86,7 @@ class Records:
     def scan(self, scanner: Scanner, settings: Sequence[int], what: str) -> Spans:
         spans = Spans.scan(scanner, self.text, self.starts, self.stops, settings)
         self.refuse(spans.faults, f"it is not {what}")
-        return spans
+        return replace(spans, offset=self.offset)
 
 
 class FramedReader(Reader):
@@ -170,7 +171,7 @@ class FramedReader(Reader):
                 used = int(records.bounds[-1])
                 text, start, needed = text[used:], start + used, records.needed - used
                 if len(records):
-                    yield replace(records, text=records.text[:used]) if len(text) > used else records
+                    yield records
 
     def _cut_message(self, start: int, needed: int) -> str:
         reason = f"over the limit of {MAX_RECORD_BYTES // 2**20} MiB" if needed > MAX_RECORD_BYTES else "not all there"
@@ -192,13 +193,13 @@ def _follow(
 ) -> int:
     for count in range(len(bounds) - 1):
         at = bounds[count]
-        length, start = np.int64(0), at + header
+        length, start = int64(0), at + header
         if not header:
             length, start = varint(data, at, len(data))
             if start < 0:
                 start = len(data) + 1 if at + 10 > len(data) else at + 2 * MAX_RECORD_BYTES
         elif start <= len(data):
-            length = np.int64(read64(data, at + length_at) if length_bytes == 8 else read32(data, at + length_at))
+            length = int64(read64(data, at + length_at) if length_bytes == 8 else read32(data, at + length_at))
         if not 0 <= length <= MAX_RECORD_BYTES:
             length = MAX_RECORD_BYTES + 1
         starts[count], stops[count] = start, start + length

@@ -1,97 +1,102 @@
 """JSON Lines. Values stay text, as in a CSV file, so no id is rounded and a column may mix numbers with strings.
 
-Flat objects without escapes are scanned by a kernel. Any other line goes through `json`.
+Members of objects get dotted names, and all the values in a list are joined, however they are nested.
+Arrow's parser is several times slower, and turns large integers into floats.
 """
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numba import int64
 
 from rayrec.data.formats.lines import KeyedLinesReader
-from rayrec.data.formats.spans import BYTES, CELL, FAULT, NOTHING, PADDING, ROW, ZERO, Spans, add
+from rayrec.data.formats.spans import BYTES, CELL, FAULT, NOTHING, PADDING, ZERO, Spans, add
 from rayrec.kernels.jit import inlined, serial
-from rayrec.kernels.words import read8, read32
+from rayrec.kernels.words import read8, read32, read64
 
-_QUOTE, _BACKSLASH, _COLON, _COMMA, _SPACE, _TAB = b'"\\:, \t'
-_OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _E = b"{}[]e"
-_NULL, _TRUE, _FALS, _NAN = (int.from_bytes(word, "little") for word in (b"null", b"true", b"fals", b"NaN"))
+_MAX_DEPTH = 32
+_ROOM = 12  # times the size of the text: for dotted names and unescaped strings, and untouched without them
+_MARGIN = len(PADDING)
+_QUOTE, _BACKSLASH, _COLON, _COMMA, _SPACE, _TAB, _DOT = b'"\\:, \t.'
+_OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _E, _U = b"{}[]eu"
+_NULL, _TRUE, _FALS, _NAN, _INFINITY = (
+    int.from_bytes(word, "little") for word in (b"null", b"true", b"fals", b"NaN", b"Infinity")
+)
 _IN_NUMBER = np.isin(np.arange(256), list(b"0123456789+-.eE"))
 _IN_STRING = ~np.isin(np.arange(256), [*range(_SPACE), _QUOTE, _BACKSLASH])
-_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda word: None if word == "NaN" else word)
+_ESCAPED = np.array([dict(zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True)).get(byte, -1) for byte in range(256)])
+_HEXADECIMAL = np.array([b"0123456789abcdef".find(bytes([byte]).lower()) for byte in range(256)])
 
 
 class JsonLinesReader(KeyedLinesReader):
     def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans:
-        simple = Spans.scan(_scan, text, starts, stops)
-        if not simple.faults.any():
-            return simple
-        more, spans = bytearray(text), []
-        for row in np.flatnonzero(simple.faults).tolist():
-            try:
-                cells = list(_cells(_parse(text[starts[row] : stops[row]]), ""))
-            except (ValueError, RecursionError):
-                continue
-            simple.faults[row] = False
-            for key, encoding, values in cells:
-                key_at = len(more)
-                more += key
-                for value in values:
-                    spans.append((row, key_at, key_at + len(key), encoding, len(more), len(more) + len(value)))
-                    more += value
-                more += b" "  # so that no two keys start at one place
-        joined = np.concatenate([simple.spans, np.array(spans, np.int32).reshape(-1, 6)])
-        data = np.frombuffer(bytes(more + PADDING), np.uint8)
-        return Spans(data, joined[np.argsort(joined[:, ROW], kind="stable")], simple.faults)
+        return Spans.scan(_scan, text, starts, stops, [0] * (1 + 3 * _MAX_DEPTH), _ROOM * len(text))
 
     def fault(self, line: bytes) -> str:
         try:
-            list(_cells(_parse(line), ""))
+            json.loads(line.decode(errors="replace"))
         except json.JSONDecodeError as error:
             return f"expected one JSON object a line, but at character {error.pos + 1}: {error.msg.removesuffix(' at')}"
-        except UnicodeError:
-            return "it is not UTF-8"
         except (ValueError, RecursionError):
             pass
-        return "expected one JSON object a line"
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    if not isinstance(value := _DECODER.decode(line.decode()), dict):
-        raise ValueError
-    return value
-
-
-def _cells(value: Any, name: str) -> Iterator[tuple[bytes, Any, list[bytes]]]:
-    """Members of objects get dotted names. Lists within lists are joined, and so are like members of their objects."""
-    if isinstance(value, dict):
-        for key, member in value.items():
-            yield from _cells(member, f"{name}.{key}" if name else key)
-    elif not isinstance(value, list):
-        yield name.encode(), NOTHING if value is None else CELL, [_text(value)]
-    elif any(isinstance(item, dict | list) for item in value):
-        yield from ((key, BYTES, values) for item in value for key, _, values in _cells(item, name) if item != [])
-    else:
-        yield name.encode(), BYTES if value else NOTHING, list(map(_text, value)) or [b""]
-
-
-def _text(value: str | bool | None) -> bytes:
-    return value.encode() if isinstance(value, str) else b"" if value is None else b"true" if value else b"false"
+        limits = f"at most {_MAX_DEPTH} levels deep, and {_ROOM} times as long once its names are dotted"
+        return f"expected one JSON object a line, {limits}"
 
 
 @serial
 def _scan(
-    data: np.ndarray, starts: np.ndarray, stops: np.ndarray, settings: np.ndarray, spans: np.ndarray, faults: np.ndarray
+    data: np.ndarray, starts: np.ndarray, stops: np.ndarray, state: np.ndarray, spans: np.ndarray, faults: np.ndarray
 ) -> int:
-    count = ZERO
+    """`state` is where the free room starts, then for each open bracket its key and the byte that closes it."""
+    count, state[0] = ZERO, stops[-1] + _MARGIN if len(stops) else 0
     for row in range(len(starts)):
-        found = _object(data, starts[row], stops[row], spans, count, row)
-        count, faults[row] = max(count, found), found < 0
+        free = state[0]
+        found = _object(data, starts[row], stops[row], state, spans, count, row)
+        count, faults[row], state[0] = max(count, found), found < 0, free if found < 0 else state[0]
     return count
 
 
-# A line is followed by a line end or by padding, and no step below passes either.
+@inlined
+def _object(data: np.ndarray, at: int, end: int, state: np.ndarray, spans: np.ndarray, count: int, row: int) -> Any:
+    """A line is followed by a line end or by padding, and no step passes either."""
+    at = _skip(data, at)
+    if read8(data, at) != _OPEN:
+        return FAULT
+    top = lists = key = key_stop = ZERO
+    while True:  # a value is next
+        byte = int64(read8(data, at))
+        has_items = byte in (_OPEN, _OPEN_LIST)
+        if has_items:
+            if top == 3 * _MAX_DEPTH:
+                return FAULT
+            top, lists, at = top + 3, lists + (byte == _OPEN_LIST), _skip(data, at + 1)
+            state[top - 2], state[top - 1], state[top] = key, key_stop, byte + 2
+            has_items = read8(data, at) != state[top]
+            if byte == _OPEN_LIST and not has_items:
+                count = add(spans, count, row, key, key_stop, NOTHING, at, at)
+        else:
+            start, stop, at = _string(data, at, state) if byte == _QUOTE else _word(data, at)
+            if at < 0:
+                return FAULT
+            count = add(spans, count, row, key, key_stop, BYTES if lists else CELL if start else NOTHING, start, stop)
+        if not has_items:
+            while top and read8(data, at) == state[top]:
+                top, lists, at = top - 3, lists - (state[top] == _CLOSE_LIST), _skip(data, at + 1)
+            if not top or read8(data, at) != _COMMA:
+                return count if not top and at == end else FAULT
+            at = _skip(data, at + 1)
+        key, key_stop = state[top - 2], state[top - 1]
+        if state[top] == _CLOSE:
+            start, stop, at = _string(data, at, state) if read8(data, at) == _QUOTE else (ZERO, ZERO, FAULT)
+            if at < 0 or read8(data, at) != _COLON:
+                return FAULT
+            key, key_stop = (start, stop) if top == 3 else _dotted(data, key, key_stop, start, stop, state)
+            if key < 0:
+                return FAULT
+            at = _skip(data, at + 1)
+
+
 @inlined
 def _skip(data: np.ndarray, at: int) -> Any:
     while read8(data, at) == _SPACE or read8(data, at) == _TAB:
@@ -100,16 +105,12 @@ def _skip(data: np.ndarray, at: int) -> Any:
 
 
 @inlined
-def _scalar(data: np.ndarray, at: int) -> tuple[Any, Any, Any]:
+def _word(data: np.ndarray, at: int) -> tuple[Any, Any, Any]:
     """Where the value's text starts and stops, and where the next token is, or FAULT. A null starts at ZERO."""
     stop = at
-    if read8(data, at) == _QUOTE:
-        stop += 1
-        while _IN_STRING[read8(data, stop)]:
-            stop += 1
-        return at + 1, stop, _skip(data, stop + 1) if read8(data, stop) == _QUOTE else FAULT
     while _IN_NUMBER[read8(data, stop)]:
         stop += 1
+    stop += 8 * (int64(read64(data, stop)) == _INFINITY)
     if stop == at:
         word = read32(data, at)
         if word == _NULL or word & 0xFFFFFF == _NAN:
@@ -119,28 +120,53 @@ def _scalar(data: np.ndarray, at: int) -> tuple[Any, Any, Any]:
 
 
 @inlined
-def _object(data: np.ndarray, at: int, end: int, spans: np.ndarray, count: int, row: int) -> Any:
-    at, expected = _skip(data, at), _OPEN
-    while read8(data, at) == expected:
-        at, expected = _skip(data, at + 1), _COMMA
-        if read8(data, at) != _QUOTE:
-            return FAULT
-        key, key_stop, at = _scalar(data, at)
-        if at < 0 or read8(data, at) != _COLON:
-            return FAULT
-        at = _skip(data, at + 1)
-        in_list = read8(data, at) == _OPEN_LIST
-        at = _skip(data, at + 1) if in_list else at
-        if in_list and read8(data, at) == _CLOSE_LIST:
-            count, at = add(spans, count, row, key, key_stop, NOTHING, at, at), _skip(data, at + 1)
-            continue
-        while True:
-            start, stop, at = _scalar(data, at)
-            if at < 0 or (in_list and read8(data, at) != _COMMA and read8(data, at) != _CLOSE_LIST):
-                return FAULT
-            count = add(spans, count, row, key, key_stop, BYTES if in_list else CELL if start else NOTHING, start, stop)
-            more = in_list and read8(data, at) == _COMMA
-            at = _skip(data, at + 1) if in_list else at
-            if not more:
-                break
-    return count if expected == _COMMA and read8(data, at) == _CLOSE and _skip(data, at + 1) == end else FAULT
+def _string(data: np.ndarray, at: int, state: np.ndarray) -> tuple[Any, Any, Any]:
+    """As `_word`. One with escapes is written out in the free room."""
+    stop = at = at + 1
+    while _IN_STRING[read8(data, stop)]:
+        stop += 1
+    if read8(data, stop) == _QUOTE:
+        return at, stop, _skip(data, stop + 1)
+    start = to = state[0]
+    while read8(data, at) != _QUOTE:
+        code, size = int64(read8(data, at)), 1
+        if code == _BACKSLASH and read8(data, at + 1) == _U:
+            code, at = _code_point(data, at)
+            size += (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
+        elif code == _BACKSLASH:
+            code, at = _ESCAPED[read8(data, at + 1)], at + 2
+        else:
+            code, at = code if code >= _SPACE else FAULT, at + 1
+        if code < 0 or to + _MARGIN >= len(data):
+            return ZERO, ZERO, FAULT
+        data[to] = code >> 6 * (size - 1) | (0xF00 >> size) * (size > 1)  # UTF-8
+        for place in range(1, size):
+            data[to + place] = 0x80 | code >> 6 * (size - 1 - place) & 63
+        to += size
+    state[0] = to
+    return start, to, _skip(data, at + 1)
+
+
+@inlined
+def _code_point(data: np.ndarray, at: int) -> tuple[Any, Any]:
+    """Of the escape, or pair of escapes, at `at`; negative if it is broken. And where it stops."""
+    high = low = ZERO
+    for place in range(at + 2, at + 6):
+        high, low = high << 4 | _HEXADECIMAL[read8(data, place)], low << 4 | _HEXADECIMAL[read8(data, place + 6)]
+    if high >> 10 == 0x36 and low >> 10 == 0x37 and read8(data, at + 6) == _BACKSLASH and read8(data, at + 7) == _U:
+        return 0x10000 + ((high & 0x3FF) << 10 | low & 0x3FF), at + 12
+    return high, at + 6
+
+
+@inlined
+def _dotted(data: np.ndarray, key: int, key_stop: int, name: int, name_stop: int, state: np.ndarray) -> tuple[Any, Any]:
+    start = state[0]
+    dot = start + key_stop - key
+    if dot + 1 + name_stop - name + _MARGIN >= len(data):
+        return FAULT, FAULT
+    for place in range(key_stop - key):
+        data[start + place] = read8(data, key + place)
+    for place in range(name_stop - name):
+        data[dot + 1 + place] = read8(data, name + place)
+    data[dot], state[0] = _DOT, dot + 1 + name_stop - name
+    return start, state[0]

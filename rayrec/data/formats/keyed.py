@@ -25,7 +25,7 @@ class Keys:
                 present |= dict.fromkeys(spans.number_keys())
             except UserError as error:
                 raise UserError(f"{source}: {error}") from None
-            num_rows, nbytes = num_rows + len(spans.faults), nbytes + len(spans.data)
+            num_rows, nbytes = num_rows + len(spans.faults), nbytes + spans.nbytes
             all_met = columns and set(map(fold, columns)) - optional <= set(map(fold, present))
             if all_met or nbytes > (_SEARCHED_BYTES if columns else _LISTED_BYTES):
                 break

@@ -3,6 +3,7 @@
 import codecs
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -58,7 +59,7 @@ class KeyedLinesReader(LinesReader):
         if (spans := head.spans()).faults.all():
             first = head.inspect_lines(spans)[0]
             raise UserError(f"{self.name}, line {self.line_numbers([first.place])[0]}: {first.reason}.")
-        yield Spans(spans.data, spans.spans, spans.faults[:0])  # these rows are counted when they come again
+        yield replace(spans, faults=spans.faults[:0])  # these rows are counted when they come again
         for split in range(len(self.split_sizes())):
             yield from (chunk.spans() for chunk in self.chunks(split) if isinstance(chunk, LinesChunk))
 

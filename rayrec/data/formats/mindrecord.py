@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from numba import int64
 
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import Chunk, LazyChunk, Reader, find_columns
 from rayrec.data.formats.frames import Framing, Records
 from rayrec.data.formats.mindrecord_header import Header, Stretch
+from rayrec.data.formats.msgpack import big_endian, scan_maps
 from rayrec.data.formats.spans import (
     BYTES,
     FAULT,
@@ -23,7 +24,8 @@ from rayrec.data.formats.spans import (
     INT8,
     INT32,
     INT64,
-    LIST_KINDS,
+    KEY,
+    ROW,
     VARINTS,
     WIDTHS,
     ZERO,
@@ -36,7 +38,6 @@ from rayrec.kernels.words import read8
 
 _PACKED = VARINTS  # in the scanner's settings: integers of 1, 2, 4 or 8 bytes each
 _ENCODINGS = {"bytes": BYTES, "string": BYTES, "int32": INT32, "int64": INT64, "float32": FLOAT32, "float64": FLOAT64}
-_TYPES = {"int32": pa.int64(), "int64": pa.int64(), "float32": pa.float32(), "float64": pa.float64()}
 
 
 class MindRecordReader(Reader):
@@ -88,31 +89,14 @@ class MindRecordReader(Reader):
         return pa.table({name: columns[name] for name in self.columns})
 
     def _unpacked(self, items: Records, fields: dict[str, str]) -> dict[str, pa.Array]:
-        errors = (ValueError, KeyError, TypeError, OverflowError, pa.ArrowException)
-        try:
-            return self._msgpack_columns(items, fields) if fields else {}
-        except errors:
-            for row in range(len(items)):
-                try:
-                    self._msgpack_columns(items.part(row, row + 1), fields)
-                except errors:
-                    items.refuse(np.arange(len(items)) == row, "it is not what the schema says")
-            raise UserError(f"The records from byte {items.offset} on are damaged: their types differ.") from None
-
-    def _msgpack_columns(self, items: Records, fields: dict[str, str]) -> dict[str, pa.Array]:
-        from msgpack import unpackb
-
-        rows = list(map(unpackb, items.payloads()))
-        columns = {}
-        for name, field in fields.items():
-            values = pa.array([row[field] for row in rows], _TYPES.get(self.types[field]))
-            if not pa.types.is_list(values.type):
-                if self.columns[name] in LIST_KINDS and self.types[field] != "string":
-                    values = pa.ListArray.from_arrays(np.arange(len(values) + 1, dtype=np.int32), values)
-            elif self.columns[name] in ("label", "number", "id") and pc.max(values.value_lengths()).as_py() == 1:
-                values = pa.array([next(iter(row[field]), None) for row in rows])
-            columns[name] = values
-        return columns
+        if not fields:
+            return {}
+        spans = items.scan(scan_maps, (), "a msgpack map")
+        names = spans.number_keys()
+        if unknown := [key for key, name in enumerate(names) if name not in self.types]:
+            rows = spans.spans[spans.spans[:, KEY] == unknown[0], ROW]
+            items.refuse(np.arange(len(items)) == rows[0], "it has a field that the schema lacks")
+        return spans.columns(names, fields, self.columns)
 
 
 class _Cursor:
@@ -146,14 +130,6 @@ class _Cursor:
             yield piece
 
 
-@inlined
-def _big_endian(data: np.ndarray, start: int, stop: int) -> Any:
-    value = ZERO
-    for at in range(start, stop):
-        value = value << 8 | np.int64(read8(data, at))
-    return value
-
-
 @serial
 def _scan(
     data: np.ndarray, starts: np.ndarray, stops: np.ndarray, settings: np.ndarray, spans: np.ndarray, faults: np.ndarray
@@ -165,7 +141,7 @@ def _scan(
         for key in range(len(settings)):
             size, encoding = end - at, settings[key]
             if len(settings) > 1:
-                size, at = _big_endian(data, at, at + 8) if at + 8 <= end else FAULT, at + 8
+                size, at = big_endian(data, at, at + 8) if at + 8 <= end else FAULT, at + 8
             if found < 0 or not 0 <= size <= end - at or size % WIDTHS[encoding]:
                 found = FAULT
             elif encoding == _PACKED:
@@ -181,13 +157,13 @@ def _scan(
 @inlined
 def _packed(data: np.ndarray, start: int, end: int, spans: np.ndarray, count: int, row: int, key: int) -> Any:
     """A count, two bits for the width of each value, and the values. Neighbours of one width share a span."""
-    length = _big_endian(data, start, start + 4) if start + 4 <= end else FAULT
+    length = big_endian(data, start, start + 4) if start + 4 <= end else FAULT
     first = at = start + 4 + (length + 3) // 4
     if length < 0 or at + length > end:
         return FAULT
     last_code = ZERO
     for number in range(length):
-        code = np.int64(read8(data, start + 4 + (number >> 2))) >> (6 - 2 * (number & 3)) & 3
+        code = int64(read8(data, start + 4 + (number >> 2))) >> (6 - 2 * (number & 3)) & 3
         if code != last_code and first < at:
             count, first = add(spans, count, row, key, key, INT8 + last_code, first, at), at
         at, last_code = at + (1 << code), code

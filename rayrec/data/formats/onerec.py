@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numba import int64
 
 from rayrec.data.formats.examples import ExampleReader
 from rayrec.data.formats.frames import Framing, Records
@@ -29,8 +30,8 @@ from rayrec.kernels.words import read8, read16, read32
 _ENCODINGS = (NOTHING, INT8, INT16, INT32, INT64, FLOAT32, FLOAT64, BYTES, BYTES)  # by a tensor's tag
 _BINARY = 8
 _IDENTIFIER = int.from_bytes(b"1REC", "little")
-_FIRST, _SECOND, _THIRD = np.array([4, 6, 8])  # where a vtable has a table's fields
-_BYTE, _OFFSET = np.array([1, 4])
+_FIRST, _SECOND, _THIRD = map(int64, (4, 6, 8))  # where a vtable has a table's fields
+_BYTE, _OFFSET = int64(1), int64(4)
 _MAX_SHARING = 8  # values may be shared, but must not swell a record beyond this many times its size
 
 
@@ -49,16 +50,16 @@ class OneRecReader(ExampleReader):
 def _field(data: np.ndarray, low: int, high: int, table: int, entry: int) -> Any:
     if not 0 < table <= high - 4:
         return FAULT if table else ZERO
-    vtable = table - np.int64(np.int32(read32(data, table)))
-    if not low <= vtable <= high - 4 or vtable + np.int64(read16(data, vtable)) > high:
+    vtable = table - int64(np.int32(read32(data, table)))
+    if not low <= vtable <= high - 4 or vtable + int64(read16(data, vtable)) > high:
         return FAULT
-    offset = np.int64(read16(data, vtable + entry)) if entry + 2 <= read16(data, vtable) else ZERO
+    offset = int64(read16(data, vtable + entry)) if entry + 2 <= read16(data, vtable) else ZERO
     return FAULT if table + offset >= high else table + offset if offset else ZERO
 
 
 @inlined
 def _target(data: np.ndarray, high: int, at: int) -> Any:
-    return at + np.int64(read32(data, at)) if 0 < at <= high - 4 else FAULT if at else ZERO
+    return at + int64(read32(data, at)) if 0 < at <= high - 4 else FAULT if at else ZERO
 
 
 @inlined
@@ -66,7 +67,7 @@ def _vector(data: np.ndarray, high: int, at: int, width: int) -> tuple[Any, Any]
     at = _target(data, high, at)
     if not 0 < at <= high - 4:
         return (FAULT, FAULT) if at else (ZERO, ZERO)
-    stop = at + 4 + np.int64(read32(data, at)) * width
+    stop = at + 4 + int64(read32(data, at)) * width
     return (at + 4, stop) if stop <= high else (FAULT, FAULT)
 
 
@@ -92,7 +93,7 @@ def _example(data: np.ndarray, low: int, high: int, kinds: np.ndarray, spans: np
         key, key_stop = _vector(data, high, _field(data, low, high, feature, _FIRST), _BYTE)
         tensor = _target(data, high, _field(data, low, high, feature, _SECOND))
         tag_at = _field(data, low, high, tensor, _SECOND)
-        tag = np.int64(read8(data, tag_at)) if tag_at > 0 else tag_at
+        tag = int64(read8(data, tag_at)) if tag_at > 0 else tag_at
         if key <= 0 or not 0 <= tag < len(kinds):
             return FAULT
         encoding, values = kinds[tag], _target(data, high, _field(data, low, high, tensor, _THIRD))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numba import int64
 
 from rayrec.data.formats.spans import BYTES, FAULT, FLOAT32, VARINTS, WIDTHS, ZERO, add
 from rayrec.kernels.jit import inlined
@@ -16,7 +17,7 @@ def varint(data: np.ndarray, at: int, end: int) -> tuple[Any, Any]:
     """The value and where it stops, or FAULT there."""
     value = shift = ZERO
     while at < end and shift < 64:
-        byte = np.int64(read8(data, at))
+        byte = int64(read8(data, at))
         value, shift, at = value | (byte & 127) << shift, shift + 7, at + 1
         if byte < 128:
             return value, at
@@ -27,7 +28,7 @@ def varint(data: np.ndarray, at: int, end: int) -> tuple[Any, Any]:
 def field(data: np.ndarray, at: int, end: int) -> tuple[Any, Any, Any, Any]:
     """The number and wire type of the field at `at`, and where its value starts and stops. A broken one is number 0."""
     if at + 1 < end:
-        first, size = np.int64(read8(data, at)), np.int64(read8(data, at + 1))
+        first, size = int64(read8(data, at)), int64(read8(data, at + 1))
         if first & 0x87 == DELIMITED and size < 128:  # nearly always
             return first >> 3 if at + 2 + size <= end else ZERO, first & 7, at + 2, at + 2 + size
     tag, start = varint(data, at, end)

@@ -26,7 +26,7 @@ def first_rows(reader: Reader, max_rows: int) -> pa.Table:
             raise UserError(f"{reader.name}: {error}") from None
         if sum(map(len, tables)) >= max_rows:
             break
-    if not tables:
+    if not tables or not tables[0].num_columns:
         return pa.table({name: pa.array([], pa.binary()) for name in reader.present})
     names = tables[0].column_names
     return pa.table([_joined([table[name].combine_chunks() for table in tables]) for name in names], names)[:max_rows]
@@ -50,6 +50,7 @@ def _as_lists(values: pa.Array) -> pa.Array:
 class GuessingReader(TextReader):
     """All the columns of delimited text."""
 
+    separator: str | None = None
     has_header = has_short_rows = False
 
     def _find_layout(self, head: bytes) -> Layout | None:
@@ -58,7 +59,7 @@ class GuessingReader(TextReader):
         if not shapes:
             return None
         # A space separates only if nothing else does, since cells may hold several words.
-        separator = max(shapes, key=lambda each: (shapes[each][1] > 1, each != " ", *shapes[each]))
+        self.separator = separator = max(shapes, key=lambda each: (shapes[each][1] > 1, each != " ", *shapes[each]))
         width = shapes[separator][1]
         full = [record for record in samples[separator] if len(record.cells) == width]
         below = [record for record in samples[separator] if record.start > full[0].start]

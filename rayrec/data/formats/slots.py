@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numba import int64
 
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
@@ -18,7 +19,6 @@ from rayrec.kernels.jit import inlined, serial
 from rayrec.kernels.words import read8
 
 _SPACE, _COLON, _DIGIT_ZERO = b" :0"
-_PADDLEREC_ORDER = {"label": 0, "id": 1, "ids": 1, "list": 1, "number": 2, "numbers": 2}
 
 
 class SlotReader(KeyedLinesReader):
@@ -42,17 +42,15 @@ class MultiSlotReader(LinesReader):
         numbered = numbered_slots(len(counts))
         if config.columns or set(map(fold, columns)) <= set(numbered):
             choices = [config.columns or numbered]
-        else:  # rows to be scored may lack the label
-            usual = config.usual_columns or list(columns)
-            names = sorted(usual, key=lambda name: _PADDLEREC_ORDER.get(columns.get(name, "label"), 3))
-            choices = [names, [name for name in names if name in columns]]
+        else:
+            choices = _paddlerec_orders(config.usual_columns or list(columns), columns, counts)
         for self.present in choices:
             if widths := _widths(counts, self.present, columns):
                 break
         else:
             raise UserError(
-                f"{self.name} has {len(counts)} slots with {sum(counts)} values, which do not fit the "
-                f"{len(choices[0])} columns {', '.join(choices[0][:3])}, ... Name each slot in data.columns."
+                f"{self.name} has {len(counts)} slots with {sum(counts)} values in a line, and it is not clear which "
+                "columns they are. Name each slot, in order, in data.columns."
             )
         self.widths = widths
         self.stored = {name: self.present[at] for name, at in find_columns(columns, self.present, self.name).items()}
@@ -80,6 +78,22 @@ def slot_counts(line: bytes) -> list[int] | None:
         counts.append(int(tokens[at]))
         at += 1 + counts[-1]
     return counts if at == len(tokens) else None
+
+
+def _paddlerec_orders(usual: list[str], kinds: Columns, counts: list[int]) -> list[list[str]]:
+    """The label, the ids, and the dense values in one last slot. Rows to be scored may lack the label.
+
+    `usual` has the dense columns before the ids. Ready-made ids are read as numbers too, so kinds cannot part them.
+    """
+    labels = [name for name in usual if kinds.get(name, "label") == "label"]
+    rest = [name for name in usual if name not in labels]
+    first_kind = kinds[rest[0]] if rest else ""
+    num_dense = {"number": counts[-1], "numbers": 1}.get(first_kind, 0)
+    if num_dense and (counts[-1] == 1 or any(kinds[name] != first_kind for name in rest[:num_dense])):
+        return []
+    order = rest[num_dense:] + rest[:num_dense]
+    choices = [labels + order, order][: 1 if "label" in kinds.values() else 2]
+    return [names for names in choices if len(names) - max(1, num_dense) == len(counts) - 1]
 
 
 def _widths(counts: list[int], names: Sequence[str], kinds: Columns) -> list[int] | None:
@@ -138,7 +152,7 @@ def _counted(data: np.ndarray, at: int, end: int, widths: np.ndarray, spans: np.
         start, at = _token(data, at, end)
         length = ZERO
         for place in range(start, at):
-            digit = np.int64(read8(data, place)) - _DIGIT_ZERO
+            digit = int64(read8(data, place)) - _DIGIT_ZERO
             if not 0 <= digit <= 9:
                 return FAULT
             length = length * 10 + digit

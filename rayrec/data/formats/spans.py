@@ -11,23 +11,26 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numba import uint64
+from numba import int64, uint64
 
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
 from rayrec.kernels.jit import inlined, mix64, serial
-from rayrec.kernels.words import copy16, read8, read64, read_float32, read_float64
+from rayrec.kernels.words import copy16, read8, read64, swap_bytes
 
 # Numbers that kernels pass on are NumPy's: for each Python int, numba would compile the callee again.
-ZERO, FAULT = np.int64(0), np.int64(-1)
-NOTHING, CELL, BYTES, VARINTS, INT8, INT16, INT32, INT64, FLOAT32, FLOAT64 = np.arange(10)
-"""A CELL is text that stands alone, BYTES an item of a list. The others are any number of little-endian values."""
-WIDTHS = np.array([1, 1, 1, 1, 1, 2, 4, 8, 4, 8])
+ZERO, FAULT = int64(0), int64(-1)
+NOTHING, CELL, BYTES, VARINTS = map(int64, range(4))
+"""A CELL is text that stands alone, and BYTES an item of a list. All later encodings are any number of values."""
+INT8, INT16, INT32, INT64, FLOAT32, FLOAT64 = map(int64, range(4, 10))
+BIG_FLOAT32, BIG_FLOAT64, BIG_UINT8, BIG_INT8 = map(int64, (10, 11, 12, 16))
+"""Big-endian. Each kind of integer is followed by its three wider ones."""
+WIDTHS = np.array([1, 1, 1, 1, 1, 2, 4, 8, 4, 8, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8])
 ROW, KEY, KEY_STOP, ENCODING, START, STOP = range(6)
 PADDING = bytes(16)  # kernels read and copy whole words
 LIST_KINDS = ("numbers", "ids", "list")
 MAX_KEYS = 2**14
-_TEXT, _FLOATS = 1 << int(CELL) | 1 << int(BYTES), 1 << int(FLOAT32) | 1 << int(FLOAT64)
+_TEXT, _FLOATS, _SINGLES = 3 << int(CELL), 15 << int(FLOAT32), 5 << int(FLOAT32)  # sets of encodings, as bits
 
 Scanner = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray], int]
 """(data, starts, stops, settings, spans, faults) -> the number of spans. A faulty record leaves none."""
@@ -48,17 +51,27 @@ class Spans:
     data: np.ndarray
     spans: np.ndarray  # in the order of their rows
     faults: np.ndarray  # for each record, whether it could not be scanned
+    nbytes: int  # of the records
+    offset: int = 0  # of the data in its file
 
     @classmethod
     def scan(
-        cls, scanner: Scanner, text: bytes, starts: np.ndarray, stops: np.ndarray, settings: Sequence[int] = ()
+        cls,
+        scanner: Scanner,
+        text: bytes,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        settings: Sequence[int] = (),
+        room: int = 0,
     ) -> "Spans":
-        data, faults = np.frombuffer(text + PADDING, np.uint8), np.empty(len(starts), bool)
+        """The scanner may write to `room` further bytes after the text."""
+        data, faults = np.empty(len(text) + len(PADDING) + room, np.uint8), np.empty(len(starts), bool)
+        data[: len(text)], data[len(text) :][: len(PADDING)] = np.frombuffer(text, np.uint8), 0
         arguments = data, starts, stops, np.array(settings, np.int64)
         spans = np.empty((len(text) // 6, 6), np.int32)
         if (count := scanner(*arguments, spans, faults)) > len(spans):
             scanner(*arguments, spans := np.empty((count, 6), np.int32), faults)
-        return cls(data, spans[:count], faults)
+        return cls(data, spans[:count], faults, len(text))
 
     def number_keys(self) -> list[str]:
         """Replace keys that are ranges of bytes by numbers, and give their names. It can be done once."""
@@ -88,10 +101,12 @@ class Spans:
             at, kind = places[key], kinds[name]
             found, first, count = int(seen[at]), int(firsts[at]), int(offsets[at, -1])
             if found & _TEXT and found & ~_TEXT:
-                raise UserError(f"Column {name} holds numbers in some rows and text in others.")
+                own = self.spans[(targets[self.spans[:, KEY]] == at) & (self.spans[:, ENCODING] != NOTHING)]
+                place = self.offset + int(own[1 + np.diff(own[:, ENCODING] <= BYTES).argmax(), START])
+                raise UserError(f"Column {name} holds numbers in some rows and text in others, as at byte {place}.")
             if found & ~_TEXT:
                 values = pa.array((floats if found & _FLOATS else words)[first : first + count])
-                values = values.cast(pa.float32()) if found == 1 << FLOAT32 and "number" not in kind else values
+                values = values.cast(pa.float32()) if not found & ~_SINGLES and "number" not in kind else values
             elif found or kind != "extra":
                 buffers = [None, pa.py_buffer(ends[first:]), pa.py_buffer(text)]
                 values = pa.Array.from_buffers(pa.binary(), count, buffers)
@@ -119,7 +134,7 @@ def _number_keys(data: np.ndarray, spans: np.ndarray, slots: np.ndarray, ranges:
     """A slot holds a key's 64-bit hash, which stands for the key, and its number from 1."""
     count, previous, number = 0, -1, 0
     for at in range(len(spans)):
-        start, stop = np.int64(spans[at, KEY]), np.int64(spans[at, KEY_STOP])
+        start, stop = int64(spans[at, KEY]), int64(spans[at, KEY_STOP])
         if start != previous:
             previous, digest = start, uint64(stop - start) << uint64(56)
             for place in range(start, stop, 8):
@@ -133,7 +148,7 @@ def _number_keys(data: np.ndarray, spans: np.ndarray, slots: np.ndarray, ranges:
                 ranges[count, 0], ranges[count, 1] = start, stop
                 count += 1
                 slots[slot, 0], slots[slot, 1] = digest, count
-            number = np.int64(slots[slot, 1]) - 1
+            number = int64(slots[slot, 1]) - 1
         spans[at, KEY] = number
     return count
 
@@ -146,7 +161,7 @@ def _measure(
         column, encoding = targets[uint64(spans[at, KEY])], spans[at, ENCODING]
         if column < 0 or encoding == NOTHING:
             continue
-        start, stop = np.int64(spans[at, START]), np.int64(spans[at, STOP])
+        start, stop = int64(spans[at, START]), int64(spans[at, STOP])
         count = 0
         if encoding <= BYTES:
             count = 1
@@ -155,7 +170,7 @@ def _measure(
             for place in range(start, stop):
                 count += read8(data, place) < 128
         else:
-            count = np.int64(np.uint32(stop - start) // np.uint32(WIDTHS[encoding]))
+            count = int64(np.uint32(stop - start) // np.uint32(WIDTHS[encoding]))
         lengths[column, uint64(spans[at, ROW] + 1)] += count
         seen[column] |= min(count, 1) << encoding
 
@@ -177,11 +192,11 @@ def _decode(
         column, encoding = targets[uint64(spans[at, KEY])], spans[at, ENCODING]
         if column < 0 or encoding == NOTHING or (encoding > BYTES and seen[column] & _TEXT):
             continue
-        start, stop = np.int64(spans[at, START]), np.int64(spans[at, STOP])
+        start, stop = int64(spans[at, START]), int64(spans[at, STOP])
         first = to = cursors[column]
         width = WIDTHS[encoding]
         if encoding <= BYTES:
-            end = np.int64(ends[uint64(to)])
+            end = int64(ends[uint64(to)])
             for done in range(0, stop - start, 16):
                 copy16(data, start + done, text, end + done)
             to += 1
@@ -189,18 +204,22 @@ def _decode(
         elif encoding == VARINTS:
             value = shift = 0
             for place in range(start, stop):
-                byte = np.int64(read8(data, place))
+                byte = int64(read8(data, place))
                 value, shift = value | (byte & 127) << min(shift, 63), shift + 7
                 if byte < 128:
                     words[uint64(to)], to, value, shift = value, to + 1, 0, 0
         else:
+            spare = uint64(64 - 8 * width)
             while start + width <= stop:
-                if encoding >= FLOAT32:
-                    floats[uint64(to)] = read_float32(data, start) if width == 4 else read_float64(data, start)
-                else:
-                    words[uint64(to)] = np.int64(read64(data, start)) << (64 - 8 * width) >> (64 - 8 * width)
+                word = swap_bytes(read64(data, start)) if encoding >= BIG_FLOAT32 else read64(data, start) << spare
+                if _FLOATS >> encoding & 1 and width == 4:
+                    floats[uint64(to)] = np.uint32(word >> spare).view(np.float32)
+                elif BIG_UINT8 <= encoding < BIG_INT8:
+                    words[uint64(to)] = word >> spare
+                else:  # a float64 too, as the two arrays are one
+                    words[uint64(to)] = int64(word) >> int64(spare)
                 start, to = start + width, to + 1
-        if BYTES < encoding < FLOAT32 and seen[column] & _FLOATS:
+        if seen[column] & _FLOATS and not (_FLOATS | _TEXT) >> encoding & 1:
             for place in range(first, to):
                 floats[place] = words[place]
         cursors[column] = to

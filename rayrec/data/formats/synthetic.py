@@ -31,6 +31,8 @@ class SyntheticReader(Reader):
             raise UserError(f"{name} should read {SYNTHETIC}ROWS[:SEED], with at most {_MAX_ROWS:,} rows.")
         if "extra" in columns.values():
             raise UserError(f"{name} has only the columns that the model uses.")
+        if other := next((column for column, kind in columns.items() if kind in ("ids", "numbers", "text")), None):
+            raise UserError(f"{name} has single numbers and ids, or sessions, so it cannot give the column {other}.")
         self.name, self.columns = name, columns
         self.num_rows, self.seed = int(spec[1].replace("_", "")), int(spec[2] or 0)
         self.chunk_rows = max(1, config.chunk_bytes // NOMINAL_ROW_BYTES)

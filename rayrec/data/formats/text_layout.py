@@ -64,8 +64,8 @@ def is_blank(record: Record) -> bool:
 def check_is_text(head: bytes, name: str) -> None:
     if b"\0" in head:
         raise UserError(
-            f"{name} is not UTF-8 text or a format that is known by its first bytes, plain or compressed with gzip, "
-            "bz2, zstd or lz4. If it is neither another encoding nor damaged, name its format in data.format."
+            f"{name} is not UTF-8 text, as it holds NUL bytes, and its first bytes are of no known format or "
+            "compression (gzip, bz2, zstd, lz4). If it is not UTF-16 or damaged, name its format in data.format."
         )
 
 
@@ -88,9 +88,9 @@ def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) ->
 
     def layout(separator: str, names: list[str], start: int) -> Layout:
         positions = find_columns(columns, names, name)
-        if separator == ";" and not config.separator:
+        if separator != "," and not config.separator:
             numbers = {column: at for column, at in positions.items() if columns[column] == "number"}
-            _check_points([record for record in samples[";"] if record.start >= start], numbers, name)
+            _check_points([record for record in samples[separator] if record.start >= start], numbers, separator, name)
         return Layout(separator, config.quotes, names, positions, skipped + start)
 
     if config.header is not False and (header := _find_header(samples, columns)):
@@ -127,14 +127,17 @@ def _find_header(samples: dict[str, list[Record]], columns: Columns) -> tuple[st
     return lines[best] if scores[best] >= min(2, len(wanted) / 2) else None
 
 
-def _check_points(sample: list[Record], numbers: dict[str, int], file: str) -> None:
-    """Where spreadsheets separate with semicolons, 4.407 is often four thousand."""
+def _check_points(sample: list[Record], numbers: dict[str, int], separator: str, file: str) -> None:
+    """Where spreadsheets separate with semicolons, 4.407 is often four thousand. So it is among counts below 1000."""
     for column, at in numbers.items():
-        pointed = [cell.strip() for record in sample for cell in record.cells[at : at + 1] if "." in cell]
-        if pointed and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in pointed):
+        cells = [cell.strip() for record in sample for cell in record.cells[at : at + 1]]
+        pointed = [cell for cell in cells if "." in cell]
+        counts = {cell for cell in cells if re.fullmatch(r"[1-9]\d*", cell)}
+        doubtful = separator == ";" or (len(counts) > 2 and max(map(len, counts)) <= 3)
+        if doubtful and pointed and all(re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", cell) for cell in pointed):
             raise UserError(
                 f"{file}, column {column}: the point in {pointed[0]} may mark thousands or decimals. Save the file "
-                "without thousands separators, or set data.separator=';' to read points as decimal."
+                f"without thousands separators, or set data.separator={separator!r} to read points as decimal."
             )
 
 

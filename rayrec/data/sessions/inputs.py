@@ -3,17 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.features import cells, times
 from rayrec.data.files import InputFile, find_files
+from rayrec.data.formats import format_of, sample_table
 from rayrec.data.formats.text_layout import MAX_ROW_BYTES
 from rayrec.data.rows import Columns, Problem, Rows
 from rayrec.data.sessions.config import SessionFeatures
@@ -83,14 +82,15 @@ def open_input(inputs: Sequence[str], features: SessionFeatures, data: DataConfi
     if features.layout == "sessions":
         return Source(inputs, SessionRows(features.items), data)
     file = max(find_files(inputs[0]), key=lambda file: file.size)
-    lines = _first_lines(file)[:30]
+    is_text = format_of(file, {features.items: "list"}, data) == "text"
+    lines = _first_lines(file, data, is_text)[:30]
     if lines and _YOOCHOOSE_LINE.fullmatch(lines[0]) and not data.columns:
         data = data.model_copy(update={"columns": _YOOCHOOSE_COLUMNS})
     rows = [re.split(r"[\t,;|]", line) for line in lines]
     for names in [*rows, *(line.split() for line in lines[:1]), *filter(None, [data.columns])]:
         if events := _event_columns([name.strip(' "\ufeff') for name in names], features):
             return Source(inputs, events, data)
-    if features.layout == "events" or (file.first_bytes(4) != b"PAR1" and _looks_like_a_table(rows, lines)):
+    if features.layout == "events" or (is_text and _looks_like_a_table(rows, lines)):
         raise UserError(
             f"{file} looks like a log of clicks, but its session, item and time columns are not recognised. Set "
             "features.events.session, .item and .time (and data.columns if it has no header), or "
@@ -107,15 +107,12 @@ def _looks_like_a_table(rows: list[list[str]], lines: list[str]) -> bool:
     return width > 2 and count >= max(20, 0.8 * len(rows))
 
 
-def _first_lines(file: InputFile) -> list[str]:
-    """Of Parquet, the names of the columns that are not lists, as a header."""
-    with suppress(OSError, pa.ArrowInvalid):  # the reader says what is wrong
-        if file.first_bytes(4) == b"PAR1":
-            with file.location.open() as opened:
-                return ["\t".join(each.name for each in pq.read_schema(opened) if not pa.types.is_nested(each.type))]
-        with file.stream(file.codec()) as stream:
-            return [line for line in stream.read(MAX_ROW_BYTES).decode(errors="replace").splitlines() if line.strip()]
-    return []
+def _first_lines(file: InputFile, data: DataConfig, is_text: bool) -> list[str]:
+    """Of other formats than text, the names of the columns that are not lists, as a header."""
+    if not is_text:
+        return ["\t".join(each.name for each in sample_table(file, data, 1).table.schema if not each.type.num_fields)]
+    with file.reading(file.codec()) as stream:
+        return [line for line in stream.read(MAX_ROW_BYTES).decode(errors="replace").splitlines() if line.strip()]
 
 
 def _event_columns(names: Sequence[str], features: SessionFeatures) -> EventRows | None:
