@@ -1,6 +1,6 @@
 """Train recommendation models on Ray."""
 
-from rayrec.api import load, train, tune
+from rayrec.api import compare, load, train, tune
 from rayrec.errors import Interrupted, RunFailed, UserError
 
-__all__ = ["Interrupted", "RunFailed", "UserError", "load", "train", "tune"]
+__all__ = ["Interrupted", "RunFailed", "UserError", "compare", "load", "train", "tune"]

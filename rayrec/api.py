@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from rayrec.training.config_file import ConfigSource, Overrides
     from rayrec.training.launch import Executor
 
+ModelName = str | os.PathLike[str]
+
 
 def train(
     config: ConfigSource, overrides: Overrides = (), *, local: bool = False, address: str | None = None
@@ -45,6 +47,7 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
     from rayrec.training.config_file import to_yaml
     from rayrec.training.launch import Driver, announce
     from rayrec.training.monitor import say
+    from rayrec.training.tracking import tracked
 
     with _in_a_run_folder("tune", config, overrides, ["--address", address] if address else []) as (settings, command):
         sweep, driver = Sweep(settings), Driver(lambda event: say(event["text"]))
@@ -53,16 +56,44 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
         with lock.hold(sweep.root, driver.lose_folder):
             sweep.claim()
             announce(sweep.root, command)
-            run_sweep(sweep, driver, address)
-            return write_outputs(sweep, time.time() - started)
+            with tracked(sweep.base.run, sweep.as_dict(), resumed=bool(sweep.trials)) as tracker:
+                if tracker:  # trials hang under the sweep's run, and must not race to make a new store
+                    tracker.wait_until_open()
+                run_sweep(sweep, driver, address)
+                result = write_outputs(sweep, time.time() - started)
+                if tracker:
+                    tracker.add_result(result)
+                return result
 
 
-def load(model: str | os.PathLike[str], device: str = "cpu") -> Model:
-    """Open a run folder, its `model/` or one of its checkpoints for scoring."""
+def load(model: ModelName, device: str = "cpu", *, overrides: Overrides = (), mmap: bool | None = None) -> Model:
+    """Open a run folder, its `model/` or one of its checkpoints for scoring.
+
+    `mmap` says whether tables stay in their files. By default they do, where they are large and on a local disk.
+    """
     from rayrec.inference.model import Model
-    from rayrec.training.run_folder import find_model
+    from rayrec.inference.opening import open_model
 
-    return Model(find_model(os.fspath(model)), device)
+    return Model(open_model(model, overrides), device, mmap)
+
+
+def compare(
+    a: ModelName,
+    b: ModelName,
+    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    group: str | None = None,
+    metric: str | None = None,
+    overrides: Overrides = (),
+) -> dict[str, Any]:
+    """Judge model `b` against `a` on the files of `data`, and return what `rayrec compare --json` prints."""
+    from rayrec.inference.comparing import compare_files
+    from rayrec.inference.opening import open_model
+
+    names = [data] if isinstance(data, str | os.PathLike) else data
+    if not isinstance(names, Sequence) or not names or not all(isinstance(name, str | os.PathLike) for name in names):
+        raise UserError("compare takes its data as a file, folder, glob or URI, or a list of them.")
+    return compare_files(open_model(a, overrides), open_model(b, overrides), list(map(os.fspath, names)), group, metric)
 
 
 def executor(local: bool, address: str | None) -> Executor:

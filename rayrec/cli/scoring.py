@@ -1,45 +1,75 @@
-"""Commands that read files with a model or with its features."""
+"""Commands that use a trained model."""
 
 from __future__ import annotations
 
+import atexit
+import gc
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Exit, Option
 
 from rayrec.cli.options import Address, AsJson, ConfigName, Data, Local, ModelName, Out, Sets
-from rayrec.errors import UserError
+from rayrec.cli.tables import comparison_lines, evaluation_lines
 
 if TYPE_CHECKING:
-    from rayrec.data.config import DataConfig
     from rayrec.data.preparing import Work
     from rayrec.data.source import Source
     from rayrec.inference.files import Runner
     from rayrec.training.snapshot import Snapshot
 
-_HOW_TO_READ = ("data.", "features.layout=", "features.items=", "features.events.")
 LARGE_INPUT_BYTES = 4 * 2**30  # from here on, starting Ray costs little beside the work
 
 
 def evaluate(
     model: ModelName,
     data: Data,
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="Add gauc, the AUC within this column's values.")
+    ] = None,
+    by: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Add metrics for each value of these.")] = None,
+    importance: Annotated[bool, Option("--importance", help="Add each feature's permutation loss.")] = False,
+    importance_rows: Annotated[int, Option(min=2, metavar="N", help="The size of the sample for it.")] = 250_000,
     as_json: AsJson = False,
     sets: Sets = None,
     local: Local = False,
     address: Address = None,
 ) -> None:
     """Print a model's metrics on labelled rows."""
-    from rayrec.inference.files import evaluate_files
-    from rayrec.training.monitor import format_metrics
+    snapshot = _open(model, sets)
+    from rayrec.inference.evaluating import evaluate_files
 
-    snapshot, data_config = _open(model, sets)
-    result = evaluate_files(snapshot, data, data_config, _runner(local, address, snapshot))
-    rows = f"rows {result['rows']['read']:,}" + (f"  rejected {n:,}" if (n := result["rows"]["rejected"]) else "")
-    print(json.dumps(result) if as_json else f"{format_metrics(result['metrics'])}  {rows}")
+    run, sampled = runner(local, address, snapshot), importance_rows * importance
+    result = evaluate_files(snapshot, data, snapshot.config.data, run, group, _names(by), sampled)
+    print(json.dumps(result) if as_json else "\n".join(evaluation_lines(result)))
+
+
+def compare(
+    model_a: Annotated[str, Argument(metavar="MODEL_A", help="The model to beat.")],
+    model_b: Annotated[str, Argument(metavar="MODEL_B", help="The new model.")],
+    data: Data,
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="Rows that share its value are resampled as one.")
+    ] = None,
+    metric: Annotated[
+        str | None, Option(metavar="NAME", help="Decides the verdict; by default A's eval.metric.")
+    ] = None,
+    gate: Annotated[bool, Option("--gate", help="Exit with 1 if B is worse than A.")] = False,
+    as_json: AsJson = False,
+    sets: Sets = None,
+    local: Local = False,
+    address: Address = None,
+) -> None:
+    """Say whether B is better than A, with a paired 95% interval for each metric."""
+    a, b = _open(model_a, sets), _open(model_b, sets)
+    from rayrec.inference.comparing import compare_files
+    from rayrec.inference.jackknife import WORSE
+
+    result = compare_files(a, b, data, group, metric, runner(local, address, a), runner(local, address, b))
+    print(json.dumps(result) if as_json else "\n".join(comparison_lines(result)))
+    raise Exit(int(gate and result["verdict"] == WORSE))
 
 
 def predict(
@@ -53,15 +83,13 @@ def predict(
     local: Local = False,
     address: Address = None,
 ) -> None:
-    """Score rows into a .parquet or .csv file, one row for each input row, in order."""
-    from rayrec.inference.files import predict_files
+    """Score rows into a .parquet or .csv file, or text into a .txt file: one row for each input row, in order."""
+    snapshot = _open(model, sets)
+    from rayrec.inference.predicting import predict_files
     from rayrec.tasks.base import PredictOptions
 
-    snapshot, data_config = _open(model, sets)
-    kept = [name.strip() for names in keep or [] for name in names.split(",") if name.strip()]
-    num_rows, where = predict_files(
-        snapshot, data, out, kept, PredictOptions(top_k, exclude_seen), data_config, _runner(local, address, snapshot)
-    )
+    options = PredictOptions(top_k, exclude_seen)
+    num_rows, where = predict_files(snapshot, data, out, _names(keep), options, runner(local, address, snapshot))
     print(f"{num_rows:,} rows in {where}")
 
 
@@ -69,25 +97,30 @@ def encode(
     config: ConfigName, data: Data, out: Out, sets: Sets = None, local: Local = False, address: Address = None
 ) -> None:
     """Write rows as the model sees them: label, dense and ids."""
-    from rayrec.inference.files import encode_files
+    from rayrec.inference.encode_files import encode_files
     from rayrec.training.config_file import load_config
 
-    num_rows, where = encode_files(load_config(config, sets or []), data, out, _runner(local, address))
+    num_rows, where = encode_files(load_config(config, sets or []), data, out, runner(local, address))
     print(f"{num_rows:,} rows in {where}")
 
 
-def _open(model: str, sets: list[str] | None) -> tuple[Snapshot, DataConfig]:
-    from rayrec.training.config_file import load_config
-    from rayrec.training.run_folder import find_model
+def _open(model: str, sets: list[str] | None) -> Snapshot:
+    """Looking for garbage among torch's objects, while it is imported and at exit, would take half a second."""
+    gc.disable()
+    try:
+        from rayrec.inference.opening import open_model
+    finally:
+        gc.freeze()
+        gc.enable()
+    atexit.register(gc.freeze)
+    return open_model(model, sets or [])
 
-    if fixed := [text for text in sets or [] if not text.startswith(_HOW_TO_READ)]:
-        raise UserError(f"Only data.* and the layout of sessions can change for a trained model, not {fixed[0]}.")
-    snapshot = find_model(model)
-    config = load_config(snapshot.config, sets or [])
-    return replace(snapshot, manifest=snapshot.manifest | {"config": config.as_dict()}), config.data
+
+def _names(options: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(name.strip() for names in options or [] for name in names.split(",") if name.strip()))
 
 
-def _runner(local: bool, address: str | None, model: Snapshot | None = None) -> Runner:
+def runner(local: bool, address: str | None, model: Snapshot | None = None) -> Runner:
     def run(work: Sequence[Work], source: Source) -> Iterator[Any]:
         large = source.nbytes > LARGE_INPUT_BYTES and len(work) > 1
         if local or not (address or os.environ.get("RAY_ADDRESS") or large):

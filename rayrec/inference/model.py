@@ -1,19 +1,21 @@
 """A trained model, ready to score rows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from rayrec.data.formats.base import find_columns
 from rayrec.data.rows import Rows, concat_rows, count_rows, slice_rows
 from rayrec.embeddings.group import Group
 from rayrec.errors import UserError
+from rayrec.inference.weights import open_network
 from rayrec.tasks.base import Network, PredictOptions, Task
-from rayrec.training.evaluation import scoring
-from rayrec.training.runtime import build_network, local_device
+from rayrec.training.runtime import local_device
 from rayrec.training.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -28,13 +30,12 @@ def checked_options(task: Task, top_k: int | None, exclude_seen: bool) -> Predic
 
 
 class Model:
-    def __init__(self, snapshot: Snapshot, device: str = "cpu") -> None:
+    def __init__(self, snapshot: Snapshot, device: str = "cpu", mmap: bool | None = None) -> None:
         self.config = snapshot.config
         self.task = snapshot.build_task()
         self.encoder = self.task.encoder("predict")
-        self.network = build_network(self.config, self.task, Group(device=local_device(device)), trainable=False)
-        snapshot.load(self.network)
-        self.network.model.eval()
+        self.network = open_network(snapshot, self.task, Group(device=local_device(device)), mmap)
+        self._wanted = self.encoder.columns
 
     def predict(self, table: Any, top_k: int | None = None, exclude_seen: bool = False) -> pa.Table:
         """One row of predictions for each row of `table`: Arrow, pandas, a dict of columns or a list of dicts.
@@ -52,33 +53,50 @@ class Model:
         return pa.concat_tables(map(pa.table, self._in_batches(partial(self.task.predict, options=options), rows)))
 
     def observe_rows(self, rows: Rows) -> Rows:
-        return concat_rows(list(self._in_batches(self.task.observe, rows)))
+        return concat_rows(self._in_batches(self.task.observe, rows))
 
-    def _in_batches(self, score: Callable[[Network, Rows], T], rows: Rows) -> Iterator[T]:
-        size = self.config.eval.batch_size
-        with scoring(self.network):
-            yield from [
-                score(self.network, slice_rows(rows, at, at + size)) for at in range(0, count_rows(rows) or 1, size)
-            ]
+    def _in_batches(self, score: Callable[[Network, Rows], T], rows: Rows) -> list[T]:
+        size, count = self.config.eval.batch_size, count_rows(rows)
+        with torch.no_grad():
+            return [score(self.network, slice_rows(rows, at, at + size)) for at in range(0, count or 1, size)]
 
     def _columns_of(self, table: Any) -> pa.Table:
-        wanted = self.encoder.columns
-        if isinstance(table, list) and not all(isinstance(row, Mapping) for row in table):
-            raise UserError(f"Give each row as a dict, with keys such as {next(iter(wanted))}.")
-        if isinstance(table, list):  # a key that a row lacks is a missing value
-            names = dict.fromkeys(name for row in table for name in row) if table else wanted
-            table = {name: [row.get(name) for row in table] for name in names}
-        elif not isinstance(table, Mapping) and not hasattr(table, "iloc"):
-            table = pa.table(table)
-            table = dict(zip(table.column_names, table.columns, strict=True))
-        present = list(table.keys())
-        places = find_columns(wanted, list(map(str, present)), "The table")
-        return pa.table({name: _as_arrow(table[present[at]]) for name, at in places.items()})
+        if isinstance(table, list):
+            if not all(isinstance(row, Mapping) for row in table):
+                raise UserError(f"Give each row as a dict, with keys such as {next(iter(self._wanted))}.")
+            names = self._names_among(dict.fromkeys(chain.from_iterable(table)) if table else self._wanted)
+            columns = [[row.get(name) for row in table] for name in names]  # a key that a row lacks is missing
+        elif isinstance(table, Mapping) or hasattr(table, "iloc"):
+            columns = [table[name] for name in self._names_among(table.keys())]
+        else:
+            table = _as_table(table)
+            return table.select(self._names_among(table.column_names)).rename_columns(list(self._wanted))
+        try:
+            return pa.Table.from_arrays(list(map(_as_arrow, columns)), list(self._wanted))
+        except (pa.ArrowInvalid, TypeError) as error:
+            raise UserError(f"Give each column as a list, all of one length: {error}") from None
+
+    def _names_among(self, present: Iterable[Any]) -> list[Any]:
+        """The wanted columns, as the table spells them."""
+        present = list(present)
+        if len(distinct := set(present)) == len(present) and distinct.issuperset(self._wanted):
+            return list(self._wanted)
+        return [present[at] for at in find_columns(self._wanted, list(map(str, present)), "The table").values()]
+
+
+def _as_table(table: Any) -> pa.Table:
+    try:
+        return table if isinstance(table, pa.Table) else pa.table(table)
+    except (TypeError, ValueError):
+        kinds = "an Arrow table, a pandas frame, a dict of columns or a list of dicts"
+        raise UserError(f"predict takes {kinds}, not {type(table).__name__}.") from None
 
 
 def _as_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
+    if isinstance(values, str | bytes):
+        raise TypeError("one is a single text. For one row, pass [row].")
     try:
         return pa.array(values, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # numbers among text, or integers past int64

@@ -1,4 +1,4 @@
-"""Writing a stream of tables to one Parquet or CSV file, which appears only when it is whole."""
+"""Writing a stream of tables to one Parquet, CSV or text file, which appears only when it is whole."""
 
 import json
 import tempfile
@@ -13,13 +13,14 @@ from rayrec.data.files import InputFile
 from rayrec.errors import UserError
 from rayrec.storage import Location, absolute_output
 
+TABLES = (".parquet", ".csv")
 _FORMULA = r"^[=@+\-\t\r]"
 _NUMBER = r"^[+-]?\d*\.?\d+([eE][+-]?\d+)?$"
 _ROW_GROUP_ROWS = 2**17
 
 
 class Output:
-    def __init__(self, name: str, inputs: Sequence[InputFile], endings: Sequence[str] = (".parquet", ".csv")) -> None:
+    def __init__(self, name: str, inputs: Sequence[InputFile], endings: Sequence[str] = TABLES) -> None:
         self.location = Location.of(absolute_output(name))
         if not self.location.name.lower().endswith(tuple(endings)):
             raise UserError(f"The output's name should end in {' or '.join(endings)}: {name}")
@@ -30,14 +31,14 @@ class Output:
 
     def write(self, tables: Iterable[pa.Table]) -> int:
         """Returns the number of rows."""
-        as_csv = self.location.name.lower().endswith(".csv")
+        ending = self.location.name.lower().rpartition(".")[2]
         # An object store cannot rename a large file, so there the draft is a local one.
         draft = (self.location if self.location.is_local else Location.of(tempfile.gettempdir()) / "rayrec").draft()
         writer, num_rows = None, 0
         try:
             with draft.create() as file:
-                for table in _gathered(map(_as_spreadsheet_text, tables) if as_csv else tables):
-                    writer = writer or (arrow_csv.CSVWriter if as_csv else pq.ParquetWriter)(file, table.schema)
+                for table in _gathered(map(_as_spreadsheet_text, tables) if ending == "csv" else tables):
+                    writer = writer or _WRITERS[ending](file, table.schema)
                     writer.write_table(table)
                     num_rows += len(table)
                 if writer is None:
@@ -49,6 +50,31 @@ class Output:
                 writer.is_open = False  # after an error, it must not try to finish the file when it is collected
             draft.delete()
         return num_rows
+
+
+class _LineWriter:
+    def __init__(self, file: pa.NativeFile, schema: pa.Schema) -> None:
+        if schema.names != ["text"]:
+            raise UserError(
+                f"A .txt file holds one column of text. For {', '.join(schema.names)}, use .parquet or .csv."
+            )
+        self._file = file
+
+    def write_table(self, table: pa.Table) -> None:
+        """A line break inside a cell would shift every later row."""
+        lines = (" ".join((text or "").splitlines()) for text in table["text"].to_pylist())
+        self._file.write("".join(f"{line}\n" for line in lines).encode())
+
+    def close(self) -> None:
+        self._file.flush()
+
+
+def _parquet_writer(file: pa.NativeFile, schema: pa.Schema) -> pq.ParquetWriter:
+    """Scores hardly repeat, so a dictionary of them is wasted work."""
+    return pq.ParquetWriter(file, schema, use_dictionary=[each.name for each in schema if each.type != pa.float32()])
+
+
+_WRITERS = {"parquet": _parquet_writer, "csv": arrow_csv.CSVWriter, "txt": _LineWriter}
 
 
 def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

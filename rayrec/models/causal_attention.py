@@ -52,8 +52,7 @@ class CausalAttention(SessionModel):
 
     def forward(self, clicks: Clicks) -> torch.Tensor:
         config = self.config
-        x = dropout(normalize(self.items(clicks.items)), config.dropout, self.training) * config.dim**0.5
-        queries, keys = self.queries_and_keys(x).unflatten(1, (2, config.heads, _KEY_WIDTH)).unbind(1)
+        x, queries, keys = self._embedded(clicks.items)
 
         # One pair for each wanted click and each click up to it. Sessions are short, so this beats padding.
         counts = clicks.positions[clicks.wanted] + 1
@@ -61,9 +60,7 @@ class CausalAttention(SessionModel):
         distances = torch.arange(len(asking), device=x.device) - (counts.cumsum(0) - counts)[asking]
         later = clicks.wanted[asking]
         earlier = later - distances
-        affinity = (queries.index_select(0, later) * keys.index_select(0, earlier)).mean(2)
-        # tanh bounds the exponent, so the softmax needs no maximum.
-        weights = (10 * (affinity / 10).tanh() + self.recency.index_select(0, distances)).exp()
+        weights = self._weights(queries.index_select(0, later), keys.index_select(0, earlier), distances)
         values = x.index_select(0, earlier).unflatten(1, (config.heads, -1)) * weights[:, :, None]
         totals = weights.new_zeros((len(counts), config.heads)).index_add(0, asking, weights)
         sums = values.new_zeros((len(counts), config.dim)).index_add(0, asking, values.flatten(1))
@@ -71,5 +68,23 @@ class CausalAttention(SessionModel):
 
         return config.scale * normalize(mean)
 
+    def forward_padded(self, items: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
+        x, queries, keys = self._embedded(items)
+        last = (queries * (ages == 0)[:, :, None, None]).sum(1, keepdim=True)
+        weights = (self._weights(last, keys, ages.clamp(min=0)) * (ages >= 0)[:, :, None])[..., None]
+        mean = (x.unflatten(2, (self.config.heads, -1)) * weights).sum(1) / weights.sum(1)
+        return self.config.scale * normalize(mean.flatten(1))
+
     def item_vectors(self, items: torch.Tensor | None = None) -> torch.Tensor:
         return normalize(self.items.weight if items is None else self.items(items))
+
+    def _embedded(self, items: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Vectors [..., dim], and queries and keys [..., heads, key width]."""
+        config = self.config
+        x = dropout(normalize(self.items(items), dim=-1), config.dropout, self.training) * config.dim**0.5
+        return x, *self.queries_and_keys(x).unflatten(-1, (2, config.heads, _KEY_WIDTH)).unbind(-3)
+
+    def _weights(self, queries: torch.Tensor, keys: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:
+        recency = self.recency.index_select(0, distances.flatten()).view(*distances.shape, self.config.heads)
+        # tanh bounds the exponent, so the softmax needs no maximum.
+        return (10 * ((queries * keys).mean(-1) / 10).tanh() + recency).exp()

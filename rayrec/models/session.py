@@ -28,6 +28,13 @@ class SessionModel(nn.Module):
     def forward(self, clicks: Clicks) -> torch.Tensor:
         """[wanted, dim]"""
 
+    def forward_padded(self, items: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
+        """For export: `forward` after each session's last click, in shapes that do not depend on the values.
+
+        items and ages [sessions, length] -> [sessions, dim]. An age counts the later clicks, and is -1 for padding.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no forward_padded.")
+
     @abstractmethod
     def item_vectors(self, items: torch.Tensor | None = None) -> torch.Tensor:
         """[items, dim]; of all items by default."""

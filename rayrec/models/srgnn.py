@@ -9,6 +9,7 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from pydantic import Field
 from torch import nn
+from torch.nn.functional import normalize
 
 from rayrec.models.session import Clicks, SessionModel, SessionModelConfig
 
@@ -56,13 +57,29 @@ class SRGNN(SessionModel):
         whole = _sum_at(clicks.sessions, self.attention(both.sigmoid()) * states, len(last))
         return self.output(torch.cat([whole, last], dim=1))
 
+    def forward_padded(self, items: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
+        """Every click holds its node's state, and edges lead to a node's last click."""
+        real, states = ages >= 0, self.items(items)
+        pairs = real[:, :, None] & real[:, None]
+        same = ((items[:, :, None] == items[:, None]) & pairs).to(states)
+        follows = ((ages[:, :, None] == ages[:, None] + 1) & pairs).to(states)
+        edges = (same @ follows @ same).clamp(max=1)
+        is_last = (same * (ages[:, :, None] > ages[:, None])).sum(2)[:, None] == 0
+        leaders, followers = (normalize(each * is_last, p=1, dim=2) for each in (edges.mT, edges))
+        for _ in range(self.steps):
+            to_follower, to_leader = self.messages(states).chunk(2, dim=2)
+            states = self._gated(states, torch.cat([leaders @ to_follower, followers @ to_leader], dim=2))
+        last = (states * (ages == 0)[:, :, None]).sum(1)
+        weights = self.attention((self.attend_click(states) + self.attend_last(last)[:, None]).sigmoid())
+        return self.output(torch.cat([(weights * states * real[:, :, None]).sum(1), last], dim=1))
+
     def item_vectors(self, items: torch.Tensor | None = None) -> torch.Tensor:
         return self.items.weight if items is None else self.items(items)
 
     def _gated(self, states: torch.Tensor, messages: torch.Tensor) -> torch.Tensor:
-        dim = states.shape[1]
-        gates, candidate = self.gates_from_messages(messages).split([2 * dim, dim], dim=1)
-        update, reset = (gates + self.gates_from_state(states)).sigmoid().chunk(2, dim=1)
+        dim = states.shape[-1]
+        gates, candidate = self.gates_from_messages(messages).split([2 * dim, dim], dim=-1)
+        update, reset = (gates + self.gates_from_state(states)).sigmoid().chunk(2, dim=-1)
         candidate = (candidate + self.candidate_from_state(reset * states)).tanh()
         return states + update * (candidate - states)
 

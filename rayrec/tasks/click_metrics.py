@@ -1,7 +1,7 @@
 """Exact click metrics, in a few bytes a row."""
 
-import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,17 @@ _SLICE_ROWS = 2**18
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits.astype(np.float64))).astype(np.float32)
+    return (1 / (1 + np.exp(np.minimum(-logits.astype(np.float64), 700)))).astype(np.float32)
+
+
+def log_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    errors = (1 - 2.0 * labels) * logits
+    return np.maximum(errors, 0) + np.log1p(np.exp(-np.abs(errors)))
+
+
+def entropy(rate: Any) -> Any:
+    """The log loss of always guessing the click rate."""
+    return -rate * np.log(rate) - (1 - rate) * np.log1p(-rate)
 
 
 def auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
@@ -62,13 +72,12 @@ def click_metrics(logits: np.ndarray, labels: np.ndarray) -> Metrics:
     scores, loss = np.empty_like(logits), 0.0
     for part in _slices(len(logits)):
         scores[part] = probabilities(logits[part])
-        loss += float(np.logaddexp(0, np.where(labels[part], -1.0, 1.0) * logits[part]).sum())
+        loss += float(log_losses(logits[part], labels[part]).sum())
     logloss, rate = loss / len(labels), float(labels.mean())
-    entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else None
     return {
         "auc": auc(scores, labels),
         "logloss": logloss,
-        "ne": logloss / entropy if entropy else None,
+        "ne": logloss / float(entropy(rate)) if 0 < rate < 1 else None,
         "calibration": float(scores.mean(dtype=np.float64)) / rate if rate else None,
     }
 

@@ -30,6 +30,7 @@ from rayrec.settings import Settings
 from rayrec.storage import Location
 from rayrec.tasks.base import Metrics, Network, PredictOptions, Task
 from rayrec.tasks.catalogue import full_softmax_loss, sampled_softmax_loss, score_blocks, target_ranks
+from rayrec.tasks.session_metrics import rank_gains
 
 DEFAULT_TOP_K = 20
 _NEVER = np.iinfo(np.int32).max  # the rank of an item that the model does not know
@@ -124,16 +125,11 @@ class SessionTask(Task):
         return {"rank": ranks, "popular_rank": popular}
 
     def metrics(self, observed: Rows) -> Metrics:
-        metrics: Metrics = {}
-        for prefix, ranks in (("", observed["rank"]), ("popular_", observed["popular_rank"])):
-            for k in self.features.k:
-                hits = ranks[ranks <= k].astype(np.float64)
-                gains = {"hr": len(hits), "mrr": (1 / hits).sum(), "ndcg": (1 / np.log2(hits + 1)).sum()}
-                metrics |= {
-                    f"{prefix}{name}@{k}": float(gain / len(ranks)) if len(ranks) else None
-                    for name, gain in gains.items()
-                }
-        return metrics
+        return {
+            prefix + name: float(gains.mean()) if len(gains) else None
+            for prefix in ("", "popular_")
+            for name, gains in rank_gains(observed[f"{prefix}rank"], self.features.k)
+        }
 
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
         """`scores` are probabilities over all items; for a session with no known click, shares of all clicks."""

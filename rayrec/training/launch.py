@@ -26,6 +26,7 @@ from rayrec.training.plan import Event, Link, Plan
 from rayrec.training.preparing import prepare
 from rayrec.training.run_folder import RunFolder
 from rayrec.training.runtime import computing, local_device
+from rayrec.training.tracking import Tracker, tracked
 
 Job = Callable[[Plan, Group, Feed, Link], Any]
 """What every worker runs. Rank 0's result counts."""
@@ -36,9 +37,15 @@ class Driver:
     """The driver's end of the Link."""
 
     def __init__(self, emit: Callable[[Event], None], has_folder: bool = True) -> None:
-        self.emit, self.has_folder = emit, has_folder
+        self._show, self.has_folder = emit, has_folder
+        self.tracker: Tracker | None = None
         self.stopping = False
         self._lost_folder = False
+
+    def emit(self, event: Event) -> None:
+        if self.tracker and event["kind"] == "line":
+            self.tracker.add_line(event["line"])
+        self._show(event)
 
     def note(self, text: str) -> None:
         self.emit({"kind": "note", "text": text})
@@ -92,14 +99,22 @@ def run_in_folder(plan: Plan, execute: Executor, driver: Driver, started: float)
     plan.check_first_weights()
     with lock.hold(folder.root, driver.lose_folder):
         folder.claim(plan.config, plan.fingerprints())
-        result = execute(train, plan, driver)
-        first_step, curves = result.pop("first_step_time"), result.pop("curves")
-        result["timings"] |= {"first_step_at": first_step, "startup": first_step and round(first_step - started, 3)}
-        lines, config_text = read_lines(folder.root / "metrics.jsonl"), to_yaml(plan.config.as_dict())
-        (folder.root / "report.html").write(run_report(folder.root.name, result, lines, curves, config_text))
-        result["timings"]["total"] = round(time.time() - started, 3)
-        (folder.root / "result.json").write_json(result)
+        with tracked(plan.config.run, plan.config.as_dict(), resumed=bool(folder.checkpoint_steps())) as tracker:
+            driver.tracker = tracker
+            result = execute(train, plan, driver)
+            _write_result(folder, plan.config, result, started)
+            if tracker:
+                tracker.add_result(result)
     return result
+
+
+def _write_result(folder: RunFolder, config: Config, result: Result, started: float) -> None:
+    first_step, curves = result.pop("first_step_time"), result.pop("curves")
+    result["timings"] |= {"first_step_at": first_step, "startup": first_step and round(first_step - started, 3)}
+    lines, config_text = read_lines(folder.root / "metrics.jsonl"), to_yaml(config.as_dict())
+    (folder.root / "report.html").write(run_report(folder.root.name, result, lines, curves, config_text))
+    result["timings"]["total"] = round(time.time() - started, 3)
+    (folder.root / "result.json").write_json(result)
 
 
 def run_alone(job: Job, plan: Plan, link: Link) -> Any:

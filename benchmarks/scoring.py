@@ -1,0 +1,79 @@
+"""`rayrec predict` against Polars plus TorchRec, the latency of scoring from Python, and `compare` on ten million rows."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pyarrow.parquet as pq
+
+import rayrec
+from benchmarks.common import criteo_files, criteo_table, medians, report, run_command, scratch_folder, seconds
+from rayrec.training.config_file import load_config
+
+ROWS, COMPARED_ROWS = 2_000_000, 10_000_000
+
+
+def trained(folder: Path, steps: int) -> Path:
+    rayrec.train("criteo-light", {"data.train": "synthetic:300000", "train.max_steps": steps, "run.dir": folder}, local=True)
+    return folder
+
+
+def whole_command(model: Path, scratch: Path, rounds: int) -> None:
+    from benchmarks.peers import torchrec_scoring
+
+    config, data, out = load_config("criteo-light"), criteo_files(ROWS), scratch / "scores.parquet"
+    shape = config.features.sparse.rows, config.embeddings.dim, config.model.bottom_mlp, config.model.top_mlp
+    torchrec_scoring.save(scratch / "peer.pt", *shape)
+
+    def speed(*arguments: object) -> float:
+        taken = seconds(lambda: run_command(["-m", *arguments]))
+        assert pq.read_metadata(out).num_rows == ROWS
+        out.unlink()
+        return ROWS / taken
+
+    contenders = {
+        "rayrec": lambda: speed("rayrec", "predict", model, data, "-o", out),
+        "peer": lambda: speed(torchrec_scoring.__name__, scratch / "peer.pt", data, out),
+    }
+    speeds = medians(contenders, rounds)
+    report("`predict`, 2M raw rows, whole command", speeds["rayrec"], "Polars plus TorchRec", speeds["peer"], "rows/s")
+
+
+def latency(folder: Path) -> None:
+    """From raw values to scores, with other rows in every call."""
+    model, table = rayrec.load(folder), criteo_table(100_000, seed=7)
+    forms = {"dicts": lambda rows: rows.to_pylist(), "Arrow": lambda rows: rows, "pandas": lambda rows: rows.to_pandas()}
+    for size in (1, 500):
+        for name, convert in forms.items():
+            requests = (convert(table.slice(start, size)) for start in range(0, len(table), 500))
+            taken = [1000 * seconds(lambda rows=rows: model.predict(rows)) for rows in requests][10:]
+            median, slow = statistics.median(taken), statistics.quantiles(taken, n=20)[-1]
+            print(f"| Latency, {size} row{'s' * (size > 1)}, {name} | {median:.2f} ms | 95th percentile: {slow:.2f} | |")
+
+
+def comparing(a: Path, b: Path) -> None:
+    """Once, since it is not set against anything."""
+    command = [sys.executable, "-m", "rayrec", "compare", a, b, criteo_files(ROWS), "--group=C3", "--json", "--local"]
+    command += [criteo_files(ROWS)] * (COMPARED_ROWS // ROWS - 1)
+    began, peak = time.perf_counter(), 0
+    with psutil.Popen(command, stdout=subprocess.PIPE) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(0.02)
+        assert json.load(process.stdout)["rows"]["compared"] == COMPARED_ROWS
+    print(f"| `compare --group`, 10M raw rows | {time.perf_counter() - began:.1f} s | peak memory: {peak / 2**20:,.0f} MiB | |")
+
+
+def main(rounds: int) -> None:
+    with scratch_folder() as scratch:
+        a, b = trained(scratch / "a", 20), trained(scratch / "b", 100)
+        rayrec.load(b).predict(criteo_table(5000, seed=0))  # so that no timed command compiles a kernel
+        whole_command(b, scratch, rounds)
+        latency(b)
+        comparing(a, b)

@@ -1,0 +1,103 @@
+"""Tables for scoring, read where they lie in a model's stored parts: in mapped files or in memory."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import carray, types
+from numba.extending import intrinsic
+
+from rayrec.embeddings.group import Group
+from rayrec.embeddings.rows import LOOKAHEAD
+from rayrec.kernels.jit import inlined, serial
+from rayrec.kernels.simd import LANES, load, prefetch, store
+
+_FIRST_KEY, _COUNT, _KEYS, _WEIGHTS = range(4)  # the columns of the directory of parts; the last two are addresses
+
+
+class StoredPart(NamedTuple):
+    rank: int  # that wrote it
+    keys: np.ndarray  # ascending, and above those of the rank's earlier parts
+    weights: np.ndarray
+
+
+class StoredTables:
+    """Stands in for Tables. Nothing is copied or indexed, so its memory is the pages that lookups touch."""
+
+    def __init__(
+        self, parts: Iterable[StoredPart], num_ranks: int, table_rows: list[int] | None, dim: int, group: Group
+    ) -> None:
+        self.dim, self.group, self.is_dynamic = dim, group, table_rows is None
+        self.offsets = np.cumsum([0, *(table_rows or [0])[:-1]])
+        self.parts = sorted(parts, key=lambda part: (part.rank, part.keys[0]))
+        self._first_parts = np.searchsorted([part.rank for part in self.parts], np.arange(num_ranks + 1))
+        places = [(p.keys[0], len(p.keys), p.keys.ctypes.data, p.weights.ctypes.data) for p in self.parts]
+        self._directory = np.array(places, np.int64).reshape(-1, 4)
+        self._zeros = np.zeros(dim, np.float32)
+
+    def __call__(self, ids: np.ndarray) -> torch.Tensor:
+        """ids [rows, fields] -> [rows, fields, dim]."""
+        return self.group.put(self.vectors(np.add(ids, self.offsets, order="C")))
+
+    def vectors(self, keys: np.ndarray) -> np.ndarray:
+        """Zeros for a key that has no row."""
+        addresses, vectors = np.full(keys.size, self._zeros.ctypes.data), np.empty((*keys.shape, self.dim), np.float32)
+        find = _find_sorted if self.is_dynamic else _find_fixed
+        find(keys.reshape(-1), self._directory, self._first_parts, 4 * self.dim, addresses)
+        _gather(addresses, self.dim, vectors.reshape(-1))
+        return vectors
+
+
+@intrinsic
+def _pointer(typing: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(types.int64), build
+
+
+@inlined
+def _last_not_above(values: np.ndarray, start: int, count: int, key: int) -> int:
+    """Or `start`, if all are above. It has no branch to mispredict."""
+    while count > 1:
+        half = count >> 1
+        start += half * (values[start + half] <= key)
+        count -= half
+    return start
+
+
+@serial
+def _find_fixed(keys: np.ndarray, directory: np.ndarray, first_parts: np.ndarray, size: int, found: np.ndarray) -> None:
+    """Rank r of n has the keys r, r + n, ..., in parts that are all as long as the longest, but for its last."""
+    num_ranks, part_rows = np.uint64(len(first_parts) - 1), np.uint64(directory[:, _COUNT].max())
+    for at in range(len(keys)):
+        place, rank = np.uint64(keys[at]), 0
+        if num_ranks > 1:
+            place, rank = place // num_ranks, np.intp(place % num_ranks)
+        part, row = first_parts[rank] + np.intp(place // part_rows), np.intp(place % part_rows)
+        if 0 <= part < first_parts[rank + 1] and row < directory[part, _COUNT]:
+            found[at] = directory[part, _WEIGHTS] + row * size
+
+
+@serial
+def _find_sorted(keys: np.ndarray, directory: np.ndarray, first_parts: np.ndarray, size: int, found: np.ndarray) -> None:
+    first_keys = directory[:, _FIRST_KEY].copy()
+    for at, key in enumerate(keys):
+        rank = np.intp(np.uint64(key) % np.uint64(len(first_parts) - 1))
+        if num_parts := first_parts[rank + 1] - first_parts[rank]:
+            part = _last_not_above(first_keys, first_parts[rank], num_parts, key)
+            stored = carray(_pointer(directory[part, _KEYS]), directory[part, _COUNT], np.int64)
+            if stored[row := _last_not_above(stored, 0, len(stored), key)] == key:
+                found[at] = directory[part, _WEIGHTS] + row * size
+
+
+@serial
+def _gather(addresses: np.ndarray, width: int, result: np.ndarray) -> None:
+    for at in range(len(addresses)):
+        row = carray(_pointer(addresses[at]), width, np.float32)
+        ahead = carray(_pointer(addresses[min(at + LOOKAHEAD, len(addresses) - 1)]), width, np.float32)
+        prefetch(ahead, width - 1)  # rows in a file need not start on a cache line
+        for column in range(0, width, LANES):
+            prefetch(ahead, column)
+            store(result, at * width + column, width - column, load(row, column, width - column))

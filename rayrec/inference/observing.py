@@ -1,0 +1,99 @@
+"""One pass of a model over labelled files, which keeps a few bytes of each row."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from rayrec.data.config import DataConfig
+from rayrec.data.features import cells
+from rayrec.data.features.hashing import key_cells
+from rayrec.data.rejects import Rejects
+from rayrec.data.rows import ORIGIN, Rows, concat_rows, count_rows
+from rayrec.data.sessions.vocabulary import item_text
+from rayrec.errors import UserError
+from rayrec.inference.files import EncodedChunk, Runner, Scorer, open_files
+from rayrec.training.snapshot import Snapshot
+
+MAX_VALUES = 10_000
+GROUP = "group"
+
+
+@dataclass
+class Observed:
+    """Arrays have an entry for each example. A row of clicks is one; a session, one for each click but its first."""
+
+    rows: Rows
+    """What the task observed, and with a group column its key as GROUP."""
+    origins: np.ndarray
+    """The number of its row in the input, where bad rows count too."""
+    values: dict[str, tuple[list[str], np.ndarray]]
+    """For each column to report by: its distinct values, and the number of each example's."""
+    rejected: np.ndarray
+    """The numbers of the bad rows."""
+
+
+def observe_files(
+    snapshot: Snapshot,
+    inputs: Sequence[str],
+    data: DataConfig,
+    run: Runner,
+    group: str | None = None,
+    by: Sequence[str] = (),
+    see: Callable[[pa.Table], None] | None = None,
+) -> Observed:
+    """`see` is shown the good rows as they were read."""
+    parts, origins, rejected, num_read = [], [], [], 0
+    numbers: dict[str, dict[str, int]] = {name: {} for name in by}
+    codes: dict[str, list[np.ndarray]] = {name: [] for name in by}
+    with open_files(snapshot.build_task(), "evaluate", inputs, data, [*by, *filter(None, [group])]) as opened:
+        named = opened.columns
+        observe = partial(_observe, Scorer(snapshot), named.get(group or ""), {n: named[n] for n in by}, bool(see))
+        for part in opened.results(observe, Rejects([opened.source], data.max_bad_rows), run):
+            parts.append(part.rows)
+            own, bad = num_read + np.flatnonzero(part.usable), num_read + np.flatnonzero(~part.usable)
+            num_read += len(part.usable)
+            origins.append(own[part.origins].astype(np.min_scalar_type(num_read)))
+            rejected.append(bad)
+            for name, coded in part.values.items():
+                codes[name].append(_numbered(coded, numbers[name], name)[part.origins])
+            if see:
+                see(part.table)
+    if not sum(map(count_rows, parts)):
+        raise UserError(f"{', '.join(inputs)} holds no usable rows.")
+    values = {name: (list(numbers[name]), np.concatenate(codes[name])) for name in by}
+    return Observed(concat_rows(parts), np.concatenate(origins), values, np.concatenate(rejected))
+
+
+def group_keys(column: pa.ChunkedArray, name: str) -> np.ndarray:
+    keys = np.empty(len(column), np.int64)
+    if len(keys):
+        key_cells(cells.id_text(column, name), 0, keys)
+    return keys
+
+
+@dataclass
+class _Part:
+    rows: Rows
+    origins: np.ndarray | slice  # in the table
+    usable: np.ndarray
+    values: dict[str, pa.DictionaryArray]
+    table: pa.Table | None
+
+
+def _observe(scorer: Scorer, group: str | None, by: dict[str, str], with_table: bool, encoded: EncodedChunk) -> _Part:
+    table, origins = encoded.table, encoded.rows.get(ORIGIN, slice(None))
+    rows = scorer.model.observe_rows(encoded.rows)
+    if group:
+        rows[GROUP] = group_keys(table[group], group)[origins]
+    values = {name: item_text(table[column], name).dictionary_encode() for name, column in by.items()}
+    return _Part(rows, origins, encoded.usable(), values, table if with_table else None)
+
+
+def _numbered(coded: pa.DictionaryArray, numbers: dict[str, int], name: str) -> np.ndarray:
+    own = [numbers.setdefault(value, len(numbers)) for value in coded.dictionary.to_pylist()]
+    if len(numbers) > MAX_VALUES:
+        raise UserError(f"--by {name}: the column has more than {MAX_VALUES:,} values. For users, try --group.")
+    return np.array(own, np.int16)[coded.indices.to_numpy()]

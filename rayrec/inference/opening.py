@@ -1,0 +1,20 @@
+"""Finding a trained model, with the settings that may still change."""
+
+import os
+from dataclasses import replace
+
+from rayrec.errors import UserError
+from rayrec.training.config_file import Overrides, load_config
+from rayrec.training.run_folder import find_model
+from rayrec.training.snapshot import Snapshot
+
+
+def open_model(name: str | os.PathLike[str], overrides: Overrides = ()) -> Snapshot:
+    snapshot = find_model(os.fspath(name))
+    if not overrides:
+        return snapshot
+    free = ("data.", *snapshot.config.build_task().keys_for_scoring)
+    if fixed := [text for text in overrides if not text.startswith(free)]:
+        keys = ", ".join(key + "*" * key.endswith(".") for key in free)
+        raise UserError(f"Only {keys} can change for this trained model, not {fixed[0]}.")
+    return replace(snapshot, manifest=snapshot.manifest | {"config": load_config(snapshot.config, overrides).as_dict()})
