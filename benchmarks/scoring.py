@@ -1,4 +1,4 @@
-"""`rayrec predict` against Polars plus TorchRec, the latency of scoring from Python, and `compare` on ten million rows."""
+"""`rayrec predict` against Polars plus TorchRec, the latency of scoring from Python, and `compare` on 10M rows."""
 
 import json
 import statistics
@@ -19,7 +19,9 @@ ROWS, COMPARED_ROWS = 2_000_000, 10_000_000
 
 
 def trained(folder: Path, steps: int) -> Path:
-    rayrec.train("criteo-light", {"data.train": "synthetic:300000", "train.max_steps": steps, "run.dir": folder}, local=True)
+    rayrec.train(
+        "criteo-light", {"data.train": "synthetic:300000", "train.max_steps": steps, "run.dir": folder}, local=True
+    )
     return folder
 
 
@@ -47,13 +49,19 @@ def whole_command(model: Path, scratch: Path, rounds: int) -> None:
 def latency(folder: Path) -> None:
     """From raw values to scores, with other rows in every call."""
     model, table = rayrec.load(folder), criteo_table(100_000, seed=7)
-    forms = {"dicts": lambda rows: rows.to_pylist(), "Arrow": lambda rows: rows, "pandas": lambda rows: rows.to_pandas()}
+    forms = {
+        "dicts": lambda rows: rows.to_pylist(),
+        "Arrow": lambda rows: rows,
+        "pandas": lambda rows: rows.to_pandas(),
+    }
     for size in (1, 500):
         for name, convert in forms.items():
             requests = (convert(table.slice(start, size)) for start in range(0, len(table), 500))
             taken = [1000 * seconds(lambda rows=rows: model.predict(rows)) for rows in requests][10:]
             median, slow = statistics.median(taken), statistics.quantiles(taken, n=20)[-1]
-            print(f"| Latency, {size} row{'s' * (size > 1)}, {name} | {median:.2f} ms | 95th percentile: {slow:.2f} | |")
+            print(
+                f"| Latency, {size} row{'s' * (size > 1)}, {name} | {median:.2f} ms | 95th percentile: {slow:.2f} | |"
+            )
 
 
 def comparing(a: Path, b: Path) -> None:
@@ -67,7 +75,8 @@ def comparing(a: Path, b: Path) -> None:
                 peak = max(peak, process.memory_info().rss)
             time.sleep(0.02)
         assert json.load(process.stdout)["rows"]["compared"] == COMPARED_ROWS
-    print(f"| `compare --group`, 10M raw rows | {time.perf_counter() - began:.1f} s | peak memory: {peak / 2**20:,.0f} MiB | |")
+    taken = time.perf_counter() - began
+    print(f"| `compare --group`, 10M raw rows | {taken:.1f} s | peak memory: {peak / 2**20:,.0f} MiB | |")
 
 
 def main(rounds: int) -> None:

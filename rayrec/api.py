@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from rayrec.training.config_file import ConfigSource, Overrides
     from rayrec.training.launch import Executor
 
-ModelName = str | os.PathLike[str]
+Name = str | os.PathLike[str]
+Names = Name | Sequence[Name]
 
 
 def train(
@@ -66,34 +67,39 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
                 return result
 
 
-def load(model: ModelName, device: str = "cpu", *, overrides: Overrides = (), mmap: bool | None = None) -> Model:
+def load(
+    model: Name, device: str = "cpu", *, code: Names = (), overrides: Overrides = (), mmap: bool | None = None
+) -> Model:
     """Open a run folder, its `model/` or one of its checkpoints for scoring.
 
-    `mmap` says whether tables stay in their files. By default they do, where they are large and on a local disk.
+    `code` names the files or modules of your own that the model needs. `mmap` says whether tables stay in their files.
+    By default they do, where they are large and on a local disk.
     """
     from rayrec.inference.model import Model
     from rayrec.inference.opening import open_model
 
-    return Model(open_model(model, overrides), device, mmap)
+    return Model(open_model(model, overrides, code), device, mmap)
 
 
 def compare(
-    a: ModelName,
-    b: ModelName,
-    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    a: Name,
+    b: Name,
+    data: Names,
     *,
     group: str | None = None,
     metric: str | None = None,
+    code: Names = (),
     overrides: Overrides = (),
 ) -> dict[str, Any]:
     """Judge model `b` against `a` on the files of `data`, and return what `rayrec compare --json` prints."""
     from rayrec.inference.comparing import compare_files
     from rayrec.inference.opening import open_model
+    from rayrec.settings import as_list
 
-    names = [data] if isinstance(data, str | os.PathLike) else data
-    if not isinstance(names, Sequence) or not names or not all(isinstance(name, str | os.PathLike) for name in names):
+    if not (names := as_list(data)) or not all(isinstance(name, str | os.PathLike) for name in names):
         raise UserError("compare takes its data as a file, folder, glob or URI, or a list of them.")
-    return compare_files(open_model(a, overrides), open_model(b, overrides), list(map(os.fspath, names)), group, metric)
+    first, second = (open_model(name, overrides, code) for name in (a, b))
+    return compare_files(first, second, list(map(os.fspath, names)), group, metric)
 
 
 def executor(local: bool, address: str | None) -> Executor:

@@ -15,6 +15,7 @@ from rayrec.inference.tallies import SessionTally
 from rayrec.tasks.click_metrics import click_metrics, gauc, probabilities
 from tests.commands import cli, cli_json
 from tests.helpers import NAMES, SMALL, lines, scores, table, train, write
+from tests.shop import DIN, SHOP, shop_table, write_shop
 from tests.test_session_models import MODELS, SESSIONS
 
 
@@ -194,3 +195,16 @@ def test_mistakes(models, logs, tmp_path):
         (["eval", models[1], many, "--by", "C5"], "more than 10,000 values"),
     ]:
         assert message in cli(*arguments, code=2)
+
+
+def test_several_labels_bags_and_the_models_own_group(tmp_path):
+    data, shared = write_shop(tmp_path / "shop.csv", shop_table(1500)), SHOP | {"data.train": tmp_path / "shop.csv"}
+    both = train(shared, run__dir=tmp_path / "both", data__valid=data, train__epochs=2)
+    stars = train(shared | DIN, features__label="stars>=4", run__dir=tmp_path / "stars", train__max_steps=1)["run_dir"]
+    found = cli_json("compare", stars, both["run_dir"], data)
+    assert (found["verdict"], found["groups"]) == ("better", 30)
+    assert found["metrics"]["gauc"]["b"] == pytest.approx(both["metrics"]["gauc/stars>=4"])
+    assert "one of auc/stars>=4, " in cli("compare", both["run_dir"], stars, data, code=2)
+    losses = cli_json("eval", both["run_dir"], data, "--importance")["importance"]
+    assert set(losses) == {"place", "item", "user", "slot", "price", "tags", "seen"}
+    assert max(losses, key=lambda name: losses[name]["auc/stars>=4"]) == "price"

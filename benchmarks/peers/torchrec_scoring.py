@@ -16,7 +16,7 @@ from torchrec.models.dlrm import DLRM
 from benchmarks.peers.polars_reader import SPARSE, read
 from rayrec.kernels.allocator import keep_freed_memory
 
-BATCH = 4096  # the quickest of 1,024 to 16,384
+BATCH = 4096  # the quickest of 512 to 16,384; fbgemm's fused tables are no quicker
 
 
 def build(table_rows: list[int], dim: int, bottom: list[int], top: list[int], device: str) -> DLRM:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from rayrec.cli.options import Address, AsJson, ConfigName, Data, Local, ModelName, Out, Sets
+from rayrec.cli.options import Address, AsJson, Code, ConfigName, Data, Local, ModelName, Out, Sets
 from rayrec.cli.tables import comparison_lines, evaluation_lines
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rayrec.training.snapshot import Snapshot
 
 LARGE_INPUT_BYTES = 4 * 2**30  # from here on, starting Ray costs little beside the work
+TopK = Annotated[int | None, Option(metavar="K", help="Items for each session; by default 20.")]
 
 
 def evaluate(
@@ -34,6 +35,7 @@ def evaluate(
     importance_rows: Annotated[int, Option(min=2, metavar="N", help="The size of the sample for it.")] = 250_000,
     as_json: AsJson = False,
     sets: Sets = None,
+    code: Code = None,
     local: Local = False,
     address: Address = None,
 ) -> None:
@@ -59,6 +61,7 @@ def compare(
     gate: Annotated[bool, Option("--gate", help="Exit with 1 if B is worse than A.")] = False,
     as_json: AsJson = False,
     sets: Sets = None,
+    code: Code = None,
     local: Local = False,
     address: Address = None,
 ) -> None:
@@ -77,9 +80,10 @@ def predict(
     data: Data,
     out: Out,
     keep: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Input columns to copy, with commas.")] = None,
-    top_k: Annotated[int | None, Option(metavar="K", help="Items for each session; by default 20.")] = None,
+    top_k: TopK = None,
     exclude_seen: Annotated[bool, Option("--exclude-seen", help="Leave out a session's own items.")] = False,
     sets: Sets = None,
+    code: Code = None,
     local: Local = False,
     address: Address = None,
 ) -> None:
@@ -91,6 +95,19 @@ def predict(
     options = PredictOptions(top_k, exclude_seen)
     num_rows, where = predict_files(snapshot, data, out, _names(keep), options, runner(local, address, snapshot))
     print(f"{num_rows:,} rows in {where}")
+
+
+def export(
+    model: ModelName,
+    out: Annotated[str, Option("-o", "--output", metavar="FILE.onnx", help="The file to write.")],
+    top_k: TopK = None,
+    code: Code = None,
+) -> None:
+    """Write a click or session model as ONNX, with the spec of its features, after checking it in onnxruntime."""
+    snapshot = _open(model, None)
+    from rayrec.inference.export.writing import export_model
+
+    print(*export_model(snapshot, out, top_k), sep="\n")
 
 
 def encode(

@@ -81,14 +81,18 @@ def _find_fixed(keys: np.ndarray, directory: np.ndarray, first_parts: np.ndarray
 
 
 @serial
-def _find_sorted(keys: np.ndarray, directory: np.ndarray, first_parts: np.ndarray, size: int, found: np.ndarray) -> None:
+def _find_sorted(
+    keys: np.ndarray, directory: np.ndarray, first_parts: np.ndarray, size: int, found: np.ndarray
+) -> None:
     first_keys = directory[:, _FIRST_KEY].copy()
     for at, key in enumerate(keys):
         rank = np.intp(np.uint64(key) % np.uint64(len(first_parts) - 1))
-        if num_parts := first_parts[rank + 1] - first_parts[rank]:
+        num_parts = first_parts[rank + 1] - first_parts[rank]
+        if num_parts:
             part = _last_not_above(first_keys, first_parts[rank], num_parts, key)
             stored = carray(_pointer(directory[part, _KEYS]), directory[part, _COUNT], np.int64)
-            if stored[row := _last_not_above(stored, 0, len(stored), key)] == key:
+            row = _last_not_above(stored, 0, len(stored), key)
+            if stored[row] == key:
                 found[at] = directory[part, _WEIGHTS] + row * size
 
 

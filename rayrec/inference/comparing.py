@@ -11,10 +11,12 @@ from rayrec.inference.files import Runner, in_this_process
 from rayrec.inference.jackknife import Groups, paired_differences
 from rayrec.inference.observing import GROUP, Observed, observe_files
 from rayrec.inference.tallies import ClickTally, SessionTally
+from rayrec.tasks.click import ClickTask
 from rayrec.training.config_file import flatten
 from rayrec.training.snapshot import Snapshot
 
 FEWEST_GROUPS = 5
+_DECIDING = ("auc", "logloss", "ne", "calibration", "gauc")
 
 
 def compare_files(
@@ -27,36 +29,37 @@ def compare_files(
     run_b: Runner = in_this_process,
 ) -> dict[str, Any]:
     """Each model reads the files in its own way, one after the other."""
-    configs, metric = (a.config, b.config), metric or a.config.metric
-    kind = configs[0].task
-    if kind != configs[1].task:
-        raise UserError(f"A is a {kind} model and B is a {configs[1].task} model, so they have no metric in common.")
-    if kind not in ("click", "session"):
-        raise UserError(f"compare is for click and session models, not {kind}. Run eval on each.")
-    known = [*a.build_task().higher_is_better, *b.build_task().higher_is_better, *["gauc"] * (kind == "click")]
+    metric, (task_a, task_b) = metric or a.config.metric, _tasks(a, b)
+    of_clicks = isinstance(task_a, ClickTask)
+    labels = _common_labels(task_a, task_b) if of_clicks else {}
+    known = [name + suffix for suffix in labels for name in _DECIDING] or [
+        *task_a.higher_is_better,
+        *task_b.higher_is_better,
+    ]
     if metric not in known:
-        raise UserError(f"--metric {metric} is none of {', '.join(dict.fromkeys(known))}.{did_you_mean(metric, known)}")
+        listed = ", ".join(dict.fromkeys(known))
+        raise UserError(f"{metric} cannot decide.{did_you_mean(metric, known)} Set --metric to one of {listed}.")
 
-    first, second = (
-        observe_files(a, inputs, configs[0].data, run_a, group),
-        observe_files(b, inputs, configs[1].data, run_b),
-    )
+    first = observe_files(a, inputs, a.config.data, run_a, group)
+    second = observe_files(b, inputs, b.config.data, run_b)
     rejected = _keep_common_rows(first, second)
     keys = first.rows.pop(GROUP, second.rows.pop(GROUP, None))
-    if metric == "gauc" and keys is None:
+    if metric.startswith("gauc") and keys is None:
         raise UserError("gauc needs --group COLUMN.")
-    groups = Groups(len(first.origins), first.origins if keys is None and kind == "session" else keys)
+    groups = Groups(len(first.origins), keys if of_clicks or keys is not None else first.origins)
     if groups.count < FEWEST_GROUPS:
-        what = f"values of {group}" if group else "rows that both models can read"
+        what = f"values of {group or 'features.group'}" if keys is not None else "rows that both models can read"
         raise UserError(f"An interval needs at least {FEWEST_GROUPS} {what}, but there are {groups.count}.")
 
-    if kind == "click":
-        metrics = compare_clicks(first.rows, second.rows, groups, with_gauc=keys is not None)
-    else:
-        cutoffs = list(dict.fromkeys(k for config in configs for k in config.as_dict()["features"]["k"]))
+    metrics: dict[str, dict[str, Any]] = {}
+    for own, other in labels.items():
+        found = compare_clicks(_of_label(first.rows, own), _of_label(second.rows, other), groups, keys is not None)
+        metrics |= {name + own: each for name, each in found.items()}
+    if not of_clicks:
+        cutoffs = list(dict.fromkeys([*task_a.features.k, *task_b.features.k]))
         of_a, of_b = (SessionTally(each.rows["rank"], cutoffs, groups) for each in (first, second))
         metrics = paired_differences(of_a, of_b, groups)
-    if metrics.get(metric, {}).get("difference") is None:
+    if metrics[metric]["difference"] is None:
         raise UserError(f"{metric} is undefined on these rows, so there is no verdict. Choose another with --metric.")
     return {
         "verdict": metrics[metric]["verdict"],
@@ -77,6 +80,25 @@ def compare_clicks(a: Rows, b: Rows, groups: Groups, with_gauc: bool = False) ->
             raise UserError(f"Model {name} gives scores that are not numbers.")
     of_a, of_b = (ClickTally(rows["logit"], rows["label"], groups, with_gauc) for rows in (a, b))
     return paired_differences(of_a, of_b, groups)
+
+
+def _tasks(a: Snapshot, b: Snapshot) -> tuple[Any, Any]:
+    kind, other = a.config.task, b.config.task
+    if kind != other:
+        raise UserError(f"A is a {kind} model and B is a {other} model, so they have no metric in common.")
+    if kind not in ("click", "session"):
+        raise UserError(f"compare is for click and session models, not {kind}. Run eval on each.")
+    return a.config.build_task(), b.config.build_task()
+
+
+def _common_labels(a: ClickTask, b: ClickTask) -> dict[str, str]:
+    """The suffix in A of each label that both predict, to its suffix in B. If no name is shared, the first of each."""
+    of_a, of_b = (dict(zip(task.features.labels, task.suffixes, strict=True)) for task in (a, b))
+    return {suffix: of_b[label] for label, suffix in of_a.items() if label in of_b} or {"": ""}
+
+
+def _of_label(rows: Rows, suffix: str) -> Rows:
+    return {name: rows[name + suffix] for name in ("logit", "label")}
 
 
 def _keep_common_rows(first: Observed, second: Observed) -> int:

@@ -11,9 +11,8 @@ from rayrec.errors import UserError
 from rayrec.inference.files import Runner, in_this_process
 from rayrec.inference.importance import Sample, permutation_losses
 from rayrec.inference.model import Model
-from rayrec.inference.observing import GROUP, observe_files
-from rayrec.tasks.base import Metrics, Task
-from rayrec.tasks.click_metrics import gauc, probabilities
+from rayrec.inference.observing import observe_files
+from rayrec.tasks.base import Task
 from rayrec.training.snapshot import Snapshot
 
 
@@ -32,7 +31,7 @@ def evaluate_files(
     sample = Sample(importance_rows)
     observed = observe_files(snapshot, inputs, data, run, group, by, sample.add if importance_rows else None)
     result: dict[str, Any] = {
-        "metrics": _metrics(task, observed.rows),
+        "metrics": task.metrics(observed.rows),
         "rows": {"read": count_rows(observed.rows) + len(observed.rejected), "rejected": len(observed.rejected)},
     }
     if by:
@@ -42,18 +41,11 @@ def evaluate_files(
     return result
 
 
-def _metrics(task: Task, rows: Rows) -> Metrics:
-    metrics = task.metrics(rows)
-    if GROUP in rows and "gauc" not in metrics:
-        metrics["gauc"] = gauc(probabilities(rows["logit"]), rows["label"], rows[GROUP])
-    return metrics
-
-
 def _by_value(task: Task, rows: Rows, values: list[str], numbers: np.ndarray) -> dict[str, Any]:
     """The most frequent value first."""
     counts = np.bincount(numbers, minlength=len(values))
     members = np.split(np.argsort(numbers, kind="stable"), np.cumsum(counts))
     return {
-        values[at]: {"rows": len(members[at]), "metrics": _metrics(task, take_rows(rows, members[at]))}
+        values[at]: {"rows": len(members[at]), "metrics": task.metrics(take_rows(rows, members[at]))}
         for at in sorted(np.flatnonzero(counts), key=lambda at: (-counts[at], values[at]))
     }

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import numba
 import numpy as np
@@ -40,20 +41,20 @@ def in_this_process(work: Sequence[Work], source: Source) -> Iterator[Any]:
     return run_here(work)
 
 
-@dataclass(frozen=True)
 class Scorer:
     """Stands for a model in tasks that may be sent elsewhere."""
 
-    snapshot: Snapshot
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.config = snapshot, snapshot.config  # a config takes the user's code along
+        self._key = uuid4().hex
 
     @property
     def model(self) -> Model:
-        key = str(self.snapshot.manifest["files"])
         with _loading:
-            if key not in _loaded:
+            if self._key not in _loaded:
                 _loaded.clear()
-                _loaded[key] = Model(self.snapshot)
-            return _loaded[key]
+                _loaded[self._key] = Model(self.snapshot)
+            return _loaded[self._key]
 
 
 @dataclass
@@ -104,8 +105,8 @@ def open_files(
             for name in further
         }
         extra: Columns = {name: "extra" for name in regrouped or columns.values() if name not in encoder.columns}
-        changes = {"format": None} if regrouped else {"columns": data.columns or list(task.encoder().columns)}
-        source = task.source(to_read, encoder, data.model_copy(update=changes), columns=encoder.columns | extra)
+        data = data.model_copy(update={"format": None}) if regrouped else data.expecting(list(task.encoder().columns))
+        source = task.source(to_read, encoder, data, columns=encoder.columns | extra)
         files = [file for name in inputs for file in find_files(name)] if regrouped else source.files
         yield Opened(source, files, columns, regrouped)
 

@@ -2,11 +2,14 @@
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from rayrec.data.features import cells
+from rayrec.data.rows import Rows
 from rayrec.errors import UserError
 from rayrec.inference.model import Model
 from rayrec.tasks.base import Metrics
+from rayrec.tasks.click import ClickTask
 from rayrec.training.runtime import computing
 
 
@@ -38,18 +41,27 @@ class Sample:
 
 def permutation_losses(model: Model, table: pa.Table) -> dict[str, Metrics]:
     """For each input column, by how much each metric gets worse. The most important comes first."""
-    encoder, directions = model.task.encoder("evaluate"), model.task.higher_is_better
-    order = np.random.default_rng(0).permutation(len(table))
+    task, order = model.task, np.random.default_rng(0).permutation(len(table))
+    assert isinstance(task, ClickTask)
+    encoder, weights = task.encoder("evaluate"), {field.column: field.config.weights for field in task.fields.lists}
 
-    def metrics(shuffled: list[str]) -> Metrics:
+    def observe(*shuffled: str | None) -> Rows:
         columns = {name: table[name].take(order) if name in shuffled else table[name] for name in table.column_names}
-        return model.task.metrics(model.observe_rows(encoder.encode(pa.table(columns))[0]))
+        rows, problems = encoder.encode(pa.table(columns))
+        if problems:
+            raise UserError(
+                f"{shuffled[0]} cannot be shuffled by itself. Column {problems[0].column}: {problems[0].reason}."
+            )
+        return model.observe_rows(rows)
 
-    with computing():
-        before, losses = metrics([]), {}
-        for name in (name for name, kind in encoder.columns.items() if kind not in ("label", "extra")):
-            after = metrics([name])
-            losses[name] = {metric: _loss(before[metric], after[metric], up) for metric, up in directions.items()}
+    with computing(torch.get_num_threads()):
+        unshuffled, losses = observe(), {}
+        before = task.metrics(unshuffled)
+        for name in (name for name in model.encoder.columns if name not in weights.values()):
+            # Only the logits: a feature may be the group column too.
+            logits = {key: array for key, array in observe(name, weights.get(name)).items() if key.startswith("logit")}
+            after = task.metrics(unshuffled | logits)
+            losses[name] = {each: _loss(before[each], after[each], up) for each, up in task.higher_is_better.items()}
     return dict(sorted(losses.items(), key=lambda item: -(item[1]["logloss"] or 0)))
 
 

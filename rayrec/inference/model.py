@@ -1,7 +1,7 @@
 """A trained model, ready to score rows."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -43,17 +43,30 @@ class Model:
         A session model gives the `top_k` (20) items, with `exclude_seen` only ones that the session lacks.
         """
         options = checked_options(self.task, top_k, exclude_seen)
-        rows, problems = self.encoder.encode(self._columns_of(table))
-        if problems:
-            row, column, reason = min(problems)
-            raise UserError(f"Row {row} (from 0), column {column}: {reason}.")
-        return self.predict_rows(rows, options)
+        return self.predict_rows(self._encoded(table), options)
+
+    def onnx_inputs(self, table: Any) -> dict[str, np.ndarray]:
+        """The rows of `table` as the inputs of this model's exported graph."""
+        return self._graph.inputs(self._encoded(table))
 
     def predict_rows(self, rows: Rows, options: PredictOptions) -> pa.Table:
         return pa.concat_tables(map(pa.table, self._in_batches(partial(self.task.predict, options=options), rows)))
 
     def observe_rows(self, rows: Rows) -> Rows:
         return concat_rows(self._in_batches(self.task.observe, rows))
+
+    @cached_property
+    def _graph(self) -> Any:
+        from rayrec.inference.export.writing import graph_of
+
+        return graph_of(self)
+
+    def _encoded(self, table: Any) -> Rows:
+        rows, problems = self.encoder.encode(self._columns_of(table))
+        if problems:
+            row, column, reason = min(problems)
+            raise UserError(f"Row {row} (from 0), column {column}: {reason}.")
+        return rows
 
     def _in_batches(self, score: Callable[[Network, Rows], T], rows: Rows) -> list[T]:
         size, count = self.config.eval.batch_size, count_rows(rows)

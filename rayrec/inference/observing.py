@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayrec.data.config import DataConfig
-from rayrec.data.features import cells
-from rayrec.data.features.hashing import key_cells
+from rayrec.data.features.fields import keys_of
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import ORIGIN, Rows, concat_rows, count_rows
 from rayrec.data.sessions.vocabulary import item_text
@@ -67,13 +66,6 @@ def observe_files(
     return Observed(concat_rows(parts), np.concatenate(origins), values, np.concatenate(rejected))
 
 
-def group_keys(column: pa.ChunkedArray, name: str) -> np.ndarray:
-    keys = np.empty(len(column), np.int64)
-    if len(keys):
-        key_cells(cells.id_text(column, name), 0, keys)
-    return keys
-
-
 @dataclass
 class _Part:
     rows: Rows
@@ -87,7 +79,7 @@ def _observe(scorer: Scorer, group: str | None, by: dict[str, str], with_table: 
     table, origins = encoded.table, encoded.rows.get(ORIGIN, slice(None))
     rows = scorer.model.observe_rows(encoded.rows)
     if group:
-        rows[GROUP] = group_keys(table[group], group)[origins]
+        rows[GROUP] = keys_of(table[group], group, 0)[origins]
     values = {name: item_text(table[column], name).dictionary_encode() for name, column in by.items()}
     return _Part(rows, origins, encoded.usable(), values, table if with_table else None)
 

@@ -2,14 +2,18 @@
 
 import os
 from dataclasses import replace
+from typing import Any
 
+from rayrec import plugins
 from rayrec.errors import UserError
+from rayrec.settings import as_list
 from rayrec.training.config_file import Overrides, load_config
 from rayrec.training.run_folder import find_model
 from rayrec.training.snapshot import Snapshot
 
 
-def open_model(name: str | os.PathLike[str], overrides: Overrides = ()) -> Snapshot:
+def open_model(name: str | os.PathLike[str], overrides: Overrides = (), code: Any = ()) -> Snapshot:
+    plugins.load(as_list(code or ()))
     snapshot = find_model(os.fspath(name))
     if not overrides:
         return snapshot

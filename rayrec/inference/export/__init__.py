@@ -1,0 +1,1 @@
+"""A trained model as an ONNX graph, with the spec of its inputs."""
