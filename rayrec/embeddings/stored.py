@@ -74,7 +74,7 @@ def _find_fixed(keys: np.ndarray, directory: np.ndarray, first_parts: np.ndarray
     for at in range(len(keys)):
         place, rank = np.uint64(keys[at]), 0
         if num_ranks > 1:
-            place, rank = place // num_ranks, np.intp(place % num_ranks)
+            place, rank = place // num_ranks, int(np.intp(place % num_ranks))
         part, row = first_parts[rank] + np.intp(place // part_rows), np.intp(place % part_rows)
         if 0 <= part < first_parts[rank + 1] and row < directory[part, _COUNT]:
             found[at] = directory[part, _WEIGHTS] + row * size

@@ -23,7 +23,7 @@ class ClickTally:
     def sums(self, rows: Any, groups: np.ndarray) -> Values:
         labels, scores = self.labels[rows], self.scores[rows]
         each = {"rows": None, "clicks": labels, "predicted": scores, "loss": log_losses(self.logits[rows], labels)}
-        sums = {name: np.bincount(groups, values) for name, values in each.items()}
+        sums: Values = {name: np.bincount(groups, values) for name, values in each.items()}
         sums["wins"] = np.bincount(groups, self.doubled_wins[rows]) / 2
         if self.grouped or self.with_gauc:
             aucs, weights = group_aucs(scores, labels, groups)

@@ -1,7 +1,9 @@
 """A stored model's network for scoring. Large tables stay in their files."""
 
+import ctypes
 import hashlib
 import json
+from mmap import MADV_RANDOM
 from typing import Any
 
 import numpy as np
@@ -61,9 +63,11 @@ def _mapped(snapshot: Snapshot, name: str) -> pa.Buffer:
     path = (snapshot.folder / name).path
     try:
         with pa.memory_map(path) as mapping, open(path, "rb") as file:
-            content, checksum = mapping.read_buffer(), hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+            content, checksum = mapping.read_buffer(), hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
     except FileNotFoundError:
         raise Damaged(f"{path} is missing.") from None
     if checksum != snapshot.manifest["files"][name]["checksum"]:
         raise Damaged(f"{path} is damaged.")
+    # A row that is not in the cache should cost one page of reading, not a run of them.
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(content.address), ctypes.c_size_t(content.size), MADV_RANDOM)
     return content

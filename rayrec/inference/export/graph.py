@@ -10,7 +10,7 @@ from torch import nn
 from rayrec.data.rows import Rows
 
 Arrays = dict[str, np.ndarray]
-TOLERANCE = {"rtol": 1e-3, "atol": 1e-5}
+TOLERANCE: dict[str, Any] = {"rtol": 1e-3, "atol": 1e-5}
 
 
 class Graph(nn.Module, ABC):
