@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -14,7 +15,8 @@ from rayrec.embeddings.stored import StoredPart, StoredTables
 from rayrec.inference.output import Output
 from rayrec.training.run_folder import find_model
 from rayrec.training.runtime import build_network
-from tests.helpers import table, train
+from tests.commands import cli
+from tests.helpers import scores, table, train
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -68,3 +70,10 @@ def test_what_is_no_table_is_refused(settings):
 def test_text_is_written_one_row_a_line(tmp_path):
     Output(str(tmp_path / "out.txt"), [], [".txt"]).write([pa.table({"text": ["grün", "", "a\nb\u2028c"]})])
     assert (tmp_path / "out.txt").read_bytes() == "grün\n\na b c\n".encode()
+
+
+def test_threads_keep_the_order_of_the_rows(settings, logs, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    run = train(settings, train__max_steps=5)["run_dir"]
+    cli("predict", run, logs / "train", "-o", tmp_path / "out.parquet")
+    np.testing.assert_allclose(pq.read_table(tmp_path / "out.parquet")["score"], scores(run, table(3000)), atol=1e-6)

@@ -127,7 +127,7 @@ def _use_group(use: Callable[[EncodedChunk], Any], group: SplitGroup) -> Iterato
 
     num_threads, each = _threads(-(-sum(split.size for split in group.splits) // group.config.chunk_bytes))
     coming: deque[Future] = deque()
-    with computing(each), ThreadPoolExecutor(num_threads, "rayrec-score", numba.set_num_threads, (1,)) as pool:
+    with computing(each), ThreadPoolExecutor(num_threads, "rayrec-score") as pool:
         for split in group.splits:
             for chunk in split.reader.chunks(split.number):
                 coming.append(pool.submit(finish, chunk, split.reader.name))

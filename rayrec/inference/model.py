@@ -1,10 +1,12 @@
 """A trained model, ready to score rows."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar
 
+import numba
 import numpy as np
 import pyarrow as pa
 import torch
@@ -19,6 +21,7 @@ from rayrec.training.runtime import local_device
 from rayrec.training.snapshot import Snapshot
 
 T = TypeVar("T")
+_FEW_ROWS = 1024  # waking a second thread would take longer than the kernels
 
 
 def checked_options(task: Task, top_k: int | None, exclude_seen: bool) -> PredictOptions:
@@ -70,7 +73,7 @@ class Model:
 
     def _in_batches(self, score: Callable[[Network, Rows], T], rows: Rows) -> list[T]:
         size, count = self.config.eval.batch_size, count_rows(rows)
-        with torch.no_grad():
+        with torch.no_grad(), _kernel_threads(1 if count < _FEW_ROWS else torch.get_num_threads()):
             return [score(self.network, slice_rows(rows, at, at + size)) for at in range(0, count or 1, size)]
 
     def _columns_of(self, table: Any) -> pa.Table:
@@ -95,6 +98,17 @@ class Model:
         if len(distinct := set(present)) == len(present) and distinct.issuperset(self._wanted):
             return list(self._wanted)
         return [present[at] for at in find_columns(self._wanted, list(map(str, present)), "The table").values()]
+
+
+@contextmanager
+def _kernel_threads(count: int) -> Iterator[None]:
+    """For the calling thread alone."""
+    before = numba.get_num_threads()
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    try:
+        yield
+    finally:
+        numba.set_num_threads(before)
 
 
 def _as_table(table: Any) -> pa.Table:

@@ -15,6 +15,7 @@ from rayrec.embeddings.shards import KEYS
 from rayrec.embeddings.store import WEIGHTS
 from rayrec.embeddings.stored import StoredPart, StoredTables
 from rayrec.errors import UserError
+from rayrec.models.session import SessionModel
 from rayrec.tasks.base import Network, Task
 from rayrec.training.runtime import build_network
 from rayrec.training.snapshot import Damaged, Snapshot
@@ -37,6 +38,8 @@ def open_network(snapshot: Snapshot, task: Task, group: Group, mmap: bool | None
         tables: Any = StoredTables(parts, snapshot.manifest["ranks"], table_rows, config.embeddings.dim, group)
         network.tables[name] = tables
     network.model.eval()
+    if isinstance(network.model, SessionModel):
+        network.model.freeze()
     return network
 
 

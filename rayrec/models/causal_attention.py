@@ -44,7 +44,7 @@ class CausalAttentionConfig(SessionModelConfig):
 class CausalAttention(SessionModel):
     def __init__(self, config: CausalAttentionConfig, num_items: int, max_length: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, self._frozen = config, False
         self.items = nn.Embedding(num_items, config.dim)
         nn.init.normal_(self.items.weight, std=config.init_std)
         self.queries_and_keys = nn.Linear(config.dim, 2 * config.heads * _KEY_WIDTH)
@@ -76,12 +76,16 @@ class CausalAttention(SessionModel):
         return self.config.scale * normalize(mean.flatten(1))
 
     def item_vectors(self, items: torch.Tensor | None = None) -> torch.Tensor:
-        return normalize(self.items.weight if items is None else self.items(items))
+        vectors = self.items.weight if items is None else self.items(items)
+        return vectors if self._frozen else normalize(vectors, dim=-1)
+
+    def freeze(self) -> None:
+        self.items.weight.data, self._frozen = self.item_vectors().detach(), True
 
     def _embedded(self, items: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Vectors [..., dim], and queries and keys [..., heads, key width]."""
         config = self.config
-        x = dropout(normalize(self.items(items), dim=-1), config.dropout, self.training) * config.dim**0.5
+        x = dropout(self.item_vectors(items), config.dropout, self.training) * config.dim**0.5
         return x, *self.queries_and_keys(x).unflatten(-1, (2, config.heads, _KEY_WIDTH)).unbind(-3)
 
     def _weights(self, queries: torch.Tensor, keys: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:

@@ -28,6 +28,9 @@ class SessionModel(nn.Module):
     def forward(self, clicks: Clicks) -> torch.Tensor:
         """[wanted, dim]"""
 
+    def freeze(self) -> None:
+        """The weights will not change or be saved again, so work on them can be done once."""
+
     def forward_padded(self, items: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
         """For export: `forward` after each session's last click, in shapes that do not depend on the values.
 
