@@ -103,7 +103,9 @@ class Model:
 @contextmanager
 def _kernel_threads(count: int) -> Iterator[None]:
     """For the calling thread alone."""
-    before = numba.get_num_threads()
+    torch_threads, before = torch.get_num_threads(), numba.get_num_threads()
+    if torch.get_num_threads() != torch_threads:  # numba has just started, and set OpenMP to all cores
+        torch.set_num_threads(torch_threads)
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
     try:
         yield
