@@ -184,11 +184,11 @@ def test_a_folder_of_the_users_is_not_overwritten(settings):
 def test_dynamic_tables_create_nothing_when_scoring(settings):
     train(settings, features__sparse__ids="dynamic")
     model = rayrec.load(settings["run.dir"])
-    stored = sum(len(part.keys) for part in model.network.tables["ids"].parts)
-    assert stored == sum(len(set(table(3000)[f"C{field}"].to_pylist())) for field in range(1, 6))
-    row = table(1).to_pylist()[0]
+    shard = model.network.tables["ids"].shard
+    assert shard.num_rows == sum(len(set(table(3000)[f"C{field}"].to_pylist())) for field in range(1, 6))
+    before, row = shard.num_rows, table(1).to_pylist()[0]
     unseen = model.predict([row | {"C1": "never seen"}, row | {"C1": 2**64 - 5}, row])["score"].to_pylist()
-    assert pytest.approx(unseen[1]) == unseen[0] != unseen[2]
+    assert (unseen[0] == pytest.approx(unseen[1]), unseen[0] != unseen[2], shard.num_rows) == (True, True, before)
 
 
 def test_criteo_sample_reaches_its_auc(criteo, tmp_path):

@@ -1,6 +1,7 @@
 """Tables for scoring, read where they lie in a model's stored parts: in mapped files or in memory."""
 
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ class StoredTables:
         self._first_parts = np.searchsorted([part.rank for part in self.parts], np.arange(num_ranks + 1))
         places = [(p.keys[0], len(p.keys), p.keys.ctypes.data, p.weights.ctypes.data) for p in self.parts]
         self._directory = np.array(places, np.int64).reshape(-1, 4)
+        self.shard = SimpleNamespace(num_rows=sum(len(part.keys) for part in self.parts))
         self._zeros = np.zeros(dim, np.float32)
 
     def __call__(self, ids: np.ndarray) -> torch.Tensor:

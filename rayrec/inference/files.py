@@ -144,3 +144,10 @@ def _threads(num_chunks: int) -> tuple[int, int]:
     numba.get_num_threads()  # makes numba choose its threading layer, of which one serves only one caller at a time
     at_once = 1 if numba.threading_layer() == "workqueue" else min(cpus, num_chunks, _MOST_THREADS)
     return at_once, cpus // at_once
+
+
+def evaluate_files(*arguments: Any) -> dict[str, Any]:
+    """For sweeps, until they import it from `evaluating`."""
+    from rayrec.inference import evaluating
+
+    return evaluating.evaluate_files(*arguments)
