@@ -10,6 +10,7 @@ from torch import nn
 
 from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths, side_by_side
 from rayrec.models.mlp import MLP
+from rayrec.models.products import Linear
 
 
 class DCNConfig(ClickModelConfig):
@@ -35,8 +36,8 @@ class DCN(nn.Module):
 
         def cross_layer() -> nn.Module:
             if config.rank is None:
-                return nn.Linear(width, width)
-            return nn.Sequential(nn.Linear(width, config.rank, bias=False), nn.Linear(config.rank, width))
+                return Linear(width, width)
+            return nn.Sequential(Linear(width, config.rank, bias=False), Linear(config.rank, width))
 
         self.stacked = config.structure == "stacked"
         self.cross = nn.ModuleList(cross_layer() for _ in range(config.cross_layers))
@@ -47,5 +48,5 @@ class DCN(nn.Module):
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
         crossed = first = side_by_side(dense, embedded)
         for layer in self.cross:
-            crossed = crossed + first * layer(crossed)
+            crossed = crossed.addcmul(first, layer(crossed))
         return self.output(self.mlp(crossed) if self.stacked else torch.cat([crossed, self.mlp(first)], 1)).squeeze(1)
