@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 MAX_COLUMNS = 10_000
-_PLACES = r"(.+\[)(\d+)\.\.(\d+)(])"
+PLACES = r"(.+\[)(\d+)\.\.(\d+)(])"
 
 
 class Settings(BaseModel):
@@ -25,7 +25,7 @@ def expand_ranges(value: Any) -> list[str]:
     for name in as_list([] if value is None else value):
         if isinstance(name, bool) or not isinstance(name, str | int):
             raise ValueError(f"{name!r} is not a column name; put it in quotes")
-        if span := re.fullmatch(r"(.*?)(\d+)\.\.\1(\d+)()", str(name)) or re.fullmatch(_PLACES, str(name)):
+        if span := re.fullmatch(r"(.*?)(\d+)\.\.\1(\d+)()", str(name)) or re.fullmatch(PLACES, str(name)):
             first, last = int(span[2]), int(span[3])
             if not 0 <= last - first < MAX_COLUMNS:
                 raise ValueError(f"{name} must count upwards, over at most {MAX_COLUMNS:,} columns")

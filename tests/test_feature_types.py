@@ -78,6 +78,28 @@ def test_buckets(tmp_path):
     assert np.bincount(found).tolist() == [0, *[500] * 8]
 
 
+def test_a_bound_is_the_same_in_float32():
+    field = {"ids": "buckets", "bounds": [0.1, 0.7]}
+    assert_same_arrays(encode(field, x=["0.1", "0.7"])[0], encode(field, x=pa.array([0.1, 0.7], pa.float32()))[0])
+
+
+def test_brackets_are_part_of_a_name_unless_a_range_says_otherwise():
+    def columns(**features):
+        return list(ClickEncoder(ClickFeatures.model_validate({"fields": {"z": {}, "a": {}}} | features)).columns)
+
+    assert columns(dense={"columns": "v[0]"}) == ["label", "v[0]", "z", "a"]
+    assert (
+        columns(dense={"columns": "v[0..1]"})
+        == columns(dense={"columns": "v[0]"}, vectors="v")
+        == ["label", "v", "z", "a"]
+    )
+
+
+def test_every_bad_weight_is_found():
+    problems = encode({}, "train", {"weight": "w"}, x=[1] * 4, label=[1] * 4, w=["x", "", "-5", "1"])[1]
+    assert {each.row for each in problems} == {0, 1, 2}
+
+
 def test_ready_made_ids():
     rows, problems = encode({"ids": "integer", "rows": 5}, x=["4", "", "-1", "5", "1.5", "a"])
     assert rows["ids"][:3, 0].tolist() == [4, 0, 0] and [each.row for each in problems] == [3, 4, 5]

@@ -105,6 +105,14 @@ def test_a_random_part_is_held_out_whatever_the_runs_seed(tmp_path):
     assert numbers(settings | {"data.valid": "random:20%:1"}, "valid") != held
 
 
+def test_a_bad_weight_does_not_move_the_split(tmp_path):
+    rows = table(500).set_column(1, "I1", [range(500)]).append_column("w", [[1, None, *[1] * 498]])
+    pq.write_table(rows, tmp_path / "rows.parquet")
+    settings = {"data.train": str(tmp_path / "rows.parquet"), "data.valid": "random:20%", "features.weight": "w"}
+    settings["data.max_bad_rows"] = 1
+    assert sorted(numbers(settings) + numbers(settings, "valid")) == [0, *range(2, 500)]
+
+
 @pytest.mark.parametrize("cut", ["2026-01-01", "1767225600"])
 def test_the_rows_after_a_time(tmp_path, cut):
     days = ["2025-12-31 23:59", "2026-01-01", "2026-02-01T10:00", "2025-01-01"]

@@ -133,7 +133,12 @@ def test_ranks_without_rows_and_a_resumed_run(ranks, numbers, tmp_path):
     for folder, steps in (("a", 7), ("a", 25), ("b", 25)):
         train(numbers, run__dir=tmp_path / folder, train__max_steps=steps)
     assert weight_bytes(tmp_path / "a" / "model") == weight_bytes(tmp_path / "b" / "model")
-    few = {"train": {"batch_size": 1, "max_steps": 3}, "eval.batch_size": 29, "model": NO_DROPOUT, "optimizer.name": "sgd"}
+    few = {
+        "train": {"batch_size": 1, "max_steps": 3},
+        "eval.batch_size": 29,
+        "model": NO_DROPOUT,
+        "optimizer.name": "sgd",
+    }
     alone = train(numbers, run__dir=tmp_path / "one", **few)
     plan = planned(numbers, tmp_path, few | {"run.dir": str(tmp_path / "two")})
     together = run_in_folder(plan, ranks.executor(2), Driver(lambda event: None), 0)

@@ -177,7 +177,7 @@ def test_a_causal_model_gets_every_target_once(tmp_path):
         (["uid,sku,ts", *["1,2,3"] * 30], {}, "features.events.session"),
         (["session,item,time", *["1,2,2016-05-09"] * 9], {"data__valid": "last:7d"}, "leaves nothing to train on"),
         (["session,item,time", "1,2,5", "1,3,5"], {}, "min_item_clicks"),
-        (["1 2"], {"data__valid": "last:week"}, "last:7d or last:10%"),
+        (["1 2"], {"data__valid": "last:week"}, "last:7d, last:10%"),
     ],
 )
 def test_mistakes(tmp_path, rows, overrides, message):

@@ -3,9 +3,9 @@
 import math
 import pickle
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data.block import BlockMetadata
 
 from rayrec.data.preparing import Work
+from rayrec.data.source import SplitGroup
 from rayrec.errors import UserError
 from rayrec.kernels.allocator import keep_freed_memory
 
@@ -51,6 +52,7 @@ class Readers:
         context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _RestWhileAhead]
         waiting = ray.data.ExecutionResources.for_limits(object_store_memory=(self.count + 1) * self.block_bytes)
         context.execution_options.resource_limits = waiting
+        work = _sharing_encoders(work)
         for start in range(0, len(work), _TASKS_PER_EXECUTION):
             some = work[start : start + _TASKS_PER_EXECUTION]
             with ray.data.DataContext.current(context):
@@ -68,6 +70,26 @@ class Readers:
                 finally:
                     taken.set()
                     executor.shutdown(force=False)
+
+
+def _sharing_encoders(work: Sequence[Work]) -> list[Work]:
+    """An encoder may hold large vocabularies. Each is stored once, not once for every task."""
+    stored: dict[int, ray.ObjectRef] = {}
+
+    def slim(argument: Any) -> Any:
+        if not isinstance(argument, SplitGroup):
+            return argument
+        if id(argument.encoder) not in stored:
+            stored[id(argument.encoder)] = ray.put(argument.encoder)
+        return replace(argument, encoder=stored[id(argument.encoder)])
+
+    return [partial(_with_encoders, partial(task.func, **task.keywords), *map(slim, task.args)) for task in work]
+
+
+def _with_encoders(function: Callable[..., Iterator[Any]], *arguments: Any) -> Iterator[Any]:
+    return function(
+        *(replace(each, encoder=ray.get(each.encoder)) if isinstance(each, SplitGroup) else each for each in arguments)
+    )
 
 
 class _RestWhileAhead(ExecutionCallback):

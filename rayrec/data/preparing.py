@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-Work = Callable[[], Iterator[Any]]
+Work = partial[Iterator[Any]]
 Run = Callable[[Sequence[Work]], Iterator[Any]]
 """Does the work, in this process or on Ray Data, and yields what it yields, in order."""
 

@@ -84,6 +84,10 @@ class Task(ABC):
     def __init__(self, features: Any, model: Any, embeddings: EmbeddingsConfig, learned: Learned) -> None:
         """Raises ValueError if the sections do not fit together."""
 
+    def usual_columns(self) -> list[str]:
+        """Those of the training files, if they have no header."""
+        return list(self.encoder().columns)
+
     def check_data(self, data: DataConfig) -> None:
         """Raises ValueError for settings that this task cannot follow."""
         if data.sources or data.sample < 1 or data.keep_negatives < 1:

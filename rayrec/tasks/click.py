@@ -92,6 +92,9 @@ class ClickTask(Task):
     def encoder(self, purpose: Purpose = "train") -> ClickEncoder:
         return ClickEncoder(self.features, purpose, self.learned)
 
+    def usual_columns(self) -> list[str]:
+        return self.encoder().usual_columns
+
     def check_data(self, data: DataConfig) -> None:
         check_sources(self.features, data)
 

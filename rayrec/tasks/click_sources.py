@@ -44,13 +44,9 @@ def open_sources(encoder: ClickEncoder, data: DataConfig, seed: int, kind: type[
 def _open(
     encoder: ClickEncoder, data: DataConfig, seed: int, weighted: bool, kind: type[Source]
 ) -> Iterator[tuple[str, Source]]:
-    holdout, features = data.holdout, encoder.features
-    # Each purpose reads other columns, but files without a header all have the same.
-    roles = [encoder.rename.get(name, name) for name in (features.weight, features.group, features.time) if name]
-    data = data.expecting(
-        [name for name in dict.fromkeys([*encoder.columns, *roles]) if name not in features.constants]
-    )
-    by_time = holdout is not None and holdout.after is not None
+    holdout, data = data.holdout, data.expecting(encoder.usual_columns)
+    if holdout:
+        split = replace(encoder, split_by="lot" if holdout.after is None else "time")
     for role, inputs in {
         "train": data.train,
         "valid": data.train if holdout else data.valid,
@@ -58,7 +54,7 @@ def _open(
     }.items():
         if inputs:
             own = replace(
-                encoder, purpose="train" if role == "train" else "evaluate", with_time=by_time and role != "test"
+                split if holdout and role != "test" else encoder, purpose="train" if role == "train" else "evaluate"
             )
             source = kind(inputs, own, data, order_seed(data, role, seed))
             if role == "train":

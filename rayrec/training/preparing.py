@@ -3,6 +3,7 @@
 from dataclasses import astuple, replace
 
 import safetensors.numpy
+import xxhash
 
 from rayrec.data.cache import entry_key
 from rayrec.data.config import DataConfig
@@ -25,13 +26,13 @@ def prepare(plan: Plan, run: Run, root: Location | None = None) -> Plan:
     if not plan.task.needs_preparing:
         return plan
     marks = [source.fingerprints for source in plan.inputs.values()]
-    key = entry_key(
-        marks, config.task, config.features, config.data.model_dump(exclude={"shuffle"}), config.train.init_from
-    )
+    inherited = _inherited(config)
+    marks.append({name: xxhash.xxh3_128_hexdigest(array.tobytes()) for name, array in sorted(inherited.items())})
+    key = entry_key(marks, config.task, config.features, config.data.model_dump(exclude={"shuffle"}))
     folder = (root or RunFolder.of(config).root / "prepared") / key
     if not (folder / "done.json").exists():
         rejects = Rejects(plan.inputs.values(), config.data.max_bad_rows)
-        done = config.build_task(_inherited(config)).prepare(plan.inputs, config.data, folder, rejects, run)
+        done = config.build_task(inherited).prepare(plan.inputs, config.data, folder, rejects, run)
         (folder / "learned.safetensors").write(safetensors.numpy.save(done.learned))
         found = {"folders": done.folders, "left_out": done.left_out, "bad_rows": list(map(astuple, rejects.rows))}
         (folder / "done.json").write_json(found)

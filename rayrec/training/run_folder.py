@@ -15,8 +15,8 @@ from rayrec.training.snapshot import FORMAT_VERSION, MANIFEST, Damaged, Snapshot
 
 # Keys that may differ between starts of one run: none changes the rows of a batch or what a step does with them.
 _FREE_KEYS = re.compile(
-    r"(cache|checkpoint|cluster|run)\..*|train\.(epochs|max_steps|log_every|accumulate|compile|kernels)|data\.(max_bad_rows|test)|code"
-    r"|eval\.(at|patience|every|each_epoch)|embeddings\.(placement|disk_dir|replicate_below)"
+    r"(cache|checkpoint|cluster|run)\..*|train\.(epochs|max_steps|log_every|accumulate|compile|kernels)|data\.(max_bad_rows|(sources\..*\.)?test)"
+    r"|code|eval\.(at|patience|every|each_epoch)|embeddings\.(placement|disk_dir|replicate_below)"
 )
 _OUTPUTS = (
     "config.yaml",

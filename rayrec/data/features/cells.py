@@ -85,8 +85,8 @@ def numbers(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Proble
 def labels(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
     cells = plain(column)
     values = _as_floats(cells, name)
-    # Beside 0 and 1, a -1 is more likely "unknown" than "no click".
-    negative = 0 if (values == 0).any() else -1
+    # Where both 0 and -1 occur, the rarer is more likely to mean "unknown" than "no click".
+    negative = -1 if (values == -1).sum() > (values == 0).sum() else 0
     wrong = (values != negative) & (values != 1)
     return (values == 1).astype(np.float32), problems(cells, wrong, name, "is not a binary label (0 or 1, or -1 or 1)")
 

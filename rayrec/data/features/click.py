@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +35,7 @@ class ClickEncoder:
     purpose: Purpose = "train"
     learned: Learned = field(default_factory=dict, repr=False)
     rename: Mapping[str, str] = field(default_factory=dict)
-    with_time: bool = False
+    split_by: Literal["lot", "time"] | None = None  # for the sides of a split, which must reject the same rows
     exact_dense: bool = field(default=False, repr=False)  # float64, for printing
     fields: Fields = field(init=False)
 
@@ -45,13 +46,18 @@ class ClickEncoder:
     def columns(self) -> Columns:
         return dict(self.column_map.stored)
 
+    @property
+    def usual_columns(self) -> list[str]:
+        """What a file without a header is taken to hold, whatever it is read for."""
+        return list(replace(self, purpose="train", split_by="time").columns)
+
     @cached_property
     def column_map(self) -> ColumnMap:
         known = plugins.registry.transforms
         if unknown := next((name for name in self.features.transforms if name not in known), None):
             raise UserError(f"features.transforms: {unknown} is unknown.{did_you_mean(unknown, known) or plugins.HINT}")
         transforms = [known[name] for name in self.features.transforms]
-        return ColumnMap(self._wanted(), self.rename, self.features.constants, transforms)
+        return ColumnMap(self._wanted(), self.features, self.rename, transforms)
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
         named, problems = self.column_map.apply(table)
@@ -67,14 +73,15 @@ class ClickEncoder:
         rows["ids"] = self._single_ids(named, len(table), problems)
         for each in self.fields.lists:
             rows[f"ids/{each.name}"], rows[f"weights/{each.name}"] = self._list_ids(each, named, problems)
-        rows |= {role: _ROLES[role](named[name], name, problems) for role, name in self._roles.items()}
+        roles = {role: _ROLES[role](named[name], name, problems) for role, name in self._roles.items()}
+        rows |= {role: values for role, values in roles.items() if role in ("time", _OWN_ROLES.get(self.purpose))}
         return rows, [each._replace(column=self.column_map.stored_name(each.column)) for each in problems]
 
     def feature_columns(self) -> Columns:
         """What the model's inputs are made of, by the features' own names."""
         columns: Columns = dict.fromkeys(self.features.dense.columns, "number")
         by_name = {each.name for each in self.fields.singles}
-        for each in self.fields.all:
+        for each in sorted(self.fields.all, key=lambda each: each.place):
             for part in each.config.cross:
                 if part not in by_name:
                     add_column(columns, part, "id")
@@ -92,12 +99,8 @@ class ClickEncoder:
 
     @cached_property
     def _roles(self) -> dict[str, str]:
-        roles = {
-            "weight": self.purpose == "train" and self.features.weight,
-            "group": self.purpose == "evaluate" and self.features.group,
-            "time": self.with_time and self.features.time,
-        }
-        return {role: name for role, name in roles.items() if name}
+        roles = [_OWN_ROLES.get(self.purpose)] if self.split_by is None else [*_OWN_ROLES.values(), self.split_by]
+        return {role: name for role in _ROLES if role in roles and (name := getattr(self.features, role))}
 
     def _wanted(self) -> Columns:
         columns: Columns = {label.column: "label" for label in self._labels}
@@ -132,10 +135,9 @@ class ClickEncoder:
         weights = np.ones(len(values), np.float32)
         if name := each.config.weights:
             counts, numbers = lists.split(named[name], each.config.separator)
-            wrong = counts != lengths
-            if not wrong.any():
-                weights = cells.numbers(numbers, name)[0].astype(np.float32)
-                wrong[row_of[~np.isfinite(weights)]] = True
+            given, wrong = Ragged.of_lengths(counts, cells.numbers(numbers, name)[0]), counts != lengths
+            wrong[given.row_numbers()[~(np.abs(given.values) < np.finfo(np.float32).max)]] = True
+            weights = weights if wrong.any() else given.values.astype(np.float32)
             complaint = f"is not one number for each id of {each.column}"
             problems += cells.problems(cells.plain(named[name]), wrong, name, complaint)
         kept = is_an_id(values, each.column) & (ids.positions() >= (lengths - (each.max_length or len(values)))[row_of])
@@ -167,7 +169,7 @@ def _label(column: pa.ChunkedArray, label: Label, problems: list[Problem]) -> np
 
 def _weight(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
     weights, found = cells.numbers(column, name)
-    problems += found or cells.problems(cells.plain(column), ~(weights >= 0), name, "is not a weight of 0 or more")
+    problems += found + cells.problems(cells.plain(column), ~(weights >= 0), name, "is not a weight of 0 or more")
     return weights.astype(np.float32)
 
 
@@ -177,5 +179,6 @@ def _time(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.nda
     return seconds
 
 
-_ROLES = {"weight": _weight, "time": _time, "group": lambda column, name, _: keys_of(column, name, 0)}
+_ROLES = {"weight": _weight, "group": lambda column, name, _: keys_of(column, name, 0), "time": _time}
+_OWN_ROLES: dict[Purpose, str] = {"train": "weight", "evaluate": "group"}
 _ROLE_KINDS: dict[str, Kind] = {"weight": "number", "time": "id", "group": "id"}

@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from rayrec.data.features import cells, lists
-from rayrec.data.features.config import Constants
+from rayrec.data.features.config import ClickFeatures
 from rayrec.data.rows import Columns, Kind, Problem
 from rayrec.errors import UserError
 from rayrec.plugins import Transform
 
 _PLACE = re.compile(r"(.+)\[(\d+)]")
+_Places = dict[str, dict[str, int]]  # for each vector, the place that each name stands for
 Named = dict[str, Any]
 """Arrow arrays, by the names that the features use."""
 
@@ -26,29 +27,36 @@ def add_column(columns: Columns, name: str, kind: Kind) -> None:
 
 class ColumnMap:
     def __init__(
-        self, wanted: Columns, rename: Mapping[str, str], constants: Constants, transforms: Sequence[Transform]
+        self, wanted: Columns, features: ClickFeatures, rename: Mapping[str, str], transforms: Sequence[Transform]
     ) -> None:
-        self.transforms: list[Transform] = []
-        needed = dict(wanted)
+        self._single = {name for name, kind in wanted.items() if kind not in ("ids", "numbers")}
+        self._whole: dict[str, str] = {}
+        self._stored_places: _Places = {}
+        self._made_places: _Places = {}
+        self._transforms: list[Transform] = []
+        self.stored: Columns = {}
+        needed, made = {}, {name for each in transforms for name in each.writes}
+        for name, kind in wanted.items():
+            place = _PLACE.fullmatch(name)
+            if place and place[1] in made:
+                self._made_places.setdefault(name := place[1], {})[place[0]] = int(place[2])
+            needed[name] = kind
         for each in reversed(transforms):
-            if any([needed.pop(name, None) for name in each.writes]):  # noqa: C419
-                self.transforms.insert(0, each)
+            if needed.keys() & each.writes:
+                self._transforms.insert(0, each)
+                needed = {name: kind for name, kind in needed.items() if name not in each.writes}
                 for name in each.reads:
                     add_column(needed, name, "id")
-        self.constants = {name: constants[name] for name in needed if name in constants}
-        self.stored: Columns = {}
-        self._whole: dict[str, str] = {}
-        self._places: dict[str, dict[str, int]] = {}
+                self._single |= set(each.reads)
+        self._constants = {name: value for name, value in features.constants.items() if needed.pop(name, None)}
         for name, kind in needed.items():
-            if name in constants:
-                continue
-            if place := _PLACE.fullmatch(own := rename.get(name, name)):
+            place = _PLACE.fullmatch(own := rename.get(name, name))
+            if place and (name in rename or place[1] in features.vectors):
                 own, kind = rename.get(place[1], place[1]), "ids" if kind == "id" else "numbers"
-                self._places.setdefault(own, {})[name] = int(place[2])
+                self._stored_places.setdefault(own, {})[name] = int(place[2])
             else:
                 self._whole[name] = own
             add_column(self.stored, own, kind)
-        self._single = {name for name, kind in needed.items() if kind not in ("ids", "numbers")}
         if not self.stored:
             raise UserError("Every feature is a constant, so there is nothing to read.")
 
@@ -61,14 +69,20 @@ class ColumnMap:
             if column.type.num_fields and name in self._single and lists.is_list(column):
                 named[name], found = lists.single(column, name)
                 problems += found
-        for own, wanted in self._places.items():
-            columns, found = lists.places(table[own], own, list(wanted.values()))
-            named |= zip(wanted, columns, strict=True)
-            problems += found
-        named |= {name: pa.repeat(value, len(table)) for name, value in self.constants.items()}
-        for each in self.transforms:
+        named |= _places_of(table, self._stored_places, problems)
+        named |= {name: pa.repeat(value, len(table)) for name, value in self._constants.items()}
+        for each in self._transforms:
             named |= _transformed(each, named, len(table))
-        return named, problems
+        return named | _places_of(named, self._made_places, problems), problems
+
+
+def _places_of(vectors: Any, places: _Places, problems: list[Problem]) -> Named:
+    named: Named = {}
+    for vector, wanted in places.items():
+        columns, found = lists.places(vectors[vector], vector, list(wanted.values()))
+        named |= zip(wanted, columns, strict=True)
+        problems += found
+    return named
 
 
 def _transformed(transform: Transform, named: Named, num_rows: int) -> Named:

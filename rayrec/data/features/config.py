@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from rayrec.settings import ColumnNames, Settings, as_list, expand_ranges
+from rayrec.settings import PLACES, ColumnNames, Settings, as_list, expand_ranges
 
 DEFAULT_ROWS = 100_003
 Constants = dict[str, float | str]
@@ -164,8 +164,19 @@ class ClickFeatures(Settings):
     """The column of dates or Unix times for `data.valid=after:TIME`."""
     constants: Constants = {}
     """Columns that are not read but have this value in every row."""
+    vectors: ColumnNames = []
+    """Columns of which `NAME[3]` is one place. A range, as in `NAME[0..3]`, adds its column by itself."""
     transforms: Annotated[list[str], _PerColumn] = []
     """Functions of yours, from `code`, that make columns from others."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_vectors(cls, given: Any) -> Any:
+        """Otherwise `v[3]` is a name like any other."""
+        if not isinstance(given, dict):
+            return given
+        ranged = [found[1][:-1] for text in _texts_in(given) if (found := re.fullmatch(PLACES, text))]
+        return given | {"vectors": list(dict.fromkeys([*expand_ranges(given.get("vectors")), *ranged]))}
 
     @model_validator(mode="before")
     @classmethod
@@ -188,3 +199,9 @@ class ClickFeatures(Settings):
     @property
     def labels(self) -> list[Label]:
         return [Label.of(name) for name in as_list(self.label)]
+
+
+def _texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list | tuple):
+        return [text for each in (value.values() if isinstance(value, dict) else value) for text in _texts_in(each)]
+    return [value] if isinstance(value, str) else []

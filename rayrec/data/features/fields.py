@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -60,7 +61,9 @@ class Numbering:
             values, problems = cells.numbers(column, name)
             if self.config.ids == "buckets":
                 bounds = self.config.bounds if self.learned is None else self.learned
-                out[:] = np.where(np.isnan(values), UNKNOWN_ROW, 1 + np.searchsorted(bounds, values, "right"))
+                out[:] = np.where(
+                    np.isnan(values), UNKNOWN_ROW, 1 + np.searchsorted(_rounded(bounds), _rounded(values), "right")
+                )
                 return problems
             values = np.where(np.isnan(values) | (values == -1), UNKNOWN_ROW, values)
             wrong = (values < 0) | (values >= self.num_rows) | (values != np.floor(values))
@@ -98,6 +101,7 @@ class Field:
     config: FieldConfig
     numbering: Numbering
     table: str  # the name of the first field that uses it
+    place: int = 0  # of its entry in the config
 
     @property
     def max_length(self) -> int | None:
@@ -136,6 +140,12 @@ class Fields:
         return sum((self.table_rows or [])[: self.table_numbers[field.table]])
 
 
+def _rounded(values: Any) -> np.ndarray:
+    """Fractions as float32 has them, or 0.7 from text and from TFRecord would fall on different sides of 0.7."""
+    values = np.asarray(values, np.float64)
+    return np.where(np.abs(values) < 2**24, values.clip(-(2**24), 2**24).astype(np.float32), values)
+
+
 def _seed(name: str) -> int:
     return xxhash.xxh64_intdigest(fold(name).encode())
 
@@ -153,12 +163,15 @@ def _sparse_fields(features: ClickFeatures) -> Iterator[Field]:
 
 
 def _named_fields(features: ClickFeatures, learned: Learned) -> Iterator[Field]:
+    places = {entry: place for place, entry in enumerate(features.fields, 1)}
     several = [column for each in features.fields.values() if len(each.columns) > 1 for column in each.columns]
     uses = Counter([*features.sparse.columns, *features.fields, *several])
     for entry, config in sorted(features.fields.items()):
         for column in config.columns or [entry]:
             name = entry if len(config.columns) < 2 else column if uses[column] == 1 else f"{entry}/{column}"
-            yield Field(name, column, config, Numbering(name, config, _seed(name), learned.get(name)), name)
+            yield Field(
+                name, column, config, Numbering(name, config, _seed(name), learned.get(name)), name, places[entry]
+            )
 
 
 def _with_its_table(field: Field, by_name: dict[str, Field]) -> Field:

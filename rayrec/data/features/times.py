@@ -32,9 +32,9 @@ def seconds(column: pa.Array, time_format: str | None = None) -> np.ndarray:
         (1990_01_01, 2100_01_01, "%Y%m%d"),
         (1990_01_01_000000, 2100_01_01_000000, "%Y%m%d%H%M%S"),
     ):
-        if len(numbers) and ((low <= numbers) & (numbers < high)).all():  # as Unix times, 1970 or after 2600
-            dates = _parse_times(pa.array(numbers.astype(np.int64)), [layout])
-            if np.isfinite(dates).all():
+        if 2 * ((low <= numbers) & (numbers < high)).sum() > len(numbers):  # as Unix times, 1970 or after 2600
+            dates = _parse_times(pa.array(np.nan_to_num(numbers).clip(0, high).astype(np.int64)), [layout])
+            if 2 * np.isfinite(dates).sum() > len(dates):
                 return dates
     # No Unix time in seconds reaches 1e11, so larger ones are in milli-, micro- or nanoseconds.
     return numbers / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(numbers))

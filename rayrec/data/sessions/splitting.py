@@ -29,6 +29,7 @@ def split_sessions(
     if parts.has_times:
         counts = _merged(run([partial(_count_items, file, name, shortest) for file in parts.files]))
         frequent = counts.filter(pc.field("clicks") >= rules.min_item_clicks)["item"].combine_chunks()
+        frequent = pa.concat_arrays([frequent, known.items])
     whens = np.concatenate([[], *run([partial(_filter, file, name, frequent, shortest) for file in parts.files])])
     if not len(whens):
         hint = " Lower features.events.min_item_clicks." * parts.has_times
