@@ -8,8 +8,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from rayrec import UserError
+from rayrec.data.blocks import read_group
+from rayrec.data.config import DataConfig
 from rayrec.data.files import find_files
 from rayrec.data.formats.text_splitter import split_simple
+from rayrec.data.rejects import Rejects
+from rayrec.data.rows import concat_rows
+from rayrec.data.source import Source
+from rayrec.training.config_file import load_config
 from tests.helpers import NAMES, assert_same_arrays, lines, read, table, write
 
 ROWS = lines(900)
@@ -148,12 +154,13 @@ def test_a_bad_parquet_row_is_named(tmp_path):
         (HEADER.replace("label", "lable").encode() + b"\n", "no column label. Did you mean lable?"),
         (HEADER.replace("C5", "C4").encode() + b"\n", "2 columns named C4"),
         (b"1;1;4.407;1;a;b;c;d;e\n", "column I2: the point in 4.407"),
+        (b"".join(b"1\t1\t%b\t1\ta\tb\tc\td\te\n" % n for n in b"7 35 120 4.407".split()), "the point in 4.407"),
         (b"1\t2\t3\n", "line 1: expected a header"),
         (pa.compress("\n".join(ROWS).encode(), "gzip", asbytes=True)[:-500], "cannot be read"),
         (b"PAR1 and nothing more", "cannot be read as Parquet"),
         ("\n".join([*ROWS, "x" * 2**19]).encode(), "line 901: a row may be at most 256 KiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_unusable_files_are_refused(tmp_path, content, message):
     (tmp_path / "rows").write_bytes(content)
@@ -183,3 +190,36 @@ def test_quotes_in_every_row_of_a_file_longer_than_the_look_ahead(tmp_path, cell
     pq.write_table(pa.table({name: [meaning if name == "C5" else 1] for name in NAMES}), tmp_path / "one.parquet")
     assert found["dense"][:, 0].tolist() == list(range(14_000))
     assert set(found["ids"][:, 4]) == set(read(tmp_path / "one.parquet")["ids"][:, 4])
+
+
+def test_real_files_as_people_saved_them(tmp_path, criteo):
+    """Each against plain tab-separated lines that Python's csv module, or pyarrow, makes of it."""
+
+    def encoded(path, purpose="train", **reading):
+        task = load_config("criteo-light").build_task()
+        data = DataConfig(**reading).expecting(list(task.encoder().columns))
+        opened = Source([str(path)], task.encoder(purpose), data)
+        pieces = [piece for group in opened.groups(0) for piece in read_group(group, 1)]
+        Rejects([opened], 0).add(row for piece in pieces for row in piece.bad_rows)
+        return concat_rows([piece.rows for piece in pieces])
+
+    needs = {
+        "trailing-tabs-stripped.txt": {"pad_short_rows": True},
+        "day_11.parquet": {"columns": ["label", "I1..I13", "C1..C26"]},
+    }
+    files = sorted((criteo / "as-saved").iterdir())
+    for path in files:
+        if path.suffix == ".parquet":
+            rows = [
+                ["" if cell is None else str(cell) for cell in row.values()] for row in pq.read_table(path).to_pylist()
+            ]
+        else:
+            text = pa.input_stream(path).read().decode().splitlines()
+            rows = [row[-40:] for row in csv.reader(text[1:])] if "," in text[0] else [row.split("\t") for row in text]
+        clean = write(tmp_path / "clean", ["\t".join(row + [""] * (40 - len(row))) for row in rows])
+        purpose, setting = "predict" if path.name == "no-label.csv" else "train", needs.get(path.name, {})
+        assert_same_arrays(encoded(path, purpose, **setting), encoded(clean, purpose))
+        for key in setting:
+            with pytest.raises(UserError, match=f"data.{key}="):
+                encoded(path)
+    assert len(files) == 7

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
-from rayrec.data.formats.base import NOMINAL_ROW_BYTES, Chunk, Reader, TableChunk, find_columns
+from rayrec.data.formats.base import NOMINAL_ROW_BYTES, Chunk, Reader, TableChunk, find_columns, fold
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
 
@@ -21,7 +21,14 @@ class ParquetReader(Reader):
         with self._open() as parquet:
             self.present = present = parquet.schema_arrow.names
             self.group_rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
-        self.stored_names = {name: present[at] for name, at in find_columns(columns, present, self.name).items()}
+        names = present
+        if len(config.columns or ()) == len(present) and not set(map(fold, columns)) <= set(map(fold, present)):
+            names = config.columns
+        try:
+            self.stored_names = {name: present[at] for name, at in find_columns(columns, names, self.name).items()}
+        except UserError as error:
+            advice = f"To read all {len(present)} by position, rename them, as in data.columns=[label,I1..I13,C1..C26]."
+            raise UserError(f"{error}\n{advice}") from None
         self.first_rows = [0, *accumulate(self.group_rows)]
 
     def split_sizes(self) -> list[int]:

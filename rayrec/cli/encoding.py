@@ -1,0 +1,34 @@
+"""The command that writes rows as a click model sees them."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rayrec.cli.options import Address, ConfigName, Local, Sets
+from rayrec.cli.scoring import runner
+
+
+class OutputFormat(StrEnum):
+    parquet = "parquet"
+    multislot = "multislot"
+
+
+def encode(
+    config: ConfigName,
+    data: Annotated[
+        list[str], Argument(metavar="DATA...", help="Files, folders, globs, URIs, or - for standard input.")
+    ],
+    out: Annotated[str, Option("-o", "--output", metavar="OUT", help="The file to write, or - for standard output.")],
+    kind: Annotated[OutputFormat, Option("--format", help="multislot is PaddleRec's text.")] = OutputFormat.parquet,
+    sets: Sets = None,
+    local: Local = False,
+    address: Address = None,
+) -> None:
+    """Write rows as the model sees them: label, dense and ids."""
+    from rayrec.inference.encoding import STANDARD, encode_files
+
+    run = runner(local or STANDARD in data, address)
+    num_rows, where = encode_files(config, sets or [], data, out, kind == OutputFormat.multislot, run)
+    if where != STANDARD:
+        print(f"{num_rows:,} rows in {where}")

@@ -1,0 +1,75 @@
+"""Delimited text on standard input, read as it arrives."""
+
+import os
+import select
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rayrec.data.config import DataConfig
+from rayrec.data.formats.base import Chunk
+from rayrec.data.formats.text import TextReader
+from rayrec.data.formats.text_layout import MAX_ROW_BYTES
+from rayrec.data.rows import Columns
+from rayrec.errors import UserError
+
+_PATIENCE_SECONDS = 0.05
+
+
+def arriving(descriptor: int, size: int) -> Iterator[bytes]:
+    """Pieces of `size` bytes; shorter ones when the writer pauses after a line, so that it may wait for the answer."""
+    parts, total = [], 0
+    while part := os.read(descriptor, size - total):
+        parts.append(part)
+        total += len(part)
+        if total == size or (part.endswith(b"\n") and not select.select([descriptor], [], [], _PATIENCE_SECONDS)[0]):
+            yield b"".join(parts)
+            parts, total = [], 0
+    if parts:
+        yield b"".join(parts)
+
+
+class PipeReader(TextReader):
+    """One split, which can be read once and in this process only."""
+
+    def __init__(self, head: bytes, rest: Iterator[bytes], columns: Columns, config: DataConfig) -> None:
+        self.name, self.columns, self.config, self.rest = "standard input", columns, config, rest
+        self.layout = self._find_layout(b"".join(head[:MAX_ROW_BYTES].splitlines(keepends=True)[:200]))
+        self.text, self.start, self.line = head, 0, 1  # the text in hand, and the byte and line at which it starts
+
+    def split_sizes(self) -> list[int]:
+        return [self.config.chunk_bytes]
+
+    def chunks(self, split: int) -> Iterator[Chunk]:
+        if not self.layout:
+            return
+        self._advance(self.layout.data_start)
+        while True:
+            if end := self._last_line_end():
+                yield self._make_chunk(self.text[:end], self.start)
+                self._advance(end)
+            if len(self.text) > MAX_ROW_BYTES:
+                raise UserError(
+                    f"{self.name}, line {self.line}: a row may be at most {MAX_ROW_BYTES // 1024} KiB long."
+                )
+            if not (more := next(self.rest, b"")):
+                break
+            self.text += more
+        if self.text:
+            yield self._make_chunk(self.text, self.start)
+
+    def line_numbers(self, places: Sequence[int]) -> list[int]:
+        return [self.line + self.text.count(b"\n", 0, place - self.start) for place in places]
+
+    def _advance(self, count: int) -> None:
+        self.line += int(np.count_nonzero(np.frombuffer(self.text, np.uint8, count) == ord("\n")))
+        self.text, self.start = self.text[count:], self.start + count
+
+    def _last_line_end(self) -> int:
+        """Outside quotes. A quote that stays open for longer than a row may be is ordinary text."""
+        last = end = (self.text.rfind(b"\n") + 1) or (self.text.rfind(b"\r") + 1)
+        quotes = self.text.count(b'"', 0, end) if self.config.quotes and b'"' in self.text else 0
+        while quotes % 2:
+            end, later = self.text.rfind(b"\n", 0, end - 1) + 1, end
+            quotes -= self.text.count(b'"', end, later)
+        return end if len(self.text) - end < MAX_ROW_BYTES else last
