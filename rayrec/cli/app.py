@@ -2,7 +2,7 @@
 
 import typer
 
-from rayrec.cli import checks, runs, scoring
+from rayrec.cli import checks, encoding, runs, scoring
 
 app = typer.Typer(
     help="Train recommendation models on Ray.",
@@ -18,6 +18,6 @@ app.command("eval")(scoring.evaluate)
 app.command()(scoring.predict)
 app.command()(scoring.compare)
 app.command()(scoring.export)
-app.command()(scoring.encode)
+app.command()(encoding.encode)
 app.command("time")(checks.time_steps)
 app.command()(checks.verify)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from rayrec.cli.options import Address, AsJson, Code, ConfigName, Data, Local, ModelName, Out, Sets
+from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Out, Sets
 from rayrec.cli.tables import comparison_lines, evaluation_lines
 
 if TYPE_CHECKING:
@@ -108,17 +108,6 @@ def export(
     from rayrec.inference.export.writing import export_model
 
     print(*export_model(snapshot, out, top_k), sep="\n")
-
-
-def encode(
-    config: ConfigName, data: Data, out: Out, sets: Sets = None, local: Local = False, address: Address = None
-) -> None:
-    """Write rows as the model sees them: label, dense and ids."""
-    from rayrec.inference.encode_files import encode_files
-    from rayrec.training.config_file import load_config
-
-    num_rows, where = encode_files(load_config(config, sets or []), data, out, runner(local, address))
-    print(f"{num_rows:,} rows in {where}")
 
 
 def _open(model: str, sets: list[str] | None) -> Snapshot:

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -32,11 +33,9 @@ class Output:
     def write(self, tables: Iterable[pa.Table]) -> int:
         """Returns the number of rows."""
         ending = self.location.name.lower().rpartition(".")[2]
-        # An object store cannot rename a large file, so there the draft is a local one.
-        draft = (self.location if self.location.is_local else Location.of(tempfile.gettempdir()) / "rayrec").draft()
         writer, num_rows = None, 0
         try:
-            with draft.create() as file:
+            with self.creating() as file:
                 for table in _gathered(map(_as_spreadsheet_text, tables) if ending == "csv" else tables):
                     writer = writer or _WRITERS[ending](file, table.schema)
                     writer.write_table(table)
@@ -44,12 +43,21 @@ class Output:
                 if writer is None:
                     raise UserError("The input holds no rows.")
                 writer.close()
-            draft.move(self.location)
         finally:
             if isinstance(writer, pq.ParquetWriter):
                 writer.is_open = False  # after an error, it must not try to finish the file when it is collected
-            draft.delete()
         return num_rows
+
+    @contextmanager
+    def creating(self) -> Iterator[pa.NativeFile]:
+        # An object store cannot rename a large file, so there the draft is a local one.
+        draft = (self.location if self.location.is_local else Location.of(tempfile.gettempdir()) / "rayrec").draft()
+        try:
+            with draft.create() as file:
+                yield file
+            draft.move(self.location)
+        finally:
+            draft.delete()
 
 
 class _LineWriter:
