@@ -35,12 +35,13 @@ def evaluate(
     importance_rows: Annotated[int, Option(min=2, metavar="N", help="The size of the sample for it.")] = 250_000,
     as_json: AsJson = False,
     sets: Sets = None,
+    config: Annotated[str | None, Option(metavar="FILE", help="Settings as for --set, from a YAML file.")] = None,
     code: Code = None,
     local: Local = False,
     address: Address = None,
 ) -> None:
     """Print a model's metrics on labelled rows."""
-    snapshot = _open(model, sets)
+    snapshot = _open(model, sets, config)
     from rayrec.inference.evaluating import evaluate_files
 
     run, sampled = runner(local, address, snapshot), importance_rows * importance
@@ -110,16 +111,16 @@ def export(
     print(*export_model(snapshot, out, top_k), sep="\n")
 
 
-def _open(model: str, sets: list[str] | None) -> Snapshot:
+def _open(model: str, sets: list[str] | None, config: str | None = None) -> Snapshot:
     """Looking for garbage among torch's objects, while it is imported and at exit, would take half a second."""
     gc.disable()
     try:
-        from rayrec.inference.opening import open_model
+        from rayrec.inference.opening import open_model, overrides_in
     finally:
         gc.freeze()
         gc.enable()
     atexit.register(gc.freeze)
-    return open_model(model, sets or [])
+    return open_model(model, (overrides_in(config) if config else []) + (sets or []))
 
 
 def _names(options: list[str] | None) -> list[str]:

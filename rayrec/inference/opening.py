@@ -1,5 +1,6 @@
 """Finding a trained model, with the settings that may still change."""
 
+import json
 import os
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from rayrec import plugins
 from rayrec.errors import UserError
 from rayrec.settings import as_list
-from rayrec.training.config_file import Overrides, load_config
+from rayrec.training.config_file import Overrides, flatten, load_config, read_settings
 from rayrec.training.run_folder import find_model
 from rayrec.training.snapshot import Snapshot
 
@@ -17,8 +18,13 @@ def open_model(name: str | os.PathLike[str], overrides: Overrides = (), code: An
     snapshot = find_model(os.fspath(name))
     if not overrides:
         return snapshot
-    free = ("data.", *snapshot.config.build_task().keys_for_scoring)
+    free = ("data.", "eval.batch_size", *snapshot.config.build_task().keys_for_scoring)
     if fixed := [text for text in overrides if not text.startswith(free)]:
         keys = ", ".join(key + "*" * key.endswith(".") for key in free)
         raise UserError(f"Only {keys} can change for this trained model, not {fixed[0]}.")
     return replace(snapshot, manifest=snapshot.manifest | {"config": load_config(snapshot.config, overrides).as_dict()})
+
+
+def overrides_in(config: str) -> list[str]:
+    settings = flatten(read_settings(config))
+    return [f"{key}={json.dumps(value, ensure_ascii=False, default=str)}" for key, value in settings]
