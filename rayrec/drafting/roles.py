@@ -139,6 +139,9 @@ def _is_amount(values: np.ndarray, hint: str | None) -> tuple[bool, str]:
         return False, "a few whole numbers"
     if np.median(np.abs(distinct)) > 1e8:
         return False, "long whole numbers"
+    middle, high = np.quantile(distinct - distinct[0], [0.5, 0.95])
+    if len(distinct) >= 100 and middle < high / 5:
+        return True, "whole numbers with a long tail, as counts have"
     # Neighbouring amounts are about equally common, and codes are not. A single peak and chance are allowed for.
     above, below = (np.append(counts[1:] * (gaps := np.diff(distinct) == 1), 0), np.append(0, counts[:-1] * gaps))
     drops = sum(np.maximum(0, counts - beside - 2 * np.sqrt(counts + beside)).sum() for beside in (above, below))

@@ -67,9 +67,9 @@ class Extent:
     def __str__(self) -> str:
         if self.is_whole:
             return f"all {counted(self.rows, 'row')} of {counted(self.files, 'file')}"
-        where = "the start of" if self.only_starts else f"{counted(self.places, 'place')} in"
+        where = "the start of " if self.only_starts else f"{self.places} places in " * (self.places > self.sampled_files)
         files = f"{self.sampled_files} of " * (self.sampled_files < self.files) + counted(self.files, "file")
-        return f"{self.rows:,} of about {float(f'{self.all_rows:.2g}'):,.0f} rows, from {where} {files}"
+        return f"{self.rows:,} of about {float(f'{self.all_rows:.2g}'):,.0f} rows, from {where}{files}"
 
 
 def draw(
@@ -88,12 +88,14 @@ def draw(
     splits = [(at, split) for at, own in enumerate(sizes_by_reader) for split, size in enumerate(own) if size]
     sizes = np.array([sizes_by_reader[at][split] for at, split in splits], np.int64)
     fits, picks = sizes.sum() <= 2 * SAMPLE_BYTES, np.arange(len(splits))
-    if not fits:
-        picks = np.unique(sizes.cumsum().searchsorted((np.arange(_PLACES) + 0.5) * sizes.sum() / _PLACES))
+    random = np.random.default_rng(0)
+    if not fits:  # even steps would meet each of a row of daily files at the same hour
+        marks = (np.arange(_PLACES) + random.random(_PLACES)) * sizes.sum() / _PLACES
+        picks = np.unique(sizes.cumsum().searchsorted(marks))
     allowances = SAMPLE_BYTES * (_SLACK if fits else 1) * (sizes / max(1, sizes[picks].sum()))
     extent = Extent(max(len(files), len(readers)), 0, is_whole=len(picks) == len(splits) and len(chosen) == len(files))
     spent, covered, sampled = 0, 0, set()
-    for pick in np.random.default_rng(0).permutation(picks):  # so that stopping early favours no part
+    for pick in random.permutation(picks):  # so that stopping early favours no part
         if spent > SAMPLE_BYTES * _SLACK:
             extent.is_whole = False
             break
@@ -108,7 +110,7 @@ def draw(
             continue
         extent.rows, extent.places, extent.is_whole = extent.rows + rows, extent.places + 1, extent.is_whole and ended
         extent.all_rows += rows if ended else rows * max(1, sizes[pick] / nbytes)
-        extent.only_starts &= split == 0
+        extent.only_starts &= split == 0 and not ended
         spent, covered, sampled = spent + cost, covered + sizes[pick], sampled | {at}
     more_files = sum(file.size for file in files) / sum(file.size for file in chosen) if chosen else 1
     extent.all_bytes, extent.sampled_files = float(sizes.sum() * more_files), len(sampled)
