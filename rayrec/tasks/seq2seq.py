@@ -60,9 +60,8 @@ class Seq2SeqTask(Task):
             raise ValueError(f"model.max_positions must be at least features.max_length, {features.max_length}")
         self.features, self.model, self.learned, self.needs_preparing = features, model, learned, not learned
         self.vocabulary = known_vocabulary(features.vocabulary, learned)
-        self.higher_is_better = dict.fromkeys(() if features.pretrain else ("bleu", *ROUGES), True) | {
-            "perplexity": False
-        }
+        of_text = () if features.pretrain else ("bleu", *ROUGES)
+        self.higher_is_better = dict.fromkeys(of_text, True) | {"perplexity": False}
 
     def encoder(self, purpose: Purpose = "train") -> TextEncoder:
         return TextEncoder(self.features, self.vocabulary, purpose)
@@ -119,18 +118,10 @@ class Seq2SeqTask(Task):
     def observe(self, network: Network, rows: Rows) -> Rows:
         """Perplexity is that of the stream that decodes, without smoothing."""
         source, decoder = self._masked(rows, _SCORING_SEED)
-        vectors, surprise = _model_of(network).tokens.weight, np.zeros(len(source))
-        for part in in_parts(np.maximum(source.lengths, decoder.lengths), vectors.device):
-            if len((steps := decoder.take(part)).values):
-                states, numbers = _forced(network, source.take(part), steps, self.model.decoding_streams)
-                targets = network.group.put(numbers)
-                losses = [
-                    nn.functional.cross_entropy(logits, targets[block], ignore_index=NO_TARGET, reduction="none")
-                    for block, logits in score_blocks(states, vectors)
-                ]
-                surprise[part] = np.bincount(
-                    steps.row_numbers(), torch.cat(losses)[: len(steps.values)].cpu(), len(part)
-                )
+        surprise = np.zeros(len(source))
+        for part in in_parts(np.maximum(source.lengths, decoder.lengths), network.group.device):
+            if decoder.lengths[part].any():
+                surprise[part] = _surprise(network, source.take(part), decoder.take(part))
         observed = {"surprise": surprise, "tokens": only(decoder, decoder.values[:, TARGET] != NO_TARGET).lengths}
         if self.features.pretrain:
             return observed
@@ -174,6 +165,18 @@ def _forced(network: Network, source: Ragged, decoder: Ragged, streams: int) -> 
     """The decoder's states when it is given the right tokens, and the target of each."""
     target, numbers = forced_input(source, decoder, streams, network.group.put)
     return network.forward(encoder_input(source, network.group.put), target), numbers
+
+
+def _surprise(network: Network, source: Ragged, decoder: Ragged) -> np.ndarray:
+    """Each row's negative log-likelihood."""
+    model = _model_of(network)
+    states, numbers = _forced(network, source, decoder, model.config.decoding_streams)
+    targets = network.group.put(numbers)
+    losses = [
+        nn.functional.cross_entropy(logits, targets[block], ignore_index=NO_TARGET, reduction="none")
+        for block, logits in score_blocks(states, model.tokens.weight)
+    ]
+    return np.bincount(decoder.row_numbers(), torch.cat(losses)[: len(decoder.values)].cpu().numpy(), len(decoder))
 
 
 def _model_of(network: Network) -> Transformer:

@@ -82,7 +82,8 @@ def _open_alone(file: InputFile, features: TextFeatures, columns: Columns, data:
     if format_of(file, columns, data) != "text":
         return OpenedInput(open_reader(file, columns, data), [file])
     lines = [line for line in _head(file).decode("utf-8-sig", "replace").split("\n")[:30] if line.strip()]
-    if lines and not data.separator and all("\t" in line for line in lines):
+    tabbed = sum("\t" in line.strip() for line in lines)
+    if tabbed and not data.separator and (tabbed == len(lines) or len(columns) > 1):
         data = data.model_copy(update={"separator": "\t"})  # sentences are full of the other separators
     first_cells = {fold(cell).strip('"') for line in lines[:1] for cell in re.split("[,;|]", line)}
     has_header = data.header or (len(first_cells) > 1 and set(map(fold, columns)) <= first_cells)
@@ -109,4 +110,4 @@ def _head(file: InputFile) -> bytes:
     with file.reading(file.codec()) as stream:
         head = stream.read(HEAD_BYTES)
     check_is_text(head, str(file))
-    return head.rpartition(b"\n")[0] or head if len(head) == HEAD_BYTES else head
+    return head if len(head) < HEAD_BYTES else head.rsplit(b"\n", 1)[0]
