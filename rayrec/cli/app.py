@@ -2,7 +2,7 @@
 
 import typer
 
-from rayrec.cli import checks, encoding, runs, scoring
+from rayrec.cli import checks, drafting, encoding, importing, runs, scoring
 
 app = typer.Typer(
     help="Train recommendation models on Ray.",
@@ -11,6 +11,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(drafting.init)
+app.command()(drafting.check)
 app.command()(runs.train)
 app.command()(runs.tune)
 app.command()(runs.submit)
@@ -21,3 +23,4 @@ app.command()(scoring.export)
 app.command()(encoding.encode)
 app.command("time")(checks.time_steps)
 app.command()(checks.verify)
+app.add_typer(importing.app, name="import")

@@ -16,6 +16,7 @@ from rayrec.training.config_file import MAX_CONFIG_BYTES, check_section
 SECTIONS = ("dataset_config", "model_config", "loss_scale_config", "learn_rate_config", "checkpoint_options")
 _RUNTIME_KEYS = ("dataset_sink_mode", "dataset_sink_step", "dataset_schema", "save_graphs", "ckpt_prefix")
 _SCHEDULE_KEYS = {"warmup_steps", "min_lr", "decay_start_step", "decay_steps", "poly_lr_scheduler_power"}
+_LOSS_SCALE_KEYS = {"loss_scale_mode", "init_loss_scale", "loss_scale_factor", "scale_window"}
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adam": {"betas": [0.9, 0.98]},
@@ -93,6 +94,8 @@ def import_mindspore(path: Path, folder: Path) -> Job:
         job.add_training(stage, {"task": "seq2seq", "data": data} | _training(keys, job) | _scoring(keys) | own)
     if model and (inputs := _files(keys, "test_dataset")):
         job.add_evaluation("test", _scoring(keys), [model], inputs)
+    if stages and keys.dtype != "float16" and keys.model_fields_set & _LOSS_SCALE_KEYS:
+        job.notes.append(f"train.loss_scale is set, but only float16 needs it, and dtype is {keys.dtype}.")
     if not stages:
         job.notes.append("Nothing is trained, so the model has the shape that it was stored with.")
     return job
@@ -197,10 +200,8 @@ def _training(keys: Keys, job: Job) -> dict[str, Any]:
 def _schedule(keys: Keys, job: Job) -> dict[str, Any]:
     shape: dict[str, Any]
     if keys.optimizer == "lamb":
-        shape, unread = (
-            {"decay_steps": 12_000, "power": 10},
-            {"lr_scheduler", *_SCHEDULE_KEYS} - {"warmup_steps", "min_lr"},
-        )
+        shape = {"decay_steps": 12_000, "power": 10}
+        unread = {"lr_scheduler", "decay_start_step", "decay_steps", "poly_lr_scheduler_power"}
         reason = "lamb has a schedule of its own"
     elif keys.lr_scheduler == "isr":
         shape = {"decay": "inverse_sqrt", "decay_start": max(0, keys.decay_start_step)}
@@ -209,7 +210,8 @@ def _schedule(keys: Keys, job: Job) -> dict[str, Any]:
         shape = {"decay_steps": keys.decay_steps, "power": keys.poly_lr_scheduler_power, "cycle": True}
         unread, reason = {"decay_start_step"}, "poly decays from the end of the warm-up"
     else:
-        job.ignore(keys, sorted(_SCHEDULE_KEYS), "the rate is constant unless lr_scheduler is isr or poly")
+        unread = _SCHEDULE_KEYS | ({"lr_scheduler"} if keys.lr_scheduler else set())
+        job.ignore(keys, sorted(unread), "the rate is constant unless lr_scheduler is isr or poly")
         return {}
     job.ignore(keys, sorted(unread), f"{reason}, upstream or here")
     if keys.min_lr > keys.lr:

@@ -190,6 +190,8 @@ def _explain(key: str, details: ErrorDetails, known_keys: Callable[[], list[str]
         return f"Unknown key {key}.{hint or (f' Did you mean {same_leaf[0]}?' if same_leaf else '')}"
     if details["type"] == "value_error":
         reason = str(details.get("ctx", {}).get("error"))
+    elif details["type"] == "missing":
+        reason = "it is not set"
     elif details["type"] == "model_type":
         reason = "expected a section of keys and values"
     else:

@@ -39,12 +39,11 @@ def identify(document: Document, stock_code: bool, job: Job) -> StockModel:
     package = f"{PACKAGE}models.{model.home.replace('/', '.')}"
     if document.workspace.startswith(PACKAGE) and document.workspace != package:
         raise UserError(f"workspace is {document.workspace}, but hyper_parameters are those of {package}. {_KNOWN}.")
-    files = {f"phase.{name}.model": (phase.model, ("model.py",)) for name, phase in document.phase.items()}
+    for name, phase in document.phase.items():
+        _check_is_stock(f"phase.{name}.model", phase.model, ("model.py",), model, stock_code)
     for name, dataset in document.dataset.items():
-        if dataset.data_converter:
-            files[f"dataset.{name}.data_converter"] = (dataset.data_converter, model.converters)
-    for key, (file, names) in files.items():
-        _check_is_stock(key, file, names, model, stock_code)
+        if file := dataset.data_converter:
+            _check_is_stock(f"dataset.{name}.data_converter", file, model.converters, model, stock_code)
     job.notes.append(f"rayrec runs its own version of PaddleRec's {model.title} (models/{model.home}) and its readers.")
     return model
 

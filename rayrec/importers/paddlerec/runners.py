@@ -92,6 +92,8 @@ class _Runners:
             raise UserError(f"runner.{name}.init_model_path is empty, so there is no model to score with.")
         phases = self._phases(name, runner)
         datasets = [phase.dataset_name for phase in phases.values()] or self._test_datasets()
+        if not runner.phases and not self._test_datasets():
+            self.job.notes.append(f"{name} names no phases and there is no test dataset, so it scores them all.")
         settings, inputs, batch_size = self._inputs(name, datasets)
         own = {"data": settings["data"], "eval.batch_size": batch_size}
         self.job.add_evaluation(name, own, self._models(name, runner), inputs, dump, left_out)
@@ -115,17 +117,15 @@ class _Runners:
         return chosen
 
     def _test_datasets(self) -> list[str]:
-        named = {
-            (self.document.phase[phase].dataset_name, runner.kind == "infer")
-            for runner in self.document.runner.values()
-            for phase in runner.phases
-        }
+        phases, runners = self.document.phase, self.document.runner.values()
+        uses = {(phases[phase].dataset_name, runner.kind == "infer") for runner in runners for phase in runner.phases}
+        only_scored = {name for name, _ in uses if (name, False) not in uses}
+        if only_scored == {phase.dataset_name for phase in phases.values()}:  # then they are the training data too
+            only_scored = set()
         return [
             name
             for name, dataset in self.document.dataset.items()
-            if name == "dataset_infer"
-            or Path(dataset.data_converter).name == TEST_CONVERTER
-            or ((name, True) in named and (name, False) not in named)
+            if name in {"dataset_infer", *only_scored} or Path(dataset.data_converter).name == TEST_CONVERTER
         ]
 
     def _inputs(self, runner: str, names: list[str]) -> tuple[dict[str, Any], list[str], int]:

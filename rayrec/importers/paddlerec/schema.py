@@ -140,7 +140,8 @@ def _filled(value: Any, folder: str) -> Any:
 
 
 def _known_keys(given: Mapping[str, Any]) -> list[str]:
-    sections = {"": Document, "hyper_parameters.": HyperParameters, "hyper_parameters.optimizer.": Optimizer}
+    sections: dict[str, type[Settings]] = {"": Document, "hyper_parameters.": HyperParameters}
+    sections["hyper_parameters.optimizer."] = Optimizer
     sections |= {f"{section}.{name}.": schema for section, schema in _LISTS.items() for name in given[section]}
     return [
         prefix + (field.alias or name)
