@@ -16,6 +16,9 @@ NAMES = [
     "formats",
     "scoring",
     "ranking",
+    "headline",
+    "survey",
+    "quality",
 ]
 
 parser = argparse.ArgumentParser(description=__doc__)

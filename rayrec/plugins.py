@@ -1,6 +1,7 @@
 """A user's own models, readers and row transforms. Code runs only when the user names it, in a config or a command."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -39,6 +40,8 @@ loaded: dict[str, ModuleType] = {}
 
 def model(config_type: T) -> T:
     """Decorates a model's config class. The default of its `name` is what `model.name` calls it."""
+    if "name" not in config_type.__annotations__:  # with an inherited one, other code would load its weights
+        raise UserError(f'{config_type.__name__} needs a name of its own, as in: name: Literal["mine"] = "mine".')
     registry.models[config_type.model_fields["name"].default] = config_type  # type: ignore[attr-defined]
     return config_type
 
@@ -57,10 +60,14 @@ def transform(reads: Sequence[str], writes: Sequence[str]) -> Callable[[T], T]:
     """Decorates a function from an Arrow table of the `reads`, as text, to a dict of the `writes`, row for row."""
 
     def register(function: T) -> T:
-        registry.transforms[function.__name__] = Transform(function, tuple(reads), tuple(writes))
+        registry.transforms[function.__name__] = Transform(function, _names(reads), _names(writes))
         return function
 
     return register
+
+
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def is_file(name: str) -> bool:
@@ -72,15 +79,23 @@ def load(names: Iterable[Any] | None) -> None:
     for name in map(str, names or ()):
         name = str(Path(name).resolve()) if is_file(name) else name
         if name not in loaded:
-            loaded[name] = _run_file(Path(name)) if is_file(name) else _import(name)
+            try:
+                loaded[name] = _run_file(Path(name)) if is_file(name) else _import(name)
+            except UserError:
+                raise
+            except Exception as error:
+                raise UserError(f"The code {name} cannot be loaded{_line_of(error, name)}: {error!r}") from error
+
+
+def _line_of(error: Exception, file: str) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f", at line {lines[-1]}" if lines else ""
 
 
 def _import(name: str) -> ModuleType:
     sys.path.append(str(Path.cwd()))  # as `python -m` would have it
     try:
         return import_module(name)
-    except ModuleNotFoundError as error:
-        raise UserError(f"The code {name} cannot be imported: {error}.") from None
     finally:
         sys.path.pop()
 

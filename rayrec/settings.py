@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 MAX_COLUMNS = 10_000
 PLACES = r"(.+\[)(\d+)\.\.(\d+)(])"
@@ -35,4 +35,5 @@ def expand_ranges(value: Any) -> list[str]:
     return names
 
 
+Dropout = Annotated[float, Field(ge=0, lt=1)]
 ColumnNames = Annotated[list[str], BeforeValidator(expand_ranges)]

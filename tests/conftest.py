@@ -24,6 +24,14 @@ if "RAYREC_TEST_HOME" not in os.environ:
     )
 
 
+@pytest.fixture(autouse=True)
+def no_plugins_from_other_tests():
+    from rayrec import plugins
+
+    for entries in (plugins.loaded, *vars(plugins.registry).values()):
+        entries.clear()
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = Path(os.environ.get("RAYREC_DATA", Path(__file__).parents[2] / "shared" / "data"))

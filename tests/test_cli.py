@@ -160,3 +160,17 @@ def test_real_files_as_they_were_published(cli, criteo, tmp_path):
     padded = predicted(stripped.name, "--set", "data.pad_short_rows=true")
     np.testing.assert_allclose(padded, predicted("header-id-crlf.csv")[: len(padded)], atol=1e-6)
     assert min(len(predicted(name)) for name in ("no-label.csv", "day_0.gz")) > 100
+
+
+def test_ids_alone_keep_their_rows_and_their_label(cli, tmp_path):
+    rows = [f"{row % 9 / 2},u{row % 7},{row % 5}" for row in range(40)]
+    data, out = write(tmp_path / "a.csv", ["rating,user,item", *rows]), tmp_path / "out.parquet"
+    train(
+        {"features": {"label": "rating>=3", "fields": {"user": {}, "item": {}}}},
+        data__train=data,
+        run__dir=tmp_path / "run",
+    )
+    cli("predict", tmp_path / "run", data, "-o", out, "--keep", "rating")
+    assert pq.read_table(out)["rating"].to_pylist()[:3] == [0, 0.5, 1]
+    renamed = write(tmp_path / "b.csv", ["user_id,item_id", "u1,2", "u2,3"])
+    assert "looks like a header" in cli("predict", tmp_path / "run", renamed, "-o", out, code=2)

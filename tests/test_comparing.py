@@ -208,3 +208,12 @@ def test_several_labels_bags_and_the_models_own_group(tmp_path):
     losses = cli_json("eval", both["run_dir"], data, "--importance")["importance"]
     assert set(losses) == {"place", "item", "user", "slot", "price", "tags", "seen"}
     assert max(losses, key=lambda name: losses[name]["auc/stars>=4"]) == "price"
+
+
+def test_rows_of_nobody_do_not_hold_the_gate_open(models, tmp_path):
+    (weak, strong), rows = models, table(4000, seed=1)
+    for name, nobody in {"empty": "", "zero": "0"}.items():
+        users = [nobody if row % 2 else str(1 + row % 400) for row in range(4000)]
+        pq.write_table(rows.append_column("user", [users]), tmp_path / name)
+    assert cli_json("compare", strong, weak, tmp_path / "empty", "--group=user", "--gate", code=1)["groups"] == 2200
+    assert "One value of user has 50%" in cli("compare", strong, weak, tmp_path / "zero", "--group=user", code=2)

@@ -22,7 +22,7 @@ def test_the_config_reference_is_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_configs_and_overrides_are_real(page):
-    text = page.read_text()
+    text = page.read_text().replace("\\\n", "")
     assert [link for link in re.findall(r"]\(([^)#]+)", text) if not (page.parent / link).exists()] == []
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         settings = read_settings(yaml.safe_load(block))

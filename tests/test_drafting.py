@@ -243,3 +243,28 @@ def test_real_logs_need_no_edit(shared_data, tmp_path, data, label, rows, least_
     if label == "clk":
         history = yaml.safe_load((tmp_path / "draft.yaml").read_text())["features"]["fields"]["click_sequence"]
         assert history == {"holds": "history", "separator": "^", "table": "adgroup_id"}
+
+
+def test_common_spellings_get_no_nonsense_roles(tmp_path):
+    random = np.random.default_rng(0)
+    with (tmp_path / "a.csv").open("w") as file:
+        csv.writer(file).writerows(
+            [["y", "cost", "sum", "when", "member", "hour", "place"]]
+            + [
+                [
+                    at % 3 // 2,
+                    r"\N" if at % 5 == 0 else random.random(),
+                    f"{at * 37:,}",
+                    f"03/{1 + at % 28}/2024 10:30",
+                    at % 2 == 0,
+                    20030100 + at // 24 * 100 + at % 24,
+                    at % 7,
+                ]
+                for at in range(600)
+            ]
+        )
+    init([str(tmp_path / "a.csv")], "y", str(tmp_path / "a.yaml"))
+    config = load_config(tmp_path / "a.yaml")
+    assert {"cost", "member"} <= set(config.features.dense.columns)
+    assert not {"sum", "when"} & config.features.fields.keys()
+    assert not check_config(config).errors

@@ -127,7 +127,7 @@ def test_work_is_bounded_and_the_whole_is_estimated(tmp_path, monkeypatch):
     for at, own in enumerate(ids):
         save(tmp_path / f"{at:03}.csv", {"y": random.integers(0, 2, 500), "article": own})
     report = checked(tmp_path, {"data.valid": "random:10%"}, {"label": "y", "fields": {"article": {}}})
-    assert re.fullmatch(r"1\d,\d+ of about 100,000 rows, from 3\d of 200 files", cells(report, "Sample", "train")[0])
+    assert re.fullmatch(r"1\d,\d+ of about 100,000 rows, from .*3\d of 200 files", cells(report, "Sample", "train")[0])
     _, distinct, _, _, unseen = map(number, cells(report, "Features", "article"))
     assert distinct == pytest.approx(len(np.unique(ids)), rel=0.3)
     assert 3 < unseen < 25  # it is e^-2.25, or 11%; in the sample alone, 70%

@@ -13,14 +13,6 @@ ROOT = Path(__file__).parents[1]
 OWN_CODE = ROOT / "examples" / "own_code.py"
 
 
-@pytest.fixture(autouse=True)
-def no_plugins_left(monkeypatch):
-    monkeypatch.setattr(plugins, "loaded", {})
-    yield
-    for entries in vars(plugins.registry).values():
-        entries.clear()
-
-
 def with_hours(count, seed):
     """The label shows in the hour of the day, and in nothing about the date."""
     rows = table(count, seed)
@@ -73,3 +65,18 @@ def test_code_is_found_beside_its_config_or_as_a_module(tmp_path, monkeypatch):
 def test_the_docs_show_the_tested_code():
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "plugins.md").read_text(), re.DOTALL):
         assert [line for line in block.splitlines() if line not in OWN_CODE.read_text()] == []
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("class Mine(DCNConfig): pass", "Mine needs a name of its own"),
+        ("class Mine(DCNConfig): name: str = 'dcn_v2'", "like one of rayrec's"),
+        ("class Mine(DCNConfig): import sibling", "at line 4: ModuleNotFoundError"),
+    ],
+)
+def test_faulty_code_is_refused(tmp_path, code, message):
+    head = "from rayrec import plugins\nfrom rayrec.models.dcn import DCNConfig\n@plugins.model\n"
+    (tmp_path / "mine.py").write_text(head + code)
+    with pytest.raises(UserError, match=message):
+        load_config({"code": str(tmp_path / "mine.py")})

@@ -223,3 +223,15 @@ def test_real_files_as_people_saved_them(tmp_path, criteo):
             with pytest.raises(UserError, match=f"data.{key}="):
                 encoded(path)
     assert len(files) == 7
+
+
+def test_no_rows_are_passed_over_in_silence(tmp_path):
+    rows = lines(5)
+    with pytest.raises(UserError, match="line 4: the header has rows of data above it"):
+        read(write(tmp_path / "sorted.tsv", [*rows[:3], "\t".join(NAMES), *rows[3:]]))
+    write(tmp_path / "parts" / "a.tsv", rows).with_name("b.tsv").symlink_to("unmounted")
+    with pytest.raises(UserError, match="b.tsv is a link to nothing"):
+        read(tmp_path / "parts")
+    pq.write_table(table(5).rename_columns([*NAMES[:-2], "other", NAMES[-2]]), tmp_path / "moved.parquet")
+    with pytest.raises(UserError, match="no column C5"):
+        read(tmp_path / "moved.parquet", {"data.columns": NAMES})

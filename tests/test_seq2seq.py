@@ -15,6 +15,7 @@ from rayrec.cli import main
 from rayrec.data.preparing import run_here
 from rayrec.errors import UserError
 from rayrec.storage import Location
+from rayrec.tasks.seq2seq_metrics import TextScorer
 from rayrec.training.config_file import load_config
 from rayrec.training.launch import Driver, run_in_folder, without_folder
 from rayrec.training.plan import Plan
@@ -175,3 +176,16 @@ def test_the_plain_model_copies_token_ids_in_half_precision(numbers, tmp_path, p
     assert result["metrics"]["rouge1"] == 100
     written = rayrec.load(tmp_path / "run").predict({"src": [[9, 2, 6]], "src_padding": [[1, 1, 0]]})
     assert written["text"].to_pylist() == ["9"]
+
+
+def test_bleu_tells_short_texts_apart():
+    scorer = TextScorer("none")
+    assert scorer.metrics(scorer.observe(["a b", "c"], ["a b", "c"]))["bleu"] == pytest.approx(100)
+
+
+def test_a_vocabulary_that_lacks_the_targets_is_refused(numbers, tmp_path):
+    words = numbers | {"features.vocabulary.kind": "words", "data.valid": None, "train.max_steps": 1}
+    english = {"features.pretrain": True, "data.train": numbers["data"]["train"] + ".en"}
+    first = train(words | english, run__dir=tmp_path / "english")["run_dir"]
+    with pytest.raises(UserError, match="Pre-train on the text of both sides"):
+        train(words, train__init_from=first, run__dir=tmp_path / "tuned")

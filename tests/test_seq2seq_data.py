@@ -166,7 +166,7 @@ def test_wrong_token_ids_are_named(tmp_path, column, cell, message):
     pq.write_table(pa.table(FEATURES | {column: [FEATURES[column][0], cell]}), tmp_path / "a")
     with pytest.raises(UserError, match=re.escape(f"row 2, column {column}: {message}")):
         prepared(tmp_path, "a", IDS)
-    assert len(prepared(tmp_path, "a", IDS | {"data.max_bad_rows": 1})[1]["source"]) == 1
+    assert len(prepared(tmp_path, "a", IDS | {"data.max_bad_rows": 1})[1]["source"]) == 3
 
 
 def sentences_of(lengths):
@@ -208,3 +208,18 @@ def test_the_chances_of_masking():
     starts = decoder.values[decoder.offsets[:-1], 1][decoder.lengths == 3]
     assert np.bincount(starts) / len(starts) == pytest.approx([0.25] * 4, abs=0.025)
     assert mask_tokens(whole, 0.3, (0, 0)).lengths.mean() == pytest.approx(4.2, abs=0.06)
+
+
+def test_quotes_between_tabs_and_special_spellings_are_text(tmp_path):
+    pairs = [('"Go away.', "Geh <unk> weg."), ("foo", "bar"), ('Now."', "Jetzt.")]
+    write(tmp_path / "a.tsv", map("\t".join, pairs))
+    plan, rows = prepared(tmp_path, "a.tsv", {"features.vocabulary": {"kind": "sentencepiece", "size": 60}})
+    sides = (
+        as_lists(Ragged(rows[side].offsets, rows[side].values[:, at]))
+        for side, at in (("source", TOKEN), ("decoder", TARGET))
+    )
+    assert [tuple(plan.task.vocabulary.decode(ids[:-1]) for ids in pair) for pair in zip(*sides, strict=True)] == pairs
+    assert (
+        len(prepared(tmp_path, "a.tsv", {"features.pretrain": True, "features.masking.min_length": 2})[1]["source"])
+        == 1
+    )

@@ -15,7 +15,7 @@ from rayrec.data.preparing import run_here
 from rayrec.embeddings.group import Group
 from rayrec.kernels.dispatch import fused_kernels
 from rayrec.storage import Location
-from rayrec.tasks import catalogue
+from rayrec.tasks import softmax
 from rayrec.training.config_file import load_config
 from rayrec.training.launch import without_folder
 from rayrec.training.plan import Plan
@@ -114,7 +114,7 @@ def test_causal_attention_sees_neither_the_future_nor_other_sessions(tmp_path):
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_losses_and_ranks_equal_the_plain_ones(monkeypatch, fused):
-    monkeypatch.setattr(catalogue, "_CACHED_LOGITS", 2**16)
+    monkeypatch.setattr(softmax, "_CACHED_LOGITS", 2**16)
     torch.manual_seed(0)
     sessions, items, targets = torch.randn(300, 24), torch.randn(700, 24) / 3, torch.randint(700, (300,))
     clashes = torch.where(targets < 500, targets, -1)
@@ -127,18 +127,18 @@ def test_losses_and_ranks_equal_the_plain_ones(monkeypatch, fused):
         return -torch.cat([own, logits], 1).log_softmax(1)[:, 0].sum()
 
     with fused_kernels(fused):
-        ranks = catalogue.target_ranks(sessions.round(), items.round(), targets)  # whole numbers, so many ties
+        ranks = softmax.target_ranks(sessions.round(), items.round(), targets)  # whole numbers, so many ties
         logits = sessions.round() @ items.round().T
         assert ranks.tolist() == (logits >= logits.gather(1, targets[:, None])).sum(1).tolist()
-        assert set(catalogue.target_ranks(sessions * torch.nan, items, targets)) == {700}
+        assert set(softmax.target_ranks(sessions * torch.nan, items, targets)) == {700}
         assert_same_values_and_gradients(
-            lambda *both: catalogue.full_softmax_loss(*both, targets),
+            lambda *both: softmax.full_softmax_loss(*both, targets),
             lambda sessions, items: cross_entropy(sessions @ items.T, targets, reduction="sum"),
             sessions,
             items,
         )
         assert_same_values_and_gradients(
-            lambda sessions, items: catalogue.sampled_softmax_loss(sessions, items[targets], items[:500], clashes, 700),
+            lambda sessions, items: softmax.sampled_softmax_loss(sessions, items[targets], items[:500], clashes, 700),
             sampled,
             sessions,
             items,
@@ -146,7 +146,7 @@ def test_losses_and_ranks_equal_the_plain_ones(monkeypatch, fused):
 
 
 def test_a_million_items_are_ranked_in_bounded_blocks():
-    blocks = catalogue.score_blocks(torch.empty(5000, 2, device="meta"), torch.empty(10**6, 2, device="meta"))
+    blocks = softmax.score_blocks(torch.empty(5000, 2, device="meta"), torch.empty(10**6, 2, device="meta"))
     assert max(logits.numel() for _, logits in blocks) <= 2**26
 
 

@@ -75,7 +75,8 @@ def _check_output(out: str, inputs: list[str], force: bool) -> None:
         source = Path(name).resolve()
         if path == source:
             raise UserError(f"{out} is the data itself. Name another file.")
-        if path.is_relative_to(source) and not any(part[0] in "._" for part in path.relative_to(source).parts):
+        inside = path.is_relative_to(source) and not any(part[0] in "._" for part in path.relative_to(source).parts)
+        if inside or path.match(str(source)):
             raise UserError(f"{out} would lie in {name} and be read as data. Put it elsewhere.")
     if path.is_dir():
         raise UserError(f"{out} is a folder. Name a file, such as {Path(out) / 'config.yaml'}.")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Exit, Option, Typer
 
 from rayrec.cli.options import Address, Local
 
@@ -92,7 +92,9 @@ def _deliver(job: Job, force: bool, run: bool, local: bool, address: str | None)
     for reason in dict.fromkeys(each.left_out for each in commands if each.left_out):
         _comment("\n  ".join([f"Not run, as {reason}:", *(str(each) for each in commands if each.left_out == reason)]))
     wanted = [each for each in commands if not each.left_out]
-    print(*wanted, sep="\n", flush=True)
+    for file in filter(None, (each.json_file for each in wanted)):
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+    print(*["set -e"] * (len(wanted) > 1), *wanted, sep="\n", flush=True)
     for command in wanted if run else []:
         _run(command)
 
@@ -107,8 +109,8 @@ def _run(command: Command) -> None:
 
     with ExitStack() as stack:
         if command.json_file:
-            Path(command.json_file).parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(
                 redirect_stdout(stack.enter_context(open(command.json_file, "a" if command.appends else "w")))
             )
-        rayrec(list(command.words), prog_name="rayrec", standalone_mode=False)
+        if code := rayrec(list(command.words), prog_name="rayrec", standalone_mode=False):
+            raise Exit(code)

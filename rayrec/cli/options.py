@@ -4,8 +4,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rayrec import plugins
-
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or a shipped config such as demo.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.epochs=2.")]
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A run folder, its model/ or one of its checkpoints.")]
@@ -17,9 +15,4 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Sets = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting, such as data.separator=';'.")
 ]
-Code = Annotated[
-    list[str] | None,
-    Option(
-        metavar="FILE_OR_MODULE", callback=lambda names: plugins.load(names), help="Your code that the model needs."
-    ),
-]
+Code = Annotated[list[str] | None, Option(metavar="FILE_OR_MODULE", help="Your code that the model needs.")]

@@ -17,7 +17,7 @@ from rayrec.cli.tables import comparison_lines, evaluation_lines
 if TYPE_CHECKING:
     from rayrec.data.preparing import Work
     from rayrec.data.source import Source
-    from rayrec.inference.files import Runner
+    from rayrec.inference.running import Runner
     from rayrec.training.snapshot import Snapshot
 
 LARGE_INPUT_BYTES = 4 * 2**30  # from here on, starting Ray costs little beside the work
@@ -41,7 +41,7 @@ def evaluate(
     address: Address = None,
 ) -> None:
     """Print a model's metrics on labelled rows."""
-    snapshot = _open(model, sets, config)
+    snapshot = _open(model, sets, code, config)
     from rayrec.inference.evaluating import evaluate_files
 
     run, sampled = runner(local, address, snapshot), importance_rows * importance
@@ -67,7 +67,7 @@ def compare(
     address: Address = None,
 ) -> None:
     """Say whether B is better than A, with a paired 95% interval for each metric."""
-    a, b = _open(model_a, sets), _open(model_b, sets)
+    a, b = _open(model_a, sets, code), _open(model_b, sets, code)
     from rayrec.inference.comparing import compare_files
     from rayrec.inference.jackknife import WORSE
 
@@ -89,7 +89,7 @@ def predict(
     address: Address = None,
 ) -> None:
     """Score rows into a .parquet or .csv file, or text into a .txt file: one row for each input row, in order."""
-    snapshot = _open(model, sets)
+    snapshot = _open(model, sets, code)
     from rayrec.inference.predicting import predict_files
     from rayrec.tasks.base import PredictOptions
 
@@ -105,13 +105,13 @@ def export(
     code: Code = None,
 ) -> None:
     """Write a click or session model as ONNX, with the spec of its features, after checking it in onnxruntime."""
-    snapshot = _open(model, None)
+    snapshot = _open(model, None, code)
     from rayrec.inference.export.writing import export_model
 
     print(*export_model(snapshot, out, top_k), sep="\n")
 
 
-def _open(model: str, sets: list[str] | None, config: str | None = None) -> Snapshot:
+def _open(model: str, sets: list[str] | None, code: list[str] | None, config: str | None = None) -> Snapshot:
     """Looking for garbage among torch's objects, while it is imported and at exit, would take half a second."""
     gc.disable()
     try:
@@ -120,7 +120,7 @@ def _open(model: str, sets: list[str] | None, config: str | None = None) -> Snap
         gc.freeze()
         gc.enable()
     atexit.register(gc.freeze)
-    return open_model(model, (overrides_in(config) if config else []) + (sets or []))
+    return open_model(model, (overrides_in(config) if config else []) + (sets or []), code)
 
 
 def _names(options: list[str] | None) -> list[str]:

@@ -21,6 +21,7 @@ from rayrec.errors import UserError
 from rayrec.kernels.allocator import keep_freed_memory
 
 _TASKS_PER_EXECUTION = 512  # Ray Data stores every task of an execution before it starts one
+_context_in_use = threading.Lock()  # Ray Data's is one for the process, and several threads open streams
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Readers:
 
     def run(self, work: Sequence[Work]) -> Generator[ray.ObjectRef, None, None]:
         """A reference for each thing that the work yields, to pass to `fetch`."""
-        context = ray.data.DataContext.get_current().copy()
+        with _context_in_use:
+            context = ray.data.DataContext.get_current().copy()
         context.enable_progress_bars = context.enable_operator_progress_bars = False
         context.execution_options.preserve_order = True
         context.execution_no_progress_timeout_s = -1  # a slow step, a validation or a checkpoint holds the stream up
@@ -55,7 +57,7 @@ class Readers:
         work = _sharing_encoders(work)
         for start in range(0, len(work), _TASKS_PER_EXECUTION):
             some = work[start : start + _TASKS_PER_EXECUTION]
-            with ray.data.DataContext.current(context):
+            with _context_in_use, ray.data.DataContext.current(context):
                 dataset = ray.data.read_datasource(
                     _Tasks(some), override_num_blocks=len(some), concurrency=self.count, num_cpus=self.cpus
                 )

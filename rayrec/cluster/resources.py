@@ -47,7 +47,8 @@ def can_grow(config: ClusterConfig) -> bool:
     return any(ours in words and any(word.startswith("--autoscaling-config") for word in words) for words in commands)
 
 
-def allocate(config: ClusterConfig, nodes: list[Resources], growing: bool = False) -> Allocation:
+def allocate(config: ClusterConfig, nodes: list[Resources], growing: bool = False, streams: int = 1) -> Allocation:
+    """`streams` is the number of sources that are trained on."""
     fewest, most = config.worker_range
     needs = dict(config.resources_per_worker)
     if config.gpu_type:
@@ -76,19 +77,19 @@ def allocate(config: ClusterConfig, nodes: list[Resources], growing: bool = Fals
     spare = max(0, held["CPU"] - needs["CPU"] * min(most, room)) if room >= fewest else most
     readers = config.readers or max(1, min(int(spare), _READERS_PER_WORKER * most))
     # Training's readers hold their CPUs while they wait for it, so validation's must fit beside them.
-    reader_cpus = _whole_if_over_one(min(1, spare / (2 * readers + 1)))
+    reader_cpus = _whole_if_over_one(min(1, spare / ((streams + 1) * readers + 1)))
     threads = config.threads or max(1, int(cpus))
     return Allocation(needs, threads, readers, reader_cpus, room >= fewest, one_machine=len(nodes) == 1 and not growing)
 
 
 def allocate_trials(
-    config: ClusterConfig, at_most: int | None, nodes: list[Resources], growing: bool = False
+    config: ClusterConfig, at_most: int | None, nodes: list[Resources], growing: bool = False, streams: int = 1
 ) -> tuple[Allocation, int]:
     """What each trial of a sweep gets, and how many run at once.
 
     Many narrow trials do more than few wide ones, so a worker gets one thread unless the config says otherwise.
     """
-    alone, workers = allocate(config, nodes, growing), config.worker_range[1]
+    alone, workers = allocate(config, nodes, growing, streams), config.worker_range[1]
     threads = config.threads or 1
     cpus = min(config.cpus_per_worker or threads, max(node.get("CPU", 0) for node in nodes) or math.inf)
     needs = alone.per_worker | {"CPU": cpus}
@@ -97,7 +98,8 @@ def allocate_trials(
     if workers == 1:  # such a trial reads the cache by itself, so no Ray Data task needs room
         return replace(alone, per_worker=needs, threads=threads), count
     # Sized as one run of all the trials' workers, which leaves room for their readers.
-    together = allocate(config.model_copy(update={"workers": count * workers}), nodes, growing) if count > 1 else alone
+    as_one = config.model_copy(update={"workers": count * workers})
+    together = allocate(as_one, nodes, growing, streams) if count > 1 else alone
     readers = config.readers or max(1, together.readers // count)
     reader_cpus = _whole_if_over_one(together.reader_cpus * min(1, together.readers / (readers * count)))
     return replace(together, threads=threads, readers=readers, reader_cpus=reader_cpus), count

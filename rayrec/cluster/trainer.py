@@ -38,7 +38,7 @@ class RayExecutor:
     def __call__(self, job: Job, plan: Plan, driver: Driver) -> Any:
         folders = [Location.of(plan.config.run.dir)] if driver.has_folder and plan.config.run.dir else []
         with connected(self.address, folders[0] / "ray.log" if folders else None) as private, driver.catching_signals():
-            allocation = allocate(plan.config.cluster, live_nodes(), can_grow(plan.config.cluster))
+            allocation = allocate(plan.config.cluster, live_nodes(), can_grow(plan.config.cluster), len(plan.ratios))
             cache = cache_root(plan.config, allocation.one_machine)
             check_visible(
                 plan.files_to_see(), [*folders, *[cache] * bool(plan.config.cache.dir and plan.config.cache.use)]
@@ -50,10 +50,11 @@ class RayExecutor:
 
 def run_on_workers(job: Job, plan: Plan, allocation: Allocation, driver: Driver, private: bool = False) -> Any:
     cluster = plan.config.cluster
+    calls_at_once = (3 + len(plan.ratios)) * cluster.worker_range[1] + 8
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     coordinator = (
         ray.remote(Coordinator)
-        .options(num_cpus=0, max_concurrency=4 * cluster.worker_range[1] + 8, scheduling_strategy=here)
+        .options(num_cpus=0, max_concurrency=calls_at_once, scheduling_strategy=here)
         .remote(plan.sources, Readers(allocation.readers, allocation.reader_cpus, plan.config.data.block_bytes))
     )
     if (start := expected_start(plan.config)) and cluster.worker_range[0] == cluster.worker_range[1]:

@@ -46,7 +46,9 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
     with connected(address, sweep.root / "ray.log"), driver.catching_signals():
         clusters = [config.cluster for config in sweep.space.possible_configs()]
         largest = max(clusters, key=lambda cluster: cluster.worker_range[1])
-        allocation, concurrency = allocate_trials(largest, sweep.tune.concurrency, live_nodes(), can_grow(largest))
+        allocation, concurrency = allocate_trials(
+            largest, sweep.tune.concurrency, live_nodes(), can_grow(largest), len(sweep.plan.ratios)
+        )
         concurrency = min(concurrency, sweep.space.num_trials + sweep.tune.rerun_top * sweep.tune.rerun_seeds)
         root = cache_root(sweep.base, allocation.one_machine)
         check_visible(sweep.plan.files_to_see(), [sweep.root, *[root] * bool(sweep.base.cache.dir)])

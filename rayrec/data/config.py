@@ -138,6 +138,12 @@ class DataConfig(InputsConfig):
         return self
 
     @property
+    def inputs(self) -> dict[str, list[str]]:
+        """Those of `train`, `valid` and `test` that name files."""
+        given = {"train": self.train, "valid": None if self.holdout else self.valid, "test": self.test}
+        return {role: names for role, names in given.items() if names}
+
+    @property
     def has_validation(self) -> bool:
         return any(part.valid for part in (self, *self.sources.values()))
 

@@ -18,7 +18,7 @@ from rayrec.storage import Location, is_uri
 _WILDCARD = re.compile(r"[*?\[]")
 # The length of a file's first record can look like zlib's two bytes, but zeros follow it. Arrow's gzip reads zlib too.
 _CODECS = {
-    "gzip": rb"\x1f\x8b\x08|x[\x9c\xda](?!..\0{4})",
+    "gzip": rb"\x1f\x8b\x08|x[\x01\x9c\xda](?!..\0{4})",
     "zstd": rb"\x28\xb5\x2f\xfd",
     "lz4": rb"\x04\x22\x4d\x18",
     "bz2": rb"BZh\d(1AY|\x17rE)",
@@ -149,11 +149,19 @@ def _visible_files(folder: Location, pattern: Sequence[str]) -> dict[Location, F
     """Files that match `pattern`, or lie in a folder that does. Markers such as _SUCCESS and .crc are no data."""
     head, rest = pattern[0], pattern[1:]
     found = _visible_files(folder, rest) if head == "**" and rest else {}
-    for child, info in folder.children().items():
-        if child.name.startswith((".", "_")) or not fnmatchcase(child.name, head):
+    children = folder.children()
+    for name in os.listdir(folder.path) if folder.is_local and os.path.isdir(folder.path) else ():
+        if folder / name not in children and _is_wanted(name, head) and os.path.islink((folder / name).path):
+            raise UserError(f"{folder / name} is a link to nothing.")
+    for child, info in children.items():
+        if not _is_wanted(child.name, head):
             continue
         if not info.is_file:
             found |= _visible_files(child, pattern if head == "**" else rest or ["**"])
         elif not rest and not child.name.endswith(_NO_DATA):
             found[child] = info
     return dict(sorted(found.items()))
+
+
+def _is_wanted(name: str, pattern: str) -> bool:
+    return not name.startswith((".", "_")) and fnmatchcase(name, pattern)

@@ -88,9 +88,7 @@ def _check_clicks(task: ClickTask, samples: dict[str, Drawn], report: Report) ->
 
 def _samples(config: Config, task: Task, report: Report) -> dict[str, Drawn]:
     data, samples = config.data, {}
-    for role, inputs in {"train": data.train, "valid": None if data.holdout else data.valid, "test": data.test}.items():
-        if not inputs:
-            continue
+    for role, inputs in data.inputs.items():
         files = [file for name in inputs for file in _files_of(name, config)]
         chosen = choose_files(files)
         size = sum(file.size for file in chosen)

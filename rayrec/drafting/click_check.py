@@ -108,7 +108,7 @@ def report_features(
         if missing or len(sides[0].numbers) <= 50:
             report.add(title, name, percent(missing), "")
     tables = {name: _Table([each for each in fields.all if each.table == name], sides) for name in fields.table_numbers}
-    crowded, strange = {}, defaultdict(list)
+    crowded, strange = {}, defaultdict[str, list[str]](list)
     for each in fields.all:
         table, kind = tables[each.table], each.numbering.config.ids
         missing = 1 - sum(_filled_rows(side.ids[each.name]) for side in sides) / sum(map(len, sides))

@@ -7,13 +7,12 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv as arrow_csv
 
 from rayrec.data.features import cells, lists
 from rayrec.drafting.estimates import Diversity
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
-_NO_NUMBER = pa.array(arrow_csv.ConvertOptions().null_values, pa.binary())
+_NO_NUMBER = pa.array(sorted(cells.MISSING), pa.binary())
 
 
 @dataclass(frozen=True)

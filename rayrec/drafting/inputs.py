@@ -30,7 +30,8 @@ class SampledSource(Source):
     def __init__(self, inputs: Sequence[str], encoder: Encoder, config: DataConfig, seed: int | None) -> None:
         generated = [name for name in inputs if name.startswith(SYNTHETIC)]
         self.all_files = [file for name in inputs if name not in generated for file in find_files(name)]
-        self.chosen, self.errors = choose_files(self.all_files), []
+        self.chosen = choose_files(self.all_files)
+        self.errors: list[str] = []
         config = with_small_chunks(config, self.all_files)
 
         def examine(file: InputFile) -> OpenedInput | None:
@@ -40,7 +41,7 @@ class SampledSource(Source):
                 self.errors.append(str(error))
                 return None
 
-        opened = [*generated, *filter(None, for_each(self.chosen, examine))]
+        opened: list[str | OpenedInput] = [*generated, *filter(None, for_each(self.chosen, examine))]
         if not opened:
             raise UserError(min(self.errors, default=f"{', '.join(inputs)} holds no rows."))
         super().__init__(opened, encoder, config, seed)

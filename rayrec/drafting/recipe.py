@@ -57,7 +57,7 @@ def _at_random(found: Survey, share: float) -> str:
         selection = Selection(Holdout.of([text]), held_out=True)
         pieces = found.pieces.items()
         held = np.concatenate([selection.on_its_side({"": np.empty(rows)}, place) for place, rows in pieces])
-        return held.all() or not held.any(), abs(rare[held].sum() - max(1, round(rare.sum() * share)))
+        return held.sum() in (0, len(held)), abs(rare[held].sum() - max(1, round(rare.sum() * share)))
 
     return min(texts, key=unfairness)
 

@@ -1,13 +1,14 @@
 """What each column is for, judged by its values first and by its name where they leave doubt."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from rayrec.data.features import times
+from rayrec.data.features import cells, times
 from rayrec.drafting.columns import Column
 from rayrec.drafting.wording import counted, percent
 
@@ -58,6 +59,11 @@ def role_of(column: Column, decimal_commas: bool = False) -> Role:
         return _list_role(column, None)
     if len(column.distinct) == 1:
         return Role(column, "none", f"{column.text(0)[:30]!r} in every sampled row")
+    if column.share(r"^(?i:true|false)$") == 1:  # as ids, pandas' True in a file and in a frame would differ
+        truth = pc.if_else(column.filled, pc.match_substring(column.values, "t", ignore_case=True), None)
+        return Role(
+            replace(column, values=cells.id_text(truth.cast(pa.int8()), column.name)), "number", "true or false"
+        )
     if (seconds := _seconds(column)) is not None:
         return Role(column, "time", "a time", seconds=seconds)
     if reason := _row_id_reason(column):
@@ -66,6 +72,10 @@ def role_of(column: Column, decimal_commas: bool = False) -> Role:
         return _number_role(column)
     if decimal_commas and column.share(r"^-?[\d.]+(,\d+)?$") > _MOSTLY and column.share(","):
         return Role(column, "none", "numbers with a decimal comma", warning="save it with decimal points to use it")
+    if column.share(r"^-?[1-9]\d{0,2}(,\d{3})*(\.\d+)?$") > _MOSTLY and column.share(r",0|^\d{1,2},"):
+        return Role(column, "none", "numbers with commas between thousands", warning="save it without them to use it")
+    if column.share(r"^\d\d?/\d\d?/\d{2,4}\b") > 0.5:
+        return Role(column, "none", "dates that do not show which number is the month")
     return _text_role(column)
 
 
@@ -86,7 +96,8 @@ def _seconds(column: Column) -> np.ndarray | None:
         if column.share(r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?\.\d\d?\.\d{4}|\w+ \w+,? \d{4})\b|^\d{4}-\d\d-\d\dT") < 0.5:
             return None
     elif named and column.share(r"^[0-3]\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])$") == 1:
-        return column.numbers
+        is_read_so = np.array_equal(times.seconds(column.values), column.numbers)  # 2020's pass for YYYYMMDD
+        return column.numbers if is_read_so else None
     elif column.known_numbers.min() < 1990_01_01 or (_hint(column) and not named):
         return None
     seconds = np.full(len(column.values), np.nan)
@@ -165,7 +176,7 @@ def _number_role(column: Column) -> Role:
         return _id_role(column, reason)
     role = Role(column, "number", f"{reason}; {values.min():.7g} to {values.max():.7g}")
     if column.numeric_share < 1:
-        example = column.text(np.argmax(column.filled & ~np.isfinite(column.numbers)))
+        example = column.text(int(np.argmax(column.filled & ~np.isfinite(column.numbers))))
         role.warning = f"{percent(1 - column.numeric_share)} of its cells, such as {example[:30]!r}, make bad rows"
     return role
 

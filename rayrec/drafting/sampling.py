@@ -67,7 +67,8 @@ class Extent:
     def __str__(self) -> str:
         if self.is_whole:
             return f"all {counted(self.rows, 'row')} of {counted(self.files, 'file')}"
-        where = "the start of " if self.only_starts else f"{self.places} places in " * (self.places > self.sampled_files)
+        places = f"{self.places} places in " * (self.places > self.sampled_files)
+        where = "the start of " if self.only_starts else places
         files = f"{self.sampled_files} of " * (self.sampled_files < self.files) + counted(self.files, "file")
         return f"{self.rows:,} of about {float(f'{self.all_rows:.2g}'):,.0f} rows, from {where}{files}"
 
@@ -94,8 +95,8 @@ def draw(
         picks = np.unique(sizes.cumsum().searchsorted(marks))
     allowances = SAMPLE_BYTES * (_SLACK if fits else 1) * (sizes / max(1, sizes[picks].sum()))
     extent = Extent(max(len(files), len(readers)), 0, is_whole=len(picks) == len(splits) and len(chosen) == len(files))
-    spent, covered, sampled = 0, 0, set()
-    for pick in random.permutation(picks):  # so that stopping early favours no part
+    spent, covered, sampled = 0, 0, set[int]()
+    for pick in random.permutation(picks).tolist():  # so that stopping early favours no part
         if spent > SAMPLE_BYTES * _SLACK:
             extent.is_whole = False
             break

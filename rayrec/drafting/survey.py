@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rayrec.data.config import DataConfig
 from rayrec.data.features import cells
-from rayrec.data.features.click import _label as encode_label
+from rayrec.data.features.click import encode_label
 from rayrec.data.features.config import Label
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats import Sample, open_reader, sample_table
@@ -96,15 +96,18 @@ def survey(data: DataConfig, label_text: str) -> Survey:
 
 
 def _with_the_label_named(first: Sample, label_text: str) -> list[str]:
-    """Where columns have no names, the user's name for the label goes to the first that could be one."""
+    """Where columns have no names, the user's name for the label goes to the one that could be it.
+
+    Of several, that is the first column, unless the last is among them.
+    """
     names, label = first.table.column_names, Label.of(label_text)
     if fold(label.column) in map(fold, names) or re.fullmatch(r"(column|slot)\d+", fold(label.column)):
         return names
-    if label.column.isdigit() and int(label.column) <= len(names):
-        places = [max(0, int(label.column) - 1)]
+    if label.column.isdigit() and 1 <= int(label.column) <= len(names):
+        places = [int(label.column) - 1]
     else:
         places = [] if label.comparison else [names.index(name) for name in _binary_columns(first.table)]
-    if len(places) > 1 and places[0] not in (0, len(names) - 1):
+    if len(places) > 1 and (places[0] != 0 or places[-1] == len(names) - 1):
         return names
     return [label.column if [at] == places[:1] else name for at, name in enumerate(names)]
 
@@ -122,6 +125,7 @@ def _find_label(text: str, names: list[str], first: Sample, file: InputFile) -> 
     except UserError as error:
         binary = _binary_columns(first.table)
         advice = f"These look like labels: {listed(binary)}." if binary else "A label can be a test: 'rating>=4'."
+        advice += " If line 1 is a header, add --set data.header=true." * bool(first.separator and not first.header)
         raise UserError(f"{one_line(str(error))}\n{one_line(advice)}") from None
     written = name + text.removeprefix(label.column).strip() if label.comparison else as_column(name)
     return label._replace(name=written, column=name)

@@ -17,6 +17,13 @@ SECTIONS = ("dataset_config", "model_config", "loss_scale_config", "learn_rate_c
 _RUNTIME_KEYS = ("dataset_sink_mode", "dataset_sink_step", "dataset_schema", "save_graphs", "ckpt_prefix")
 _SCHEDULE_KEYS = {"warmup_steps", "min_lr", "decay_start_step", "decay_steps", "poly_lr_scheduler_power"}
 _LOSS_SCALE_KEYS = {"loss_scale_mode", "init_loss_scale", "loss_scale_factor", "scale_window"}
+_SCORING_KEYS = {
+    "features.read_masks": "input_mask_from_dataset",
+    "model.beam_width": "beam_width",
+    "model.length_penalty": "length_penalty_weight",
+    "model.max_decode_length": "max_decode_length",
+    "eval.batch_size": "batch_size",
+}
 _PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adam": {"betas": [0.9, 0.98]},
@@ -97,7 +104,8 @@ def import_mindspore(path: Path, folder: Path) -> Job:
     if stages and keys.dtype != "float16" and keys.model_fields_set & _LOSS_SCALE_KEYS:
         job.notes.append(f"train.loss_scale is set, but only float16 needs it, and dtype is {keys.dtype}.")
     if not stages:
-        job.notes.append("Nothing is trained, so the model has the shape that it was stored with.")
+        unread = keys.model_fields_set - {"existed_ckpt", "test_dataset", *_SCORING_KEYS.values(), *_RUNTIME_KEYS}
+        job.ignore(keys, sorted(unread), "nothing is trained, and the model has the shape that it was stored with")
     return job
 
 
@@ -141,13 +149,7 @@ def _files(keys: Keys, key: str) -> list[str] | None:
 
 
 def _scoring(keys: Keys) -> dict[str, Any]:
-    return {
-        "features.read_masks": keys.input_mask_from_dataset,
-        "model.beam_width": keys.beam_width,
-        "model.length_penalty": keys.length_penalty_weight,
-        "model.max_decode_length": keys.max_decode_length,
-        "eval.batch_size": keys.batch_size,
-    }
+    return {setting: getattr(keys, key) for setting, key in _SCORING_KEYS.items()}
 
 
 def _training(keys: Keys, job: Job) -> dict[str, Any]:

@@ -183,6 +183,8 @@ def _data(flags: Flags, job: Job) -> dict[str, Any]:
     on_the_way, at_the_end = (
         flags.eval_batchs > 0 and on for on in (flags.eval_interval > 0, flags.eval_after_training)
     )
+    if flags.eval_batchs <= 0:
+        job.ignore(flags, ["eval_after_training", "save_model_after_each_eval"], "--eval_batchs allows no batch", "--")
     if flags.dataset_format != "ofrecord":
         job.ignore(flags, _PART_FLAGS, "only OFRecord files are numbered, upstream or here", "--")
     if flags.dataset_format == "synthetic":

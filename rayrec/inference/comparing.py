@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from rayrec.data.features.fields import keys_of
 from rayrec.data.rows import Rows, count_rows
 from rayrec.errors import UserError, did_you_mean
-from rayrec.inference.files import Runner, in_this_process
 from rayrec.inference.jackknife import Groups, paired_differences
 from rayrec.inference.observing import GROUP, Observed, observe_files
+from rayrec.inference.running import Runner, in_this_process
 from rayrec.inference.tallies import ClickTally, SessionTally
 from rayrec.tasks.click import ClickTask
 from rayrec.training.config_file import flatten
 from rayrec.training.snapshot import Snapshot
 
 FEWEST_GROUPS = 5
+_LARGEST_SHARE = 0.2
 _DECIDING = ("auc", "logloss", "ne", "calibration", "gauc")
 
 
@@ -41,15 +44,12 @@ def compare_files(
         raise UserError(f"{metric} cannot decide.{did_you_mean(metric, known)} Set --metric to one of {listed}.")
 
     first = observe_files(a, inputs, a.config.data, run_a, group)
-    second = observe_files(b, inputs, b.config.data, run_b)
+    second = observe_files(b, inputs, b.config.data, run_b, group)
     rejected = _keep_common_rows(first, second)
     keys = first.rows.pop(GROUP, second.rows.pop(GROUP, None))
     if metric.startswith("gauc") and keys is None:
         raise UserError("gauc needs --group COLUMN.")
-    groups = Groups(len(first.origins), keys if of_clicks or keys is not None else first.origins)
-    if groups.count < FEWEST_GROUPS:
-        what = f"values of {group or 'features.group'}" if keys is not None else "rows that both models can read"
-        raise UserError(f"An interval needs at least {FEWEST_GROUPS} {what}, but there are {groups.count}.")
+    groups = _groups(keys, first.origins, of_clicks, group or "features.group")
 
     metrics: dict[str, dict[str, Any]] = {}
     for own, other in labels.items():
@@ -59,8 +59,11 @@ def compare_files(
         cutoffs = list(dict.fromkeys([*task_a.features.k, *task_b.features.k]))
         of_a, of_b = (SessionTally(each.rows["rank"], cutoffs, groups) for each in (first, second))
         metrics = paired_differences(of_a, of_b, groups)
-    if metrics[metric]["difference"] is None:
-        raise UserError(f"{metric} is undefined on these rows, so there is no verdict. Choose another with --metric.")
+    if metrics[metric]["low"] is None:
+        raise UserError(
+            f"{metric} is undefined on these rows, or without one group of them, so there is no verdict. "
+            "Choose another with --metric."
+        )
     return {
         "verdict": metrics[metric]["verdict"],
         "metric": metric,
@@ -70,6 +73,24 @@ def compare_files(
         "models": {name: {"path": str(of.folder), "step": of.state["step"]} for name, of in (("a", a), ("b", b))},
         "config": _config_differences(a, b),
     }
+
+
+def _groups(keys: np.ndarray | None, origins: np.ndarray, one_example_a_row: bool, column: str) -> Groups:
+    """One huge group would make every interval so wide that a gate never closes."""
+    if keys is None:
+        groups, what = Groups(len(origins), None if one_example_a_row else origins), "rows that both models can read"
+    else:
+        anonymous = keys == keys_of(pa.array([""]), column, 0)
+        keys[anonymous] = origins[anonymous]
+        groups, what = Groups(len(origins), keys), f"values of {column}"
+    if groups.count < FEWEST_GROUPS:
+        raise UserError(f"An interval needs at least {FEWEST_GROUPS} {what}, but there are {groups.count}.")
+    if keys is not None and (share := groups.largest / len(origins)) > max(_LARGEST_SHARE, 10 / groups.count):
+        raise UserError(
+            f"One value of {column} has {share:.0%} of the rows, so no interval would tell the models apart. If it "
+            "stands for an unknown one, leave those cells empty; or choose another --group."
+        )
+    return groups
 
 
 def compare_clicks(a: Rows, b: Rows, groups: Groups, with_gauc: bool = False) -> dict[str, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Writing rows as a click model sees them. As a pipe it must start quickly, so nothing here imports torch."""
+"""Writing rows as a click model sees them. As a pipe it must start quickly, so a shipped config imports no torch."""
 
 import os
 import sys
@@ -22,19 +22,18 @@ from rayrec.data.files import codec_of
 from rayrec.data.formats.detect import HEAD_BYTES, detect_format
 from rayrec.data.formats.multislot_writer import MultiSlotWriter
 from rayrec.data.formats.pipe import PipeReader, arriving
-from rayrec.data.preparing import Work
 from rayrec.data.ragged import Ragged
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow, Rows
 from rayrec.data.source import OpenedInput, Source, SplitGroup
 from rayrec.errors import UserError
 from rayrec.inference.output import Output
+from rayrec.inference.running import Runner
 from rayrec.kernels.allocator import keep_freed_memory
 from rayrec.training.config_file import SHIPPED, find_config, load_config, read_settings
 
 STANDARD = "-"
 """Standard input, or standard output."""
-Runner = Callable[[Sequence[Work], Source], Iterator[Any]]
 
 
 def encode_files(

@@ -8,10 +8,10 @@ import numpy as np
 from rayrec.data.config import DataConfig
 from rayrec.data.rows import Rows, count_rows, take_rows
 from rayrec.errors import UserError
-from rayrec.inference.files import Runner, in_this_process
 from rayrec.inference.importance import Sample, permutation_losses
 from rayrec.inference.model import Model
 from rayrec.inference.observing import observe_files
+from rayrec.inference.running import Runner, in_this_process
 from rayrec.tasks.base import Task
 from rayrec.training.snapshot import Snapshot
 

@@ -19,26 +19,20 @@ from rayrec.data.blocks import Encoded, encode_chunk
 from rayrec.data.config import DataConfig, absolute_inputs
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Chunk, fold
-from rayrec.data.preparing import Work, run_here
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow, Columns, Purpose
 from rayrec.data.source import Source, SplitGroup
 from rayrec.errors import UserError
 from rayrec.inference.model import Model
+from rayrec.inference.running import Runner, in_this_process
 from rayrec.storage import Location
 from rayrec.tasks.base import Task
 from rayrec.training.runtime import computing, local_cpus
 from rayrec.training.snapshot import Snapshot
 
-Runner = Callable[[Sequence[Work], Source], Iterator[Any]]
-
 _MOST_THREADS = 8
 _loaded: dict[str, Model] = {}  # the one model of this process, kept from task to task
 _loading = threading.Lock()
-
-
-def in_this_process(work: Sequence[Work], source: Source) -> Iterator[Any]:
-    return run_here(work)
 
 
 class Scorer:
@@ -105,7 +99,7 @@ def open_files(
             for name in further
         }
         extra: Columns = {name: "extra" for name in regrouped or columns.values() if name not in encoder.columns}
-        data = data.model_copy(update={"format": None}) if regrouped else data.expecting(list(task.encoder().columns))
+        data = data.model_copy(update={"format": None}) if regrouped else data.expecting(task.usual_columns())
         source = task.source(to_read, encoder, data, columns=encoder.columns | extra)
         files = [file for name in inputs for file in find_files(name)] if regrouped else source.files
         yield Opened(source, files, columns, regrouped)
@@ -144,10 +138,3 @@ def _threads(num_chunks: int) -> tuple[int, int]:
     numba.get_num_threads()  # makes numba choose its threading layer, of which one serves only one caller at a time
     at_once = 1 if numba.threading_layer() == "workqueue" else min(cpus, num_chunks, _MOST_THREADS)
     return at_once, cpus // at_once
-
-
-def evaluate_files(*arguments: Any) -> dict[str, Any]:
-    """For sweeps, until they import it from `evaluating`."""
-    from rayrec.inference import evaluating
-
-    return evaluating.evaluate_files(*arguments)

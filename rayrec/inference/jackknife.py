@@ -28,6 +28,10 @@ class Groups:
             self._starts_group[1:-1] = ordered[1:] != ordered[:-1]
         self.count = int(self._starts_group.sum()) - 1
 
+    @property
+    def largest(self) -> int:
+        return int(np.diff(np.flatnonzero(self._starts_group)).max())
+
     def __iter__(self) -> Iterator[tuple[Any, np.ndarray]]:
         """Some whole groups at a time: their rows, and the group of each, numbered from 0."""
         start, num_rows = 0, len(self._starts_group) - 1

@@ -26,7 +26,7 @@ _FEW_ROWS = 1024  # waking a second thread would take longer than the kernels
 
 def checked_options(task: Task, top_k: int | None, exclude_seen: bool) -> PredictOptions:
     if (top_k is not None or exclude_seen) and not task.recommends:
-        raise UserError("--top-k and --exclude-seen are for session models. This one gives a score for each row.")
+        raise UserError("--top-k and --exclude-seen are for session models.")
     if top_k is not None and top_k < 1:
         raise UserError("--top-k should be at least 1.")
     return PredictOptions(top_k, exclude_seen)

@@ -13,11 +13,14 @@ from rayrec.data.rejects import Rejects
 from rayrec.data.rows import ORIGIN, Rows, concat_rows, count_rows
 from rayrec.data.sessions.vocabulary import item_text
 from rayrec.errors import UserError
-from rayrec.inference.files import EncodedChunk, Runner, Scorer, open_files
+from rayrec.inference.files import EncodedChunk, Scorer, open_files
+from rayrec.inference.running import Runner
+from rayrec.training.config_file import load_config
 from rayrec.training.snapshot import Snapshot
 
 MAX_VALUES = 10_000
 GROUP = "group"
+_NO_GROUPS = {"features.group": None, "eval.metric": None}
 
 
 @dataclass
@@ -44,6 +47,8 @@ def observe_files(
     see: Callable[[pa.Table], None] | None = None,
 ) -> Observed:
     """`see` is shown the good rows as they were read."""
+    if group and snapshot.config.task == "click":  # the model's own column of groups is then not needed
+        snapshot = snapshot.with_config(load_config(snapshot.config, _NO_GROUPS))
     parts, origins, rejected, num_read = [], [], [], 0
     numbers: dict[str, dict[str, int]] = {name: {} for name in by}
     codes: dict[str, list[np.ndarray]] = {name: [] for name in by}

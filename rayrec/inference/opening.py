@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import replace
 from typing import Any
 
 from rayrec import plugins
@@ -19,10 +18,11 @@ def open_model(name: str | os.PathLike[str], overrides: Overrides = (), code: An
     if not overrides:
         return snapshot
     free = ("data.", "eval.batch_size", *snapshot.config.build_task().keys_for_scoring)
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     if fixed := [text for text in overrides if not text.startswith(free)]:
         keys = ", ".join(key + "*" * key.endswith(".") for key in free)
         raise UserError(f"Only {keys} can change for this trained model, not {fixed[0]}.")
-    return replace(snapshot, manifest=snapshot.manifest | {"config": load_config(snapshot.config, overrides).as_dict()})
+    return snapshot.with_config(load_config(snapshot.config, overrides))
 
 
 def overrides_in(config: str) -> list[str]:

@@ -9,12 +9,13 @@ import pyarrow.compute as pc
 from rayrec.data.blocks import Encoded
 from rayrec.data.features import cells
 from rayrec.data.rejects import Rejects
-from rayrec.data.rows import Columns
 from rayrec.errors import UserError
-from rayrec.inference.files import Runner, Scorer, in_this_process, open_files
+from rayrec.inference.files import Scorer, open_files
 from rayrec.inference.model import checked_options
 from rayrec.inference.output import TABLES, Output
-from rayrec.tasks.base import PredictOptions
+from rayrec.inference.running import Runner, in_this_process
+from rayrec.tasks.base import PredictOptions, Task
+from rayrec.tasks.click import ClickTask
 from rayrec.training.snapshot import Snapshot
 
 
@@ -32,12 +33,19 @@ def predict_files(
     with open_files(task, "predict", inputs, snapshot.config.data, keep) as opened:
         output = Output(out, opened.files, [*TABLES, ".txt"])
         kept = opened.columns or {name: name for name in opened.regrouped}
-        predict = partial(_predict, Scorer(snapshot), options, kept, task.encoder().columns)
+        predict = partial(_predict, Scorer(snapshot), options, kept, _number_columns(task))
         return output.write(opened.results(predict, Rejects([opened.source], None), run)), str(output.location)
 
 
+def _number_columns(task: Task) -> dict[str, pa.DataType]:
+    if not isinstance(task, ClickTask):
+        return {}
+    labels = {label.column: pa.float64() if label.comparison else pa.int64() for label in task.features.labels}
+    return dict.fromkeys(task.features.dense.columns, pa.float64()) | labels
+
+
 def _predict(
-    scorer: Scorer, options: PredictOptions, kept: dict[str, str], kinds: Columns, encoded: Encoded
+    scorer: Scorer, options: PredictOptions, kept: dict[str, str], kinds: dict[str, pa.DataType], encoded: Encoded
 ) -> pa.Table:
     table = scorer.model.predict_rows(encoded.rows, options)
     for at, (name, column) in enumerate(kept.items()):
@@ -47,17 +55,15 @@ def _predict(
     return table
 
 
-def _as_kept(column: pa.ChunkedArray, name: str, kind: str | None) -> pa.ChunkedArray | pa.Array:
+def _as_kept(column: pa.ChunkedArray, name: str, kind: pa.DataType | None) -> pa.ChunkedArray | pa.Array:
     """Cells of text files stay text, so that ids keep their zeros. The label and dense columns become numbers."""
     if column.type == pa.list_(pa.binary()):
         return column.cast(pa.list_(pa.string()))
     if column.type != pa.binary():
         return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
-    if kind in ("label", "number"):
+    if kind is not None:
         values = pa.array(cells.numbers(column, name)[0], from_pandas=True)
-        return (
-            values if kind == "number" else pc.if_else(pc.is_finite(values), values, None).cast(pa.int64(), safe=False)
-        )
+        return pc.if_else(pc.is_finite(values), values, None).cast(kind, safe=False)
     try:
         return column.cast(pa.string())
     except pa.ArrowInvalid:

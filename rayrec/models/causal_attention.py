@@ -12,8 +12,8 @@ from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import nn
 from torch.nn.functional import dropout, normalize
 
-from rayrec.models.click import Dropout
 from rayrec.models.session import Clicks, SessionModel, SessionModelConfig
+from rayrec.settings import Dropout
 
 _KEY_WIDTH = 16
 

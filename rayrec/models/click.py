@@ -10,7 +10,6 @@ from torch import nn
 from rayrec.settings import Settings, as_list
 
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=65_536)]], BeforeValidator(as_list), Field(max_length=64)]
-Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class History(NamedTuple):

@@ -8,9 +8,10 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths, side_by_side
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import MLP
 from rayrec.models.products import Linear
+from rayrec.settings import Dropout
 
 
 class DCNConfig(ClickModelConfig):

@@ -9,8 +9,9 @@ from typing import Literal
 import torch
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths
 from rayrec.models.wide_deep import WideDeep
+from rayrec.settings import Dropout
 
 
 class DeepFMConfig(ClickModelConfig):
@@ -19,6 +20,10 @@ class DeepFMConfig(ClickModelConfig):
     """Layer widths of the deep part; a one-unit layer follows."""
     dropout: Dropout = 0
     """After each layer."""
+
+    def check(self, shape: ClickShape) -> None:
+        if shape.dim < 2:
+            raise ValueError("deepfm needs an embeddings.dim of 2 or more, as the first number is a linear weight")
 
     def build(self, shape: ClickShape) -> nn.Module:
         return DeepFM(shape, self.mlp, self.dropout)

@@ -11,8 +11,9 @@ from typing import ClassVar, Literal
 import torch
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths, side_by_side
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import Head
+from rayrec.settings import Dropout
 
 
 class DINConfig(ClickModelConfig):

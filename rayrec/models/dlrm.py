@@ -8,9 +8,10 @@ from typing import Literal
 import torch
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths
 from rayrec.models.interaction import dot_interaction, num_pairs
 from rayrec.models.mlp import MLP
+from rayrec.settings import Dropout
 
 
 class DLRMConfig(ClickModelConfig):

@@ -5,8 +5,9 @@ from typing import Literal
 import torch
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths, side_by_side
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import MLP
+from rayrec.settings import Dropout
 
 
 class DNNConfig(ClickModelConfig):

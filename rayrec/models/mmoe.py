@@ -6,8 +6,9 @@ import torch
 from pydantic import Field
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths, side_by_side
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import MLP, Head
+from rayrec.settings import Dropout
 
 
 class MMoEConfig(ClickModelConfig):

@@ -5,8 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from rayrec.data.text.config import MAX_TOKENS
-from rayrec.models.click import Dropout
-from rayrec.settings import Settings
+from rayrec.settings import Dropout, Settings
 
 _Layers = Annotated[int, Field(ge=1, le=128)]
 _Length = Annotated[int, Field(ge=1, le=MAX_TOKENS)]

@@ -1,7 +1,7 @@
 """Wide & Deep: Cheng et al., "Wide & Deep Learning for Recommender Systems", 2016.
 
 The first number of each row is its wide weight and the rest are its embedding, so one lookup and one optimizer serve
-both parts. Both see every field, crosses included.
+both parts. Both see every field, crosses included. With `embeddings.dim=1` the deep part has the dense values alone.
 """
 
 from typing import Literal
@@ -9,9 +9,10 @@ from typing import Literal
 import torch
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Dropout, Widths, side_by_side
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.logistic import Logistic
 from rayrec.models.mlp import Head
+from rayrec.settings import Dropout
 
 
 class WideDeepConfig(ClickModelConfig):

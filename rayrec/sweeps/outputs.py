@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from rayrec.errors import UserError
-from rayrec.inference.files import evaluate_files
+from rayrec.inference.evaluating import evaluate_files
 from rayrec.inference.output import Output
 from rayrec.reports.charts import Axis, Chart, Series
 from rayrec.reports.page import Section, as_text, render

@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from rayrec.data.config import DataConfig
+from rayrec.data.config import DataConfig, Holdout
 from rayrec.data.preparing import Learned, Prepared, Run
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Columns, Encoder, Purpose, Rows
@@ -74,8 +74,6 @@ class Task(ABC):
     """Keys of `features` and `model`, or their starts, that may differ from those of `train.init_from`."""
     keys_for_scoring: ClassVar[tuple[str, ...]] = ()
     """Likewise those, besides `data`, that may be changed on a trained model."""
-    reads_inputs_as_given: ClassVar[bool] = False
-    """Whether `open_all` serves after `prepare` too. Otherwise `open_prepared` does."""
     needs_preparing = False
     """True until the task is built again with what `prepare` learned."""
     learned: Learned
@@ -92,13 +90,18 @@ class Task(ABC):
         """Raises ValueError for settings that this task cannot follow."""
         if data.sources or data.sample < 1 or data.keep_negatives < 1:
             raise ValueError("data.sources, data.sample and data.keep_negatives are for click models")
-        if data.holdout and not (data.holdout.is_latest and self.recommends):
-            raise ValueError(f"data.valid={data.holdout} is not for this task")
+        if data.holdout and not self.can_hold_out(data.holdout):
+            raise ValueError(f"data.valid={data.holdout} is not for this task. Give it files to validate on")
+
+    def can_hold_out(self, holdout: Holdout) -> bool:
+        return False
+
+    def reads_with_own_code(self) -> bool:
+        return False
 
     def open_all(self, data: DataConfig, seed: int) -> dict[str, Source]:
         """The user's inputs, as Plan.inputs."""
-        given = {"train": data.train, "valid": None if data.holdout else data.valid, "test": data.test}
-        return {name: self.open(each, data, name, order_seed(data, name, seed)) for name, each in given.items() if each}
+        return {name: self.open(each, data, name, order_seed(data, name, seed)) for name, each in data.inputs.items()}
 
     def open(self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None) -> Source:
         """The user's `train`, `valid` or `test` input."""
@@ -121,10 +124,9 @@ class Task(ABC):
         """Here `learned` is what the model of `train.init_from` knows, if there is one. Its numbers must be kept."""
         raise NotImplementedError
 
-    def open_prepared(
-        self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None, rewritten: bool
-    ) -> Source:
-        raise NotImplementedError
+    def open_prepared(self, data: DataConfig, seed: int, folders: Mapping[str, Location]) -> dict[str, Source]:
+        """What the loop reads after `prepare`. The sources in `folders` were rewritten into those."""
+        return self.open_all(data, seed)
 
     def regroup(
         self, inputs: Sequence[str], data: DataConfig, scratch: Location, limit: int | None

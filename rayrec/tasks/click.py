@@ -52,7 +52,6 @@ class ClickTask(Task):
         "model.dropout",
     )
     keys_for_scoring = ("features.constants.", "features.group")
-    reads_inputs_as_given = True
 
     def __init__(
         self, features: ClickFeatures, model: ClickModelConfig, embeddings: EmbeddingsConfig, learned: Learned
@@ -97,6 +96,9 @@ class ClickTask(Task):
 
     def check_data(self, data: DataConfig) -> None:
         check_sources(self.features, data)
+
+    def reads_with_own_code(self) -> bool:
+        return bool(self.features.transforms)
 
     def open_all(self, data: DataConfig, seed: int) -> dict[str, Source]:
         return open_sources(self.encoder(), data, seed)

@@ -22,9 +22,10 @@ def check_sources(features: ClickFeatures, data: DataConfig) -> None:
             raise ValueError(f"data.valid={holdout} needs features.time, the column that holds the time")
     for name, source in data.sources.items() if not features.transforms else ():
         known = {*ClickEncoder(features).feature_columns(), *(label.column for label in features.labels)}
-        known |= {column.partition("[")[0] for column in known} | {features.weight, features.group, features.time}
+        known |= {column.partition("[")[0] for column in known}
+        known.update(filter(None, (features.weight, features.group, features.time)))
         if unknown := sorted((source.rename | source.constants).keys() - known):
-            hint = did_you_mean(unknown[0], filter(None, known))
+            hint = did_you_mean(unknown[0], known)
             raise ValueError(f"data.sources.{name} renames or sets {unknown[0]}, which no feature reads.{hint}")
 
 

@@ -30,9 +30,9 @@ from rayrec.models.transformer_config import TransformerConfig
 from rayrec.settings import Settings
 from rayrec.storage import Location
 from rayrec.tasks.base import Metrics, Network, PredictOptions, Task
-from rayrec.tasks.catalogue import full_softmax_loss, score_blocks
 from rayrec.tasks.seq2seq_decoding import in_parts, write
 from rayrec.tasks.seq2seq_metrics import ROUGES, TextScorer
+from rayrec.tasks.softmax import full_softmax_loss, score_blocks
 
 _SCORING_SEED = (0, 0)  # validation hides the same spans every time
 
@@ -76,6 +76,7 @@ class Seq2SeqTask(Task):
     ) -> Source:
         if self.features.vocabulary.kind == "ids":
             return Source(inputs, encoder, data, seed, columns)
+        data = data.expecting([self.features.source, self.features.target])
         return Source(open_text(inputs, self.features, columns or encoder.columns, data), encoder, data, seed, columns)
 
     def prepare(
@@ -84,11 +85,6 @@ class Seq2SeqTask(Task):
         if len(inputs) > 1 and not self.features.pretrain:
             self._scorer()  # a missing library should not cost an epoch
         return survey(inputs["train"], self.encoder(), rejects, run)
-
-    def open_prepared(
-        self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None, rewritten: bool
-    ) -> Source:
-        return self.open(inputs, data, name, seed)
 
     def build_model(self) -> nn.Module:
         return Transformer(self.model, self._num_tokens)

@@ -12,7 +12,7 @@ from rayrec.models.beam_search import beam_search
 from rayrec.models.packing import Put, encoder_input, next_input
 from rayrec.models.products import for_products
 from rayrec.models.transformer import Transformer
-from rayrec.tasks.catalogue import score_blocks
+from rayrec.tasks.softmax import score_blocks
 
 _NEVER_WRITTEN = [PAD, START, MASK]
 _CPU_TOKENS, _GPU_TOKENS = 2**12, 2**15  # that are scored together

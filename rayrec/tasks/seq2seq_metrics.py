@@ -32,5 +32,6 @@ class TextScorer:
         if not len(observed["bleu"]):
             return dict.fromkeys(("bleu", *ROUGES))
         sums = observed["bleu"].sum(0).tolist()
-        bleu = self._bleu.compute_bleu(sums[:4], sums[4:8], *sums[8:], smooth_method="exp").score
+        # Without `effective_order`, targets of under four tokens would always score 0.
+        bleu = self._bleu.compute_bleu(sums[:4], sums[4:8], *sums[8:], "exp", effective_order=True).score
         return {"bleu": bleu} | dict(zip(ROUGES, (100 * observed["rouge"].mean(0)).tolist(), strict=True))

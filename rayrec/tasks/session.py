@@ -9,11 +9,11 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from rayrec.data.config import DataConfig
+from rayrec.data.config import DataConfig, Holdout
 from rayrec.data.formats.session_lines import LAST_ONLY
 from rayrec.data.preparing import Learned, Prepared, Run, run_here
 from rayrec.data.ragged import Ragged
-from rayrec.data.rejects import Rejects
+from rayrec.data.rejects import Rejects, check_first_rows
 from rayrec.data.rows import Columns, Purpose, Rows, take_rows
 from rayrec.data.sessions.config import SessionFeatures
 from rayrec.data.sessions.examples import NO_TARGET, SessionEncoder
@@ -28,11 +28,14 @@ from rayrec.models.session import Clicks, SessionModel, SessionModelConfig
 from rayrec.models.srgnn import SRGNNConfig
 from rayrec.settings import Settings
 from rayrec.storage import Location
-from rayrec.tasks.base import Metrics, Network, PredictOptions, Task
-from rayrec.tasks.catalogue import full_softmax_loss, sampled_softmax_loss, score_blocks, target_ranks
+from rayrec.tasks.base import Metrics, Network, PredictOptions, Task, order_seed
 from rayrec.tasks.session_metrics import rank_gains
+from rayrec.tasks.softmax import full_softmax_loss, sampled_softmax_loss, score_blocks, target_ranks
 
 DEFAULT_TOP_K = 20
+_MOST_GROWTH = (
+    4  # encoded bytes for a byte of input: the prefixes of long sessions take far more, so their blocks shrink
+)
 _NEVER = np.iinfo(np.int32).max  # the rank of an item that the model does not know
 
 
@@ -60,6 +63,9 @@ class SessionTask(Task):
     def encoder(self, purpose: Purpose = "train") -> SessionEncoder:
         return SessionEncoder(self.features, self.vocabulary, purpose, self.model.causal, self.model.needs_graphs)
 
+    def can_hold_out(self, holdout: Holdout) -> bool:
+        return holdout.is_latest
+
     def open(self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None) -> Source:
         return open_input(inputs, self.features, data)
 
@@ -78,12 +84,20 @@ class SessionTask(Task):
             scratch.delete()
         return Prepared(vocabulary.to_arrays(), ["train", *["valid"] * held_out, *logs])
 
-    def open_prepared(
-        self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None, rewritten: bool
-    ) -> Source:
-        encoder = self.encoder("train" if name == "train" else "evaluate")
-        columns: Columns = encoder.columns | ({LAST_ONLY: "extra"} if rewritten else {})
-        return Source(inputs, encoder, data.model_copy(update={"format": None}), seed, columns)
+    def open_prepared(self, data: DataConfig, seed: int, folders: Mapping[str, Location]) -> dict[str, Source]:
+        def open_in_blocks(name: str, block_mb: float) -> Source:
+            encoder = self.encoder("train" if name == "train" else "evaluate")
+            columns: Columns = encoder.columns | ({LAST_ONLY: "extra"} if name in folders else {})
+            inputs = [str(folders[name])] if name in folders else given[name]
+            own = data.model_copy(update={"format": None, "block_mb": block_mb})
+            return Source(inputs, encoder, own, order_seed(data, name, seed), columns)
+
+        given, sources = data.inputs, {}
+        for name in {**given, **folders}:
+            sources[name] = open_in_blocks(name, data.block_mb)
+            if (growth := check_first_rows(sources[name])) > _MOST_GROWTH:
+                sources[name] = open_in_blocks(name, max(0.01, data.block_mb * _MOST_GROWTH / growth))
+        return sources
 
     def regroup(
         self, inputs: Sequence[str], data: DataConfig, scratch: Location, limit: int | None

@@ -57,4 +57,4 @@ def caching(plan: Plan, root: Location) -> Iterator[None]:
 
 def _reads_with_own_code(plan: Plan) -> bool:
     own_format = any(source.config.format in plugins.registry.readers for source in plan.sources.values())
-    return own_format or bool(getattr(plan.config.features, "transforms", None))
+    return own_format or plan.task.reads_with_own_code()

@@ -167,6 +167,8 @@ class RunConfig(Settings):
     def _check_tracking_uri(cls, uri: str | None) -> str | None:
         if uri and holds_credentials(uri):
             raise ValueError("it holds credentials. Put the URI in MLFLOW_TRACKING_URI, and set run.mlflow=env")
+        if uri and not re.match(r"(?!file:)[\w+]+:|env$|databricks", uri):
+            raise ValueError("MLflow no longer logs to a plain folder. Name a server, or sqlite:///mlflow.db")
         return re.sub("^sqlite:///(.+)", lambda found: f"sqlite:///{absolute_output(found[1])}", uri) if uri else None
 
 
@@ -205,6 +207,8 @@ class Config(Settings):
         if info.field_name == "features":
             return task.features_type.model_validate(value)
         own = {name: each for name, each in plugins.registry.models.items() if issubclass(each, task.model_family)}
+        if taken := own.keys() & task.model_types.keys():
+            raise ValueError(f"your own model is named {min(taken)}, like one of rayrec's. Give it another name")
         models = {**task.model_types, **own}
         return _choose(models, value.get("name", next(iter(models))), "model", plugins.HINT).model_validate(value)
 

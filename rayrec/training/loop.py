@@ -92,7 +92,13 @@ class _Loop:
         state, minutes = self.state, self.config.checkpoint.every_minutes
         self.rejects.add(batch.bad_rows)
         overdue = time.monotonic() - self.saved_at > 60 * (minutes or math.inf)
-        self.rate = self.config.schedule.rate(state.step, state.epochs_done)
+        rate_before, self.rate = self.rate, self.config.schedule.rate(state.step, state.epochs_done)
+        if (
+            not self.rate
+            and state.step > self.config.schedule.warmup_steps
+            and (rate_before or not self.first_step_time)
+        ):
+            self._note("The schedule has decayed the rate to 0, so these steps learn nothing. See schedule.floor.")
         self.unread.append(self.stepper.step(batch.rows, state.step, self.rate, self.link.stop_requested(), overdue))
         self.first_step_time = self.first_step_time or time.time()
         self.own_digest += digest_term(batch.rows[ROW_HASH], state.step)
@@ -108,7 +114,7 @@ class _Loop:
             if not math.isfinite(totals.loss):
                 raise Diverged(
                     f"The loss or its gradient is not finite at step {self.state.step - len(self.unread)}. That step "
-                    "changed no weights. Lower the learning rates, or scale the dense values."
+                    "changed no weights. Lower the learning rates, or scale the inputs."
                     + " Or use bf16, or a smaller train.loss_scale."
                     * (self.config.train.precision == "fp16")
                 )

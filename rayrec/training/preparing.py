@@ -6,18 +6,13 @@ import safetensors.numpy
 import xxhash
 
 from rayrec.data.cache import entry_key
-from rayrec.data.config import DataConfig
 from rayrec.data.preparing import Learned, Run
 from rayrec.data.rejects import Rejects, check_first_rows
 from rayrec.data.rows import BadRow
-from rayrec.data.source import Source
 from rayrec.storage import Location
-from rayrec.tasks.base import order_seed
 from rayrec.training.config import Config
 from rayrec.training.plan import Plan
 from rayrec.training.run_folder import RunFolder, find_model, newest_checkpoint
-
-_MOST_GROWTH = 4  # encoded bytes for a byte of input, beyond which blocks are made smaller
 
 
 def prepare(plan: Plan, run: Run, root: Location | None = None) -> Plan:
@@ -39,21 +34,8 @@ def prepare(plan: Plan, run: Run, root: Location | None = None) -> Plan:
     record = (folder / "done.json").read_json()
     task = config.build_task(safetensors.numpy.load((folder / "learned.safetensors").read()))
     bad_rows = [BadRow(*fields) for fields in record["bad_rows"]]
-    if task.reads_inputs_as_given:
-        return replace(plan, task=task, sources=task.open_all(config.data, config.seed))
-
-    def open_source(name: str, data: DataConfig) -> Source:
-        inputs = [str(folder / name)] if name in record["folders"] else getattr(data, name)
-        return task.open_prepared(
-            inputs, data, name, order_seed(data, name, config.seed), rewritten=name in record["folders"]
-        )
-
-    sources = {name: open_source(name, config.data) for name in dict.fromkeys([*plan.inputs, *record["folders"]])}
+    sources = task.open_prepared(config.data, config.seed, {name: folder / name for name in record["folders"]})
     shares = {name: check_first_rows(source) for name, source in sources.items()}
-    for name, share in shares.items():
-        if share > _MOST_GROWTH:  # the prefixes of long sessions take far more room than the sessions
-            smaller = max(0.01, config.data.block_mb * _MOST_GROWTH / share)
-            sources[name] = open_source(name, config.data.model_copy(update={"block_mb": smaller}))
     return replace(
         plan, task=task, sources=sources, encoded_share=shares, bad_rows=bad_rows, left_out=record["left_out"]
     )

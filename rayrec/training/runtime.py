@@ -23,6 +23,8 @@ def local_cpus() -> int:
 
 
 def local_device(choice: str) -> torch.device:
+    if choice not in ("auto", "cpu", "cuda"):
+        raise UserError(f"The device is auto, cpu or cuda, not {choice}. CUDA_VISIBLE_DEVICES chooses among GPUs.")
     if choice == "cuda" and not torch.cuda.is_available():
         raise UserError("cluster.device is cuda, but torch finds no GPU here.")
     on_gpu = choice != "cpu" and torch.cuda.is_available()

@@ -5,7 +5,7 @@ A model is a checkpoint without the files that only further training needs.
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,10 @@ class Snapshot:
 
     def learned(self) -> Arrays:
         return next(self._parts(_LEARNED, ("weights",)), {})
+
+    def with_config(self, config: Config) -> "Snapshot":
+        """For this process alone: nothing is written."""
+        return replace(self, manifest=self.manifest | {"config": config.as_dict()})
 
     def build_task(self) -> Task:
         return self.config.build_task(self.learned())

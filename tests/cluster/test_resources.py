@@ -9,9 +9,10 @@ GPU_NODE = {"CPU": 64, "GPU": 8, "accelerator_type:H100": 1}
 
 @pytest.mark.parametrize("cpus", [1, 2, 3, 16, 96])
 @pytest.mark.parametrize("workers", [1, 2, 3, 8])
-def test_training_and_validation_readers_always_have_room(cpus, workers):
-    found = allocate(ClusterConfig(workers=workers), [{"CPU": cpus}])
-    assert workers * found.per_worker["CPU"] + 2 * found.readers * found.reader_cpus < cpus
+@pytest.mark.parametrize("streams", [1, 4])
+def test_training_and_validation_readers_always_have_room(cpus, workers, streams):
+    found = allocate(ClusterConfig(workers=workers), [{"CPU": cpus}], streams=streams)
+    assert workers * found.per_worker["CPU"] + (streams + 1) * found.readers * found.reader_cpus < cpus
     assert found.per_worker["CPU"] > 0 < found.reader_cpus
     assert 1 <= found.threads <= max(1, cpus // workers)
 

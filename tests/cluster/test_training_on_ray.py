@@ -23,6 +23,7 @@ from tests.conftest import S3_SECRET
 from tests.helpers import command, lines, scores, train, wait_for, write
 from tests.test_plugins import own_settings
 from tests.test_same_run import assert_same_run
+from tests.test_seq2seq import numbers  # noqa: F401
 from tests.test_session_data import random_log
 from tests.test_session_models import SESSIONS
 
@@ -213,3 +214,13 @@ def test_mixed_sources_and_own_code_through_submit(cluster, on_cluster, logs, tm
     found = json.loads(Path(settings["run.dir"], "result.json").read_text())
     expected = train(settings, run__dir=tmp_path / "here")
     assert (found["digest"], found["metrics"]) == (expected["digest"], pytest.approx(expected["metrics"], abs=0.01))
+
+
+def test_text_on_two_workers(cluster, numbers, tmp_path):  # noqa: F811
+    settings = numbers | {"train.epochs": 2, "eval.each_epoch": True, "model.dropout": 0, "model.attention_dropout": 0}
+    on_ray = ON_THE_CLUSTER | {"cluster.workers": 2, "run.dir": tmp_path / "ray"}
+    found, expected = (
+        rayrec.train(settings, on_ray, address=cluster.address),
+        train(settings, run__dir=tmp_path / "here"),
+    )
+    assert (found["digest"], found["loss"]) == (expected["digest"], pytest.approx(expected["loss"], rel=0.01))

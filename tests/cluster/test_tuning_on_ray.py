@@ -11,8 +11,10 @@ from rayrec.cluster import tuner
 from rayrec.cluster.resources import allocate_trials
 from rayrec.training.config import ClusterConfig
 from rayrec.training.config_file import to_yaml
+from tests.cluster.conftest import ON_THE_CLUSTER
 from tests.helpers import command, train, wait_for
 from tests.test_plugins import OWN_CODE
+from tests.test_session_models import SESSIONS
 
 
 def trials(settings):
@@ -80,3 +82,14 @@ def test_a_stopped_and_then_killed_sweep_resumes(cluster, on_cluster, tmp_path):
     assert (tmp_path / ".rayrec-cache").is_dir()
     again = train(Path(settings["run.dir"], "best.yaml"), run__dir=tmp_path / "again", cache__use=False)
     assert again["metrics"]["auc"] == pytest.approx(result["metrics"]["auc"], abs=1e-3)
+
+
+@pytest.mark.ray
+def test_a_sweep_of_session_models(cluster, tmp_path):
+    space = {"search": "grid", "scheduler": "none", "space": {"model.dim": {"grid": [4, 8]}}}
+    settings = SESSIONS | ON_THE_CLUSTER | {"tune": space, "run.dir": tmp_path}
+    result = rayrec.tune(settings, address=cluster.address)
+    assert (result["trials"].keys(), result["metrics"]["hr@20"] > result["metrics"]["popular_hr@20"]) == (
+        {"completed"},
+        True,
+    )

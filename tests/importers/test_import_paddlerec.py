@@ -98,7 +98,7 @@ SETTINGS = [
     (
         DNN,
         {"dataset.a.dense_slots": "v:[1,2] u:1", "dataset.b.dense_slots": "v:3", H + "dense_input_dim": 3},
-        {"features.dense.columns": ["v[0]", "v[1]", "u[0]"]},
+        {"features.dense.columns": ["v[0]", "v[1]", "u[0]"], "features.vectors": ["v", "u"]},
     ),
 ]
 RUNTIME = {
@@ -200,6 +200,7 @@ def test_code_that_may_be_the_users_own_is_not_swapped(rayrec_import):
         Path(folder).mkdir(parents=True)
         Path(folder, "model.py").write_text("class Model: ...")
     assert "add --stock-code" in rayrec_import("paddlerec", written(SRGNN), code=2)
+    assert "add --stock-code" in rayrec_import("paddlerec", "job.yaml", "--workspace", "data", code=2)
     for options in (["--stock-code"], ["--workspace", "PaddleRec/models/recall/gnn"]):
         assert "its own version of PaddleRec's SR-GNN" in rayrec_import("paddlerec", "job.yaml", *options).comments
 

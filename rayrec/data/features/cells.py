@@ -9,7 +9,7 @@ from rayrec.data.rows import Problem
 from rayrec.errors import UserError
 
 _LARGEST = float(np.finfo(np.float32).max)
-_MISSING = frozenset(arrow_csv.ConvertOptions().null_values)
+MISSING = frozenset([*arrow_csv.ConvertOptions().null_values, r"\N"])  # the last is Hive's
 _WORDS = {"false": 0.0, "true": 1.0}
 
 
@@ -43,7 +43,7 @@ def _parse_number(cell: bytes | None) -> float:
     """NaN for a missing value, infinity for one that is no number."""
     text = (cell or b"").decode(errors="replace").strip()
     try:
-        return np.nan if text in _MISSING else float(_WORDS.get(text.lower(), text.replace("_", "?")))
+        return np.nan if text in MISSING else float(_WORDS.get(text.lower(), text.replace("_", "?")))
     except ValueError:
         return np.inf
 

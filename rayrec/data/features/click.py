@@ -61,9 +61,10 @@ class ClickEncoder:
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
         named, problems = self.column_map.apply(table)
-        features, rows = self.features, {}
+        features = self.features
+        rows: Rows = {}
         for number, label in enumerate(self._labels):
-            rows[f"label/{label.name}" if number else "label"] = _label(named[label.column], label, problems)
+            rows[f"label/{label.name}" if number else "label"] = encode_label(named[label.column], label, problems)
         values = np.empty((len(features.dense.columns), len(table)))
         for index, name in enumerate(features.dense.columns):
             values[index], found = cells.numbers(named[name], name)
@@ -155,7 +156,7 @@ def is_an_id(values: pa.Array, name: str) -> np.ndarray:
     return np.diff(cells.text_buffers(cells.id_text(values, name))[0]) > 0
 
 
-def _label(column: pa.ChunkedArray, label: Label, problems: list[Problem]) -> np.ndarray:
+def encode_label(column: pa.ChunkedArray, label: Label, problems: list[Problem]) -> np.ndarray:
     if label.comparison is None:
         values, found = cells.labels(column, label.column)
     else:

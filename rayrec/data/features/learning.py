@@ -41,7 +41,8 @@ def _tally(group: SplitGroup) -> Iterator[tuple[dict[str, _Tally], list[BadRow]]
     fields = [field for field in encoder.fields.all if field.numbering.must_learn]
     for split in group.splits:
         for number, chunk in enumerate(split.reader.chunks(split.number)):
-            encoded, parts = encode_chunk(chunk, split.reader.name, encoder), {}
+            encoded = encode_chunk(chunk, split.reader.name, encoder)
+            parts: dict[Numbering, list[_Tally]] = {}
             place = (split.input, split.number, number)
             table = encoded.table.filter(pa.array(group.selection.on_its_side(encoded.rows, place)))
             named, random = encoder.column_map.apply(table)[0], np.random.default_rng(place)
@@ -55,7 +56,7 @@ def _tally(group: SplitGroup) -> Iterator[tuple[dict[str, _Tally], list[BadRow]]
                     tally = numbers[~np.isnan(numbers)], random.random((~np.isnan(numbers)).sum())
                 else:
                     tally = keys_of(values, field.column, numbering.seed), np.ones(len(values))
-                parts.setdefault(numbering, []).append(tally)  # type: ignore[var-annotated]
+                parts.setdefault(numbering, []).append(tally)
             yield {each.owner: _merged(each, own) for each, own in parts.items()}, encoded.bad_rows
 
 

@@ -39,4 +39,6 @@ class Keys:
         self.stored = {name: self.present[found[name]] if name in found else name for name in columns}
 
     def table(self, spans: Spans) -> pa.Table:
-        return pa.table(spans.columns(spans.number_keys(), self.stored, self.columns))
+        spelling = {fold(key): key for key in self.stored.values()}
+        names = [key if key in self.present else spelling.get(fold(key), key) for key in spans.number_keys()]
+        return pa.table(spans.columns(names, self.stored, self.columns))

@@ -22,7 +22,9 @@ class ParquetReader(Reader):
             self.present = present = parquet.schema_arrow.names
             self.group_rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
         names = present
-        if len(config.columns or ()) == len(present) and not set(map(fold, columns)) <= set(map(fold, present)):
+        given, own = list(map(fold, config.columns or ())), list(map(fold, present))
+        by_position = len(given) == len(own) and not set(map(fold, columns)) <= set(own)
+        if by_position and all(name == other or name not in given for name, other in zip(own, given, strict=True)):
             names = config.columns
         try:
             self.stored_names = {name: present[at] for name, at in find_columns(columns, names, self.name).items()}

@@ -9,6 +9,7 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from rayrec.data.config import DataConfig
+from rayrec.data.features.cells import MISSING
 from rayrec.data.files import TYPICAL_COMPRESSION, InputFile
 from rayrec.data.formats.base import Chunk, Inspection, Reader
 from rayrec.data.formats.text_layout import MAX_ROW_BYTES, Layout, Record, find_layout, is_blank, records
@@ -156,7 +157,7 @@ class TextChunk(Chunk):
                     column_names=list(map(str, range(len(layout.names)))), use_threads=False, block_size=self.nbytes + 1
                 ),
                 arrow_csv.ParseOptions(delimiter=layout.separator, quote_char='"' if quoted else False),
-                arrow_csv.ConvertOptions(column_types=types, include_columns=list(types)),
+                arrow_csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=sorted(MISSING)),
             )
         except pa.ArrowInvalid:
             return None

@@ -94,7 +94,12 @@ def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) ->
         return Layout(separator, config.quotes, names, positions, skipped + start)
 
     if config.header is not False and (header := _find_header(samples, columns)):
-        return layout(header[0], decoded(header[1]), header[1].stop)
+        separator, record = header
+        above = [each for each in samples[separator] if each.start < record.start]
+        if any(len(each.cells) == len(record.cells) > 1 and _is_data(each) for each in above):
+            line = len(head[: skipped + record.start].splitlines()) + 1
+            raise UserError(f"{name}, line {line}: the header has rows of data above it. Move it to the top.")
+        return layout(separator, decoded(record), record.stop)
 
     names = config.columns or config.usual_columns or list(columns)
     widths = {separator: _width(sample, len(names)) for separator, sample in samples.items()}
@@ -113,7 +118,31 @@ def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) ->
             f"line, but found {width}: {_brief(decoded(first))}. Set data.columns or data.separator if the file "
             "is right, or data.pad_short_rows=true if empty cells were cut from the ends of its lines."
         )
+    if config.header is None and _is_another_header(rows, columns):
+        raise UserError(
+            f"{name}, line {line}: {_brief(decoded(first))} looks like a header, but does not name "
+            f"{_brief(list(columns))}. Rename its columns; or set data.header=true to read them by position, or "
+            "data.header=false if it is a row."
+        )
     return layout(separator, names, first.stop if config.header else 0)
+
+
+def _is_data(record: Record) -> bool:
+    """Unlike a title, it fills most of its cells, and one with a plain number."""
+    filled = [cell for cell in map(str.strip, record.cells) if cell]
+    return 2 * len(filled) > len(record.cells) and any(re.fullmatch(r"-?\d+(\.\d+)?", cell) for cell in filled)
+
+
+def _is_another_header(sample: list[Record], columns: Columns) -> bool:
+    """Ids can be any text, so a header of other names would pass for a row, and shift every score by one."""
+    if len(sample) < 2 or {"text", "number"} & set(columns.values()):  # no name passes for a number
+        return False
+    first, *others = (" ".join(decoded(record)).lower() for record in sample)
+    names = "|".join(re.escape(fold(column)) for column in columns)
+    mention = re.compile(rf"(?<![a-z])({names})(?![a-z\d])")
+    if mention.search(first) and not any(map(mention.search, others)):
+        return True
+    return not re.search(r"\d", first) and all(re.search(r"\d", row) for row in others) and len(others) > 2
 
 
 def _find_header(samples: dict[str, list[Record]], columns: Columns) -> tuple[str, Record] | None:

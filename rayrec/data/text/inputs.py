@@ -25,7 +25,7 @@ def open_text(inputs: Sequence[str], features: TextFeatures, columns: Columns, d
 
 def _open(name: str, features: TextFeatures, columns: Columns, data: DataConfig) -> Iterator[OpenedInput]:
     if name.startswith(SYNTHETIC):
-        raise UserError(f"{name} generates clicks, not text.")
+        raise UserError(f"{name} generates clicks, not text. Set data.train to files.")
     files = _files_of(name, features)
     prefixes = {file: _prefix(file, features.source) for file in files}
     partners = {_side(prefix, features.target) for prefix in prefixes.values() if prefix and not features.pretrain}
@@ -83,10 +83,12 @@ def _open_alone(file: InputFile, features: TextFeatures, columns: Columns, data:
         return OpenedInput(open_reader(file, columns, data), [file])
     lines = [line for line in _head(file).decode("utf-8-sig", "replace").split("\n")[:30] if line.strip()]
     tabbed = sum("\t" in line.strip() for line in lines)
-    if tabbed and not data.separator and (tabbed == len(lines) or len(columns) > 1):
-        data = data.model_copy(update={"separator": "\t"})  # sentences are full of the other separators
-    first_cells = {fold(cell).strip('"') for line in lines[:1] for cell in re.split("[,;|]", line)}
+    first_cells = {fold(cell).strip('"') for line in lines[:1] for cell in re.split("[\t,;|]", line)}
     has_header = data.header or (len(first_cells) > 1 and set(map(fold, columns)) <= first_cells)
+    if tabbed and not data.separator and (tabbed == len(lines) or len(columns) > 1):
+        # Sentences are full of the other separators, and of quotes. Only a table writer adds a header and escapes them.
+        quotes = data.quotes and bool(has_header)
+        data = data.model_copy(update={"separator": "\t", "quotes": quotes})
     if data.separator or has_header or _prefix(file, "csv") or _prefix(file, "tsv"):
         return OpenedInput(open_reader(file, columns, data), [file])
     if len(columns) > 1 and lines:

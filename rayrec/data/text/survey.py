@@ -14,9 +14,11 @@ from rayrec.data.rows import BadRow
 from rayrec.data.source import Source, SplitGroup
 from rayrec.data.text.cells import sentences
 from rayrec.data.text.examples import TextEncoder
-from rayrec.data.text.vocabulary import learn_vocabulary
+from rayrec.data.text.tokens import TARGET, TOKEN
+from rayrec.data.text.vocabulary import UNKNOWN, learn_vocabulary
 from rayrec.errors import UserError
 
+_MOST_UNKNOWN = 0.5
 _Count = Callable[[TextEncoder, pa.Table], Counter[str]]
 
 
@@ -30,9 +32,16 @@ def survey(source: Source, encoder: TextEncoder, rejects: Rejects, run: Run) -> 
             counts.update(part)
         return counts
 
-    vocabulary = encoder.vocabulary or learn_vocabulary(encoder.features.vocabulary, total(_words))
+    inherited = encoder.vocabulary
+    vocabulary = inherited or learn_vocabulary(encoder.features.vocabulary, total(_words))
     encoder = replace(encoder, vocabulary=vocabulary)
     left_out = total(_reasons)
+    unknown = left_out.pop("unknown_tokens", 0) / max(1, left_out.pop("tokens", 0))
+    if inherited and encoder.features.vocabulary.kind != "ids" and unknown > _MOST_UNKNOWN:
+        raise UserError(
+            f"The vocabulary of train.init_from lacks {unknown:.0%} of the target tokens in {source.name}, and it does "
+            "not grow. Pre-train on the text of both sides."
+        )
     if left_out.pop("rows", 0) == left_out.total():
         reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in (+left_out).items())
         raise UserError(
@@ -54,5 +63,7 @@ def _words(encoder: TextEncoder, table: pa.Table) -> Counter[str]:
 
 
 def _reasons(encoder: TextEncoder, table: pa.Table) -> Counter[str]:
-    left_out = encoder.left_out(encoder.examples(table)[0])
-    return Counter({reason: int(rows.sum()) for reason, rows in left_out.items()}, rows=len(table))
+    rows = encoder.examples(table)[0]
+    written = rows["decoder"].values[:, TARGET] if "decoder" in rows else rows["source"].values[:, TOKEN]
+    counts = {"rows": len(table), "tokens": len(written), "unknown_tokens": int((written == UNKNOWN).sum())}
+    return Counter(counts | {reason: int(mask.sum()) for reason, mask in encoder.left_out(rows).items()})

@@ -115,7 +115,8 @@ def learn_vocabulary(config: VocabularyConfig, counts: Counter[str]) -> Vocabula
     model = io.BytesIO()
     try:
         import_extra("sentencepiece", "text").SentencePieceTrainer.train(
-            sentence_iterator=(f"{word}\t{counts[word]}" for word in words),
+            # The trainer would drop a word spelt like a special token, and with it perhaps the only "<".
+            sentence_iterator=(f"{word.replace('<', '< ')}\t{counts[word]}" for word in words),
             input_format="tsv",
             model_writer=model,
             model_type="bpe",

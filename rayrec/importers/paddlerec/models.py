@@ -26,7 +26,7 @@ DNN = StockModel("DNN", "rank/dnn", ("fc_sizes", "sparse_inputs_slots", "dense_i
 _KNOWN = "rayrec knows PaddleRec's SR-GNN (models/recall/gnn) and DNN (models/rank/dnn)"
 
 
-def identify(document: Document, stock_code: bool, job: Job) -> StockModel:
+def identify(document: Document, stock_code: bool) -> StockModel:
     """Nearly every model is in a model.py, so the name says little: the keys and the file's place must fit too."""
     given = document.hyper_parameters.model_dump(exclude_none=True)
     fitting = [model for model in (SRGNN, DNN) if given.keys() & model.keys]
@@ -44,7 +44,6 @@ def identify(document: Document, stock_code: bool, job: Job) -> StockModel:
     for name, dataset in document.dataset.items():
         if file := dataset.data_converter:
             _check_is_stock(f"dataset.{name}.data_converter", file, model.converters, model, stock_code)
-    job.notes.append(f"rayrec runs its own version of PaddleRec's {model.title} (models/{model.home}) and its readers.")
     return model
 
 

@@ -20,7 +20,11 @@ _EVAL_DECIDES = "rayrec eval scores on the CPUs that it is given, and prints onc
 def import_paddlerec(path: Path, folder: Path, workspace: str | None = None, stock_code: bool = False) -> Job:
     """Every runner gets a config. Those that `mode` names make the job, in its order."""
     document, job = read_document(path, workspace), Job("PaddleRec", folder)
-    runners = _Runners(document, identify(document, stock_code, job), job)
+    model = identify(document, stock_code)
+    if workspace and not absolute(workspace).endswith(model.home):  # only data is there, so the code has not moved
+        identify(read_document(path, None), stock_code)
+    job.notes.append(f"rayrec runs its own version of PaddleRec's {model.title} (models/{model.home}) and its readers.")
+    runners = _Runners(document, model, job)
     for name in dict.fromkeys(document.mode):
         runners.add(name, "")
     for name in [name for name in document.runner if name not in document.mode]:

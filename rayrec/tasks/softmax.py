@@ -1,7 +1,4 @@
-"""Sessions against a catalogue of items: the softmax loss, ranks and the top k, a block of rows at a time.
-
-A decoder's states against its vocabulary are the same thing.
-"""
+"""The states of sessions or of a decoder against all items or tokens: losses and ranks, a block of rows at a time."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,43 +15,43 @@ from rayrec.models.products import for_products, times_transposed, transposed_ti
 _CACHED_LOGITS, _MOST_LOGITS = 2**22, 2**26
 
 
-def score_blocks(sessions: torch.Tensor, items: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Logits [rows, items] for one block of sessions after another: at most 256 MB, unless one row is more."""
+def score_blocks(states: torch.Tensor, items: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Logits [rows, items] for one block of states after another: at most 256 MB, unless one row is more."""
     size = max(1, _CACHED_LOGITS // len(items), min(128, _MOST_LOGITS // len(items)))
     size = size if items.is_cpu else max(1, _MOST_LOGITS // len(items))
-    for start in range(0, len(sessions), size):
-        yield slice(start, start + size), times_transposed(sessions[start : start + size], items)
+    for start in range(0, len(states), size):
+        yield slice(start, start + size), times_transposed(states[start : start + size], items)
 
 
-def full_softmax_loss(sessions: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Cross-entropy, summed. sessions [n, dim], items [all, dim], targets [n]; a row with target -1 does not count.
+def full_softmax_loss(states: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Cross-entropy, summed. states [n, dim], items [all, dim], targets [n]; a row with target -1 does not count.
 
     Under autocast the products take its precision.
     """
-    return _SoftmaxLoss.apply(sessions, items, targets, None, None)
+    return _SoftmaxLoss.apply(states, items, targets, None, None)
 
 
 def sampled_softmax_loss(
-    sessions: torch.Tensor, positives: torch.Tensor, negatives: torch.Tensor, clashes: torch.Tensor, num_items: int
+    states: torch.Tensor, positives: torch.Tensor, negatives: torch.Tensor, clashes: torch.Tensor, num_items: int
 ) -> torch.Tensor:
-    """Each session against its own positive and the shared, uniformly drawn negatives, which stand in for all items.
+    """Each state against its own positive and the shared, uniformly drawn negatives, which stand in for all items.
 
-    `clashes` [n] is the negative that is the session's own target, or -1.
+    `clashes` [n] is the negative that is the state's own target, or -1.
     """
-    own = (sessions * positives).sum(1) - np.log(num_items / len(negatives))
+    own = (states * positives).sum(1) - np.log(num_items / len(negatives))
     items = torch.cat([negatives.new_zeros((1, negatives.shape[1])), negatives])  # column 0 is for the positive
-    return _SoftmaxLoss.apply(sessions, items, torch.zeros_like(clashes), own, clashes + 1)
+    return _SoftmaxLoss.apply(states, items, torch.zeros_like(clashes), own, clashes + 1)
 
 
 class _SoftmaxLoss(torch.autograd.Function):
     """Finds the gradients with the loss, while each block of logits is still in the cache, and keeps no logits."""
 
     @staticmethod
-    def forward(context: Any, sessions: Any, items: Any, targets: Any, own: Any, masked: Any) -> torch.Tensor:
-        session_gradient, item_gradient = torch.empty_like(sessions), None
-        likelihoods, counted = sessions.new_empty((len(sessions), 1)), targets[:, None] >= 0
-        sessions, items, targets = for_products(sessions * counted), for_products(items), targets[:, None].clamp(min=0)
-        for rows, logits in score_blocks(sessions, items):
+    def forward(context: Any, states: Any, items: Any, targets: Any, own: Any, masked: Any) -> torch.Tensor:
+        state_gradient, item_gradient = torch.empty_like(states), None
+        likelihoods, counted = states.new_empty((len(states), 1)), targets[:, None] >= 0
+        states, items, targets = for_products(states * counted), for_products(items), targets[:, None].clamp(min=0)
+        for rows, logits in score_blocks(states, items):
             if logits.dtype == torch.float16:  # in which a likelihood soon rounds to zero
                 logits = logits.float()
             if own is not None:
@@ -62,11 +59,11 @@ class _SoftmaxLoss(torch.autograd.Function):
             errors = torch.softmax(logits, 1, out=logits)
             likelihoods[rows] = right = errors.gather(1, targets[rows])
             errors = errors.scatter_(1, targets[rows], right - 1).to(items.dtype)
-            session_gradient[rows] = times_transposed(errors, items.T)
-            part = transposed_times(errors, sessions[rows]).to(likelihoods.dtype)
+            state_gradient[rows] = times_transposed(errors, items.T)
+            part = transposed_times(errors, states[rows]).to(likelihoods.dtype)
             item_gradient = part if item_gradient is None else item_gradient.add_(part)
         own_gradient = None if own is None else likelihoods[:, 0] - 1
-        context.gradients = session_gradient.mul_(counted), item_gradient, None, own_gradient, None
+        context.gradients = state_gradient.mul_(counted), item_gradient, None, own_gradient, None
         return -likelihoods.where(counted, 1).clamp(min=torch.finfo(likelihoods.dtype).tiny).log().sum()
 
     @staticmethod
@@ -76,10 +73,10 @@ class _SoftmaxLoss(torch.autograd.Function):
         return tuple(None if gradient is None else gradient.mul_(scale) for gradient in gradients)
 
 
-def target_ranks(sessions: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
+def target_ranks(states: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
     """From 1. Every item that does not score below the target ranks before it, so a tie or a NaN cannot help."""
-    ranks = np.empty(len(sessions), np.int32)
-    for rows, logits in score_blocks(sessions, items):
+    ranks = np.empty(len(states), np.int32)
+    for rows, logits in score_blocks(states, items):
         own = logits.gather(1, targets[rows, None])
         if runs_fused(logits):
             _count_not_below(logits.numpy(), own.numpy(), ranks[rows])
