@@ -31,15 +31,23 @@ def on_criteo(model: dict, dim: int, tables: tuple, dense: tuple, epochs: int, m
     } | (more or {})
 
 
-FINER = {"features.fields.ids.min_count": 2, "features.fields.counts.quantiles": 32}
+SEEN_TWICE = {"features.fields.ids.min_count": 2}
 CRITEO = {
-    "logistic": on_criteo({"name": "logistic"}, 1, (0.0014, 0.059, 0.0056, 2e-5), (0.0072, 0.0009), 4),
+    "logistic": on_criteo({"name": "logistic"}, 1, (0.003, 0.064, 0.0033, 7e-4), (0.0072, 1e-4), 4),
     "wide_deep": {"extends": "criteo-sample-best"},
     "deepfm": on_criteo(
-        {"name": "deepfm", "mlp": 64, "dropout": 0.2}, 4, (0.0014, 0.048, 0.012, 9e-5), (0.0076, 4e-5), 3, FINER
+        {"name": "deepfm", "mlp": 64, "dropout": 0.2}, 4, (0.0014, 0.048, 0.012, 9e-5), (0.0076, 4e-5), 3, SEEN_TWICE
     ),
     "dcn_v2": on_criteo(
         {"name": "dcn_v2", "mlp": 64, "cross_layers": 1, "rank": 16}, 8, (0.0028, 0.33, 0.0088, 5e-4), (9e-4, 0.002), 3
+    ),
+    "dnn": on_criteo(
+        {"name": "dnn", "mlp": [64, 32], "dropout": 0.2},
+        8,
+        (0.0011, 0.082, 0.0018, 2e-5),
+        (7.5e-4, 0.001),
+        4,
+        SEEN_TWICE,
     ),
     "dlrm": {"extends": "criteo-sample"},
 }

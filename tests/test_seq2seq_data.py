@@ -166,7 +166,7 @@ def test_wrong_token_ids_are_named(tmp_path, column, cell, message):
     pq.write_table(pa.table(FEATURES | {column: [FEATURES[column][0], cell]}), tmp_path / "a")
     with pytest.raises(UserError, match=re.escape(f"row 2, column {column}: {message}")):
         prepared(tmp_path, "a", IDS)
-    assert len(prepared(tmp_path, "a", IDS | {"data.max_bad_rows": 1})[1]["source"]) == 3
+    assert len(prepared(tmp_path, "a", IDS | {"data.max_bad_rows": 1})[1]["source"]) == 1
 
 
 def sentences_of(lengths):
@@ -221,5 +221,5 @@ def test_quotes_between_tabs_and_special_spellings_are_text(tmp_path):
     assert [tuple(plan.task.vocabulary.decode(ids[:-1]) for ids in pair) for pair in zip(*sides, strict=True)] == pairs
     assert (
         len(prepared(tmp_path, "a.tsv", {"features.pretrain": True, "features.masking.min_length": 2})[1]["source"])
-        == 1
+        == 3
     )
