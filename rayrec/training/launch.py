@@ -78,8 +78,8 @@ class Driver:
 
 def launch(config: Config, execute: Executor, started: float, resume_command: str = "") -> Result:
     """`started` is when the user's command began, by `time.time`."""
-    say(to_yaml(config.as_dict()))
     plan, monitor = Plan.of(config), Monitor(config)
+    say(to_yaml(config.as_dict()))
 
     def execute_in_view(job: Job, plan: Plan, driver: Driver) -> Any:
         announce(RunFolder.of(config).root, resume_command)
