@@ -24,6 +24,13 @@ if "RAYREC_TEST_HOME" not in os.environ:
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("ray"):
+            item.add_marker(pytest.mark.xdist_group("ray"))
+
+
 @pytest.fixture(autouse=True)
 def no_plugins_from_other_tests():
     from rayrec import plugins

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -80,6 +81,8 @@ def users_files(tmp_path_factory):
         write(home / f"{corpus}.de", sentences[::-1])
     write(home / "english.txt", sentences[:3])
     shutil.copytree(ROOT / "examples", home / "examples")
+    ratings = (f"{row % 9},{row % 13},{1 + row % 5},{row}" for row in range(900))
+    subprocess.run([sys.executable, "examples/movielens.py", write(home / "ratings.csv", ["userId,movieId,rating,timestamp", *ratings]), "ml"], cwd=home, check=True)
     ranking = {"extends": "criteo-light", "features.sparse.rows": 101}
     (home / "ranking.yaml").write_text(to_yaml(ranking))
     train(ranking | SHORT, data__train=str(home / "logs" / "train"), run__dir=home / "production")
