@@ -82,7 +82,16 @@ def users_files(tmp_path_factory):
     write(home / "english.txt", sentences[:3])
     shutil.copytree(ROOT / "examples", home / "examples")
     ratings = (f"{row % 9},{row % 13},{1 + row % 5},{row}" for row in range(900))
-    subprocess.run([sys.executable, "examples/movielens.py", write(home / "ratings.csv", ["userId,movieId,rating,timestamp", *ratings]), "ml"], cwd=home, check=True)
+    subprocess.run(
+        [
+            sys.executable,
+            "examples/movielens.py",
+            write(home / "ratings.csv", ["userId,movieId,rating,timestamp", *ratings]),
+            "ml",
+        ],
+        cwd=home,
+        check=True,
+    )
     ranking = {"extends": "criteo-light", "features.sparse.rows": 101}
     (home / "ranking.yaml").write_text(to_yaml(ranking))
     train(ranking | SHORT, data__train=str(home / "logs" / "train"), run__dir=home / "production")

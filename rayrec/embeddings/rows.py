@@ -48,9 +48,12 @@ def _sum_by_index(values: np.ndarray, index: np.ndarray, result: np.ndarray, thr
     for thread in prange(threads):
         first, last = np.intp(thread) * fields // threads, (np.intp(thread) + 1) * fields // threads
         for example in range(count):
+            ahead = min(example + 3, count - 1)
             for field in range(first, last):
                 source, target = (example * fields + field) * width, index[example, field] * width
                 for column in range(0, width, LANES):
                     left = width - column
+                    prefetch(values, (ahead * fields + field) * width + column)
+                    prefetch(result, index[ahead, field] * width + column)
                     summed = load(result, target + column, left) + load(values, source + column, left)
                     store(result, target + column, left, summed)

@@ -135,14 +135,23 @@ def _four_rows(
     left: np.ndarray, corner: int, stride: int, depth: int, right: np.ndarray, column: int, step: int, lanes: int
 ) -> tuple[Any, Any, Any, Any]:
     """Four rows of `left` times up to 16 columns of `right`, held in registers."""
-    a = b = c = d = splat(0)
-    for k in range(depth):
-        line = load(right, k * step + column, lanes)
-        a = a + splat_at(left, corner + k) * line
-        b = b + splat_at(left, corner + stride + k) * line
-        c = c + splat_at(left, corner + 2 * stride + k) * line
-        d = d + splat_at(left, corner + 3 * stride + k) * line
-    return a, b, c, d
+    even = odd = (splat(0), splat(0), splat(0), splat(0))  # two sets, so that no addition waits for the one before
+    for k in range(0, depth - 1, 2):
+        even = _add_products(even, left, corner + k, stride, load(right, k * step + column, lanes))
+        odd = _add_products(odd, left, corner + k + 1, stride, load(right, (k + 1) * step + column, lanes))
+    if depth % 2:
+        even = _add_products(even, left, corner + depth - 1, stride, load(right, (depth - 1) * step + column, lanes))
+    return even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]
+
+
+@inlined
+def _add_products(sums: tuple, left: np.ndarray, at: int, stride: int, line: Any) -> tuple[Any, Any, Any, Any]:
+    return (
+        sums[0] + splat_at(left, at) * line,
+        sums[1] + splat_at(left, at + stride) * line,
+        sums[2] + splat_at(left, at + 2 * stride) * line,
+        sums[3] + splat_at(left, at + 3 * stride) * line,
+    )
 
 
 @inlined

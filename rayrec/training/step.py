@@ -92,7 +92,7 @@ class Stepper:
 
     def _may_update(self) -> torch.Tensor:
         """The same on every rank, as all have summed the same message."""
-        finite = self.dense.message.sum().isfinite()
+        finite = self.dense.message.sum().abs() < math.inf
         if not self._in_fp16:
             self._healthy &= finite
             return self._healthy
