@@ -18,6 +18,7 @@ NAMES = [
     "ranking",
     "headline",
     "survey",
+    "interfaces",
     "quality",
 ]
 

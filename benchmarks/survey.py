@@ -1,8 +1,5 @@
-"""Shapes, inputs and interfaces that nothing was tuned on, each against a peer, a floor or the plain case."""
+"""Shapes and inputs that nothing was tuned on, each against a peer, a floor or the plain case."""
 
-import shutil
-import sys
-import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from benchmarks import step
-from benchmarks.common import criteo_files, criteo_table, medians, report, run_command, scratch_folder, seconds, train
+from benchmarks.common import criteo_table, medians, report, scratch_folder, seconds
 from benchmarks.peers import polars_reader
 from rayrec.data.blocks import read_group
 from rayrec.data.preparing import run_here
@@ -108,41 +105,6 @@ def reading(rounds: int, rows: int = 100_000) -> None:
             )
 
 
-def interfaces() -> None:
-    """Whole commands, once each. A job runs on a cluster that is already up."""
-
-    def in_python(files: Path, folder: Path) -> None:
-        settings = {"data.train": str(files), "run.dir": str(folder)}
-        run_command(["-c", f"import rayrec; rayrec.train('criteo-light', {settings})"])
-
-    def as_a_job(files: Path, folder: Path) -> None:
-        run_command(["-m", "rayrec", "submit", "train", "criteo-light", f"data.train={files}", f"run.dir={folder}"])
-
-    def on_the_command_line(files: Path, folder: Path, *flags: str) -> None:
-        train(folder, "criteo-light", f"data.train={files}", *flags)
-
-    def each_size(name: str, way: Callable[[Path, Path], None]) -> None:
-        with scratch_folder() as scratch:
-            times = [seconds(partial(way, criteo_files(rows), scratch / str(rows))) for rows in (200_000, 2_000_000)]
-        print(f"| {name} | {times[0]:.1f} s for 200,000 rows | {times[1]:.1f} s for 2,000,000 | |", flush=True)
-
-    criteo_files(200_000), criteo_files(2_000_000)
-    each_size("`train --local`", lambda files, folder: on_the_command_line(files, folder, "--local"))
-    each_size("`train`", on_the_command_line)
-    each_size("`rayrec.train`", in_python)
-    ray = shutil.which("ray", path=Path(sys.executable).parent)
-    run_command([ray, "get-auth-token", "--generate"])
-    run_command([ray, "start", "--head", "--disable-usage-stats"])
-    try:
-        time.sleep(3)  # the Jobs API takes no job until its agent is up
-        each_size("`submit train`", as_a_job)
-    finally:
-        run_command([ray, "stop"])
-    quickest = min(seconds(partial(run_command, ["-m", "rayrec", "--help"])) for _ in range(5))
-    print(f"| `rayrec --help` | {quickest:.2f} s | | |")
-
-
 def main(rounds: int) -> None:
     steps(rounds)
     reading(rounds)
-    interfaces()

@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 import rayrec
 from rayrec.data.features.click import ClickEncoder
 from rayrec.data.features.config import ClickFeatures
+from rayrec.data.features.key_index import KeyIndex
 from rayrec.data.preparing import run_here
 from rayrec.data.rows import as_plain_arrays
 from rayrec.embeddings.group import Group
@@ -216,3 +217,11 @@ def test_two_days_equal_one_run_over_both(settings, logs, tmp_path, tables):
     train(common, data__train=days[0], run__dir=tmp_path / "first")
     train(common, data__train=days[1], train={"init_from": tmp_path / "first", "init_optimizers": True})
     np.testing.assert_array_equal(scores(settings["run.dir"]), scores(tmp_path / "both"))
+
+
+@pytest.mark.parametrize("size", [0, 1, 1000])
+def test_the_index_of_a_vocabulary_equals_a_dict(size):
+    keys = np.random.default_rng(size).integers(-(2**63), 2**63, 2000)
+    places, found = {key: place for place, key in enumerate(keys[:size], 1)}, np.empty(2000, np.int32)
+    KeyIndex(keys[:size]).find(keys[::-1].copy(), found)
+    assert found.tolist() == [places.get(key, 0) for key in keys[::-1]]

@@ -40,5 +40,8 @@ class MMoE(nn.Module):
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows, labels]."""
         x = side_by_side(dense, embedded)
         shares = self.gates(x).unflatten(1, (len(self.towers), len(self.experts))).softmax(2)
-        mixed = shares @ torch.stack([expert(x) for expert in self.experts], dim=1)
-        return torch.stack([tower(mixed[:, label]) for label, tower in enumerate(self.towers)], dim=1)
+        opinions = [expert(x) for expert in self.experts]
+        logits = []
+        for tower, own in zip(self.towers, shares.unbind(1), strict=True):  # products this small would be slower
+            logits.append(tower(sum(map(torch.mul, own.split(1, dim=1), opinions))))
+        return torch.stack(logits, dim=1)

@@ -14,6 +14,7 @@ import xxhash
 from rayrec.data.features import cells
 from rayrec.data.features.config import DEFAULT_ROWS, ClickFeatures, FieldConfig
 from rayrec.data.features.hashing import hash_cells, key_cells
+from rayrec.data.features.key_index import KeyIndex
 from rayrec.data.formats.base import fold
 from rayrec.data.preparing import Learned
 from rayrec.data.rows import Problem
@@ -71,7 +72,7 @@ class Numbering:
             complaint = f"is not a whole number below the {self.num_rows:,} rows of its table"
             return cells.problems(cells.plain(column), wrong, name, complaint)
         if self.config.ids == "vocabulary":
-            out[:] = self._look_up(keys_of(column, name, self.seed))
+            self._index.find(keys_of(column, name, self.seed), out)
             return []
         text = cells.id_text(column, name)
         if self.config.ids == "dynamic":
@@ -81,17 +82,9 @@ class Numbering:
             hash_cells(text, self.seed % 2**32, self.num_rows, out)
         return []
 
-    def _look_up(self, keys: np.ndarray) -> np.ndarray:
-        known, rows = self._index
-        at = np.minimum(known.searchsorted(keys), len(known) - 1)
-        return np.where(known[at] == keys, rows[at], UNKNOWN_ROW)
-
     @cached_property
-    def _index(self) -> tuple[np.ndarray, np.ndarray]:
-        if self.learned is None or not len(self.learned):
-            return np.zeros(1, np.int64), np.full(1, UNKNOWN_ROW)
-        order = self.learned.argsort()
-        return self.learned[order], order + 1
+    def _index(self) -> KeyIndex:
+        return KeyIndex(np.zeros(0, np.int64) if self.learned is None else self.learned)
 
 
 @dataclass(frozen=True, eq=False)

@@ -149,7 +149,7 @@ def _find_header(samples: dict[str, list[Record]], columns: Columns) -> tuple[st
     """The line that names most of the wanted columns, if it names enough not to be a row of data."""
     wanted = {fold(column) for column in columns}
     lines = [(separator, record) for separator, sample in samples.items() for record in sample]
-    named = [wanted & set(map(fold, decoded(record))) for _, record in lines]
+    named = [wanted.intersection(_folded(record)) for _, record in lines]
     scores = [len(names) if names == wanted else sum(not name.isdigit() for name in names) for names in named]
     # A title may mention a column, but has fewer cells than the header below it.
     best = max(range(len(lines)), key=lambda at: (scores[at], len(lines[at][1].cells) > 1))
@@ -198,6 +198,11 @@ def _width(sample: list[Record], expected: int) -> int:
 
 def decoded(record: Record) -> list[str]:
     return [cell.encode("latin-1").decode(errors="replace") for cell in record.cells]
+
+
+def _folded(record: Record) -> Iterator[str]:
+    """As `fold` of each cell, in one go: this runs on 150 lines of each of perhaps thousands of files."""
+    return map(str.strip, "\0".join(record.cells).encode("latin-1").decode(errors="replace").casefold().split("\0"))
 
 
 def _brief(names: list[str]) -> str:
