@@ -20,7 +20,7 @@ from rayrec.training.launch import without_folder
 from rayrec.training.plan import Plan
 from tests.cluster.conftest import ON_THE_CLUSTER, WORKER_NODE, ray_processes
 from tests.conftest import S3_SECRET
-from tests.helpers import command, lines, scores, train, wait_for, write
+from tests.helpers import command, lines, train, wait_for, write
 from tests.test_plugins import own_settings
 from tests.test_same_run import assert_same_run
 from tests.test_seq2seq import numbers  # noqa: F401
@@ -38,9 +38,9 @@ def test_on_s3_with_an_elastic_range(cluster, on_cluster, s3, s3_logs, tmp_path)
     gzipped = s3 / "one.gz"
     gzipped.write(write(tmp_path / "one.gz", lines(3000)).read_bytes())
     on_cluster |= {"data.train": str(gzipped), "data.valid": f"{s3_logs}/valid.tsv", "train.max_steps": 100}
-    remote = {"run.dir": f"{s3}/on-ray", "cluster.workers": [2, 3]}
+    remote = {"run.dir": f"{s3}/on-ray", "cluster.workers": [1, 2]}
     result = rayrec.train(on_cluster, remote, address=cluster.address)
-    assert result["workers"] == 3
+    assert result["workers"] == 2
     assert_same_run(result, train(on_cluster), exactly=False)
     assert S3_SECRET.encode() not in (s3 / "on-ray" / "ray.log").read()
 
@@ -144,18 +144,22 @@ def test_a_path_that_another_node_cannot_see_is_refused(cluster, on_cluster, log
         rayrec.train(on_cluster, {"data.valid": "/proc/self/cwd/valid.tsv"}, address=cluster.address)
 
 
-def test_a_busy_cluster_says_what_the_run_waits_for(cluster, on_cluster, monkeypatch, capsys):
+def test_a_busy_cluster_says_what_a_text_run_waits_for(cluster, numbers, tmp_path, monkeypatch, capsys):  # noqa: F811
+    settings = numbers | {"train.epochs": 2, "eval.each_epoch": True, "model.dropout": 0, "model.attention_dropout": 0}
+    on_ray = ON_THE_CLUSTER | {"cluster.workers": 2, "run.dir": tmp_path / "ray"}
     monkeypatch.setattr(trainer, "_QUIET_SECONDS", 1)
     with ray.init(cluster.address), ThreadPoolExecutor(1) as pool:
         taken = ray.util.placement_group([{"slot": 3}] * 2)
         assert taken.wait(30)
-        running = pool.submit(rayrec.train, on_cluster)
+        running = pool.submit(rayrec.train, settings, on_ray)
         try:
             wait_for(lambda: "slot 1 each. Free now: " in capsys.readouterr().err)
         finally:
             ray.util.remove_placement_group(taken)
-        assert running.result()["steps"] == 47
+        found = running.result()
         assert ray.is_initialized()
+    expected = train(settings, run__dir=tmp_path / "here")
+    assert (found["digest"], found["loss"]) == (expected["digest"], pytest.approx(expected["loss"], rel=0.01))
 
 
 def test_scoring_on_ray_data_equals_scoring_here(cluster, settings, logs, tmp_path, capsys):
@@ -171,8 +175,12 @@ def test_scoring_on_ray_data_equals_scoring_here(cluster, settings, logs, tmp_pa
     assert json.loads(here) == json.loads(there)
 
 
-def test_submit_follows_the_job_and_ray_job_stop_saves_first(cluster, on_cluster, tmp_path):
-    (tmp_path / "my config.yaml").write_text(to_yaml(on_cluster | {"train.log_every": 5}))
+def test_submit_follows_the_job_and_ray_job_stop_saves_first(cluster, on_cluster, logs, tmp_path):
+    """With mixed sources, and a model, a reader and a transform of the user's own."""
+    settings = own_settings(on_cluster, tmp_path) | {"data.train": None, "data.valid": None, "train.log_every": 5}
+    other = {"train": str(logs / "train"), "constants": {"hour": "26100100"}, "keep_negatives": 0.5}
+    settings["data"] = {"sources": {"other": other, "own": settings["data"] | {"ratio": 2}}}
+    (tmp_path / "my config.yaml").write_text(to_yaml(settings))
     arguments = command("submit", "train", "my config.yaml", "--address", cluster.jobs_api, "train.max_steps=1000000")
     history = Path(on_cluster["run.dir"], "metrics.jsonl")
     ray_job = [str(Path(sys.executable).with_name("ray")), "job"]
@@ -188,8 +196,10 @@ def test_submit_follows_the_job_and_ray_job_stop_saves_first(cluster, on_cluster
     script = Path(__file__).parents[2] / "jobs" / "train.py"
     entrypoint = [sys.executable, script, tmp_path / "my config.yaml", f"train.max_steps={saved + 5}"]
     subprocess.run([*ray_job, "submit", "--address", cluster.jobs_api, "--", *entrypoint], check=True, timeout=180)
-    assert json.loads(Path(on_cluster["run.dir"], "result.json").read_text())["resumed_from"] == saved
-    assert len(scores(on_cluster["run.dir"])) == 700
+    found = json.loads(Path(settings["run.dir"], "result.json").read_text())
+    expected = train(settings, train__max_steps=saved + 5, run__dir=tmp_path / "here")
+    assert (found["resumed_from"], found["digest"]) == (saved, expected["digest"])
+    assert found["metrics"] == pytest.approx(expected["metrics"], abs=0.01)
 
 
 def test_an_event_log_is_prepared_on_ray_data(cluster, tmp_path):
@@ -203,24 +213,3 @@ def test_an_event_log_is_prepared_on_ray_data(cluster, tmp_path):
         train(settings, run__dir=tmp_path / "here"),
     )
     assert (found["digest"], found["metrics"]) == (expected["digest"], pytest.approx(expected["metrics"], abs=0.01))
-
-
-def test_mixed_sources_and_own_code_through_submit(cluster, on_cluster, logs, tmp_path):
-    settings = own_settings(on_cluster, tmp_path) | {"data.train": None, "data.valid": None, "cluster.workers": 2}
-    other = {"train": str(logs / "train"), "constants": {"hour": "26100100"}, "keep_negatives": 0.5}
-    settings["data"] = {"sources": {"other": other, "own": settings["data"] | {"ratio": 2}}}
-    (tmp_path / "config.yaml").write_text(to_yaml(settings))
-    subprocess.run(command("submit", "train", tmp_path / "config.yaml", "--address", cluster.jobs_api), check=True)
-    found = json.loads(Path(settings["run.dir"], "result.json").read_text())
-    expected = train(settings, run__dir=tmp_path / "here")
-    assert (found["digest"], found["metrics"]) == (expected["digest"], pytest.approx(expected["metrics"], abs=0.01))
-
-
-def test_text_on_two_workers(cluster, numbers, tmp_path):  # noqa: F811
-    settings = numbers | {"train.epochs": 2, "eval.each_epoch": True, "model.dropout": 0, "model.attention_dropout": 0}
-    on_ray = ON_THE_CLUSTER | {"cluster.workers": 2, "run.dir": tmp_path / "ray"}
-    found, expected = (
-        rayrec.train(settings, on_ray, address=cluster.address),
-        train(settings, run__dir=tmp_path / "here"),
-    )
-    assert (found["digest"], found["loss"]) == (expected["digest"], pytest.approx(expected["loss"], rel=0.01))

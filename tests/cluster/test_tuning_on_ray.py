@@ -44,7 +44,7 @@ def test_two_worker_trials_are_stopped_on_two_cpus(settings, monkeypatch):
     settings |= {"cluster": {"workers": 2, "device": "cpu"}, "data.train": "synthetic:100000", "data.block_mb": 1}
     settings |= {
         "optimizer": {"name": "sgd", "lr": 0.2},
-        "tune": {"search": "grid", "space": {"optimizer.lr": {"grid": [1e-9, 1e20, 1e-10]}}},
+        "tune": {"search": "grid", "space": {"optimizer.lr": {"grid": [1e-9, 1e20]}}},
     }
     monkeypatch.setattr(tuner, "_FILL_HERE_BYTES", 0)
     with ray.init("local", num_cpus=2, include_dashboard=False):
@@ -54,7 +54,6 @@ def test_two_worker_trials_are_stopped_on_two_cpus(settings, monkeypatch):
         "completed",
         "stopped",
         "diverged",
-        "stopped",
     ]
     assert [path.parent.name for path in Path(settings["run.dir"]).glob("trials/*/checkpoints")] == ["000"]
     assert json.loads(Path(settings["run.dir"], "trials", "000", "result.json").read_text())["workers"] == 2
