@@ -39,10 +39,10 @@ def main(rounds: int) -> None:
         return print("| Sessions | skipped: RAYREC_DIGINETICA is not set | | |")
     from benchmarks.peers.recbole_srgnn import RecBoleSRGNN
 
-    config = load_config("diginetica-srgnn", {"data.train": sessions})
+    config = load_config("diginetica-srgnn", {"data.train": sessions, "train.epochs": 1})
     with scratch_folder() as scratch, computing():
         plan = prepare(Plan.of(config), run_here, Location.of(scratch))
-        batches = [each.rows for each in Streams(plan, LocalFeed(plan.sources), Group()).training(Position(3))]
+        batches = [each.rows for each in Streams(plan, LocalFeed(plan.sources), Group()).training(Position())]
         stepper, numbers, mine = Stepper.fresh(config, Group(), plan.task), count(), iter(batches)
         peer, theirs = RecBoleSRGNN(len(plan.task.vocabulary)), iter(batches)
 
