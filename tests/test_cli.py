@@ -172,5 +172,6 @@ def test_ids_alone_keep_their_rows_and_their_label(cli, tmp_path):
     )
     cli("predict", tmp_path / "run", data, "-o", out, "--keep", "rating")
     assert pq.read_table(out)["rating"].to_pylist()[:3] == [0, 0.5, 1]
+    assert "2 rows" in cli("predict", tmp_path / "run", write(tmp_path / "c.csv", ["5user,2", "u2,3"]), "-o", out)
     renamed = write(tmp_path / "b.csv", ["user_id,item_id", "u1,2", "u2,3"])
     assert "looks like a header" in cli("predict", tmp_path / "run", renamed, "-o", out, code=2)

@@ -135,11 +135,11 @@ def _is_data(record: Record) -> bool:
 
 def _is_another_header(sample: list[Record], columns: Columns) -> bool:
     """Ids can be any text, so a header of other names would pass for a row, and shift every score by one."""
-    if len(sample) < 2 or {"text", "number"} & set(columns.values()):  # no name passes for a number
+    if len(sample) < 2 or {"text", "number", "label"} & set(columns.values()):  # no name passes for a number
         return False
     first, *others = (" ".join(decoded(record)).lower() for record in sample)
     names = "|".join(re.escape(fold(column)) for column in columns)
-    mention = re.compile(rf"(?<![a-z])({names})(?![a-z\d])")
+    mention = re.compile(rf"(?<![a-z\d])({names})(?![a-z\d])")
     if mention.search(first) and not any(map(mention.search, others)):
         return True
     return not re.search(r"\d", first) and all(re.search(r"\d", row) for row in others) and len(others) > 2
