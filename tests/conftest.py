@@ -20,6 +20,7 @@ if "RAYREC_TEST_HOME" not in os.environ:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         GLOO_SOCKET_IFNAME="lo",
         AWS_EC2_METADATA_DISABLED="true",
+        RAY_worker_niceness="0",  # or the tests that run beside a cluster would starve its workers
         GOMP_SPINCOUNT="10000",
     )
 

@@ -71,8 +71,10 @@ def test_kill_a_worker_then_a_node_then_the_driver(cluster, on_cluster, ranks, t
         finally:
             driver.kill()
     wait_for(lambda: not ray_processes("RayTrainWorker"), 30)
+    saved = newest_checkpoint(settings)
+    settings["train.max_steps"] = saved + 50
     result = rayrec.train(settings, address=cluster.address)
-    assert 60 < result["resumed_from"] < 1500
+    assert 60 < result["resumed_from"] <= saved
     assert_same_run(result, ranks.train(2, settings, run__dir=tmp_path / "unbroken"), exactly=True)
 
 
