@@ -33,9 +33,8 @@ from rayrec.tasks.session_metrics import rank_gains
 from rayrec.tasks.softmax import full_softmax_loss, sampled_softmax_loss, score_blocks, target_ranks
 
 DEFAULT_TOP_K = 20
-_MOST_GROWTH = (
-    4  # encoded bytes for a byte of input: the prefixes of long sessions take far more, so their blocks shrink
-)
+# Encoded bytes for a byte of input. The prefixes of long sessions take far more, so their blocks shrink.
+_MOST_GROWTH = 4
 _NEVER = np.iinfo(np.int32).max  # the rank of an item that the model does not know
 
 

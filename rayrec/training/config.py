@@ -168,7 +168,7 @@ class RunConfig(Settings):
         if uri and holds_credentials(uri):
             raise ValueError("it holds credentials. Put the URI in MLFLOW_TRACKING_URI, and set run.mlflow=env")
         if uri and not re.match(r"(?!file:)[\w+]+:|env$|databricks", uri):
-            raise ValueError("MLflow no longer logs to a plain folder. Name a server, or sqlite:///mlflow.db")
+            raise ValueError("MLflow cannot log to a plain folder. Name a server, or sqlite:///mlflow.db")
         return re.sub("^sqlite:///(.+)", lambda found: f"sqlite:///{absolute_output(found[1])}", uri) if uri else None
 
 
