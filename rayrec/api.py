@@ -120,6 +120,7 @@ def _in_a_run_folder(
 ) -> Iterator[tuple[dict[str, Any], str]]:
     """Yields settings that name a run folder and, if the user named none, the command that resumes in it."""
     from rayrec.training.config_file import merge, read_settings
+    from rayrec.training.inherited import with_inherited_settings
 
     settings, command, made = read_settings(config, overrides), "", None
     if isinstance(run := settings.get("run") or {}, dict) and run.get("dir") is None:
@@ -129,7 +130,7 @@ def _in_a_run_folder(
         arguments = [str(config), *overrides, f"run.dir={made}"] if repeatable else [f"{made}/config.yaml"]
         settings, command = merge(settings, {"run.dir": str(made)}), shlex.join(["rayrec", verb, *arguments, *flags])
     try:
-        yield settings, command
+        yield with_inherited_settings(settings), command
     except Interrupted as stop:
         raise Interrupted(f"{stop} To resume: {command or 'repeat the command.'}") from None
     finally:

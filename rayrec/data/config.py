@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -117,6 +117,10 @@ class DataConfig(InputsConfig):
     """How many unreadable rows are skipped, and listed in `rejected.jsonl`, before the run stops."""
     shuffle: bool = True
     """False trains in file order."""
+    order: Literal["even", "streamed"] = "even"
+    """`even` mixes sorted input as well as shuffled input. `streamed` mixes only what one pass can reach."""
+    overlap: Literal["exclude", "allow"] = "exclude"
+    """Whether a validation or test file that `train` also names is left out of training."""
     block_mb: Annotated[float, Field(ge=0.01, le=1024)] = 32
     """How much input is shuffled together. A block is drawn from 16 random places."""
 

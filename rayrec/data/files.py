@@ -48,6 +48,9 @@ class InputFile:
     def is_unchanged(self) -> bool:
         return InputFile.of(self.location, self.location.info()) == self
 
+    def open(self) -> pa.NativeFile:
+        return self.location.open()
+
     def first_bytes(self, count: int) -> bytes:
         with self.location.open() as file:
             return file.read(count)

@@ -1,6 +1,6 @@
 """How a file is read: the keys of the `data` section that belong to the formats."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 
@@ -20,6 +20,8 @@ class ReadingConfig(Settings):
     """Columns that a whole file may leave out, in formats whose rows name their columns. They are read as empty."""
     quotes: bool = True
     """Whether a cell may be in double quotes."""
+    escape: Literal["auto", "quote", "backslash"] = "auto"
+    """What stands before a quote inside a quoted cell: a second quote, or a backslash as Spark writes it."""
     pad_short_rows: bool = False
     """Read cells missing from the end of a line as empty."""
     join_sequences: bool = False

@@ -17,7 +17,7 @@ from rayrec.sweeps.sweep import Sweep
 from rayrec.sweeps.trial import Trial
 from rayrec.training.config_file import to_yaml
 from rayrec.training.run_folder import find_model
-from rayrec.training.snapshot import FORMAT_VERSION
+from rayrec.training.stored_format import FORMAT_VERSION
 
 # Student's t for a two-sided 95% interval, by degrees of freedom; the last serves, cautiously, for more.
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)

@@ -19,7 +19,7 @@ from rayrec.training.config import Config
 from rayrec.training.config_file import check_section, merge, to_yaml
 from rayrec.training.plan import Plan
 from rayrec.training.run_folder import RunFolder, check_same_run
-from rayrec.training.snapshot import FORMAT_VERSION, check_format
+from rayrec.training.stored_format import FORMAT_VERSION
 
 _OUTPUTS = ("config.yaml", "best.yaml", "trials", "trials.csv", "model", "result.json", "report.html", "prepared")
 _BUDGET_KEYS = ("trials", "minutes", "concurrency", "rerun_top", "rerun_seeds")
@@ -71,7 +71,6 @@ class Sweep:
         held = identity.read_json() if self.trials else {}
         try:
             if held:
-                check_format(held["format"], self.root)
                 # Unlike a run, a sweep cannot be given more epochs: its finished trials would not get them.
                 check_same_run(self.root, held, self.base, inputs, {"tune": search}, also_fixed=r"train\..*|eval\..*")
         except UserError:

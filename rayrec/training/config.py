@@ -56,6 +56,8 @@ class TrainConfig(Settings):
     """Clip each tensor by its own norm."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the dense part's products. `auto` is bf16 on a GPU that has it, else fp32."""
+    output_precision: Literal["fp32", "same"] = "fp32"
+    """Of the layer that gives the scores. `same` follows `precision`, in which many scores tie."""
     loss_scale: LossScaleConfig = LossScaleConfig()
     compile: bool = False
     """Run the dense part through `torch.compile`."""
@@ -87,6 +89,8 @@ class EvalConfig(Settings):
     """Validate on the first so many batches, not on all rows."""
     metric: str | None = None
     """Chooses the kept model and stops early. By default the task's first: `auc` for clicks, `hr@20` for sessions."""
+    weighted: bool = True
+    """Whether metrics count each row by `features.weight`, where the files have that column."""
     patience: PositiveInt | None = None
     """Stop after this many validations in a row without a new best."""
     keep: Literal["best", "last"] = "best"

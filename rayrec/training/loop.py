@@ -19,9 +19,10 @@ from rayrec.training.history import History, write_lines
 from rayrec.training.plan import Link, Plan
 from rayrec.training.restore import restore
 from rayrec.training.run_folder import RunFolder
-from rayrec.training.snapshot import FORMAT_VERSION, Snapshot
+from rayrec.training.snapshot import Snapshot
 from rayrec.training.state import digest_term
 from rayrec.training.step import Totals
+from rayrec.training.stored_format import FORMAT_VERSION
 from rayrec.training.streams import Streams
 
 Result = dict[str, Any]

@@ -11,7 +11,8 @@ from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.training.config import Config
 from rayrec.training.config_file import flatten, to_yaml, validate
-from rayrec.training.snapshot import FORMAT_VERSION, MANIFEST, Damaged, Snapshot, check_format
+from rayrec.training.snapshot import MANIFEST, Damaged, Snapshot
+from rayrec.training.stored_format import FORMAT_VERSION, migrated
 
 # Keys that may differ between starts of one run: none changes the rows of a batch or what a step does with them.
 _FREE_KEYS = re.compile(
@@ -97,7 +98,6 @@ class RunFolder:
                 held = self.identity.read_json()
             except ValueError:
                 raise Damaged(f"{self.identity} is damaged, so it is unknown which run this folder holds.") from None
-            check_format(held["format"], self.root)
             check_same_run(self.root, held, config, inputs)
             if not self.checkpoint_steps():
                 raise UserError(f"{self.root} holds a model, but no checkpoint to go on from. Choose another run.dir.")
@@ -114,6 +114,7 @@ def check_same_run(
     also_fixed: str = "",
 ) -> None:
     """`held` has the folder's `config` and `inputs`, and the sections of `more`."""
+    held = migrated(held, root, for_resuming=True)
     before = dict(flatten(validate(held["config"]).as_dict() | {name: held[name] for name in more}))
     now = dict(flatten(config.as_dict() | dict(more)))
     if config.eval.max_batches is None and not also_fixed:  # then it does not decide which rows validate

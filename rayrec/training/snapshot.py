@@ -22,19 +22,14 @@ from rayrec.training.config import Config
 from rayrec.training.config_file import validate
 from rayrec.training.dense import DenseParameters
 from rayrec.training.step import Stepper
+from rayrec.training.stored_format import FORMAT_VERSION, migrated
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _DENSE, _LEARNED = "dense", "learned"
 
 
 class Damaged(UserError):
     """A stored file is missing, or is not what was written."""
-
-
-def check_format(version: Any, where: Location) -> None:
-    if version != FORMAT_VERSION:
-        raise UserError(f"{where} has format {version}, and this rayrec reads {FORMAT_VERSION}. Upgrade rayrec.")
 
 
 @dataclass(frozen=True)
@@ -46,9 +41,9 @@ class Snapshot:
     def open(cls, folder: Location) -> "Snapshot":
         try:
             manifest = (folder / MANIFEST).read_json()
-            check_format(manifest["format"], folder)
-            intact = manifest.pop("checksum") == _manifest_checksum(manifest)
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            intact = manifest.pop("checksum", None) == _manifest_checksum(manifest)
+            manifest = migrated(manifest, folder)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             intact = False
         if not intact:
             raise Damaged(f"{folder / MANIFEST} is missing or damaged.")

@@ -27,7 +27,7 @@ _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": ope
 class ClickEncoder:
     """Gives `dense` [rows, width], `ids` [rows, single fields], and for each list Ragged `ids/NAME` and `weights/NAME`.
 
-    But for prediction also `label`, and `label/NAME` for each further one. Where they are set, `weight` (training),
+    But for prediction also `label`, and `label/NAME` for each further one. Where they are set, `weight`,
     `group` (evaluation) and `time`.
     """
 
@@ -75,7 +75,7 @@ class ClickEncoder:
         for each in self.fields.lists:
             rows[f"ids/{each.name}"], rows[f"weights/{each.name}"] = self._list_ids(each, named, problems)
         roles = {role: _ROLES[role](named[name], name, problems) for role, name in self._roles.items()}
-        rows |= {role: values for role, values in roles.items() if role in ("time", _OWN_ROLES.get(self.purpose))}
+        rows |= {role: values for role, values in roles.items() if role in ("time", *_OWN_ROLES[self.purpose])}
         return rows, [each._replace(column=self.column_map.stored_name(each.column)) for each in problems]
 
     def feature_columns(self) -> Columns:
@@ -100,7 +100,7 @@ class ClickEncoder:
 
     @cached_property
     def _roles(self) -> dict[str, str]:
-        roles = [_OWN_ROLES.get(self.purpose)] if self.split_by is None else [*_OWN_ROLES.values(), self.split_by]
+        roles = _OWN_ROLES[self.purpose] if self.split_by is None else ("weight", "group", self.split_by)
         return {role: name for role in _ROLES if role in roles and (name := getattr(self.features, role))}
 
     def _wanted(self) -> Columns:
@@ -146,6 +146,11 @@ class ClickEncoder:
         weights = weights[kept] / (lengths[row_of[kept]].astype(np.float32) if each.config.pooling == "mean" else 1)
         return Ragged.of_lengths(lengths, ids.values[kept]), Ragged.of_lengths(lengths, weights)
 
+    def listed_values(self, each: Field, named: Named) -> pa.Array:
+        """All the ids in the cells of a bag or history."""
+        values = lists.split(named[each.column], each.config.separator)[1]
+        return values.filter(is_an_id(values, each.column))
+
     def _into_the_dynamic_table(self, each: Field, ids: np.ndarray) -> None:
         if each.numbering.config.ids != "dynamic":
             ids += (1 + self.fields.table_numbers[each.table]) << 32
@@ -181,5 +186,5 @@ def _time(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.nda
 
 
 _ROLES = {"weight": _weight, "group": lambda column, name, _: keys_of(column, name, 0), "time": _time}
-_OWN_ROLES: dict[Purpose, str] = {"train": "weight", "evaluate": "group"}
+_OWN_ROLES: dict[Purpose, tuple[str, ...]] = {"train": ("weight",), "evaluate": ("weight", "group"), "predict": ()}
 _ROLE_KINDS: dict[str, Kind] = {"weight": "number", "time": "id", "group": "id"}

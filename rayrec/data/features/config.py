@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from rayrec.data.ids.config import IdSettings
 from rayrec.settings import PLACES, ColumnNames, Settings, as_list, expand_ranges
 
 DEFAULT_ROWS = 100_003
@@ -149,7 +150,7 @@ class Label(NamedTuple):
         return cls(name, found[1], found[2], float(found[3])) if found else cls(name, name, None, 0)
 
 
-class ClickFeatures(Settings):
+class ClickFeatures(IdSettings):
     label: str | Annotated[list[str], Field(min_length=1)] = "label"
     """A column of 0/1, -1/1 or false/true, or a threshold as in `rating>=4`. Several for `mmoe`."""
     dense: DenseFeatures = DenseFeatures()

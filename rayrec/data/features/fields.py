@@ -57,6 +57,10 @@ class Numbering:
             return 1 + (self.config.quantiles or len(self.config.bounds) + 1)
         return self.config.rows or DEFAULT_ROWS
 
+    def keys(self, column: pa.Array, name: str) -> np.ndarray:
+        """The 64-bit key of each cell, as a vocabulary holds it."""
+        return keys_of(column, name, self.seed)
+
     def write_ids(self, column: pa.Array, name: str, out: np.ndarray) -> list[Problem]:
         if self.reads_numbers:
             values, problems = cells.numbers(column, name)
@@ -72,7 +76,7 @@ class Numbering:
             complaint = f"is not a whole number below the {self.num_rows:,} rows of its table"
             return cells.problems(cells.plain(column), wrong, name, complaint)
         if self.config.ids == "vocabulary":
-            self._index.find(keys_of(column, name, self.seed), out)
+            self._index.find(self.keys(column, name), out)
             return []
         text = cells.id_text(column, name)
         if self.config.ids == "dynamic":

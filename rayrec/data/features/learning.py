@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from rayrec.data.blocks import encode_chunk
-from rayrec.data.features import cells, lists
-from rayrec.data.features.click import ClickEncoder, is_an_id
-from rayrec.data.features.fields import Numbering, keys_of
+from rayrec.data.features import cells
+from rayrec.data.features.click import ClickEncoder
+from rayrec.data.features.fields import Numbering
 from rayrec.data.preparing import Learned, Run
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
@@ -49,13 +49,12 @@ def _tally(group: SplitGroup) -> Iterator[tuple[dict[str, _Tally], list[BadRow]]
             for field in fields:
                 values, numbering = named[field.column], field.numbering
                 if field.config.holds != "one":
-                    values = lists.split(values, field.config.separator)[1]
-                    values = values.filter(is_an_id(values, field.column))
+                    values = encoder.listed_values(field, named)
                 if numbering.config.quantiles:
                     numbers = cells.numbers(values, field.column)[0]
                     tally = numbers[~np.isnan(numbers)], random.random((~np.isnan(numbers)).sum())
                 else:
-                    tally = keys_of(values, field.column, numbering.seed), np.ones(len(values))
+                    tally = numbering.keys(values, field.column), np.ones(len(values))
                 parts.setdefault(numbering, []).append(tally)
             yield {each.owner: _merged(each, own) for each, own in parts.items()}, encoded.bad_rows
 

@@ -46,7 +46,7 @@ class ParquetReader(Reader):
 
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
-        with self.file.location.open() as file:
+        with self.file.open() as file:
             try:
                 # A buffer keeps a huge row group from being read whole.
                 yield pq.ParquetFile(file, buffer_size=2**18, pre_buffer=False, page_checksum_verification=True)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
+from rayrec.data.ids.config import IdSettings
 from rayrec.settings import Settings, as_list
 
 
@@ -24,7 +25,7 @@ class EventColumns(Settings):
     """Shorter sessions are dropped from a training log, before and after rare items are removed."""
 
 
-class SessionFeatures(Settings):
+class SessionFeatures(IdSettings):
     layout: Literal["auto", "events", "sessions"] = "auto"
     """Whether a row is one click or one session. By default the first file shows it."""
     items: str = "items"

@@ -1,0 +1,1 @@
+"""What counts as one id, for every task and every way to store it."""
