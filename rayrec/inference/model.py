@@ -1,9 +1,8 @@
 """A trained model, ready to score rows."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any, TypeVar
 
 import numba
@@ -11,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from rayrec.data.formats.base import find_columns
 from rayrec.data.rows import Rows, concat_rows, count_rows, slice_rows
 from rayrec.embeddings.group import Group
 from rayrec.errors import UserError
+from rayrec.inference.frames import wanted_columns
 from rayrec.inference.weights import open_network
 from rayrec.tasks.base import Network, PredictOptions, Task
 from rayrec.training.runtime import local_device
@@ -65,7 +64,7 @@ class Model:
         return graph_of(self)
 
     def _encoded(self, table: Any) -> Rows:
-        rows, problems = self.encoder.encode(self._columns_of(table))
+        rows, problems = self.encoder.encode(wanted_columns(table, self._wanted))
         if problems:
             row, column, reason = min(problems)
             raise UserError(f"Row {row} (from 0), column {column}: {reason}.")
@@ -75,29 +74,6 @@ class Model:
         size, count = self.config.eval.batch_size, count_rows(rows)
         with torch.no_grad(), _kernel_threads(1 if count < _FEW_ROWS else torch.get_num_threads()):
             return [score(self.network, slice_rows(rows, at, at + size)) for at in range(0, count or 1, size)]
-
-    def _columns_of(self, table: Any) -> pa.Table:
-        if isinstance(table, list):
-            if not all(isinstance(row, Mapping) for row in table):
-                raise UserError(f"Give each row as a dict, with keys such as {next(iter(self._wanted))}.")
-            names = self._names_among(dict.fromkeys(chain.from_iterable(table)) if table else self._wanted)
-            columns = [[row.get(name) for row in table] for name in names]  # a key that a row lacks is missing
-        elif isinstance(table, Mapping) or hasattr(table, "iloc"):
-            columns = [table[name] for name in self._names_among(table.keys())]
-        else:
-            table = _as_table(table)
-            return table.select(self._names_among(table.column_names)).rename_columns(list(self._wanted))
-        try:
-            return pa.Table.from_arrays(list(map(_as_arrow, columns)), list(self._wanted))
-        except (pa.ArrowInvalid, TypeError) as error:
-            raise UserError(f"Give each column as a list, all of one length: {error}") from None
-
-    def _names_among(self, present: Iterable[Any]) -> list[Any]:
-        """The wanted columns, as the table spells them."""
-        present = list(present)
-        if len(distinct := set(present)) == len(present) and distinct.issuperset(self._wanted):
-            return list(self._wanted)
-        return [present[at] for at in find_columns(self._wanted, list(map(str, present)), "The table").values()]
 
 
 @contextmanager
@@ -111,28 +87,3 @@ def _kernel_threads(count: int) -> Iterator[None]:
         yield
     finally:
         numba.set_num_threads(before)
-
-
-def _as_table(table: Any) -> pa.Table:
-    try:
-        return table if isinstance(table, pa.Table) else pa.table(table)
-    except (TypeError, ValueError):
-        kinds = "an Arrow table, a pandas frame, a dict of columns or a list of dicts"
-        raise UserError(f"predict takes {kinds}, not {type(table).__name__}.") from None
-
-
-def _as_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
-    if isinstance(values, str | bytes):
-        raise TypeError("one is a single text. For one row, pass [row].")
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # numbers among text, or integers past int64
-        return pa.array(list(map(_as_text, values)))
-
-
-def _as_text(value: Any) -> Any:
-    if isinstance(value, list | tuple | np.ndarray):
-        return list(map(_as_text, value))
-    return None if value is None or value is np.nan else str(value)
