@@ -8,11 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from rayrec.data.features import cells, lists
-from rayrec.data.features.click import ClickEncoder, is_an_id
+from rayrec.data.features import cells
+from rayrec.data.features.click import ClickEncoder
 from rayrec.data.features.columns import Named
 from rayrec.data.features.fields import Field, Fields, keys_of
 from rayrec.data.features.hashing import combine_keys
+from rayrec.data.ids.spelling import id_text
 from rayrec.drafting.estimates import Diversity, LeakTest, colliding_share
 from rayrec.drafting.inputs import Drawn
 from rayrec.drafting.recipe import table_rows
@@ -51,7 +52,7 @@ class Side:
             for name in encoder.features.dense.columns:
                 parts["numbers", name].append(cells.numbers(named[name], name)[0])
             for each in encoder.fields.all:
-                parts["ids", each.name].append(ids := _ids(each, encoder.fields, named))
+                parts["ids", each.name].append(ids := _ids(each, encoder, named))
                 ids[0] += start
             start += int(kept.sum())
         for (kind, name), arrays in parts.items():
@@ -65,11 +66,13 @@ class Side:
         return len(self.pieces)
 
 
-def _ids(each: Field, fields: Fields, named: Named) -> np.ndarray:
+def _ids(each: Field, encoder: ClickEncoder, named: Named) -> np.ndarray:
     if parts := each.config.cross:
-        by_name = {other.name: other for other in fields.singles}
+        by_name = {other.name: other for other in encoder.fields.singles}
         own = [
-            _ids(by_name[name], fields, named)[1] if name in by_name else keys_of(named[name], name, 0)
+            _ids(by_name[name], encoder, named)[1]
+            if name in by_name
+            else keys_of(named[name], name, 0, each.numbering.spelling)
             for name in parts
         ]
         keys = np.empty(len(own[0]), np.int64)
@@ -78,15 +81,15 @@ def _ids(each: Field, fields: Fields, named: Named) -> np.ndarray:
     values, numbering = cells.plain(named[each.column]), each.numbering
     rows = np.arange(len(values))
     if each.config.holds != "one":
-        lengths, values = lists.split(values, each.config.separator)
-        real = is_an_id(values, each.column)
-        rows, values = np.repeat(rows, lengths)[real], values.filter(real)
+        read = encoder.id_lists(each, named)
+        rows, values = read.row_numbers()[read.is_real], read.stored.filter(read.is_real)
     places = np.zeros(len(values), np.int64 if numbering.config.ids == "dynamic" else np.int32)
     if len(values):
         numbering.write_ids(values, each.column, places)
     if not numbering.reads_numbers:
-        keys = keys_of(values, each.column, xxhash.xxh64_intdigest(numbering.owner.encode()))
-        return np.array([rows, keys, places, pc.binary_length(cells.id_text(values, each.column)).to_numpy() == 0])
+        keys = keys_of(values, each.column, xxhash.xxh64_intdigest(numbering.owner.encode()), numbering.spelling)
+        is_missing = pc.binary_length(id_text(values, each.column, numbering.spelling)).to_numpy() == 0
+        return np.array([rows, keys, places, is_missing])
     numbers = cells.numbers(values, each.column)[0]
     if numbering.config.quantiles:  # which are not learned yet: two bits of the fraction stand in for them
         places = np.nan_to_num(numbers, nan=np.inf).astype(np.float32).view(np.int32) >> 21

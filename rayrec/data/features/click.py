@@ -8,13 +8,16 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayrec import plugins
-from rayrec.data.features import cells, lists, times
+from rayrec.data.features import cells, times
 from rayrec.data.features.columns import ColumnMap, Named, add_column
 from rayrec.data.features.config import ClickFeatures, Label
 from rayrec.data.features.fields import Field, Fields, keys_of
 from rayrec.data.features.hashing import combine_keys
+from rayrec.data.ids.config import AUTO
+from rayrec.data.ids.id_lists import IdLists, check_separator_is_known, for_rows, read_id_lists, split_cells
 from rayrec.data.preparing import Learned
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Columns, Kind, Problem, Purpose, Rows
@@ -74,9 +77,14 @@ class ClickEncoder:
         rows["ids"] = self._single_ids(named, len(table), problems)
         for each in self.fields.lists:
             rows[f"ids/{each.name}"], rows[f"weights/{each.name}"] = self._list_ids(each, named, problems)
-        roles = {role: _ROLES[role](named[name], name, problems) for role, name in self._roles.items()}
+        roles = {role: self._encode_role(role, named[name], name, problems) for role, name in self._roles.items()}
         rows |= {role: values for role, values in roles.items() if role in ("time", *_OWN_ROLES[self.purpose])}
         return rows, [each._replace(column=self.column_map.stored_name(each.column)) for each in problems]
+
+    def _encode_role(self, role: str, column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
+        if role == "group":
+            return keys_of(column, name, 0, self.features.spelling, problems)
+        return _weight(column, name, problems) if role == "weight" else _time(column, name, problems)
 
     def feature_columns(self) -> Columns:
         """What the model's inputs are made of, by the features' own names."""
@@ -101,7 +109,7 @@ class ClickEncoder:
     @cached_property
     def _roles(self) -> dict[str, str]:
         roles = _OWN_ROLES[self.purpose] if self.split_by is None else ("weight", "group", self.split_by)
-        return {role: name for role in _ROLES if role in roles and (name := getattr(self.features, role))}
+        return {role: name for role in _ROLE_KINDS if role in roles and (name := getattr(self.features, role))}
 
     def _wanted(self) -> Columns:
         columns: Columns = {label.column: "label" for label in self._labels}
@@ -117,7 +125,11 @@ class ClickEncoder:
         by_name = {each.name: own for each, own in zip(singles, ids, strict=True)}
         for each in sorted(singles, key=lambda each: bool(each.config.cross)) if num_rows else ():
             if parts := each.config.cross:
-                keys = [by_name[name] if name in by_name else keys_of(named[name], name, 0) for name in parts]
+                spelling = each.numbering.spelling
+                keys = [
+                    by_name[name] if name in by_name else keys_of(named[name], name, 0, spelling, problems)
+                    for name in parts
+                ]
                 combine_keys(np.array(keys, np.int64), each.numbering.seed, each.numbering.num_rows, by_name[each.name])
             else:
                 problems += each.numbering.write_ids(named[each.column], each.column, by_name[each.name])
@@ -125,40 +137,77 @@ class ClickEncoder:
             self._into_the_dynamic_table(each, by_name[each.name])
         return np.ascontiguousarray(ids.T)
 
-    def _list_ids(self, each: Field, named: Named, problems: list[Problem]) -> tuple[Ragged, Ragged]:
-        lengths, values = lists.split_ids(named[each.column], each.column, each.config.separator)
-        ids = Ragged.of_lengths(lengths, np.empty(len(values), np.int64 if self.fields.is_dynamic else np.int32))
-        row_of = ids.row_numbers()
-        found = each.numbering.write_ids(values, each.column, ids.values)
-        problems += [problem._replace(row=int(row_of[problem.row])) for problem in found]
-        if self.fields.is_dynamic:
-            self._into_the_dynamic_table(each, ids.values)
-        weights = np.ones(len(values), np.float32)
-        if name := each.config.weights:
-            counts, numbers = lists.split(named[name], each.config.separator)
-            given, wrong = Ragged.of_lengths(counts, cells.numbers(numbers, name)[0]), counts != lengths
-            wrong[given.row_numbers()[~(np.abs(given.values) < np.finfo(np.float32).max)]] = True
-            weights = weights if wrong.any() else given.values.astype(np.float32)
-            complaint = f"is not one number for each id of {each.column}"
-            problems += cells.problems(cells.plain(named[name]), wrong, name, complaint)
-        kept = is_an_id(values, each.column) & (ids.positions() >= (lengths - (each.max_length or len(values)))[row_of])
-        lengths = np.bincount(row_of[kept], minlength=len(lengths))
-        weights = weights[kept] / (lengths[row_of[kept]].astype(np.float32) if each.config.pooling == "mean" else 1)
-        return Ragged.of_lengths(lengths, ids.values[kept]), Ragged.of_lengths(lengths, weights)
+    def id_lists(self, each: Field, named: Named, problems: list[Problem] | None = None) -> IdLists:
+        """The cells of a bag or history."""
+        column, separator = named[each.column], each.config.separator
+        padding = self.features.padding if each.config.padding is None else each.config.padding
+        read = read_id_lists(column, each.column, separator, each.numbering.spelling, padding, problems)
+        if separator is None:
+            check_separator_is_known(column, each.column, read)
+        return read
 
     def listed_values(self, each: Field, named: Named) -> pa.Array:
-        """All the ids in the cells of a bag or history."""
-        values = lists.split(named[each.column], each.config.separator)[1]
-        return values.filter(is_an_id(values, each.column))
+        """All the ids in the cells of a bag or history, of rows that were encoded before."""
+        read = self._as_checked.id_lists(each, named)
+        return read.stored.filter(read.is_real)
+
+    @cached_property
+    def _as_checked(self) -> "ClickEncoder":
+        """For a part of rows that have passed already: it might look padded where the whole did not."""
+        if self.features.padding != AUTO:
+            return self
+        return replace(self, features=self.features.model_copy(update={"padding": None}))
+
+    def _list_ids(self, each: Field, named: Named, problems: list[Problem]) -> tuple[Ragged, Ragged]:
+        """The ids of a bag or history, and the weight of each in the pooled vector."""
+        read = self.id_lists(each, named, problems)
+        ids = np.empty(len(read.text), np.int64 if self.fields.is_dynamic else np.int32)
+        if each.numbering.reads_numbers:
+            numbers = read.stored if read.is_real.all() else pc.if_else(read.is_real, read.stored, None)
+            problems += for_rows(each.numbering.write_ids(numbers, each.column, ids), read)
+        else:
+            each.numbering.write_text_ids(read.text, ids)
+        if self.fields.is_dynamic:
+            self._into_the_dynamic_table(each, ids)
+        kept = read.is_real
+        if each.max_length:
+            counted = kept
+            if each.numbering.spelling == "verbatim":  # models of format 1 count an empty value among the last ones
+                counted = kept | (pc.binary_length(read.text).to_numpy() == 0)
+            kept = kept & (_counted_after(counted, read.lengths) < each.max_length)
+        rows = read.row_numbers()[kept]
+        lengths, weights = (
+            np.bincount(rows, minlength=len(read.lengths)),
+            _list_weights(each, named, read, problems)[kept],
+        )
+        if each.config.pooling == "mean":
+            weights = weights / lengths[rows].astype(np.float32)
+        return Ragged.of_lengths(lengths, ids[kept]), Ragged.of_lengths(lengths, weights)
 
     def _into_the_dynamic_table(self, each: Field, ids: np.ndarray) -> None:
         if each.numbering.config.ids != "dynamic":
             ids += (1 + self.fields.table_numbers[each.table]) << 32
 
 
-def is_an_id(values: pa.Array, name: str) -> np.ndarray:
-    """In a list, an empty or null value is none."""
-    return np.diff(cells.text_buffers(cells.id_text(values, name))[0]) > 0
+def _counted_after(counted: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """For each value of some lists, how many `counted` ones follow it in its list."""
+    before = np.concatenate([[0], np.cumsum(counted)])
+    return np.repeat(before[np.cumsum(lengths)], lengths) - before[1:]
+
+
+def _list_weights(each: Field, named: Named, read: IdLists, problems: list[Problem]) -> np.ndarray:
+    """A weight for each value of a bag or history: from its column of weights, or else 1."""
+    ones = np.ones(len(read.text), np.float32)
+    if not (name := each.config.weights):
+        return ones
+    counts, numbers = split_cells(named[name], name, each.config.separator, each.numbering.spelling)
+    given, wrong = Ragged.of_lengths(counts, cells.numbers(numbers, name)[0]), counts != read.lengths
+    unusable = ~(np.abs(given.values) < np.finfo(np.float32).max)
+    if not wrong.any():
+        unusable &= read.is_real
+    wrong[given.row_numbers()[unusable]] = True
+    problems += cells.problems(cells.plain(named[name]), wrong, name, f"is not one number for each id of {each.column}")
+    return ones if wrong.any() else given.values.astype(np.float32)
 
 
 def encode_label(column: pa.ChunkedArray, label: Label, problems: list[Problem]) -> np.ndarray:
@@ -185,6 +234,5 @@ def _time(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.nda
     return seconds
 
 
-_ROLES = {"weight": _weight, "group": lambda column, name, _: keys_of(column, name, 0), "time": _time}
 _OWN_ROLES: dict[Purpose, tuple[str, ...]] = {"train": ("weight",), "evaluate": ("weight", "group"), "predict": ()}
-_ROLE_KINDS: dict[str, Kind] = {"weight": "number", "time": "id", "group": "id"}
+_ROLE_KINDS: dict[str, Kind] = {"weight": "number", "group": "id", "time": "id"}

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rayrec.data.features import cells, lists
+from rayrec.data.features import lists
 from rayrec.data.features.config import ClickFeatures
+from rayrec.data.ids.config import Spelling
+from rayrec.data.ids.spelling import value_text
 from rayrec.data.rows import Columns, Kind, Problem
 from rayrec.errors import UserError
 from rayrec.plugins import Transform
@@ -30,6 +32,7 @@ class ColumnMap:
         self, wanted: Columns, features: ClickFeatures, rename: Mapping[str, str], transforms: Sequence[Transform]
     ) -> None:
         self._single = {name for name, kind in wanted.items() if kind not in ("ids", "numbers")}
+        self._spelling = features.spelling
         self._whole: dict[str, str] = {}
         self._stored_places: _Places = {}
         self._made_places: _Places = {}
@@ -72,7 +75,7 @@ class ColumnMap:
         named |= _places_of(table, self._stored_places, problems)
         named |= {name: pa.repeat(value, len(table)) for name, value in self._constants.items()}
         for each in self._transforms:
-            named |= _transformed(each, named, len(table))
+            named |= _transformed(each, named, len(table), self._spelling)
         return named | _places_of(named, self._made_places, problems), problems
 
 
@@ -85,10 +88,12 @@ def _places_of(vectors: Any, places: _Places, problems: list[Problem]) -> Named:
     return named
 
 
-def _transformed(transform: Transform, named: Named, num_rows: int) -> Named:
+def _transformed(transform: Transform, named: Named, num_rows: int, spelling: Spelling) -> Named:
     name = transform.function.__name__
     try:
-        texts = pa.table({column: cells.id_text(named[column], column).cast(pa.string()) for column in transform.reads})
+        texts = pa.table(
+            {column: value_text(named[column], column, spelling).cast(pa.string()) for column in transform.reads}
+        )
         made = transform.function(texts)
         made = {column: made[column] for column in transform.writes}
     except Exception as error:  # the user's code, on the user's data

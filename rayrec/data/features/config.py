@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from rayrec.data.ids.config import IdSettings
+from rayrec.data.ids.config import IdSettings, Padding, Spelling
 from rayrec.settings import PLACES, ColumnNames, Settings, as_list, expand_ranges
 
 DEFAULT_ROWS = 100_003
@@ -110,6 +110,10 @@ class FieldConfig(Settings):
     """How the weighted rows of a bag or history become one vector."""
     max_length: Annotated[PositiveInt, Field(le=10_000)] | None = None
     """Keep only the last so many ids: by default 100 of a history, and all of a bag."""
+    padding: Padding = None
+    """The id that fills up this field's lists, in place of `features.padding`."""
+    spelling: Spelling | None = None
+    """For this field's ids, in place of `features.spelling`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -124,8 +128,10 @@ class FieldConfig(Settings):
             "a cross takes two parts or more, hashed, and no columns, table or list": self.cross
             and (len(self.cross) < 2 or self.ids != "hashed" or self.columns or self.table or is_list),
             "ids and rows belong to the field that table names": self.table and (self.ids != "hashed" or self.rows),
+            "spelling belongs to the field that table names": self.table and self.spelling,
             "separator, weights and max_length need holds: bag or history": not is_list
             and (self.separator or self.weights or self.max_length),
+            "padding needs holds: bag or history": not is_list and self.padding is not None,
         }
         if fault := next((text for text, found in faults.items() if found), None):
             raise ValueError(fault)

@@ -16,6 +16,8 @@ from rayrec.data.features.config import DEFAULT_ROWS, ClickFeatures, FieldConfig
 from rayrec.data.features.hashing import hash_cells, key_cells
 from rayrec.data.features.key_index import KeyIndex
 from rayrec.data.formats.base import fold
+from rayrec.data.ids.config import Spelling
+from rayrec.data.ids.spelling import id_text
 from rayrec.data.preparing import Learned
 from rayrec.data.rows import Problem
 from rayrec.errors import did_you_mean
@@ -24,10 +26,12 @@ UNKNOWN_ROW = 0
 _DEFAULT_HISTORY = 100
 
 
-def keys_of(column: pa.Array, name: str, seed: int) -> np.ndarray:
-    """64 bits for each cell, the same whether it is stored as text or as a number."""
+def keys_of(
+    column: pa.Array, name: str, seed: int, spelling: Spelling = "canonical", problems: list[Problem] | None = None
+) -> np.ndarray:
+    """A 64-bit key for each cell, the same however its value is stored. See `id_text` for `problems`."""
     keys = np.empty(len(column), np.int64)
-    key_cells(cells.id_text(column, name), seed, keys)
+    key_cells(id_text(column, name, spelling, problems), seed, keys)
     return keys
 
 
@@ -38,6 +42,7 @@ class Numbering:
     owner: str
     config: FieldConfig
     seed: int
+    spelling: Spelling
     learned: np.ndarray | None = None  # a vocabulary's keys from row 1 on, or the bounds of quantiles
     prefix: bytes = b""
 
@@ -59,7 +64,7 @@ class Numbering:
 
     def keys(self, column: pa.Array, name: str) -> np.ndarray:
         """The 64-bit key of each cell, as a vocabulary holds it."""
-        return keys_of(column, name, self.seed)
+        return keys_of(column, name, self.seed, self.spelling)
 
     def write_ids(self, column: pa.Array, name: str, out: np.ndarray) -> list[Problem]:
         if self.reads_numbers:
@@ -75,16 +80,21 @@ class Numbering:
             out[:] = np.where(wrong, UNKNOWN_ROW, values)
             complaint = f"is not a whole number below the {self.num_rows:,} rows of its table"
             return cells.problems(cells.plain(column), wrong, name, complaint)
+        problems = []
+        self.write_text_ids(id_text(column, name, self.spelling, problems), out)
+        return problems
+
+    def write_text_ids(self, text: pa.Array, out: np.ndarray) -> None:
+        """As `write_ids`, for the result of `id_text`."""
         if self.config.ids == "vocabulary":
-            self._index.find(self.keys(column, name), out)
-            return []
-        text = cells.id_text(column, name)
-        if self.config.ids == "dynamic":
+            keys = np.empty(len(text), np.int64)
+            key_cells(text, self.seed, keys)
+            self._index.find(keys, out)
+        elif self.config.ids == "dynamic":
             key_cells(text, self.seed, out)
         else:
             text = pc.binary_join_element_wise(self.prefix, text, b"") if self.prefix else text
             hash_cells(text, self.seed % 2**32, self.num_rows, out)
-        return []
 
     @cached_property
     def _index(self) -> KeyIndex:
@@ -152,8 +162,10 @@ def _sparse_fields(features: ClickFeatures) -> Iterator[Field]:
     for at, name in enumerate(sparse.columns):
         rows = sparse.rows[at % len(sparse.rows)]
         config = FieldConfig.model_construct(ids="hashed" if as_paddlerec else sparse.ids, rows=rows)
-        prefix = b"%d" % (1 + len(features.dense.columns) + at) * as_paddlerec
-        numbering = Numbering(name, config, 0 if as_paddlerec else _seed(name), prefix=prefix)
+        if as_paddlerec:
+            numbering = Numbering(name, config, 0, "verbatim", prefix=b"%d" % (1 + len(features.dense.columns) + at))
+        else:
+            numbering = Numbering(name, config, _seed(name), features.spelling)
         yield Field(
             name, name, config, numbering, sparse.columns[0 if sparse.shared and sparse.ids != "dynamic" else at]
         )
@@ -166,9 +178,8 @@ def _named_fields(features: ClickFeatures, learned: Learned) -> Iterator[Field]:
     for entry, config in sorted(features.fields.items()):
         for column in config.columns or [entry]:
             name = entry if len(config.columns) < 2 else column if uses[column] == 1 else f"{entry}/{column}"
-            yield Field(
-                name, column, config, Numbering(name, config, _seed(name), learned.get(name)), name, places[entry]
-            )
+            numbering = Numbering(name, config, _seed(name), config.spelling or features.spelling, learned.get(name))
+            yield Field(name, column, config, numbering, name, places[entry])
 
 
 def _with_its_table(field: Field, by_name: dict[str, Field]) -> Field:

@@ -7,7 +7,6 @@ import pyarrow.compute as pc
 from rayrec.data.features import cells
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Problem
-from rayrec.errors import UserError
 
 _BETWEEN_VALUES = r"\s*[,;|^]\s*|\s+"
 
@@ -33,15 +32,6 @@ def split(column: pa.Array | pa.ChunkedArray, separator: str | None) -> tuple[np
             np.concatenate([[0], np.cumsum(_lengths(values))])[Ragged.of_lengths(lengths, lengths).offsets]
         )
         values = values.flatten()
-    return lengths, values
-
-
-def split_ids(column: pa.Array | pa.ChunkedArray, name: str, separator: str | None) -> tuple[np.ndarray, pa.Array]:
-    """As `split`. An id may hold a space or a comma, so the separator is never guessed."""
-    lengths, values = split(column, separator)
-    if not separator and cells.is_text(cells.plain(column)) and lengths.max(initial=0) > 1:
-        example = cells.id_text(column, name)[int(lengths.argmax())].as_py().decode(errors="replace")
-        raise UserError(f"Column {name} is text, as in {example[:60]!r}. Set the separator of its field.")
     return lengths, values
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayrec.data.formats.session_lines import LAST_ONLY
+from rayrec.data.ids.config import AUTO, IdSettings
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import ORIGIN, Columns, Problem, Purpose, Rows
 from rayrec.data.sessions.config import SessionFeatures
@@ -35,7 +36,8 @@ class SessionEncoder:
         return {self.features.items: "list"}
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
-        rows_of, items = session_items(table[self.features.items], self.features.items)
+        name, problems = self.features.items, list[Problem]()
+        rows_of, items, _ = session_items(table[name], name, self._id_settings, problems)
         sessions = Ragged.of_lengths(np.bincount(rows_of, minlength=len(table)), self.vocabulary.numbers(items))
         last_only = table[LAST_ONLY].to_numpy() if LAST_ONLY in table.column_names else np.zeros(len(table), bool)
         known = sessions.values[sessions.values >= 0]
@@ -65,7 +67,14 @@ class SessionEncoder:
         if self.graphs:
             nodes, weights = _graphs(clicks.offsets, clicks.values)
             rows |= {"nodes": Ragged(clicks.offsets, nodes), "edge_weights": Ragged(clicks.offsets, weights)}
-        return rows, []
+        return rows, problems
+
+    @property
+    def _id_settings(self) -> IdSettings:
+        """Training reads sessions that were prepared, and looked over for padding then."""
+        if self.purpose == "train" and self.features.padding == AUTO:
+            return IdSettings(spelling=self.features.spelling, padding=None)
+        return self.features
 
 
 def _windows(firsts: np.ndarray, lasts: np.ndarray, last_only: np.ndarray, longest: int) -> tuple[np.ndarray, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +13,19 @@ import pyarrow.parquet as pq
 from rayrec.data.blocks import Encoded, encode_chunk
 from rayrec.data.features.hashing import hash_cells
 from rayrec.data.formats.session_lines import LAST_ONLY
+from rayrec.data.ids.config import IdSettings
+from rayrec.data.ids.padding import padding_id
 from rayrec.data.preparing import Run
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
 from rayrec.data.sessions.inputs import EventRows, SessionRows
-from rayrec.data.sessions.vocabulary import item_text, session_items
+from rayrec.data.sessions.vocabulary import item_text, own_spellings, session_items
 from rayrec.data.source import Source, SplitGroup
 from rayrec.errors import UserError
 from rayrec.storage import Location
 
 SESSION, WHEN = "session", "when"
+_KEY = "key"  # a session's id in its canonical spelling; SESSION has the user's own
 BUCKET_BYTES = 2**28  # of input; one task groups this much
 _ROW_GROUP_ROWS = 4096  # the unit of shuffling
 
@@ -33,6 +37,7 @@ class Parts:
     files: list[Location]
     has_times: bool
     has_text_ids: bool  # the input declared its ids to be strings
+    spellings: dict[str, str]  # see `own_spellings`
 
 
 def read_part(file: Location) -> pa.Table:
@@ -51,49 +56,66 @@ def as_lists(rows_of: np.ndarray, items: pa.Array, num_rows: int) -> pa.Array:
     return pa.ListArray.from_arrays(offsets.astype(np.int32), items)
 
 
+class _Written(NamedTuple):
+    """What became of one block of input."""
+
+    files: list[Location]
+    has_text_ids: bool
+    spellings: dict[str, str]
+    bad_rows: list[BadRow]
+
+
 def write_sessions(source: Source, items: str, folder: Location, rejects: Rejects, run: Run) -> Parts:
     """Clicks are spread over buckets by session, and each bucket is then grouped by itself."""
     has_times, num_buckets = isinstance(source.encoder, EventRows), source.nbytes // BUCKET_BYTES + 1
     work = [partial(_read_group, group, items, num_buckets, folder) for group in source.groups(0)]
     files: list[Location] = []
+    spellings: dict[str, str] = {}
     has_text_ids = False
-    for written, text_ids, bad_rows in run(work):
-        rejects.add(bad_rows)
-        files, has_text_ids = files + written, has_text_ids or text_ids
+    for written in run(work):
+        rejects.add(written.bad_rows)
+        files += written.files
+        has_text_ids |= written.has_text_ids
+        for item, spelling in written.spellings.items():
+            spellings.setdefault(item, spelling)
     if not files:
         raise UserError(f"{source.name} holds no usable rows.")
     if has_times:
         buckets = sorted({file.parent for file in files})
         files = list(run([partial(_group_clicks, bucket, items) for bucket in buckets]))
-    return Parts(files, has_times, has_text_ids)
+    return Parts(files, has_times, has_text_ids, spellings)
 
 
-def _read_group(
-    group: SplitGroup, items: str, num_buckets: int, folder: Location
-) -> Iterator[tuple[list[Location], bool, list[BadRow]]]:
+def _read_group(group: SplitGroup, items: str, num_buckets: int, folder: Location) -> Iterator[_Written]:
     encoder, place = group.encoder, group.number << 32
     assert isinstance(encoder, EventRows | SessionRows)
+    features = getattr(encoder, "features", IdSettings())
     for number, encoded in enumerate(_encoded_blocks(group)):
-        places, name = place + np.arange(len(encoded.table)), f"{group.number:06}-{number:06}.parquet"
+        table, name = encoded.table, f"{group.number:06}-{number:06}.parquet"
+        places = place + np.arange(len(table))
         place += len(places)
-        column = encoded.table[encoder.item if isinstance(encoder, EventRows) else items]
         if isinstance(encoder, EventRows):
-            sessions, buckets = (
-                item_text(encoded.table[encoder.session], encoder.session),
-                np.empty(len(places), np.int32),
-            )
+            stored = table[encoder.item]
+            text = item_text(stored, encoder.item, features.spelling)
+            sessions = item_text(table[encoder.session], encoder.session, features.spelling)
+            own_sessions = item_text(table[encoder.session], encoder.session, "verbatim")
+            buckets = np.empty(len(places), np.int32)
             hash_cells(sessions, 0, num_buckets, buckets)
-            clicks = pa.table(
-                {SESSION: sessions, "item": item_text(column, encoder.item), "place": places} | encoded.rows
-            )
-            tables = {folder / f"{bucket:05}/{name}": clicks.filter(buckets == bucket) for bucket in np.unique(buckets)}
+            clicks = pa.table({_KEY: sessions, SESSION: own_sessions, "item": text, "place": places} | encoded.rows)
+            is_real = pc.not_equal(text, padding_id(features.padding) or "").to_numpy(zero_copy_only=False)
+            tables = {
+                folder / f"{bucket:05}/{name}": clicks.filter(is_real & (buckets == bucket))
+                for bucket in np.unique(buckets[is_real])
+            }
         else:
-            marks = encoded.table[LAST_ONLY] if LAST_ONLY in encoded.table.column_names else np.zeros(len(places), bool)
-            lists = as_lists(*session_items(column, items), len(places))
+            marks = table[LAST_ONLY] if LAST_ONLY in table.column_names else np.zeros(len(places), bool)
+            rows_of, text, stored = session_items(table[items], items, features)
+            lists = as_lists(rows_of, text, len(places))
             tables = {folder / name: pa.table({items: lists, LAST_ONLY: marks, WHEN: places.astype(np.float64)})}
-        for file, table in tables.items():
-            write_part(file, table)
-        yield list(tables), "string" in str(column.type), encoded.bad_rows[: group.config.max_bad_rows + 1]
+        for file, part in tables.items():
+            write_part(file, part)
+        bad_rows = encoded.bad_rows[: group.config.max_bad_rows + 1]
+        yield _Written(list(tables), "string" in str(stored.type), own_spellings(stored, text), bad_rows)
 
 
 def _encoded_blocks(group: SplitGroup) -> Iterator[Encoded]:
@@ -119,14 +141,13 @@ def _encoded_blocks(group: SplitGroup) -> Iterator[Encoded]:
 
 def _group_clicks(bucket: Location, items: str) -> Iterator[Location]:
     clicks = pa.concat_tables(map(read_part, bucket.children())).combine_chunks()
-    coded = pc.dictionary_encode(clicks[SESSION].chunk(0))  # numbered in order of first appearance
+    coded = pc.dictionary_encode(clicks[_KEY].chunk(0))  # numbered in order of first appearance
     sessions, count = coded.indices.to_numpy(), len(coded.dictionary)
     order = np.lexsort((clicks["place"].to_numpy(), clicks["order"].to_numpy(), sessions))
     latest = np.full(count, -np.inf)
     np.maximum.at(latest, sessions, clicks["time"].to_numpy())
     lists = as_lists(sessions, clicks["item"].chunk(0).take(order), count)
     file = bucket.parent / f"{bucket.name}.parquet"
-    write_part(
-        file, pa.table({items: lists, SESSION: coded.dictionary, LAST_ONLY: np.zeros(count, bool), WHEN: latest})
-    )
+    own_ids = clicks[SESSION].take(np.unique(sessions, return_index=True)[1])
+    write_part(file, pa.table({items: lists, SESSION: own_ids, LAST_ONLY: np.zeros(count, bool), WHEN: latest}))
     yield file

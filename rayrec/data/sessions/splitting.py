@@ -46,7 +46,13 @@ def split_sessions(
     work = [partial(_write_held_out, file, name, cut, items, folder / "valid" / file.name) for file in parts.files]
     if np.isfinite(cut) and not sum(run(work)):
         raise UserError(f"data.valid={holdout} leaves no session of known items to validate on. Hold out more.")
-    return Vocabulary(items, clicks, as_integers), bool(np.isfinite(cut))
+    spellings = _of_items(parts.spellings | dict(known.spellings), items)
+    return Vocabulary(items, clicks, as_integers, spellings), bool(np.isfinite(cut))
+
+
+def _of_items(spellings: dict[str, str], items: pa.Array) -> dict[str, str]:
+    respelt = items.filter(pc.is_in(items, pa.array(list(spellings), pa.string())))
+    return {item: spellings[item] for item in respelt.to_pylist()}
 
 
 def _are_integers(items: pa.Array) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rayrec.data.features.fields import Field
+from rayrec.data.ids.padding import padding_id
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Rows
 from rayrec.embeddings.shards import PART_BYTES
@@ -118,7 +119,8 @@ class ClickGraph(Graph):
         numbering, config, kind = field.numbering, field.config, field.numbering.config.ids
         spec: dict[str, Any] = {"name": field.name, "holds": config.holds, "ids": "cross" if config.cross else kind}
         spec |= {"parts": config.cross} if config.cross else {"column": field.column}
-        spec |= {"seed": str(numbering.seed)} if not numbering.reads_numbers else {}
+        if not numbering.reads_numbers:
+            spec |= {"seed": str(numbering.seed), "spelling": numbering.spelling}
         if kind != "dynamic":
             spec["rows"] = numbering.num_rows
             spec["add"] = (1 + self.fields.table_numbers[field.table]) << 32 if self.fields.is_dynamic else 0
@@ -131,4 +133,5 @@ class ClickGraph(Graph):
         if config.holds != "one":
             spec |= {key: getattr(config, key) for key in ("separator", "weights", "pooling")}
             spec["max_length"] = field.max_length
+            spec["padding"] = padding_id(self.task.features.padding if config.padding is None else config.padding)
         return spec

@@ -54,4 +54,10 @@ class SessionGraph(Graph):
         return True
 
     def spec(self) -> dict[str, Any]:
-        return {"max_length": self.features.max_length, "top_k": self.k, "items": self.vocabulary.items.to_pylist()}
+        return {
+            "max_length": self.features.max_length,
+            "top_k": self.k,
+            "spelling": self.features.spelling,
+            "items": self.vocabulary.items.to_pylist(),
+            "own_spellings": dict(self.vocabulary.spellings),
+        }

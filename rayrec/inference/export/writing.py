@@ -23,7 +23,7 @@ from rayrec.training.config_file import merge
 from rayrec.training.snapshot import Snapshot
 
 OPSET = 18
-SPEC_FORMAT = 1
+SPEC_FORMAT = 2
 CHECKED_BATCHES = (1, 2, 7, 200)
 ONE_FILE_BYTES = 2**30  # a protobuf cannot pass 2 GiB, so larger weights get a file of their own
 
