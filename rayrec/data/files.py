@@ -2,9 +2,11 @@
 
 import os
 import re
+import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from glob import glob
 
@@ -12,6 +14,7 @@ import pyarrow as pa
 import xxhash
 from pyarrow.fs import FileInfo
 
+from rayrec.data.table_folders import refuse_enclosing_table, refuse_table
 from rayrec.errors import UserError, did_you_mean
 from rayrec.storage import Location, is_uri
 
@@ -25,16 +28,31 @@ _CODECS = {
 }
 _NO_DATA = (".crc", ".db", "_$folder$")
 _STORES = ("s3://", "gs://", "gcs://", "hdfs://", "abfs://", "abfss://", "file://")
+# Trials of a sweep may prepare the same data at once, and so write the same bytes again under a reader.
+_PREPARED = re.compile(r"/prepared/[\da-f]{32}/")
 _MAX_LIST_BYTES = 2**26
 TYPICAL_COMPRESSION = 4
 
 
+@dataclass
+class _Seen:
+    """What reading has shown of a file. It travels with the file to the processes that read it later."""
+
+    host: str = field(default_factory=socket.gethostname)
+    listed_ns: int = field(default_factory=time.time_ns)
+    version: str | None = None
+    content_hash: str | None = None
+
+
 @dataclass(frozen=True)
 class InputFile:
+    """A file as it was when it was listed. Opening it fails once it has other content."""
+
     location: Location
     size: int
     modified_ns: int
     changed_ns: int  # unlike the time of modification, no program can set it back
+    _seen: _Seen = field(default_factory=_Seen, init=False, compare=False, repr=False)
 
     def __str__(self) -> str:
         return str(self.location)
@@ -46,25 +64,41 @@ class InputFile:
         )
 
     def is_unchanged(self) -> bool:
-        return InputFile.of(self.location, self.location.info()) == self
+        """Whether not even its metadata has changed."""
+        if self.location.is_local:
+            return InputFile.of(self.location, self.location.info()) == self
+        with self.location.open() as file:
+            return file.size() == self.size and self._seen.version in (None, self._remote_version(file))
 
     def open(self) -> pa.NativeFile:
-        return self.location.open()
+        file = self.location.open()
+        try:
+            self._check_content(file)
+        except BaseException:
+            file.close()
+            raise
+        return file
 
     def first_bytes(self, count: int) -> bytes:
-        with self.location.open() as file:
+        with self.open() as file:
             return file.read(count)
 
     def codec(self) -> str | None:
         return codec_of(self.first_bytes(8))
 
     def stream(self, codec: str | None) -> pa.NativeFile:
-        return pa.input_stream(self.location.open(), compression=codec)
+        return pa.input_stream(self.open(), compression=codec)
 
     @contextmanager
     def reading(self, codec: str | None, position: Callable[[], int] | None = None) -> Iterator[pa.NativeFile]:
         with self.explaining(position), self.stream(codec) as stream:
-            yield stream
+            try:
+                yield stream
+            except OSError:
+                self.open().close()  # a file that was overwritten only seems to be damaged
+                raise
+            if codec or self.location.is_local:  # a short read is not worth a second request to an object store
+                self.open().close()
 
     @contextmanager
     def explaining(self, position: Callable[[], int] | None = None) -> Iterator[None]:
@@ -74,11 +108,47 @@ class InputFile:
             raise UserError(f"{self} cannot be read{f' past byte {position()}' if position else ''}: {error}") from None
 
     def content_hash(self) -> str:
-        digest = xxhash.xxh3_128()
-        with self.location.open() as file:
-            while piece := file.read(2**22):
-                digest.update(piece)
-        return digest.hexdigest()
+        with self.open() as file:
+            self._seen.content_hash = _hash_of(file)
+        return self._seen.content_hash
+
+    def _check_content(self, file: pa.NativeFile) -> None:
+        """Judges as a resumed run does: by the content if that was hashed, and otherwise by size and time."""
+        if self.location.is_local:
+            status = os.stat(self.location.path)
+            version = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
+            known = self._seen.version or f"{self.modified_ns}:{self.changed_ns}"
+            is_same = status.st_mtime_ns == self.modified_ns  # a chmod or a new link alters only the other time
+            if socket.gethostname() != self._seen.host and status.st_ctime_ns < self._seen.listed_ns:
+                is_same = True  # each node may have a copy of its own, with its own times
+        else:
+            version = self._remote_version(file)
+            known = self._seen.version or version
+            is_same = version == known
+        if file.size() != self.size:
+            is_same = False
+        elif _PREPARED.search(self.location.path):
+            is_same = True
+        elif self._seen.content_hash:
+            is_same = version == known or _hash_of(file) == self._seen.content_hash
+        if not is_same:
+            raise UserError(
+                f"{self} changed while it was being read. Put the earlier file back, or start again on the new one."
+            )
+        self._seen.version = version
+
+    def _remote_version(self, file: pa.NativeFile) -> str:
+        """Never compared with the listing's time, which some stores round otherwise than that of a single object."""
+        tag = file.metadata().get("ETag")
+        return tag.decode() if tag else str(self.location.info().mtime_ns)
+
+
+def _hash_of(file: pa.NativeFile) -> str:
+    digest = xxhash.xxh3_128()
+    while piece := file.read(2**22):
+        digest.update(piece)
+    file.seek(0)
+    return digest.hexdigest()
 
 
 def codec_of(start: bytes) -> str | None:
@@ -88,7 +158,12 @@ def codec_of(start: bytes) -> str | None:
 def find_files(name: str) -> list[InputFile]:
     """The files that a path, folder, glob or URI stands for, sorted by path; or those that a text file lists."""
     files = _matching_files(name)
-    if files[0].location != Location.of(name) or not (listed := _listed_inputs(files[0])):
+    is_one_file = files[0].location == Location.of(name)
+    if not is_one_file:
+        return files
+    if not (listed := _listed_inputs(files[0])):
+        # A shell turns a glob into single files. Only a list is taken to name a table's current ones.
+        refuse_enclosing_table(files[0].location, [files[0].location])
         return files
     found = []
     for line, entry in listed.items():
@@ -137,9 +212,11 @@ def _matching_files(name: str) -> list[InputFile]:
         found = {location: info}
     elif location.exists():
         found = _visible_files(location, ["**"])
+        refuse_enclosing_table(location, found)
     elif wildcard := _WILDCARD.search(location.path):
         folder = Location(location.root, location.path[: wildcard.start()], location.options).parent
         found = _visible_files(folder, location.path[len(folder.path) :].strip("/").split("/"))
+        refuse_enclosing_table(folder, found)
     else:
         siblings = [] if location.parent.info().is_file else [child.name for child in location.parent.children()]
         raise UserError(f"{name} does not exist.{did_you_mean(location.name, siblings)}")
@@ -163,6 +240,8 @@ def _visible_files(folder: Location, pattern: Sequence[str]) -> dict[Location, F
             found |= _visible_files(child, pattern if head == "**" else rest or ["**"])
         elif not rest and not child.name.endswith(_NO_DATA):
             found[child] = info
+    if found:
+        refuse_table(folder, [child.name for child in children])
     return dict(sorted(found.items()))
 
 

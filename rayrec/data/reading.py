@@ -21,7 +21,8 @@ class ReadingConfig(Settings):
     quotes: bool = True
     """Whether a cell may be in double quotes."""
     escape: Literal["auto", "quote", "backslash"] = "auto"
-    """What stands before a quote inside a quoted cell: a second quote, or a backslash as Spark writes it."""
+    """What stands before a quote inside a quoted cell: a second quote, or a backslash as Spark writes it. By default
+    each file's cells show it."""
     pad_short_rows: bool = False
     """Read cells missing from the end of a line as empty."""
     join_sequences: bool = False

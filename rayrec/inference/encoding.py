@@ -99,7 +99,7 @@ def _opened(inputs: Sequence[str], encoder: ClickEncoder, data: DataConfig) -> I
         raise UserError("Standard input (-) cannot be read together with other inputs.")
     pieces = arriving(sys.stdin.fileno(), data.chunk_bytes)
     head = next(pieces, b"")
-    kind = data.format or detect_format(head[:HEAD_BYTES], "", encoder.columns, data)
+    kind = data.format or detect_format(head[:HEAD_BYTES], "standard input", encoder.columns, data)
     if not head or (kind == "text" and not codec_of(head)):
         yield Source([OpenedInput(PipeReader(head, pieces, encoder.columns, data), [])], encoder, data)
         return

@@ -58,7 +58,7 @@ class Sample:
 def format_of(file: InputFile, columns: Columns, config: DataConfig) -> str:
     if config.format is None:
         with file.reading(file.codec()) as stream:
-            return detect_format(stream.read(HEAD_BYTES), file.location.name, columns, config)
+            return detect_format(stream.read(HEAD_BYTES), str(file), columns, config)
     if config.format not in FORMATS:
         hint = did_you_mean(config.format, FORMATS) or plugins.HINT
         raise UserError(f"data.format: {config.format} is no known format ({', '.join(FORMATS)}).{hint}")

@@ -8,8 +8,10 @@ import numpy as np
 from rayrec.data.formats import paddle_proto
 from rayrec.data.formats.examples import OFRecordReader, TFRecordReader, unmasked
 from rayrec.data.formats.slots import slot_counts
+from rayrec.data.formats.sparse_text import refuse_sparse_text
 from rayrec.data.reading import ReadingConfig
 from rayrec.data.rows import Columns
+from rayrec.storage import Location
 
 HEAD_BYTES = 2**16
 _OPENINGS = {
@@ -23,8 +25,9 @@ _OPENINGS = {
 _SLOT_LINE = re.compile(rb"\s*[\w.-]+:[^\s,;|]*(\s+[\w.-]+:[^\s,;|]*)+\s*")
 
 
-def detect_format(head: bytes, name: str, columns: Columns, config: ReadingConfig) -> str:
-    """`head` is the start of the file, unpacked. What is nothing else is taken for delimited text."""
+def detect_format(head: bytes, path: str, columns: Columns, config: ReadingConfig) -> str:
+    """`head` is the start of the file at `path`, unpacked. What is nothing else is taken for delimited text."""
+    name = Location.of(path).name
     if _has_tfrecord_checksum(head):
         return "tfrecord"
     if known := next((kind for kind, opening in _OPENINGS.items() if opening and opening.match(head)), None):
@@ -36,6 +39,7 @@ def detect_format(head: bytes, name: str, columns: Columns, config: ReadingConfi
     lines = (lines[:-1] if len(head) == HEAD_BYTES and len(lines) > 1 else lines)[:30]
     if re.match(rb'\s*(\[\s*)?\{\s*["}]', b"".join(lines[:3])) or re.search(r"\.(jsonl|ndjson)(\.\w+)?$", name.lower()):
         return "jsonl"
+    refuse_sparse_text(lines, path)
     if not lines or config.separator or config.header is not None or "list" in columns.values():
         return "text"
     if 2 * sum(bool(_SLOT_LINE.fullmatch(line)) for line in lines) > len(lines):

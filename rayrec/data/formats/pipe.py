@@ -8,6 +8,7 @@ import numpy as np
 
 from rayrec.data.config import DataConfig
 from rayrec.data.formats.base import Chunk
+from rayrec.data.formats.escapes import Escape, masked, may_hold_escapes, quoting
 from rayrec.data.formats.text import TextReader
 from rayrec.data.formats.text_layout import MAX_ROW_BYTES
 from rayrec.data.rows import Columns
@@ -36,6 +37,7 @@ class PipeReader(TextReader):
         self.name, self.columns, self.config, self.rest = "standard input", columns, config, rest
         self.layout = self._find_layout(b"".join(head[:MAX_ROW_BYTES].splitlines(keepends=True)[:200]))
         self.text, self.start, self.line = head, 0, 1  # the text in hand, and the byte and line at which it starts
+        self._escape_at_start: Escape | None = None  # shown by the lines so far
 
     def split_sizes(self) -> list[int]:
         return [self.config.chunk_bytes]
@@ -45,6 +47,7 @@ class PipeReader(TextReader):
             return
         self._advance(self.layout.data_start)
         while True:
+            self._learn_escape()
             if end := self._last_line_end():
                 yield self._make_chunk(self.text[:end], self.start)
                 self._advance(end)
@@ -61,6 +64,12 @@ class PipeReader(TextReader):
     def line_numbers(self, places: Sequence[int]) -> list[int]:
         return [self.line + self.text.count(b"\n", 0, place - self.start) for place in places]
 
+    def _learn_escape(self) -> None:
+        assert self.layout
+        if self._escape_at_start is None and may_hold_escapes(self.text):
+            lines = self.text[: self.text.rfind(b"\n") + 1]
+            self._escape_at_start = quoting(self.layout.separator).escape_shown_by(lines)
+
     def _advance(self, count: int) -> None:
         self.line += int(np.count_nonzero(np.frombuffer(self.text, np.uint8, count) == ord("\n")))
         self.text, self.start = self.text[count:], self.start + count
@@ -68,8 +77,9 @@ class PipeReader(TextReader):
     def _last_line_end(self) -> int:
         """Outside quotes. A quote that stays open for longer than a row may be is ordinary text."""
         last = end = (self.text.rfind(b"\n") + 1) or (self.text.rfind(b"\r") + 1)
-        quotes = self.text.count(b'"', 0, end) if self.config.quotes and b'"' in self.text else 0
+        text = masked(self.text) if self.escape_of(self.text) == "backslash" else self.text
+        quotes = text.count(b'"', 0, end) if self.config.quotes and b'"' in text else 0
         while quotes % 2:
             end, later = self.text.rfind(b"\n", 0, end - 1) + 1, end
-            quotes -= self.text.count(b'"', end, later)
+            quotes -= text.count(b'"', end, later)
         return end if len(self.text) - end < MAX_ROW_BYTES else last

@@ -3,21 +3,32 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from rayrec.data.config import DataConfig
-from rayrec.data.features.cells import MISSING
+from rayrec.data.features.cells import MISSING, text_buffers
 from rayrec.data.files import TYPICAL_COMPRESSION, InputFile
 from rayrec.data.formats.base import Chunk, Inspection, Reader
-from rayrec.data.formats.text_layout import MAX_ROW_BYTES, Layout, Record, find_layout, is_blank, records
+from rayrec.data.formats.escapes import Escape, masked, may_hold_escapes, quoting
+from rayrec.data.formats.text_layout import (
+    LINE_END,
+    MAX_ROW_BYTES,
+    Layout,
+    Record,
+    escaped_record,
+    find_layout,
+    is_blank,
+    records,
+)
 from rayrec.data.formats.text_splitter import split_simple
 from rayrec.data.rows import BadRow, Columns
 from rayrec.errors import UserError
 
-_LINE_END = re.compile(rb"\r\n?|\n")
+_ESCAPE_SEARCH_BYTES = (MAX_ROW_BYTES, 2**23)  # of a file's start; the first is nearly always enough
 _QUOTES = re.compile(rb'"+')
 
 
@@ -52,6 +63,28 @@ class TextReader(Reader):
     def _make_chunk(self, text: bytes, start: int) -> Chunk:
         assert self.layout
         return TextChunk(self, self.layout, text, start)
+
+    def escape_of(self, text: bytes) -> Escape | None:
+        """How some whole lines of the file escape their quotes. None if it may matter, and nothing shows it."""
+        assert self.layout
+        if not self.layout.quotes or self.config.escape == "quote":
+            return "quote"
+        if self.config.escape == "backslash":
+            return "backslash"
+        if not may_hold_escapes(text):
+            return "quote"
+        return self._escape_at_start or quoting(self.layout.separator).escape_shown_by(text)
+
+    @cached_property
+    def _escape_at_start(self) -> Escape | None:
+        assert self.layout
+        for size in _ESCAPE_SEARCH_BYTES:
+            with self.file.reading(self.codec) as stream:
+                head = stream.read(size)
+            lines = head if len(head) < size else head[: head.rfind(b"\n") + 1]
+            if escape := quoting(self.layout.separator).escape_shown_by(lines[self.layout.data_start :]):
+                return escape
+        return None
 
     def _window_at(self, start: int) -> bytes:
         wanted = min(self.chunk_bytes + MAX_ROW_BYTES, self.file.size - start)
@@ -94,7 +127,11 @@ class TextReader(Reader):
         limit = min(at + MAX_ROW_BYTES, len(window))
         if limit < at + MAX_ROW_BYTES and not window.endswith((b"\n", b"\r")):  # the file's last line has no end
             return min(self._border(window + b"\n", at, window_start), limit)
-        end = _LINE_END.search(window, at, limit)
+        end = LINE_END.search(window, at, limit)
+        if end and self.layout.quotes and window.find(b'"', end.end(), limit) >= 0:
+            ahead = window[end.end() : limit]
+            if b'\\"' in ahead and self.escape_of(ahead) == "backslash":
+                window = window[: end.end()] + masked(ahead)
         if end and self.layout.quotes and (closed := _open_cell_end(window, end.end(), limit, self.layout)):
             # If that record does not end within the limit, the quote was ordinary text.
             end = _rest_of_record(self.layout.separator).match(window, closed, limit) or end
@@ -142,17 +179,39 @@ class TextChunk(Chunk):
         self.nbytes = len(self.text)
 
     def table(self) -> pa.Table | None:
+        text = self._standard_text()
+        table = None if text is None else self._parse(text)
+        return None if table is None or self._has_blank_row(table) else table
+
+    def _standard_text(self) -> bytes | None:
+        """The text with quotes as in RFC 4180. None if Arrow, which takes any quoting, might misread it."""
+        if not self.layout.quotes or self.reader.config.escape == "quote" or b'"' not in self.text:
+            return self.text
+        escape, rules = self.reader.escape_of(self.text), quoting(self.layout.separator)
+        if escape == "backslash":
+            return rules.with_doubled_quotes(self.text) if rules.is_well_formed(self.text, escape) else None
+        if escape is None and rules.with_doubled_quotes(self.text) != self.text:
+            return None
+        return None if may_hold_escapes(self.text) and not rules.is_well_formed(self.text, "quote") else self.text
+
+    def _has_blank_row(self, table: pa.Table) -> bool:
+        """Whether a line may hold nothing but separators. One full column rules that out, and saves the search."""
+        if len(self.layout.names) < 2 or not all(_has_blank_cell(table[name]) for name in table.column_names):
+            return False
+        return _blank_line(self.layout.separator).search(b"\n" + self.text.replace(b"\r", b"\n") + b"\n") is not None
+
+    def _parse(self, text: bytes) -> pa.Table | None:
         layout, kinds = self.layout, self.reader.columns
         numbers = {name: at for name, at in layout.positions.items() if kinds[name] == "number"}
         # Ids are read as bytes, or 12e45678 would become a number.
         texts = {name: at for name, at in layout.positions.items() if name not in numbers}
-        quoted = layout.quotes and b'"' in self.text
-        if not quoted and (columns := split_simple(self.text, layout.separator, len(layout.names), numbers, texts)):
+        quoted = layout.quotes and b'"' in text
+        if not quoted and (columns := split_simple(text, layout.separator, len(layout.names), numbers, texts)):
             return pa.table(columns)
         types = {str(at): pa.float64() for at in numbers.values()} | {str(at): pa.binary() for at in texts.values()}
         try:
             table = arrow_csv.read_csv(
-                pa.BufferReader(self.text),
+                pa.BufferReader(text),
                 arrow_csv.ReadOptions(
                     column_names=list(map(str, range(len(layout.names)))), use_threads=False, block_size=self.nbytes + 1
                 ),
@@ -161,7 +220,7 @@ class TextChunk(Chunk):
             )
         except pa.ArrowInvalid:
             return None
-        if quoted and len(table) != len(self.text.splitlines()):
+        if quoted and len(table) != len(text.splitlines()):
             return None  # a quote that never closes would swallow lines without a word
         return pa.table({name: table[str(at)] for name, at in layout.positions.items()})
 
@@ -169,10 +228,12 @@ class TextChunk(Chunk):
         good: list[Record] = []
         bad_rows: list[BadRow] = []
         width, labelled = len(self.layout.names), "label" in self.reader.columns.values()
-        for record in records(self.text, self.layout.separator, self.layout.quotes):
-            if is_blank(record) and (labelled or len(record.cells) < width):
+        escape = self.reader.escape_of(self.text)
+        for record in records(self.text, self.layout.separator, self.layout.quotes, escape):
+            # In a file of one column, "" is how a row with a missing value is written.
+            if is_blank(record) and (labelled or width > 1 or len(record.cells) > 1):
                 continue
-            if fault := self._fault(record):
+            if fault := self._fault(record) or (self._doubt(record) if escape is None else None):
                 column = self.layout.names[min(fault[0], width - 1)]
                 line = self.text[record.start : record.stop][:2000].decode(errors="replace").rstrip("\r\n")
                 bad_rows.append(BadRow(self.reader.name, self.start + record.start, column, fault[1], line))
@@ -189,9 +250,39 @@ class TextChunk(Chunk):
         found, width = len(record.cells), len(self.layout.names)
         if record.error:
             at = next((at for at, cell in enumerate(record.cells) if cell.startswith('"')), 0)
-            return at, f"broken quoting, {record.error} (data.quotes=false reads quotes as ordinary text)"
+            advice = "data.quotes=false reads quotes as ordinary text, and data.escape says how they are escaped"
+            return at, f"broken quoting, {record.error} ({advice})"
         if found < width and not self.reader.config.pad_short_rows:
             return found, f"the line ends after {found} of {width} cells (data.pad_short_rows=true reads it as it is)"
         if "".join(record.cells[width:]).strip():
             return width, f"the line has {found} cells, not {width}"
         return None
+
+    def _doubt(self, record: Record) -> tuple[int, str] | None:
+        """The first wanted cell of a readable record that would be another if Spark had written the file."""
+        if self.text.find(b"\\", record.start, record.stop) < 0:
+            return None
+        other = escaped_record(self.text, record.start, self.layout.separator)
+        if self._fault(other):
+            return None
+        for at in sorted(self.layout.positions.values()):
+            if record.cells[at : at + 1] != other.cells[at : at + 1]:
+                return at, (
+                    "a backslash in the quoted cell may be an escape or ordinary text (set data.escape=backslash if "
+                    "Spark wrote the file, and otherwise data.escape=quote)"
+                )
+        return None
+
+
+@cache
+def _blank_line(separator: str) -> re.Pattern[bytes]:
+    return re.compile(rb'\n[%b" \t]++\n' % re.escape(separator.encode()))
+
+
+def _has_blank_cell(column: pa.ChunkedArray) -> bool:
+    """Whether a number is missing, or a text is empty or starts with white space."""
+    cells = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if pa.types.is_floating(cells.type):
+        return bool(np.isnan(cells.to_numpy(zero_copy_only=False)).any())
+    offsets, text = text_buffers(cells)
+    return bool((offsets[1:] == offsets[:-1]).any() or (text.take(offsets[:-1]) <= ord(" ")).any())

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 from rayrec.data.config import DataConfig
 from rayrec.data.formats.base import find_columns, fold
+from rayrec.data.formats.escapes import Escape, may_hold_escapes, quoting
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
 
 MAX_ROW_BYTES = 2**18
+LINE_END = re.compile(rb"\r\n?|\n")
 _SEPARATORS = "\t,;| "
 _SAMPLE_RECORDS = 30
 _LABELS = ("0", "1", "-1", "+1", "0.0", "1.0", "-1.0", "false", "true")
@@ -37,16 +39,45 @@ class Layout:
     data_start: int
 
 
-def records(text: bytes, separator: str, quotes: bool) -> Iterator[Record]:
+def records(text: bytes, separator: str, quotes: bool, escape: Escape | None = "quote") -> Iterator[Record]:
     """Every record that is not an empty line. After broken quoting, reading goes on at the next line."""
+    if quotes and escape == "backslash":
+        return _escaped_records(text, separator)
+    return _standard_records(text, separator, quotes)
+
+
+def escaped_record(text: bytes, start: int, separator: str) -> Record:
+    """The record at `start`, read as Spark writes it."""
+    if found := quoting(separator).escaped_record.match(text, start):
+        standard = quoting(separator).with_doubled_quotes(found[0]).decode("latin-1")
+        try:
+            return Record(start, found.end(), next(csv.reader([standard], delimiter=separator)))
+        except csv.Error as error:
+            return Record(start, found.end(), standard.split(separator), str(error))
+    end = LINE_END.search(text, start)
+    stop = end.end() if end else len(text)
+    cells = text[start:stop].decode("latin-1").split(separator)
+    return Record(start, stop, cells, "a cell does not end at its first quote without a backslash")
+
+
+def _escaped_records(text: bytes, separator: str) -> Iterator[Record]:
+    start = 0
+    while start < len(text):
+        record = escaped_record(text, start, separator)
+        if record.cells:
+            yield record
+        start = record.stop
+
+
+def _standard_records(text: bytes, separator: str, quotes: bool) -> Iterator[Record]:
     lines = [line.decode("latin-1") for line in text.splitlines(keepends=True)]
     starts = [0, *accumulate(map(len, lines))]
-    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    style: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     line = 0
     while line < len(lines):
         first = line
         remaining = (lines[number] for number in range(first, len(lines)))
-        reader = csv.reader(remaining, delimiter=separator, quoting=quoting, strict=True)
+        reader = csv.reader(remaining, delimiter=separator, quoting=style, strict=True)
         try:
             for cells in reader:
                 if cells:
@@ -72,9 +103,12 @@ def check_is_text(head: bytes, name: str) -> None:
 def first_records(head: bytes, name: str, config: DataConfig) -> dict[str, list[Record]]:
     """For each separator that the file may have. Places count from after a byte order mark."""
     check_is_text(head, name)
-    samples = {}
+    samples, text = {}, head.removeprefix(codecs.BOM_UTF8)
     for separator in config.separator or _SEPARATORS:
-        found = records(head.removeprefix(codecs.BOM_UTF8), separator, config.quotes)
+        escape = None if config.escape == "auto" else config.escape
+        if escape is None and may_hold_escapes(text):
+            escape = quoting(separator).escape_shown_by(text)
+        found = records(text, separator, config.quotes, escape)
         samples[separator] = list(islice((record for record in found if not is_blank(record)), _SAMPLE_RECORDS))
     return samples
 
