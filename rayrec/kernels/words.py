@@ -1,4 +1,7 @@
-"""Unaligned reads and writes of byte arrays for numba, little-endian and without bounds checks."""
+"""Unaligned reads and writes of byte arrays for numba, little-endian.
+
+Bounds are checked only in the checked mode of `rayrec.kernels.jit`.
+"""
 
 from typing import Any
 
@@ -6,13 +9,26 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from rayrec.kernels.jit import CHECKED
+
 _BYTE = ir.IntType(8)
 
 
 def _address(context: Any, builder: Any, array_type: Any, place: Any, target: Any) -> Any:
-    array, at = place
-    data = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [at]), target.as_pointer())
+    """A pointer to a `target` at `place`, which is an array and an index."""
+    array, at = context.make_array(array_type)(context, builder, place[0]), place[1]
+    if CHECKED:
+        _check_bounds(context, builder, array, at, context.get_abi_sizeof(target))
+    return builder.bitcast(builder.gep(array.data, [at]), target.as_pointer())
+
+
+def _check_bounds(context: Any, builder: Any, array: Any, at: Any, num_bytes: int) -> None:
+    """Emit code that raises IndexError unless `num_bytes` bytes from index `at` on lie inside the array."""
+    bytes_left = builder.mul(builder.sub(array.nitems, at), array.itemsize)
+    starts_outside = builder.icmp_unsigned(">=", at, array.nitems)  # as unsigned, a negative index is huge
+    ends_outside = builder.icmp_signed("<", bytes_left, bytes_left.type(num_bytes))
+    with builder.if_then(builder.or_(starts_outside, ends_outside), likely=False):
+        context.call_conv.return_user_exc(builder, IndexError, (f"an access of {num_bytes} bytes is out of bounds",))
 
 
 def _reader(word: Any) -> Any:
