@@ -12,7 +12,8 @@ from pydantic import BeforeValidator
 from rayrec.errors import UserError
 from rayrec.settings import Settings
 from rayrec.storage import Location, absolute, absolute_output
-from rayrec.training.config_file import merge, parse_yaml, to_yaml, validate
+from rayrec.training.config_file import merge, to_yaml, validate
+from rayrec.training.config_limits import parse_yaml
 from rayrec.training.run_folder import find_model
 
 RUNTIME = "it is about the upstream runtime"

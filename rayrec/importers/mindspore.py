@@ -11,7 +11,8 @@ from rayrec.errors import UserError, did_you_mean
 from rayrec.importers.job import ANY_CASE, RUNTIME, Job, files_in, own_model
 from rayrec.settings import Settings
 from rayrec.storage import Location
-from rayrec.training.config_file import MAX_CONFIG_BYTES, check_section
+from rayrec.training.config_file import check_section
+from rayrec.training.config_limits import MAX_CONFIG_BYTES, check_size
 
 SECTIONS = ("dataset_config", "model_config", "loss_scale_config", "learn_rate_config", "checkpoint_options")
 _RUNTIME_KEYS = ("dataset_sink_mode", "dataset_sink_step", "dataset_schema", "save_graphs", "ckpt_prefix")
@@ -118,6 +119,7 @@ def _read(path: Path, job: Job) -> Keys:
         document = json.loads(content, object_pairs_hook=_joined)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
+    check_size(document, str(path))
     for name in SECTIONS:
         if not isinstance(document, dict) or not isinstance(document.get(name), dict):
             near = did_you_mean(name, document.keys() - SECTIONS) if isinstance(document, dict) else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -16,13 +17,14 @@ from rayrec.data.config import SourceConfig
 from rayrec.data.features.config import FieldConfig
 from rayrec.errors import UserError, did_you_mean
 from rayrec.settings import Settings, as_list
+from rayrec.training.config_limits import MAX_CONFIG_BYTES, MAX_DEPTH, check_size, parse_yaml
 
 if TYPE_CHECKING:  # the schema imports torch, which reading a file does not need
     from rayrec.training.config import Config
 
-MAX_CONFIG_BYTES = 2**20
-MAX_DEPTH = 16
-MAX_VALUES = 100_000
+# Looking for a similar key is slow, and a config may have thousands of keys.
+_MAX_COMPLAINTS = 20
+_MAX_HINT_CANDIDATES = 1000
 
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = next(folder for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if folder.is_dir())
@@ -42,12 +44,16 @@ def read_settings(source: ConfigSource, overrides: Overrides = ()) -> dict[str, 
     if isinstance(source, Settings):
         settings = source.as_dict()
     elif isinstance(source, Mapping):
-        settings = _resolved(source, Path.cwd(), 0)
+        check_size(source, "The config")
+        settings = _resolved(source, Path.cwd(), ())
     else:
-        settings = _read_file(find_config(source), 0)
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split_override, overrides):
-        settings = merge(settings, _with_absolute_code({key: value}, Path.cwd()))
+        settings = _read_file(find_config(source), ())
+    changes = list(overrides.items() if isinstance(overrides, Mapping) else map(_split_override, overrides))
+    check_size([{key: value} for key, value in changes], "The list of overrides")
+    for key, value in changes:
+        _merge_into(settings, _with_absolute_code({key: value}, Path.cwd()))
     if not isinstance(source, Settings):  # which may be a stored model's
+        check_size(settings, "The config")
         plugins.load(settings.get("code"))
     return settings
 
@@ -66,32 +72,50 @@ def check_section(schema: type[S], settings: Mapping[str, Any], known_keys: Call
     except ValidationError as error:
         # A value that fits no member of a union gets one complaint, not one for each member.
         by_key = {_key(details): details for details in reversed(error.errors())}
-        raise UserError("\n".join(_explain(key, by_key[key], known_keys) for key in reversed(by_key))) from None
+        keys, known_keys = list(reversed(by_key)), cache(known_keys)
+        complaints = [_explain(key, by_key[key], known_keys) for key in keys[:_MAX_COMPLAINTS]]
+        if len(keys) > _MAX_COMPLAINTS:
+            complaints.append(f"There are mistakes in {len(keys) - _MAX_COMPLAINTS:,} more keys.")
+        raise UserError("\n".join(complaints)) from None
 
 
 def find_config(name: str | os.PathLike[str], beside: Path = Path()) -> Path:
-    for path in (beside / Path(name).expanduser(), SHIPPED / f"{name}.yaml"):
-        if path.is_file():
+    for path in (beside / os.path.expanduser(name), SHIPPED / f"{name}.yaml"):
+        if os.path.isfile(path):  # which, unlike Path.is_file, takes a name that is too long for no file
             return path
     shipped = sorted(path.stem for path in SHIPPED.glob("*.yaml"))
     hint = did_you_mean(str(name), shipped)
-    raise UserError(f"{name} is neither a file nor a shipped config ({', '.join(shipped)}).{hint}")
+    raise UserError(f"{name!s:.1000} is neither a file nor a shipped config ({', '.join(shipped)}).{hint}")
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Sections merge and other values are replaced. Keys may be dotted."""
-    merged = dict(base)
+    merged = _copy_sections(base)
+    _merge_into(merged, changes)
+    return merged
+
+
+def _copy_sections(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _copy_sections(value) if isinstance(value, dict) else value for key, value in settings.items()}
+
+
+def _merge_into(settings: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    """In place, since a copy of a section for each of its dotted keys would take quadratic time."""
     for dotted, value in changes.items():
         key, _, rest = str(dotted).partition(".")
         value = {rest: value} if rest else value
-        old = merged.get(key)
-        if key == "space" and isinstance(value, Mapping):  # its keys stay dotted, and each is replaced whole
-            value = {**(old if isinstance(old, dict) else {}), **value}
-        elif isinstance(value, Mapping):
-            other_model = key == "model" and isinstance(old, dict) and value.get("name") not in (None, old.get("name"))
-            value = merge(old if isinstance(old, dict) and not (other_model and "name" in old) else {}, value)
-        merged[key] = value
-    return merged
+        if not isinstance(value, Mapping):
+            settings[key] = value
+            continue
+        old = settings.get(key)
+        section = old if isinstance(old, dict) else {}
+        if key == "model" and "name" in section and value.get("name") not in (None, section["name"]):
+            section = {}
+        if key == "space":  # its keys stay dotted, and each is replaced whole
+            section.update(_copy_sections(value))
+        else:
+            _merge_into(section, value)
+        settings[key] = section
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -106,55 +130,28 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(settings), sort_keys=False, default_flow_style=None, width=116, allow_unicode=True)
 
 
-def parse_yaml(text: bytes | str, name: str) -> Any:
-    if len(text) > MAX_CONFIG_BYTES:
-        raise UserError(f"{name} is larger than a config may be ({MAX_CONFIG_BYTES // 2**20} MiB).")
-    try:
-        root = yaml.compose(text, yaml.SafeLoader)
-        _check_nodes(root, name)
-        return yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise UserError(f"{name}{place}: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise UserError(f"{name} is not valid UTF-8 YAML: {str(error).splitlines()[0]}") from None
-
-
-def _check_nodes(root: yaml.Node | None, name: str) -> None:
-    """Refuse repeated keys, of which YAML would keep one in silence, and aliases that multiply without bound."""
-    pending, seen = [(root, 0)], 0
-    while pending:
-        node, depth = pending.pop()
-        seen += 1
-        if depth > MAX_DEPTH or seen > MAX_VALUES:
-            raise UserError(f"{name} nests deeper than {MAX_DEPTH} levels or holds more than {MAX_VALUES:,} values.")
-        if isinstance(node, yaml.SequenceNode):
-            pending += [(child, depth + 1) for child in node.value]
-        elif isinstance(node, yaml.MappingNode):
-            keys = set()
-            for key, child in node.value:
-                if str(key.value) in keys:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-                keys.add(str(key.value))
-                pending.append((child, depth + 1))
-
-
-def _read_file(path: Path, depth: int) -> dict[str, Any]:
+def _read_file(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in extended_by:
+        raise UserError(f"Configs extend one another in a loop, which leads back to {path}.")
+    if len(extended_by) > MAX_DEPTH:
+        raise UserError(f"Configs extend one another more than {MAX_DEPTH} deep, down to {path}.")
     with path.open("rb") as file:
         settings = parse_yaml(file.read(MAX_CONFIG_BYTES + 1), str(path)) or {}
     if not isinstance(settings, dict):
         raise UserError(f"{path} should hold keys and values, such as `seed: 0`.")
-    return _resolved(settings, path.parent, depth)
+    check_size(settings, str(path))
+    return _resolved(settings, path.parent, (*extended_by, path.resolve()))
 
 
-def _resolved(settings: Mapping[str, Any], folder: Path, depth: int) -> dict[str, Any]:
+def _resolved(settings: Mapping[str, Any], folder: Path, files: tuple[Path, ...]) -> dict[str, Any]:
+    """The settings over those that they extend. `files` are the ones that have been read on the way here."""
     own = _with_absolute_code({key: value for key, value in settings.items() if key != "extends"}, folder)
-    if settings.get("extends") is None:
+    base = settings.get("extends")
+    if base is None:
         return merge({}, own)
-    if depth == MAX_DEPTH:
-        raise UserError(f"Configs extend one another more than {MAX_DEPTH} deep; does {settings['extends']} loop?")
-    return merge(_read_file(find_config(str(settings["extends"]), folder), depth + 1), own)
+    if isinstance(base, list | tuple | Mapping):
+        raise UserError("extends: expected the name of one config. That config may extend another.")
+    return merge(_read_file(find_config(str(base), folder), files), own)
 
 
 def _with_absolute_code(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -185,9 +182,11 @@ def _explain(key: str, details: ErrorDetails, known_keys: Callable[[], list[str]
     if details["type"] == "extra_forbidden":
         key = next(flatten({key: details["input"]}))[0]
         known = known_keys()
+        if len(known) > _MAX_HINT_CANDIDATES:
+            known = [name for name in known if name.startswith(key.rpartition(".")[0])][:_MAX_HINT_CANDIDATES]
         same_leaf = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
         hint = did_you_mean(key, known) if "." in key or not same_leaf else ""
-        return f"Unknown key {key}.{hint or (f' Did you mean {same_leaf[0]}?' if same_leaf else '')}"
+        return f"Unknown key {key:.200}.{hint or (f' Did you mean {same_leaf[0]}?' if same_leaf else '')}"
     if details["type"] == "value_error":
         reason = str(details.get("ctx", {}).get("error"))
     elif details["type"] == "missing":

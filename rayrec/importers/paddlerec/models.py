@@ -88,10 +88,11 @@ def _slots(dataset: Dataset, hyper: HyperParameters, prefix: str) -> dict[str, A
     label, *sparse = dataset.sparse_slots.split() or [""]
     dense, width = [], 0
     for slot in dataset.dense_slots.split():
-        found = re.fullmatch(r"([^:]+):(\d{1,9}|\[\d{1,9}(?:,\d{1,9})*])", slot)
+        found = re.fullmatch(r"([^:]+):(\d{1,9}|\[\d{1,9}(?:,\d{1,9}){0,31}])", slot)
         if not found or not 0 < (size := math.prod(map(int, re.findall(r"\d+", found[2])))) <= MAX_COLUMNS:
             raise UserError(
-                f"{prefix}dense_slots: {slot} should read name:13 or name:[2,3], with at most {MAX_COLUMNS:,} values."
+                f"{prefix}dense_slots: {slot:.80} should read name:13 or name:[2,3], "
+                f"with at most {MAX_COLUMNS:,} values."
             )
         dense.append(f"{found[1]}[0..{size - 1}]")
         width += size

@@ -14,6 +14,7 @@ from rayrec.storage import Location, absolute, absolute_output
 _FEED_AND_FETCH = ("save_inference_feed_varnames", "save_inference_fetch_varnames")
 _PARAMETER_SERVER = ("server_num", "fleet_mode", "distribute_strategy")
 _SAVING = [name for name in Runner.model_fields if name.startswith("save_") and name not in _FEED_AND_FETCH]
+_MAX_COMMANDS = 20_000  # a runner may make one for each of its epochs
 _EVAL_DECIDES = "rayrec eval scores on the CPUs that it is given, and prints once"
 
 
@@ -44,6 +45,8 @@ class _Runners:
     datasets_read: set[str] = field(default_factory=set)
 
     def add(self, name: str, left_out: str) -> None:
+        if len(self.job.commands) > _MAX_COMMANDS:
+            raise UserError(f"The runners before {name} make over {_MAX_COMMANDS:,} commands. Save fewer epochs.")
         runner = self.document.runner[name]
         self.job.ignore(runner, [*_FEED_AND_FETCH, *_PARAMETER_SERVER], RUNTIME, f"runner.{name}.")
         dump = runner.runner_result_dump_path and absolute_output(runner.runner_result_dump_path)
@@ -164,7 +167,7 @@ class _Runners:
         key, wanted = f"runner.{name}.init_model_path", Location.of(absolute_output(runner.init_model_path))
         mode = self.document.mode
         latest_first = [*reversed(mode[: mode.index(name)] if name in mode else mode), *self.document.runner]
-        for source in latest_first:
+        for source in dict.fromkeys(latest_first):
             other = self.document.runner[source]
             for interval, path in _saves(other) if source != name and other.kind != "infer" else []:
                 saved, folder = _saved_epochs(other, interval), Location.of(absolute_output(path))

@@ -11,9 +11,12 @@ from rayrec.errors import UserError, did_you_mean
 from rayrec.importers.job import ANY_CASE
 from rayrec.settings import Settings, as_list
 from rayrec.storage import absolute
-from rayrec.training.config_file import MAX_CONFIG_BYTES, check_section, parse_yaml
+from rayrec.training.config_file import check_section
+from rayrec.training.config_limits import MAX_CONFIG_BYTES, parse_yaml
 
 PACKAGE = "paddlerec."
+_MAX_ENTRIES = 100  # of each list, since every runner may go through every phase and dataset
+_MAX_PATH_LENGTH = 4096
 _Text = Annotated[
     str, BeforeValidator(lambda value: "" if value is None else str(value) if type(value) is int else value)
 ]
@@ -32,7 +35,7 @@ class Dataset(Settings):
 class Optimizer(Settings):
     kind: Annotated[Literal["adam", "sgd", "adagrad"], ANY_CASE, Field(alias="class")] = "adam"
     learning_rate: PositiveFloat = 1e-3
-    decay_steps: PositiveFloat | None = None  # in epochs
+    decay_steps: Annotated[PositiveFloat, Field(le=1e9)] | None = None  # in epochs
     decay_rate: PositiveFloat | None = None
     l2: NonNegativeFloat = 0
     strategy: Any = None
@@ -115,6 +118,8 @@ def read_document(path: Path, workspace: str | None) -> Document:
 def _by_name(entries: Any, section: str, path: Path) -> dict[str, Any]:
     if not isinstance(entries, list) or not all(isinstance(entry, dict) and "name" in entry for entry in entries):
         raise UserError(f"{path}: {section} should be a list whose entries each have a name, as in PaddleRec 1.8.")
+    if len(entries) > _MAX_ENTRIES:
+        raise UserError(f"{path}: {section} has {len(entries):,} entries, and may have at most {_MAX_ENTRIES}.")
     named: dict[str, Any] = {}
     for entry in entries:
         if (name := str(entry["name"])) in named:
@@ -136,7 +141,11 @@ def _workspace_folder(workspace: str, path: Path) -> str:
 def _filled(value: Any, folder: str) -> Any:
     if isinstance(value, dict):
         return {key: _filled(each, folder) for key, each in value.items()}
-    return value.replace("{workspace}", folder) if isinstance(value, str) else value
+    if not isinstance(value, str) or "{workspace}" not in value:
+        return value
+    if len(value) + value.count("{workspace}") * len(folder) > _MAX_PATH_LENGTH:
+        raise UserError(f"{value:.80} has more than {_MAX_PATH_LENGTH:,} characters once its workspace is filled in.")
+    return value.replace("{workspace}", folder)
 
 
 def _known_keys(given: Mapping[str, Any]) -> list[str]:
