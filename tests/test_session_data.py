@@ -123,7 +123,9 @@ def test_every_layout_of_sessions_gives_the_same_examples(tmp_path):
 
 def test_the_last_tenth_of_a_file(tmp_path):
     sessions = [[str(number % 7), str(number % 5)] for number in range(3000)]
-    plan = prepared(write(tmp_path / "sessions.txt", map(" ".join, sessions)), data__valid="last:10%")
+    plan = prepared(
+        write(tmp_path / "sessions.txt", map(" ".join, sessions)), data__valid="last:10%", features__layout="sessions"
+    )
     assert (examples(plan), examples(plan, "valid")) == (prefixes(sessions[:2700]), prefixes(sessions[2700:]))
 
 

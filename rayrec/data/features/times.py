@@ -1,6 +1,7 @@
 """Dates and times, however they are stored."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -8,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 NO_TIME = "is not a date or time as in 2016-05-09T14:30, nor a Unix time"
+NO_TIME_OF_DAY = "is not a time of day as in 14:30:05"
+_CLOCK = re.compile(r"(\d\d?):([0-5]\d)(?::([0-6]\d(?:\.\d+)?))? ?([ap]m)?(?:z|[-+]\d\d(?::?\d\d)?)?")
 _UNIX, _ISO = "unix", "iso"
 # Spellings that can be read only one way. 05/06/2016 is not among them.
 _DATES = ("%Y/%m/%d", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
@@ -40,15 +43,44 @@ def seconds(column: pa.Array, time_format: str | None = None) -> np.ndarray:
     return numbers / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(numbers))
 
 
+def seconds_of_day(column: pa.Array) -> np.ndarray:
+    """Since midnight, for cells such as 14:30:05 or 2:30 PM; NaN for all others."""
+    if pa.types.is_time(column.type) or pa.types.is_duration(column.type):
+        counts = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
+        return counts.to_numpy(zero_copy_only=False) / 1000.0 ** ["s", "ms", "us", "ns"].index(column.type.unit)
+    return _parse_distinct(column, _parse_clock)
+
+
+def plain_numbers(column: pa.Array) -> np.ndarray:
+    """The cells that are numbers, as they are; NaN for all others."""
+    return _parse_times(column, [_UNIX])
+
+
 def _parse_times(column: pa.Array, formats: Sequence[str]) -> np.ndarray:
+    return _parse_distinct(column, lambda text: _parse_time(text, formats))
+
+
+def _parse_distinct(column: pa.Array, parse: Callable[[str], float]) -> np.ndarray:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_null(column.type):
+        return np.full(len(column), np.nan)
     coded = column.dictionary_encode(null_encoding="encode")
-    return np.array([_parse_time(cell, formats) for cell in coded.dictionary.to_pylist()]).take(
-        coded.indices.to_numpy()
-    )
+    cells = coded.dictionary.to_pylist()
+    texts = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells)
+    return np.array([parse(text.strip()) for text in texts], np.float64).take(coded.indices.to_numpy())
 
 
-def _parse_time(cell: object, formats: Sequence[str]) -> float:
-    text = (cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)).strip()
+def _parse_clock(text: str) -> float:
+    if not (found := _CLOCK.fullmatch(text.lower())):
+        return np.nan
+    hour = int(found[1])
+    if found[4]:
+        hour = hour % 12 + (12 if found[4] == "pm" else 0)
+    return 3600 * hour + 60 * int(found[2]) + float(found[3] or 0)
+
+
+def _parse_time(text: str, formats: Sequence[str]) -> float:
     for layout in formats:
         with suppress(ValueError):
             if layout == _UNIX:

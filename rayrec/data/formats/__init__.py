@@ -19,7 +19,7 @@ from rayrec.data.formats.paddle_proto import PaddleProtoReader
 from rayrec.data.formats.parquet import ParquetReader
 from rayrec.data.formats.partitions import PartitionReader, partition_values, with_constants
 from rayrec.data.formats.sample import GuessingReader, first_rows
-from rayrec.data.formats.session_lines import SessionLinesReader
+from rayrec.data.formats.session_lines import SessionLinesReader, has_column_of_items
 from rayrec.data.formats.slots import MultiSlotReader, SlotReader
 from rayrec.data.formats.text import TextReader
 from rayrec.data.rows import Columns
@@ -74,8 +74,11 @@ def open_reader(file: InputFile, columns: Columns, config: DataConfig) -> Reader
         columns = {name: kind for name, kind in columns.items() if name not in constants}
         config = config.expecting([name for name in config.usual_columns if fold(name) not in folders.keys() - own])
     name = format_of(file, columns, config)
-    kind = SessionLinesReader if name == "text" and "list" in columns.values() else FORMATS[name]
-    reader = kind(file, columns, config)
+    items = next((column for column, kind in columns.items() if kind == "list"), None)
+    if name == "text" and items and not has_column_of_items(file, items, config):
+        reader: Reader = SessionLinesReader(file, columns, config)
+    else:
+        reader = FORMATS[name](file, columns, config)
     return PartitionReader(reader, constants) if constants else reader
 
 

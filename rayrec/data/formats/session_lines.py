@@ -7,15 +7,41 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayrec.data.formats.base import Chunk, Inspection
+from rayrec.data.files import InputFile
+from rayrec.data.formats.base import Chunk, Inspection, fold
 from rayrec.data.formats.text import TextReader
-from rayrec.data.formats.text_layout import Layout, check_is_text
+from rayrec.data.formats.text_layout import MAX_ROW_BYTES, Layout, check_is_text
+from rayrec.data.reading import ReadingConfig
 from rayrec.data.rows import BadRow
 from rayrec.errors import UserError
 
 LAST_ONLY = "last_only"
 """A column that marks a row as one example, whose target is its last item."""
 _AS_SPACES = bytes.maketrans(b",;|\t", b"    ")
+_ID_NAME = re.compile(rb"(session|user|visitor|customer)[_-]?(id)?|[us]?id|index", re.IGNORECASE)
+_ADVICE = "If it is a table, name its column of items in features.items and, without a header, all in data.columns."
+
+
+def first_lines(file: InputFile) -> list[str]:
+    """The whole lines at the start of a text file, less the empty ones."""
+    with file.reading(file.codec()) as stream:
+        head = stream.read(MAX_ROW_BYTES)
+    lines = [line.decode(errors="replace") for line in head.removeprefix(codecs.BOM_UTF8).splitlines()]
+    if len(head) == MAX_ROW_BYTES and len(lines) > 1:
+        lines.pop()
+    return [line for line in lines if line.strip()]
+
+
+def has_column_of_items(file: InputFile, items: str, config: ReadingConfig) -> bool:
+    """Whether a text file is a table with a session in each cell of the column `items`."""
+    if fold(items) in map(fold, config.columns or ()):
+        return True
+    if config.header is False:
+        return False
+    between = f"[\t,;|{re.escape(config.separator or '')}]"
+    lines = first_lines(file)[:5]  # a title may stand above the header
+    cells = [cell for line in lines for cell in re.split(between, line)] + "".join(lines[:1]).split()
+    return fold(items) in (fold(cell).strip('"') for cell in cells)
 
 
 class SessionLinesReader(TextReader):
@@ -26,15 +52,43 @@ class SessionLinesReader(TextReader):
         lines = [line for line in head.splitlines() if line.strip()]
         self.holds_examples = all(line.count(b"\t") == 1 for line in lines) and any(b"," in line for line in lines)
         has_more = self.holds_examples and any(b"," in line.partition(b"\t")[2] for line in lines)
-        if has_more or any(re.search(rb'\[|"', line) for line in lines):
+        has_ids = has_more if self.holds_examples else _has_cells_before_items(lines)
+        if has_ids or any(re.search(rb'\[|"', line) for line in lines):
             raise UserError(
-                f"{self.name} should hold nothing but items, one session a line: no ids, brackets or quotes."
+                f"{self.name} should hold nothing but items, one session a line: no ids, brackets or quotes. {_ADVICE}"
             )
-        start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        if lines and self.config.header is not False:
+            start = self._after_header(head, start, lines)
         return Layout(" ", False, list(self.columns), {}, start) if head else None
+
+    def _after_header(self, head: bytes, start: int, lines: list[bytes]) -> int:
+        """Where the sessions start. A header is skipped only on request, and only if no column seems to hold ids."""
+        first, *others = (line.removeprefix(codecs.BOM_UTF8).translate(_AS_SPACES).split() for line in lines)
+        names_ids = len(first) > 1 and any(map(_ID_NAME.fullmatch, first[:2]))
+        if self.config.header and not names_ids:
+            return head.index(lines[0]) + len(lines[0])
+        are_numbers = bool(others) and all(item.isdigit() for items in others for item in items)
+        if names_ids or (are_numbers and first and not any(item.isdigit() for item in first)):
+            (line,) = self.line_numbers([head.index(lines[0])])
+            raise UserError(
+                f"{self.name}, line {line} looks like a header, but does not name {next(iter(self.columns))}. "
+                f"{_ADVICE} If every cell below it is an item, remove it; or set data.header=false if it is a session."
+            )
+        return start
 
     def _make_chunk(self, text: bytes, start: int) -> Chunk:
         return _LinesChunk(self, text, start)
+
+
+def _has_cells_before_items(lines: list[bytes]) -> bool:
+    """As in `901,11 12 13`: every line has the same cells, of which the first is one value and another is a list."""
+    for separator in (b"\t", b";", b"|", b","):
+        rows = [[cell.translate(_AS_SPACES).split() for cell in line.split(separator)] for line in lines]
+        is_table = len({len(row) for row in rows}) == 1 and all(len(row[0]) == 1 for row in rows)
+        if is_table and any(len(cell) > 1 for row in rows for cell in row[1:]):
+            return True
+    return False
 
 
 class _LinesChunk(Chunk):

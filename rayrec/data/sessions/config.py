@@ -14,11 +14,13 @@ class EventColumns(Settings):
     item: str | None = None
     """By default `item_id` or `item`."""
     time: str | None = None
-    """ISO 8601 dates or times, or Unix times. By default `eventdate`, `timestamp`, `time` or `date`."""
+    """ISO 8601 dates or times, or Unix times. By default the finest of `timestamp`, `time`, `date` and their kin."""
     time_format: str | None = None
     """For other spellings of the time, a `strptime` format such as `%d/%m/%Y`."""
     order: str | None = None
-    """A number that orders a session's clicks. By default `timeframe` if there is one, else the time."""
+    """A number or time that orders a session's clicks. By default `timeframe` if there is one, else the time."""
+    finest_time: bool = True
+    """Whether a date gives way to a column of exact times, or is joined with the time of day."""
     min_item_clicks: PositiveInt = 5
     """Rarer items are removed from a training log."""
     min_session_clicks: Annotated[int, Field(ge=2)] = 2
@@ -29,7 +31,7 @@ class SessionFeatures(IdSettings):
     layout: Literal["auto", "events", "sessions"] = "auto"
     """Whether a row is one click or one session. By default the first file shows it."""
     items: str = "items"
-    """The list column, where a table has one session a row."""
+    """The column of items, where a table has one session a row."""
     events: EventColumns = EventColumns()
     max_length: Annotated[PositiveInt, Field(le=1000)] = 70
     """A model sees at most this many of the latest clicks."""
