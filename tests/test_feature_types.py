@@ -185,7 +185,8 @@ def test_a_weight_counts_a_row_again():
     task = config.build_task()
     network, rows = Stepper.fresh(config, Group()).network, shop_table(20)
     repeated = rows.take(np.repeat(np.arange(20), rows["importance"]))
-    weighted, plain = task.encoder().encode(rows)[0], task.encoder("evaluate").encode(repeated)[0]
+    weighted, plain = task.encoder().encode(rows)[0], task.encoder().encode(repeated)[0]
+    del plain["weight"]
     assert task.loss(network, weighted)[0].item() == pytest.approx(task.loss(network, plain)[0].item(), rel=1e-5)
 
 

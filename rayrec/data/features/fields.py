@@ -94,7 +94,7 @@ class Numbering:
             key_cells(text, self.seed, out)
         else:
             text = pc.binary_join_element_wise(self.prefix, text, b"") if self.prefix else text
-            hash_cells(text, self.seed % 2**32, self.num_rows, out)
+            hash_cells(text, self.seed % 2**32, self.num_rows, out, trim=self.spelling == "verbatim")
 
     @cached_property
     def _index(self) -> KeyIndex:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numba import uint32, uint64
+from numba import int64, uint32, uint64
 
 from rayrec.data.features.cells import text_buffers
 from rayrec.kernels.jit import inlined, mix64, serial
@@ -19,9 +19,9 @@ _B4, _B5 = map(np.uint64, (0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5))
 _SPACE, _MINUS, _DOT, _ZERO, _NINE = b" -.09"
 
 
-def hash_cells(cells: pa.Array, seed: int, modulus: int, out: np.ndarray) -> None:
-    """out[i] = XXH32(cell i, seed) mod modulus."""
-    _hash_cells(*text_buffers(cells), np.uint32(seed), np.uint32(modulus), out)
+def hash_cells(cells: pa.Array, seed: int, modulus: int, out: np.ndarray, trim: bool = True) -> None:
+    """out[i] = XXH32(cell i, seed) mod modulus. Canonical ids need no `trim` of spaces and `.0`."""
+    _hash_cells(*text_buffers(cells), np.uint32(seed), np.uint32(modulus), out, trim)
 
 
 def key_cells(cells: pa.Array, seed: int, out: np.ndarray) -> None:
@@ -139,9 +139,11 @@ def _integer(data: np.ndarray, start: int, end: int) -> tuple[bool, int]:
 
 
 @serial
-def _hash_cells(offsets: np.ndarray, data: np.ndarray, seed: int, modulus: int, out: np.ndarray) -> None:
+def _hash_cells(offsets: np.ndarray, data: np.ndarray, seed: int, modulus: int, out: np.ndarray, trim: bool) -> None:
     for row in range(len(out)):
-        start, end = _tidy(data, np.intp(offsets[row]), np.intp(offsets[row + 1]))
+        start, end = int64(offsets[row]), int64(offsets[row + 1])
+        if trim:
+            start, end = _tidy(data, start, end)
         out[row] = uint32(_xxh32(data, start, end, seed)) % modulus
 
 

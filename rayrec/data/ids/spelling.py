@@ -19,6 +19,7 @@ _ROUNDED = (
     "is an id that a float or a spreadsheet has rounded, so that different ids look alike. Export the column as text "
     "or as integers (in pandas, the nullable Int64), or set features.spelling=verbatim if this is the id's own text"
 )
+_BINARY = pa.binary()
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
@@ -31,10 +32,12 @@ def id_text(
     """
     if spelling == "verbatim":
         return cells.id_text(column, name)
-    column = _without_extension(cells.plain(column))
-    text = _printed(column, name)
-    if pa.types.is_integer(column.type):
-        return text
+    text = column = cells.plain(column)
+    if column.type != _BINARY or column.null_count:  # otherwise it is as text files give it
+        column = _without_extension(column)
+        text = _printed(column, name)
+        if pa.types.is_integer(column.type):
+            return text
     canonical, rounded = _respelt(text, as_id=True)
     if len(rounded) and not pa.types.is_decimal(column.type):
         found = cells.problems(text, np.isin(np.arange(len(text)), rounded), name, _ROUNDED)
