@@ -88,6 +88,7 @@ def test_mistakes_are_named(override, message):
         ("seed: !!timestamp x", "no valid timestamp"),
         ("seed: 2026-13-01", "line 1, column 7: this is no valid timestamp"),
         ("features.constants: {8: a, 010: b}", "010 is set twice"),
+        ('code: "a\\0.py"', "zero byte"),
         ("extends: [demo, demo]", "one config"),
         ("extends: " + "x" * 5000, "neither a file"),
         ("extends: ~no-such-user/x", "neither a file"),

@@ -158,7 +158,9 @@ def _with_absolute_code(settings: dict[str, Any], folder: Path) -> dict[str, Any
     """A file of code is found beside the config that names it."""
     if "code" not in settings:
         return settings
-    names = map(str, as_list(settings["code"] or []))
+    names = [str(name) for name in as_list(settings["code"] or [])]
+    if any("\0" in name for name in names):
+        raise UserError("code: the name of a file or module cannot hold a zero byte.")
     return settings | {"code": [str((folder / name).resolve()) if plugins.is_file(name) else name for name in names]}
 
 
