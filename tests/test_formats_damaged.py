@@ -10,9 +10,12 @@ import pyarrow as pa
 import pytest
 
 from rayrec import UserError
+from rayrec.data.config import DataConfig
+from rayrec.data.files import find_files
+from rayrec.data.formats import open_reader
 from tests import writers
 from tests.helpers import read
-from tests.test_formats import ROWS, names_for, saved, stored_rows
+from tests.test_formats import ROWS, names_for, sample, saved, stored_rows
 from tests.writers import WRITERS
 
 BINARY = ["tfrecord", "ofrecord", "onerec", "mindrecord", "paddle_proto"]
@@ -124,3 +127,30 @@ def test_zeros_after_a_crash_are_no_rows(tmp_path, kind):
     content = WRITERS[kind](LISTS)
     with pytest.raises(UserError, match=f"byte {len(content)} "):
         read_lists(tmp_path, kind, content + bytes(4096))
+
+
+@pytest.mark.parametrize("number", ["-", "1-2", "1.2.3", "1.", ".5", "+1", "1e", "1.e3", "e", "007", "12Infinity"])
+def test_what_json_takes_for_no_number_is_a_bad_row(tmp_path, number):
+    (file,) = find_files(str(saved(tmp_path, b'{"s": -0.50E+07}\n{"s": %b}\n' % number.encode())))
+    (chunk,) = open_reader(file, {"s": "id"}, DataConfig()).chunks(0)
+    found = chunk.inspect()
+    assert (found.table.to_pylist(), [row.place for row in found.bad_rows]) == ([{"s": b"-0.50E+07"}], [17])
+
+
+def test_a_key_that_starts_with_a_zero_byte_is_no_other_key(tmp_path):
+    path = saved(tmp_path, writers.jsonl([{"\0a": "first", "b": "second"}]))
+    assert stored_rows(path, {"b": "id"}) == [{"b": b"second"}]
+
+
+def test_keys_that_differ_in_every_row_do_not_take_quadratic_memory(tmp_path):
+    path = saved(tmp_path, writers.jsonl([{f"item{number}": 1} for number in range(10_000)]))
+    with pytest.raises(UserError, match="part-00000: Its rows name 10,000 different columns"):
+        sample(path)
+    assert len(stored_rows(path, {"item7": "number"})) == 10_000
+
+
+def test_a_mindrecord_page_is_not_read_in_place_of_another(tmp_path):
+    content = writers.mindrecord([{"v": [at / 2]} for at in range(4)], group_rows=2)
+    assert stored_rows(saved(tmp_path, content), {"v": "numbers"}) == [{"v": [at / 2]} for at in range(4)]
+    with pytest.raises(UserError, match="pages and fields do not agree"):
+        stored_rows(saved(tmp_path, content.replace(b'"page_id": 2', b'"page_id": 0')), {"v": "numbers"})

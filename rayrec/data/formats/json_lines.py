@@ -20,10 +20,11 @@ _ROOM = 12  # times the size of the text: for dotted names and unescaped strings
 _MARGIN = len(PADDING)
 _QUOTE, _BACKSLASH, _COLON, _COMMA, _SPACE, _TAB, _DOT = b'"\\:, \t.'
 _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _E, _U = b"{}[]eu"
+_MINUS, _PLUS, _DIGIT_ZERO, _CAPITAL_E = b"-+0E"
 _NULL, _TRUE, _FALS, _NAN, _INFINITY = (
     int.from_bytes(word, "little") for word in (b"null", b"true", b"fals", b"NaN", b"Infinity")
 )
-_IN_NUMBER = np.isin(np.arange(256), list(b"0123456789+-.eE"))
+_IS_DIGIT = np.isin(np.arange(256), list(b"0123456789"))
 _IN_STRING = ~np.isin(np.arange(256), [*range(_SPACE), _QUOTE, _BACKSLASH])
 _ESCAPED = np.array([dict(zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True)).get(byte, -1) for byte in range(256)])
 _HEXADECIMAL = np.array([b"0123456789abcdef".find(bytes([byte]).lower()) for byte in range(256)])
@@ -107,16 +108,41 @@ def _skip(data: np.ndarray, at: int) -> Any:
 @inlined
 def _word(data: np.ndarray, at: int) -> tuple[Any, Any, Any]:
     """Where the value's text starts and stops, and where the next token is, or FAULT. A null starts at ZERO."""
-    stop = at
-    while _IN_NUMBER[read8(data, stop)]:
-        stop += 1
-    stop += 8 * (int64(read64(data, stop)) == _INFINITY)
+    stop = _number_stop(data, at)
     if stop == at:
         word = read32(data, at)
         if word == _NULL or word & 0xFFFFFF == _NAN:
             return ZERO, ZERO, _skip(data, at + 3 + (word == _NULL))
         stop += 4 if word == _TRUE else 5 if word == _FALS and read8(data, at + 4) == _E else 0
     return at, stop, _skip(data, stop) if stop > at else FAULT
+
+
+@inlined
+def _number_stop(data: np.ndarray, at: int) -> Any:
+    """Where the number at `at` stops, or `at` if there is none. Infinity is one, as Python writes it."""
+    first = at + (read8(data, at) == _MINUS)
+    stop = _digits_stop(data, first)
+    if stop == first:
+        return first + 8 if int64(read64(data, first)) == _INFINITY else at
+    if (read8(data, first) == _DIGIT_ZERO) & (stop > first + 1):
+        return at
+    if read8(data, stop) == _COMMA:  # the commonest case
+        return stop
+    if read8(data, stop) == _DOT:
+        first = stop + 1
+        stop = _digits_stop(data, first)
+    if stop > first and (read8(data, stop) == _E or read8(data, stop) == _CAPITAL_E):
+        sign = read8(data, stop + 1)
+        first = stop + 1 + (sign == _MINUS) + (sign == _PLUS)
+        stop = _digits_stop(data, first)
+    return stop if stop > first else at
+
+
+@inlined
+def _digits_stop(data: np.ndarray, at: int) -> Any:
+    while _IS_DIGIT[read8(data, at)]:
+        at += 1
+    return at
 
 
 @inlined

@@ -71,6 +71,7 @@ class Header(BaseModel):
         raws = sorted(group.id for page in self.page if page.page_type == "RAW_DATA" for group in page.row_group_ids)
         if (
             not blobs == raws == list(range(len(blobs)))
+            or len({page.page_id for page in self.page}) < len(self.page)
             or any(page.page_size > self.page_size for page in self.page)
             or any(min(group.num_rows, group.raw.size) < 0 for group in self.groups())
             or not set(self.blob_fields) <= set(self.types)

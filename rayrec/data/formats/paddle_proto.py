@@ -122,7 +122,11 @@ def _scan(
     count = ZERO
     for row in range(len(starts)):
         found = _sample(data, starts[row], stops[row], settings, spans, count, row)
-        count, faults[row] = max(count, found), found < 0
+        if found < 0:  # the file will be refused, and each further sample could cost a search through all the slots
+            for later in range(row, len(starts)):
+                faults[later] = True
+            break
+        count, faults[row] = found, False
     return count
 
 

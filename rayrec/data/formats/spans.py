@@ -30,6 +30,8 @@ ROW, KEY, KEY_STOP, ENCODING, START, STOP = range(6)
 PADDING = bytes(16)  # kernels read and copy whole words
 LIST_KINDS = ("numbers", "ids", "list")
 MAX_KEYS = 2**14
+_MAX_EXTRA_CELLS = 2**26  # in a chunk
+_LENGTH_SALT = uint64(0x9E3779B97F4A7C15)  # spreads a key's length over its hash, so that no byte of the key cancels it
 _TEXT, _FLOATS, _SINGLES = 3 << int(CELL), 15 << int(FLOAT32), 5 << int(FLOAT32)  # sets of encodings, as bits
 
 Scanner = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray], int]
@@ -83,6 +85,7 @@ class Spans:
 
     def columns(self, names: Sequence[str], stored: Mapping[str, str], kinds: Columns) -> dict[str, pa.Array]:
         """Each wanted column, from the key `stored` gives for it. `names` are those of the keys, by number."""
+        self._check_not_too_sparse(sum(kinds[name] == "extra" for name in stored))
         places = {name: at for at, name in enumerate(dict.fromkeys(stored.values()))}
         targets = np.array([places.get(name, -1) for name in names], np.int64)
         lengths = np.zeros((len(places), len(self.faults) + 1), np.int32)
@@ -118,6 +121,15 @@ class Spans:
             columns[name] = _by_row(values, offsets[at], is_list, kind)
         return columns
 
+    def _check_not_too_sparse(self, num_extra: int) -> None:
+        """When all of a file's columns are read, keys that differ from row to row would take quadratic memory."""
+        num_cells = num_extra * len(self.faults)
+        if num_cells > max(_MAX_EXTRA_CELLS, 8 * self.nbytes):
+            raise UserError(
+                f"Its rows name {num_extra:,} different columns, nearly all of them empty in each row, which is too "
+                "many to read at once. If the names are ids, store them as the values of one column."
+            )
+
 
 def _by_row(values: pa.Array, offsets: np.ndarray, is_list: bool, kind: str) -> pa.Array:
     if not is_list and len(values) == len(offsets) - 1:
@@ -136,7 +148,7 @@ def _number_keys(data: np.ndarray, spans: np.ndarray, slots: np.ndarray, ranges:
     for at in range(len(spans)):
         start, stop = int64(spans[at, KEY]), int64(spans[at, KEY_STOP])
         if start != previous:
-            previous, digest = start, uint64(stop - start) << uint64(56)
+            previous, digest = start, uint64(stop - start) * _LENGTH_SALT
             for place in range(start, stop, 8):
                 digest = mix64(digest + (read64(data, place) << uint64(8 * max(0, place + 8 - stop))))
             slot = digest % uint64(2 * MAX_KEYS)
