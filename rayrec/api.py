@@ -87,11 +87,16 @@ def compare(
     data: Names,
     *,
     group: str | None = None,
-    metric: str | None = None,
+    metric: str | Sequence[str] | None = None,
+    weight: str | None = None,
     code: Names = (),
     overrides: Overrides = (),
 ) -> dict[str, Any]:
-    """Judge model `b` against `a` on the files of `data`, and return what `rayrec compare --json` prints."""
+    """Judge model `b` against `a` on the files of `data`, and return what `rayrec compare --json` prints.
+
+    Its `verdict` is `worse` where `--gate` would stop `b`. `metric` names the metrics that give it; by default they
+    are those of the ranking and of the probabilities. `weight` names a column in place of `features.weight`.
+    """
     from rayrec.inference.comparing import compare_files
     from rayrec.inference.opening import open_model
     from rayrec.settings import as_list
@@ -99,7 +104,8 @@ def compare(
     if not (names := as_list(data)) or not all(isinstance(name, str | os.PathLike) for name in names):
         raise UserError("compare takes its data as a file, folder, glob or URI, or a list of them.")
     first, second = (open_model(name, overrides, code) for name in (a, b))
-    return compare_files(first, second, list(map(os.fspath, names)), group, metric)
+    metrics = list(map(str, as_list(metric or ())))
+    return compare_files(first, second, list(map(os.fspath, names)), group, metrics, weight=weight)
 
 
 def executor(local: bool, address: str | None) -> Executor:

@@ -8,6 +8,7 @@ from scipy import stats
 from sklearn.metrics import log_loss, roc_auc_score
 
 import rayrec
+from rayrec.data.rows import take_rows
 from rayrec.inference import jackknife
 from rayrec.inference.comparing import compare_clicks
 from rayrec.inference.jackknife import Groups, paired_differences
@@ -19,7 +20,7 @@ from tests.shop import DIN, SHOP, shop_table, write_shop
 from tests.test_session_models import MODELS, SESSIONS
 
 
-def simulated(random, num_groups, size, shared):
+def simulated(random, num_groups, size, shared, errors=(0.7, 0.6)):
     """Two models' logits. Rows of a group share part of their click rate, and part of each model's error."""
     groups = np.repeat(np.arange(num_groups), np.ceil(size * random.lognormal(0, shared, num_groups)).astype(int))
 
@@ -28,13 +29,20 @@ def simulated(random, num_groups, size, shared):
 
     truth = noise() - 1
     labels = random.logistic(size=len(groups)) < truth
-    a, b = ({"logit": (truth + error * noise()).astype(np.float32), "label": labels} for error in (0.7, 0.6))
+    a, b = ({"logit": (truth + error * noise()).astype(np.float32), "label": labels} for error in errors)
     return a, b, groups
+
+
+def covers(difference, truth):
+    found = difference.as_json()
+    return found["low"] <= truth <= found["high"]
 
 
 def metrics_of(rows, groups, kept=slice(None)):
     logits, labels = rows["logit"][kept], rows["label"][kept]
-    return click_metrics(logits, labels) | {"gauc": gauc(probabilities(logits), labels, groups[kept])}
+    weights = rows["weight"][kept] if "weight" in rows else None
+    within_groups = gauc(probabilities(logits), labels, groups[kept], weights)
+    return click_metrics(logits, labels, weights) | {"gauc": within_groups}
 
 
 @pytest.mark.parametrize(("num_groups", "size", "shared"), [(1000, 1, 0), (150, 5, 0.8), (25, 20, 0.8)])
@@ -47,7 +55,34 @@ def test_intervals_cover_the_true_difference(num_groups, size, shared):
         a, b, groups = simulated(random, num_groups, size, shared)
         found = compare_clicks(a, b, Groups(len(groups), groups if shared else None), bool(shared))
         for name in covered:
-            covered[name] += found[name]["low"] <= of_b[name] - of_a[name] <= found[name]["high"]
+            covered[name] += covers(found[name], of_b[name] - of_a[name])
+    assert all(0.93 <= count / trials <= 0.97 for count in covered.values()), covered
+
+
+@pytest.mark.parametrize(("num_groups", "size", "shared"), [(3000, 1, 0), (150, 20, 0.8)])
+def test_intervals_on_down_sampled_rows_cover_the_difference_on_whole_logs(num_groups, size, shared):
+    """The sample's gauc is not that of the whole log, as a group may lose all its rows of one class."""
+
+    def down_sampled(count):
+        a, b, groups = simulated(random, count, size, shared)
+        kept = a["label"] | (random.random(len(groups)) < 0.2)
+        weights = np.where(a["label"], 1, 5).astype(np.float32)
+        return *(take_rows(rows | {"weight": weights}, np.flatnonzero(kept)) for rows in (a, b)), groups[kept]
+
+    def true_differences(a, b, groups):
+        of_a, of_b = metrics_of(a, groups), metrics_of(b, groups)
+        return {name: of_b[name] - of_a[name] for name in of_a if of_a[name] is not None}
+
+    random, trials = np.random.default_rng(0), 1000
+    truth = true_differences(*simulated(random, 1_000_000 // size, size, shared))
+    if shared:
+        truth["gauc"] = true_differences(*down_sampled(1_000_000 // size))["gauc"]
+    covered = dict.fromkeys(truth, 0)
+    for _ in range(trials):
+        a, b, groups = down_sampled(num_groups)
+        found = compare_clicks(a, b, Groups(len(groups), groups if shared else None), bool(shared), a["weight"])
+        for name in covered:
+            covered[name] += covers(found[name], truth[name])
     assert all(0.93 <= count / trials <= 0.97 for count in covered.values()), covered
 
 
@@ -65,20 +100,24 @@ def test_intervals_cover_for_sessions():
         (a, b), keys = sessions(200)
         groups = Groups(len(keys), keys)
         found = paired_differences(SessionTally(a, [20], groups), SessionTally(b, [20], groups), groups)["hr@20"]
-        covered += found["low"] <= truth <= found["high"]
+        covered += covers(found, truth)
     assert 930 <= covered <= 970
 
 
+@pytest.mark.parametrize("weighted", [True, False])
 @pytest.mark.parametrize("grouped", [True, False])
-def test_the_jackknife_equals_leaving_each_group_out(monkeypatch, grouped):
+def test_the_jackknife_equals_leaving_each_group_out(monkeypatch, grouped, weighted):
     monkeypatch.setattr(jackknife, "SLICE_ROWS", 50)
     random = np.random.default_rng(1)
     a, b, groups = simulated(random, 30, 6, 0.8)
     a["logit"] = a["logit"].round()  # ties
+    if weighted:
+        a["weight"] = b["weight"] = random.choice(np.float32([0, 0.01, 0.3, 1, 7]), len(groups))
     keys = random.permutation(groups) * -(2**40) if grouped else np.arange(len(groups))
-    found = compare_clicks(a, b, Groups(len(keys), keys if grouped else None), grouped)
+    found = compare_clicks(a, b, Groups(len(keys), keys if grouped else None), grouped, a.get("weight"))
     without = [(metrics_of(a, keys, keys != key), metrics_of(b, keys, keys != key)) for key in np.unique(keys)]
-    for name, each in found.items():
+    for name, difference in found.items():
+        each = difference.as_json()
         assert (each["a"], each["b"]) == pytest.approx((metrics_of(a, keys)[name], metrics_of(b, keys)[name]))
         shifts = np.array([second[name] - first[name] for first, second in without]) - each["difference"]
         freedom = min(len(shifts) - 1, 2 / ((shifts**4).sum() / (shifts**2).sum() ** 2 - 1 / len(shifts)))
@@ -111,7 +150,10 @@ def test_verdicts_and_the_gate(models, tmp_path):
     assert (found["verdict"], found["metric"], found["metrics"]["logloss"]["verdict"]) == ("better", "auc", "better")
     assert found["config"]["train.max_steps"] == {"a": 3, "b": None}
     assert found == rayrec.compare(weak, strong, data)
-    assert "B is worse than A by auc, on 4,000 rows." in cli("compare", strong, weak, data, "--gate", code=1)
+    assert "B is worse than A by auc, on 4,000 rows." in cli(
+        "compare", strong, weak, data, "--gate", "--metric=auc", code=1
+    )
+    assert "B is worse than A by auc" in cli("compare", strong, weak, data, "--gate", code=1)
     assert "B is worse" in cli("compare", strong, weak, data)
     assert "B is not distinguishable from A" in cli("compare", weak, weak, data, "--gate")
 

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 LARGE_INPUT_BYTES = 4 * 2**30  # from here on, starting Ray costs little beside the work
 TopK = Annotated[int | None, Option(metavar="K", help="Items for each session; by default 20.")]
+Weight = Annotated[
+    str | None, Option(metavar="COLUMN", help="How much each row counts; by default features.weight, if it is there.")
+]
 
 
 def evaluate(
@@ -30,6 +33,7 @@ def evaluate(
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="Add gauc, the AUC within this column's values.")
     ] = None,
+    weight: Weight = None,
     by: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Add metrics for each value of these.")] = None,
     importance: Annotated[bool, Option("--importance", help="Add each feature's permutation loss.")] = False,
     importance_rows: Annotated[int, Option(min=2, metavar="N", help="The size of the sample for it.")] = 250_000,
@@ -45,7 +49,7 @@ def evaluate(
     from rayrec.inference.evaluating import evaluate_files
 
     run, sampled = runner(local, address, snapshot), importance_rows * importance
-    result = evaluate_files(snapshot, data, snapshot.config.data, run, group, _names(by), sampled)
+    result = evaluate_files(snapshot, data, snapshot.config.data, run, group, _names(by), sampled, weight)
     print(json.dumps(result) if as_json else "\n".join(evaluation_lines(result)))
 
 
@@ -56,10 +60,12 @@ def compare(
     group: Annotated[
         str | None, Option(metavar="COLUMN", help="Rows that share its value are resampled as one.")
     ] = None,
+    weight: Weight = None,
     metric: Annotated[
-        str | None, Option(metavar="NAME", help="Decides the verdict; by default A's eval.metric.")
+        list[str] | None,
+        Option(metavar="NAMES", help="These give the verdict; by default those of the ranking and the probabilities."),
     ] = None,
-    gate: Annotated[bool, Option("--gate", help="Exit with 1 if B is worse than A.")] = False,
+    gate: Annotated[bool, Option("--gate", help="Exit with 1 if B is worse than A in any of those metrics.")] = False,
     as_json: AsJson = False,
     sets: Sets = None,
     code: Code = None,
@@ -71,7 +77,8 @@ def compare(
     from rayrec.inference.comparing import compare_files
     from rayrec.inference.jackknife import WORSE
 
-    result = compare_files(a, b, data, group, metric, runner(local, address, a), runner(local, address, b))
+    run_a, run_b = runner(local, address, a), runner(local, address, b)
+    result = compare_files(a, b, data, group, metric or (), run_a, run_b, weight)
     print(json.dumps(result) if as_json else "\n".join(comparison_lines(result)))
     raise Exit(int(gate and result["verdict"] == WORSE))
 

@@ -11,7 +11,8 @@ def evaluation_lines(result: Mapping[str, Any]) -> Iterator[str]:
     from rayrec.training.monitor import format_metrics
 
     rejected = f"  rejected {count:,}" if (count := result["rows"]["rejected"]) else ""
-    yield f"{format_metrics(result['metrics'])}  rows {result['rows']['read']:,}{rejected}"
+    weighted = f"  weighted by {result['weight']}" if "weight" in result else ""
+    yield f"{format_metrics(result['metrics'])}  rows {result['rows']['read']:,}{rejected}{weighted}"
     for column, by_value in result.get("by", {}).items():
         rows = [
             [value or "(empty)", f"{found['rows']:,}", *(_number(each, ".4f") for each in found["metrics"].values())]
@@ -34,11 +35,40 @@ def comparison_lines(result: Mapping[str, Any]) -> Iterator[str]:
         for name, found in result["metrics"].items()
     ]
     yield from ["", *_aligned([["metric", "A", "B", "B - A", "95% interval", "B is"], *rows], "<>>><<"), ""]
-    compared, rejected = result["rows"].values()
-    grouped = f" in {result['groups']:,} groups" * (result["groups"] < compared)
-    left_out = f"; {rejected:,} bad rows were left out for both" * bool(rejected)
-    verdict = result["verdict"] + (" than" if result["verdict"] in ("better", "worse") else " from")
-    yield f"B is {verdict} A by {result['metric']}, on {compared:,} rows{grouped}{left_out}."
+    yield _verdict_sentence(result)
+    yield from _gate_sentences(result["gate"])
+
+
+def _verdict_sentence(result: Mapping[str, Any]) -> str:
+    verdict, compared, rejected = result["verdict"], result["rows"]["compared"], result["rows"]["rejected"]
+    deciding = [name for name, check in result["gate"]["checks"].items() if check["verdict"] == verdict]
+    preposition = "than" if verdict in ("better", "worse") else "from"
+    sentence = f"B is {verdict} {preposition} A by {_joined(deciding)}, on {compared:,} rows"
+    if result["groups"] < compared:
+        sentence += f" in {result['groups']:,} groups"
+    if result["weight"]:
+        sentence += f", weighted by {result['weight']}"
+    if rejected:
+        sentence += f"; {rejected:,} bad rows were left out for both"
+    return sentence + "."
+
+
+def _gate_sentences(gate: Mapping[str, Any]) -> Iterator[str]:
+    """What was tested, and how often that raises a false alarm."""
+    tested = [
+        f"{name} (beyond {check['tolerance']:g})" if check["tolerance"] else name
+        for name, check in gate["checks"].items()
+    ]
+    if len(tested) > 1:
+        yield f"The verdict tests {_joined(tested)}, each with a {gate['confidence']:.2%} interval."
+    if gate["undefined"]:
+        yield f"Undefined on these rows, and so not tested: {_joined(gate['undefined'])}."
+    rate = gate["false_alarm_rate"]
+    yield f"False alarms: a B that is as good as A is called worse in up to {rate:.1%} of comparisons."
+
+
+def _joined(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def _difference(found: Mapping[str, Any]) -> list[str]:

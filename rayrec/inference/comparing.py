@@ -4,22 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from rayrec.data.features.fields import keys_of
 from rayrec.data.rows import Rows, count_rows
-from rayrec.errors import UserError, did_you_mean
-from rayrec.inference.jackknife import Groups, paired_differences
+from rayrec.errors import UserError
+from rayrec.inference.gate import choose_checks, decide
+from rayrec.inference.jackknife import Difference, Groups, paired_differences
 from rayrec.inference.observing import GROUP, Observed, observe_files
 from rayrec.inference.running import Runner, in_this_process
 from rayrec.inference.tallies import ClickTally, SessionTally
 from rayrec.tasks.click import ClickTask
+from rayrec.tasks.click_metrics import CLICK_METRICS, Weights, missing_group
 from rayrec.training.config_file import flatten
 from rayrec.training.snapshot import Snapshot
 
 FEWEST_GROUPS = 5
 _LARGEST_SHARE = 0.2
-_DECIDING = ("auc", "logloss", "ne", "calibration", "gauc")
 
 
 def compare_files(
@@ -27,47 +26,47 @@ def compare_files(
     b: Snapshot,
     inputs: Sequence[str],
     group: str | None = None,
-    metric: str | None = None,
+    metrics: Sequence[str] = (),
     run_a: Runner = in_this_process,
     run_b: Runner = in_this_process,
+    weight: str | None = None,
 ) -> dict[str, Any]:
-    """Each model reads the files in its own way, one after the other."""
-    metric, (task_a, task_b) = metric or a.config.metric, _tasks(a, b)
+    """Each model reads the files in its own way, one after the other. The `metrics` give the verdict."""
+    task_a, task_b = _tasks(a, b)
     of_clicks = isinstance(task_a, ClickTask)
-    labels = _common_labels(task_a, task_b) if of_clicks else {}
-    known = [name + suffix for suffix in labels for name in _DECIDING] or [
-        *task_a.higher_is_better,
-        *task_b.higher_is_better,
-    ]
-    if metric not in known:
-        listed = ", ".join(dict.fromkeys(known))
-        raise UserError(f"{metric} cannot decide.{did_you_mean(metric, known)} Set --metric to one of {listed}.")
+    if of_clicks:
+        labels = _common_labels(task_a, task_b)
+        known = [name + suffix for suffix in labels for name in (*CLICK_METRICS, "gauc")]
+    else:
+        known = list({**task_a.higher_is_better, **task_b.higher_is_better})
+    checks = choose_checks(metrics, a.config.metric, known)
 
-    first = observe_files(a, inputs, a.config.data, run_a, group)
-    second = observe_files(b, inputs, b.config.data, run_b, group)
+    first = observe_files(a, inputs, a.config.data, run_a, group, weight=weight)
+    second = observe_files(b, inputs, b.config.data, run_b, group, weight=weight)
     rejected = _keep_common_rows(first, second)
     keys = first.rows.pop(GROUP, second.rows.pop(GROUP, None))
-    if metric.startswith("gauc") and keys is None:
+    if keys is None and any(check.required and check.metric.startswith("gauc") for check in checks):
         raise UserError("gauc needs --group COLUMN.")
     groups = _groups(keys, first.origins, of_clicks, group or "features.group")
 
-    metrics: dict[str, dict[str, Any]] = {}
-    for own, other in labels.items():
-        found = compare_clicks(_of_label(first.rows, own), _of_label(second.rows, other), groups, keys is not None)
-        metrics |= {name + own: each for name, each in found.items()}
-    if not of_clicks:
+    differences: dict[str, Difference] = {}
+    if of_clicks:
+        weights = _common_weights(first, second)
+        for own, other in labels.items():
+            rows_a, rows_b = _of_label(first.rows, own), _of_label(second.rows, other)
+            found = compare_clicks(rows_a, rows_b, groups, keys is not None, weights)
+            differences |= {name + own: each for name, each in found.items()}
+    else:
         cutoffs = list(dict.fromkeys([*task_a.features.k, *task_b.features.k]))
         of_a, of_b = (SessionTally(each.rows["rank"], cutoffs, groups) for each in (first, second))
-        metrics = paired_differences(of_a, of_b, groups)
-    if metrics[metric]["low"] is None:
-        raise UserError(
-            f"{metric} is undefined on these rows, or without one group of them, so there is no verdict. "
-            "Choose another with --metric."
-        )
+        differences = paired_differences(of_a, of_b, groups)
+    decision = decide(checks, differences)
     return {
-        "verdict": metrics[metric]["verdict"],
-        "metric": metric,
-        "metrics": metrics,
+        "verdict": decision.verdict,
+        "metric": decision.metric,
+        "gate": decision.as_json(),
+        "metrics": {name: each.as_json() for name, each in differences.items()},
+        "weight": first.weight_column or second.weight_column,
         "rows": {"compared": count_rows(first.rows), "rejected": rejected},
         "groups": groups.count,
         "models": {name: {"path": str(of.folder), "step": of.state["step"]} for name, of in (("a", a), ("b", b))},
@@ -75,12 +74,24 @@ def compare_files(
     }
 
 
+def _common_weights(first: Observed, second: Observed) -> Weights:
+    """The weights by which both models are judged: those that either of them found in the files."""
+    of_a, of_b = first.rows.get("weight"), second.rows.get("weight")
+    if of_a is not None and of_b is not None and not np.array_equal(of_a, of_b):
+        raise UserError(
+            f"A weighs the rows by column {first.weight_column} and B by column {second.weight_column}, and these "
+            "weights differ. Name the column for both with --weight, or count each row once with "
+            "--set eval.weighted=false."
+        )
+    return of_b if of_a is None else of_a
+
+
 def _groups(keys: np.ndarray | None, origins: np.ndarray, one_example_a_row: bool, column: str) -> Groups:
     """One huge group would make every interval so wide that a gate never closes."""
     if keys is None:
         groups, what = Groups(len(origins), None if one_example_a_row else origins), "rows that both models can read"
     else:
-        anonymous = keys == keys_of(pa.array([""]), column, 0)
+        anonymous = keys == missing_group()  # each stands alone, and so counts for no gauc
         keys[anonymous] = origins[anonymous]
         groups, what = Groups(len(origins), keys), f"values of {column}"
     if groups.count < FEWEST_GROUPS:
@@ -93,13 +104,15 @@ def _groups(keys: np.ndarray | None, origins: np.ndarray, one_example_a_row: boo
     return groups
 
 
-def compare_clicks(a: Rows, b: Rows, groups: Groups, with_gauc: bool = False) -> dict[str, dict[str, Any]]:
+def compare_clicks(
+    a: Rows, b: Rows, groups: Groups, with_gauc: bool = False, weights: Weights = None
+) -> dict[str, Difference]:
     if not np.array_equal(a["label"], b["label"]):
         raise UserError("The two models have different labels on these rows, so their metrics do not compare.")
     for name, rows in (("A", a), ("B", b)):
         if not np.isfinite(rows["logit"]).all():
             raise UserError(f"Model {name} gives scores that are not numbers.")
-    of_a, of_b = (ClickTally(rows["logit"], rows["label"], groups, with_gauc) for rows in (a, b))
+    of_a, of_b = (ClickTally(rows["logit"], rows["label"], weights, groups, with_gauc) for rows in (a, b))
     return paired_differences(of_a, of_b, groups)
 
 

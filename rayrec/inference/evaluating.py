@@ -24,20 +24,23 @@ def evaluate_files(
     group: str | None = None,
     by: Sequence[str] = (),
     importance_rows: int = 0,
+    weight: str | None = None,
 ) -> dict[str, Any]:
     task = snapshot.build_task()
     if (group or importance_rows) and snapshot.config.task != "click":
         raise UserError("--group and --importance are for click models.")
     sample = Sample(importance_rows)
-    observed = observe_files(snapshot, inputs, data, run, group, by, sample.add if importance_rows else None)
+    observed = observe_files(snapshot, inputs, data, run, group, by, sample.add if importance_rows else None, weight)
     result: dict[str, Any] = {
         "metrics": task.metrics(observed.rows),
         "rows": {"read": count_rows(observed.rows) + len(observed.rejected), "rejected": len(observed.rejected)},
     }
+    if observed.weight_column:
+        result["weight"] = observed.weight_column
     if by:
         result["by"] = {name: _by_value(task, observed.rows, *coded) for name, coded in observed.values.items()}
     if importance_rows:
-        result["importance"] = permutation_losses(Model(snapshot), sample.table())
+        result["importance"] = permutation_losses(Model(observed.snapshot), sample.table())
     return result
 
 

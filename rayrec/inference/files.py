@@ -99,7 +99,10 @@ def open_files(
             for name in further
         }
         extra: Columns = {name: "extra" for name in regrouped or columns.values() if name not in encoder.columns}
-        data = data.model_copy(update={"format": None}) if regrouped else data.expecting(task.usual_columns())
+        if regrouped:
+            data = data.model_copy(update={"format": None})
+        elif not data.usual_columns:
+            data = data.expecting(task.usual_columns())
         source = task.source(to_read, encoder, data, columns=encoder.columns | extra)
         files = [file for name in inputs for file in find_files(name)] if regrouped else source.files
         yield Opened(source, files, columns, regrouped)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from rayrec.data.config import DataConfig
+from rayrec.data.config import DataConfig, absolute_inputs
 from rayrec.data.features.fields import keys_of
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import ORIGIN, Rows, concat_rows, count_rows
@@ -15,6 +15,8 @@ from rayrec.data.sessions.vocabulary import item_text
 from rayrec.errors import UserError
 from rayrec.inference.files import EncodedChunk, Scorer, open_files
 from rayrec.inference.running import Runner
+from rayrec.tasks.click import ClickTask
+from rayrec.tasks.click_weights import all_have_weights, find_weights, reads_weights
 from rayrec.training.config_file import load_config
 from rayrec.training.snapshot import Snapshot
 
@@ -35,6 +37,12 @@ class Observed:
     """For each column to report by: its distinct values, and the number of each example's."""
     rejected: np.ndarray
     """The numbers of the bad rows."""
+    snapshot: Snapshot
+    """The model, with the columns of groups and weights that it read."""
+
+    @property
+    def weight_column(self) -> str | None:
+        return getattr(self.snapshot.config.features, "weight", None)
 
 
 def observe_files(
@@ -45,10 +53,13 @@ def observe_files(
     group: str | None = None,
     by: Sequence[str] = (),
     see: Callable[[pa.Table], None] | None = None,
+    weight: str | None = None,
 ) -> Observed:
-    """`see` is shown the good rows as they were read."""
-    if group and snapshot.config.task == "click":  # the model's own column of groups is then not needed
-        snapshot = snapshot.with_config(load_config(snapshot.config, _NO_GROUPS))
+    """`group` and `weight` replace the model's own columns. `see` is shown the good rows as they were read."""
+    if snapshot.config.task == "click":
+        snapshot, data = _for_these_files(snapshot, inputs, data, group, weight)
+    elif weight:
+        raise UserError("--weight is for click models.")
     parts, origins, rejected, num_read = [], [], [], 0
     numbers: dict[str, dict[str, int]] = {name: {} for name in by}
     codes: dict[str, list[np.ndarray]] = {name: [] for name in by}
@@ -68,7 +79,27 @@ def observe_files(
     if not sum(map(count_rows, parts)):
         raise UserError(f"{', '.join(inputs)} holds no usable rows.")
     values = {name: (list(numbers[name]), np.concatenate(codes[name])) for name in by}
-    return Observed(concat_rows(parts), np.concatenate(origins), values, np.concatenate(rejected))
+    return Observed(concat_rows(parts), np.concatenate(origins), values, np.concatenate(rejected), snapshot)
+
+
+def _for_these_files(
+    snapshot: Snapshot, inputs: Sequence[str], data: DataConfig, group: str | None, weight: str | None
+) -> tuple[Snapshot, DataConfig]:
+    """A click model that asks the files only for the groups and weights that will be used, and how to read them."""
+    if group and group != getattr(snapshot.config.features, "group", None):
+        snapshot = snapshot.with_config(load_config(snapshot.config, _NO_GROUPS))
+    task = snapshot.build_task()
+    assert isinstance(task, ClickTask)
+    encoder, own = task.encoder("evaluate"), task.features.weight
+    data = data.expecting(task.usual_columns())  # without a header, the weights keep their place even if unread
+    if weight in task.features.constants:
+        raise UserError(f"--weight {weight}: features.constants gives that column one value in every row.")
+    if not weight and snapshot.config.eval.weighted and reads_weights(encoder):
+        weight = own if all_have_weights([find_weights(absolute_inputs(inputs), encoder, data)], own) else None
+    if weight or own:
+        changes = {"features.weight": weight, "eval.weighted": True}
+        snapshot = snapshot.with_config(load_config(snapshot.config, changes))
+    return snapshot, data
 
 
 @dataclass

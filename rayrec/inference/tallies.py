@@ -7,38 +7,55 @@ from typing import Any
 import numpy as np
 
 from rayrec.inference.jackknife import SLICE_ROWS, Groups, Tally, Values
-from rayrec.tasks.click_metrics import entropy, group_aucs, log_losses, probabilities
+from rayrec.tasks.click_metrics import (
+    SortedClass,
+    Weights,
+    group_aucs,
+    log_losses,
+    metrics_of_sums,
+    probabilities,
+    ratio,
+    weighted,
+    weights_of,
+)
 from rayrec.tasks.session_metrics import rank_gains
+
+_ROUNDING = 1e-12  # of a total of weights: no more is left where one group had it all
 
 
 class ClickTally:
-    def __init__(self, logits: np.ndarray, labels: np.ndarray, groups: Groups, with_gauc: bool) -> None:
-        self.logits, self.labels, self.with_gauc = logits, labels, with_gauc
+    def __init__(
+        self, logits: np.ndarray, labels: np.ndarray, weights: Weights, groups: Groups, with_gauc: bool
+    ) -> None:
+        self.logits, self.labels, self.weights, self.with_gauc = logits, labels, weights, with_gauc
         self.grouped = groups.count < len(labels)
         self.scores = np.concatenate([probabilities(part) for part in _in_slices(logits)])
-        self.doubled_wins = _doubled_wins(self.scores, labels)
+        self.doubled_wins = _doubled_wins(self.scores, labels, weights)
         # A pair belongs to the groups of both its rows, so these do not add up as the other sums do.
-        self.totals = _totals(self, groups) | {"wins": self.doubled_wins.sum(dtype=np.int64) / 4}
+        all_wins = self.doubled_wins.sum(dtype=np.int64 if weights is None else np.float64) / 4
+        self.totals = _totals(self, groups) | {"wins": all_wins}
 
     def sums(self, rows: Any, groups: np.ndarray) -> Values:
-        labels, scores = self.labels[rows], self.scores[rows]
-        each = {"rows": None, "clicks": labels, "predicted": scores, "loss": log_losses(self.logits[rows], labels)}
-        sums: Values = {name: np.bincount(groups, values) for name, values in each.items()}
+        labels, scores, weights = self.labels[rows], self.scores[rows], weights_of(rows, self.weights)
+        each = {"clicks": labels, "others": ~labels, "predicted": scores, "loss": log_losses(self.logits[rows], labels)}
+        sums: Values = {name: np.bincount(groups, weighted(values, weights)) for name, values in each.items()}
         sums["wins"] = np.bincount(groups, self.doubled_wins[rows]) / 2
         if self.grouped or self.with_gauc:
-            aucs, weights = group_aucs(scores, labels, groups)
-            sums["wins"] -= aucs * sums["clicks"] * (sums["rows"] - sums["clicks"])  # pairs inside a group
-            sums |= {"weighted_aucs": aucs * weights, "weights": weights}
+            aucs, sizes = group_aucs(scores, labels, groups, weights)
+            sums["wins"] -= aucs * sums["clicks"] * sums["others"]  # pairs inside a group
+            sums |= {"sized_aucs": aucs * sizes, "sizes": sizes}
         return sums
 
     def metrics(self, sums: Values) -> Values:
-        rows, clicks = sums["rows"], sums["clicks"]
-        return {
-            "auc": _ratio(sums["wins"], clicks * (rows - clicks)),
-            "logloss": sums["loss"] / rows,
-            "ne": _ratio(sums["loss"] / rows, entropy(clicks / rows)),
-            "calibration": _ratio(sums["predicted"], clicks),
-        } | ({"gauc": _ratio(sums["weighted_aucs"], sums["weights"])} if self.with_gauc else {})
+        if self.weights is not None:
+            divisors = sums.keys() & {"clicks", "others", "sizes"}
+            sums = sums | {
+                name: np.where(sums[name] > _ROUNDING * self.totals[name], sums[name], 0) for name in divisors
+            }
+        metrics = metrics_of_sums(sums)
+        if self.with_gauc:
+            metrics["gauc"] = ratio(sums["sized_aucs"], sums["sizes"])
+        return metrics
 
     def merit(self, name: str, value: Any) -> Any:
         return -abs(value - 1) if name == "calibration" else value if name.endswith("auc") else -value
@@ -68,21 +85,18 @@ def _totals(tally: Tally, groups: Groups) -> Values:
     return dict(totals)
 
 
-def _ratio(above: Any, below: Any) -> Any:
-    return np.where(below > 0, above / below, np.nan)
-
-
 def _in_slices(array: np.ndarray, rows: int = SLICE_ROWS) -> list[np.ndarray]:
     return np.array_split(array, range(rows, len(array), rows))
 
 
-def _doubled_wins(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each row, twice the number of its pairs with the other class that are in the right order. A tie is half."""
-    positives, negatives, wins = np.sort(scores[labels]), np.sort(scores[~labels]), np.empty(len(scores), np.uint32)
+def _doubled_wins(scores: np.ndarray, labels: np.ndarray, weights: Weights) -> np.ndarray:
+    """For each row, twice the weight of its pairs with the other class that are in the right order. A tie is half."""
+    positives, negatives = SortedClass(scores, labels, weights), SortedClass(scores, ~labels, weights)
+    wins = np.empty(len(scores), np.uint32 if weights is None else np.float64)
     for own, clicked, found in zip(*(_in_slices(each, 2**20) for each in (scores, labels, wins)), strict=True):
         order = np.argsort(own)  # searching in ascending order stays in the cache
         for label, others in ((True, negatives), (False, positives)):
             rows = order[clicked[order] == label]
-            below = others.searchsorted(own[rows], "left") + others.searchsorted(own[rows], "right")
-            found[rows] = below if label else 2 * len(others) - below
-    return wins
+            below = others.doubled_below(own[rows])
+            found[rows] = below if label else 2 * others.total - below
+    return weighted(wins, weights)

@@ -51,7 +51,9 @@ class ClickTask(Task):
         *(f"features.{key}" for key in ("label", "weight", "group", "time", "constants")),
         "model.dropout",
     )
-    keys_for_scoring = ("features.constants.", "features.group")
+    keys_for_scoring = ("features.constants.", "features.group", "eval.weighted")
+    weighted_metrics = True
+    """The config's `eval.weighted`."""
 
     def __init__(
         self, features: ClickFeatures, model: ClickModelConfig, embeddings: EmbeddingsConfig, learned: Learned
@@ -101,7 +103,7 @@ class ClickTask(Task):
         return bool(self.features.transforms)
 
     def open_all(self, data: DataConfig, seed: int) -> dict[str, Source]:
-        return open_sources(self.encoder(), data, seed)
+        return open_sources(self.encoder(), data, seed, weighted_metrics=self.weighted_metrics)
 
     def prepare(
         self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: Run
@@ -123,22 +125,25 @@ class ClickTask(Task):
 
     def observe(self, network: Network, rows: Rows) -> Rows:
         observed = {"group": rows["group"]} if "group" in rows else {}
+        if "weight" in rows and self.weighted_metrics:
+            observed["weight"] = rows["weight"]
         for suffix, logits in self._by_label(network, rows):
             observed |= {f"logit{suffix}": logits, f"label{suffix}": rows[f"label{suffix}"].astype(bool)}
         return observed
 
     def metrics(self, observed: Rows) -> Metrics:
         metrics: Metrics = {}
+        weights = observed.get("weight")
         for suffix in self.suffixes:
             logits, labels = observed[f"logit{suffix}"], observed[f"label{suffix}"]
-            own = click_metrics(logits, labels)
+            own = click_metrics(logits, labels, weights)
             if "group" in observed:
-                own["gauc"] = gauc(probabilities(logits), labels, observed["group"])
+                own["gauc"] = gauc(probabilities(logits), labels, observed["group"], weights)
             metrics |= {name + suffix: value for name, value in own.items()}
         return metrics
 
     def curves(self, observed: Rows) -> Curves:
-        return click_curves(observed["logit"], observed["label"])
+        return click_curves(observed["logit"], observed["label"], observed.get("weight"))
 
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
         return {f"score{suffix}": probabilities(logits) for suffix, logits in self._by_label(network, rows)}
