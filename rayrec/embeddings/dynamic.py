@@ -8,13 +8,14 @@ import torch
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.group import Group
 from rayrec.embeddings.rows import LOOKAHEAD
-from rayrec.embeddings.shards import KEYS, Arrays, Shard
+from rayrec.embeddings.shards import KEYS, SIGHTINGS_TO_READ, WAITING, Arrays, Shard
 from rayrec.embeddings.store import WEIGHTS, first_values
 from rayrec.kernels.jit import inlined, mix64, serial
 from rayrec.kernels.simd import prefetch
 
 DEFAULT_ROW = 0  # all zeros, for keys without a row
 _COUNTS = "counts"
+_LEADING = 2**32  # a count holds all sightings below this unit, and those in leading fields in multiples of it
 
 
 class DynamicShard(Shard):
@@ -27,6 +28,7 @@ class DynamicShard(Shard):
     def __init__(self, config: EmbeddingsConfig, widths: Mapping[str, int], group: Group, seed: int) -> None:
         super().__init__(1024, config, widths, group, seed)
         self.needs_counts = config.min_count > 1
+        self.sightings_to_read = max(config.min_count, SIGHTINGS_TO_READ)
         self.num_rows = 0
         self.clear()
 
@@ -37,22 +39,40 @@ class DynamicShard(Shard):
         self._index = np.zeros((1024, 2), np.int64)
         self._num_keys = 0
         self._full = False
+        self._was_full: bool | None = None  # when the step began; unknown until the ranks have added up their rows
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         return np.maximum(self._probe(keys)[1], DEFAULT_ROW)
 
-    def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None) -> np.ndarray:
+    def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None) -> np.ndarray:
+        if self._was_full is None and self.config.max_rows is not None:
+            self._full = int(self.group.sum_(torch.tensor([self.num_rows]))) >= self.config.max_rows
+        self._was_full = self._full
         if self._full:
             return self.find(keys)
-        slots, entries = self._probe(keys, np.ones(len(keys), np.int64) if counts is None else counts)
-        due = np.flatnonzero(entries <= -self.config.min_count)
+        sightings = np.ones(len(keys), np.int64) if counts is None else counts
+        slots, entries = self._probe(keys, sightings if leading is None else sightings + leading * _LEADING)
+        due = np.flatnonzero(entries < 0)
+        due = due[-entries[due] % _LEADING >= self.config.min_count]
         due = due[self._within_cap(keys[due])]
-        entries[due] = rows = self._give_rows(slots[due])
+        rows = self._give_rows(slots[due])
+        if leading is not None:
+            earlier = -entries[due] // _LEADING - leading[due]
+            waiting = (self.sightings_to_read - earlier).astype(np.float32)[:, None]
+            self.store.write(WAITING, torch.from_numpy(rows), torch.from_numpy(waiting))
+        entries[due] = rows
         values = first_values(self.seed, 0, keys[due], self.config.dim, self.config.init_range)
         self.store.weights[self.num_rows + 1 - len(rows) : self.num_rows + 1] = self.group.put(
             values, self.store.device
         )
         return np.maximum(entries, DEFAULT_ROW)
+
+    def count_down(self, rows: torch.Tensor, leading: torch.Tensor) -> torch.Tensor:
+        """In a full table, an id that only a follower brought in goes on waiting, as it would have got no row."""
+        if self._was_full:
+            waiting = self.store.arrays[WAITING].index_select(0, rows)[:, 0]
+            leading = leading * (waiting <= self.sightings_to_read - self.config.min_count)
+        return super().count_down(rows, leading)
 
     def after_update(self) -> None:
         for array in self.store.arrays.values():

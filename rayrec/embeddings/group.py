@@ -13,7 +13,10 @@ from rayrec.errors import PeerLost
 from rayrec.stopwatch import Stopwatch
 
 T = TypeVar("T")
-_OWN_FAULTS = ("CUDA error", "out of memory", "invalid usage", "invalid argument")  # which a retry would meet again
+ALLOCATION_FAILURES = ("out of memory", "DefaultCPUAllocator", "std::bad_alloc", "_ALLOC_FAILED")
+"""How torch and the libraries under it word a RuntimeError for lack of memory."""
+# A retry would meet these again.
+_OWN_FAULTS = (*ALLOCATION_FAILURES, "CUDA error", "invalid usage", "invalid argument")
 
 
 class Group:
@@ -31,6 +34,12 @@ class Group:
         self.watch = Stopwatch()
         self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self._nearby = SharedMemory.connect(rank, size, self.share) if one_machine and size > 1 else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy gets a CUDA stream of its own."""
+        if self.size > 1:
+            raise TypeError("A group of several workers cannot be copied or pickled.")
+        return Group, (self.rank, self.size, self.device)
 
     def put(self, array: np.ndarray | torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
         """On the device. To a GPU the copy goes from pinned memory, beside the kernels that are still running."""

@@ -15,6 +15,14 @@ Arrays = dict[str, np.ndarray]
 KEYS = "keys"
 PART_BYTES = 2**24
 
+WAITING = "waiting"
+"""Of a shared table's row: how often the leading field has yet to meet its id, before it reads the row in training.
+
+Training is shuffled, so the histories that follow a click may shape an item's row before the click itself comes up.
+A rare candidate's row would thus give its label away. It reads zeros instead, much as a new item does in scoring.
+"""
+SIGHTINGS_TO_READ = 3
+
 
 class Shard(ABC):
     """Maps keys to rows of a Store, and moves them in and out in parts of bounded size."""
@@ -34,8 +42,15 @@ class Shard(ABC):
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The rows of this rank's `keys`. Nothing is created."""
 
-    def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None) -> np.ndarray:
+    def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None) -> np.ndarray:
+        """`counts` are the keys' sightings in the global batch, and `leading` those of them in leading fields."""
         return self.find(keys)
+
+    def count_down(self, rows: torch.Tensor, leading: torch.Tensor) -> torch.Tensor:
+        """Take the `leading` sightings off the WAITING of `rows`, and return what is left as [rows, 1]."""
+        left = (self.store.arrays[WAITING].index_select(0, rows) - leading[:, None]).clamp_(min=0)
+        self.store.write(WAITING, rows, left)
+        return left
 
     def after_update(self) -> None:  # noqa: B027
         pass
@@ -77,6 +92,8 @@ class FixedShard(Shard):
         return keys if self.group.size == 1 else keys // self.group.size
 
     def initialize(self) -> None:
+        if WAITING in self.store.arrays:
+            self.store.arrays[WAITING].fill_(SIGHTINGS_TO_READ)
         first_rows = (self.offsets - self.group.rank + self.group.size - 1) // self.group.size
         step = max(1, self.part_rows // 16)  # small enough to stay in the cache
         for table, offset in enumerate(self.offsets[:-1]):

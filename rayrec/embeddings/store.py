@@ -16,6 +16,10 @@ from rayrec.kernels.jit import mix64, serial
 WEIGHTS = "weights"
 
 
+class NoRoom(UserError):
+    """The arrays of a Store do not fit where they are to be."""
+
+
 class Store:
     def __init__(
         self, num_rows: int, widths: Mapping[str, int], device: torch.device, folder: Path | None = None
@@ -50,8 +54,8 @@ class Store:
             if self.device.type != "cpu" or not nbytes:
                 return torch.zeros(shape, device=self.device)
             memory = self._map_file(self._folder, nbytes) if self._folder else _map_memory(nbytes)
-        except (OSError, torch.OutOfMemoryError):
-            raise UserError(
+        except (OSError, OverflowError, torch.OutOfMemoryError):
+            raise NoRoom(
                 f"No room for {nbytes / 2**30:,.1f} GiB of table rows in {self._folder or f'{self.device} memory'}. "
                 "Use fewer rows, more workers, or embeddings.placement=host or disk (see embeddings.disk_dir)."
             ) from None

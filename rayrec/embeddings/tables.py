@@ -16,7 +16,7 @@ from rayrec.embeddings.group import Group
 from rayrec.embeddings.optimizers import RowOptimizer
 from rayrec.embeddings.routing import Route, deduplicate, owners, route
 from rayrec.embeddings.rows import sum_by_index, take
-from rayrec.embeddings.shards import KEYS, Arrays, FixedShard, Shard
+from rayrec.embeddings.shards import KEYS, WAITING, Arrays, FixedShard, Shard
 from rayrec.embeddings.store import WEIGHTS, Store
 
 
@@ -34,16 +34,24 @@ class Lookup:
 
 class Tables:
     def __init__(
-        self, table_rows: Sequence[int] | None, config: EmbeddingsConfig, group: Group, seed: int, trainable: bool
+        self,
+        table_rows: Sequence[int] | None,
+        config: EmbeddingsConfig,
+        group: Group,
+        seed: int,
+        trainable: bool,
+        has_leaders: bool = False,
     ) -> None:
         """One table for each field, one for all fields, or with `table_rows` None a dynamic one.
 
-        The rows are zero until `initialize` or `load`.
+        The rows are zero until `initialize` or `load`. With `has_leaders`, training tells each lookup its `leading`.
         """
         self.group, self.dim = group, config.dim
         self.optimizer = RowOptimizer(config.optimizer, lazy=True)
         self.lookup: Lookup | None = None
         widths = {WEIGHTS: config.dim} | (self.optimizer.state_widths(config.dim) if trainable else {})
+        if trainable and has_leaders:
+            widths[WAITING] = 1
         self.shard: Shard
         if table_rows is None:
             self.shard = DynamicShard(config, widths, group, seed)
@@ -57,10 +65,12 @@ class Tables:
         self._replica_keys = np.arange(copied.sum()) + np.repeat(self.offsets - self._replica_starts, copied)
         self._replica = Store(len(self._replica_keys), widths, group.device)
 
-    def __call__(self, ids: np.ndarray) -> torch.Tensor:
+    def __call__(self, ids: np.ndarray, leading: np.ndarray | None = None) -> torch.Tensor:
         """ids [rows, fields] on the host -> [rows, fields, dim]. With gradients on, this is a step's one lookup.
 
         A single column of ids counts through all tables, one after another. So fields can share tables, or be lists.
+        `leading` has the shape of `ids`, and is true for those of a field that leads a shared table. They read zeros
+        while their row is WAITING, though their gradient reaches it.
         """
         group, store, training = self.group, self.shard.store, torch.is_grad_enabled()
         sent = self._route(ids)
@@ -69,19 +79,33 @@ class Tables:
         if group.size > 1:
             received = deduplicate(group.exchange(torch.from_numpy(keys), sent.counts, received_counts).numpy())
             keys, received_inverse = received.keys, group.put(received.inverse)
+        counts = leading_counts = None
         if training:
-            counts = self._sightings(sent, received_counts, received_inverse) if self.shard.needs_counts else None
-            rows = group.put(self.shard.find_for_training(keys, counts), store.device)
+            if self.shard.needs_counts:
+                counts = self._sightings(sent.inverse, sent, received_counts, received_inverse)
+            if leading is not None:
+                leading_places = sent.inverse.ravel()[leading.ravel()]
+                leading_counts = self._sightings(leading_places, sent, received_counts, received_inverse)
+            rows = group.put(self.shard.find_for_training(keys, counts, leading_counts), store.device)
         else:
             rows = group.put(self.shard.find(keys), store.device)
 
-        distinct = group.put(take(store.weights, rows))
-        if received_inverse is not None:
-            distinct = group.exchange(take(distinct, received_inverse[:, 0]), received_counts, sent.counts)
+        def to_senders(values: torch.Tensor) -> torch.Tensor:
+            values = group.put(values)
+            if received_inverse is None:
+                return values
+            return group.exchange(take(values, received_inverse[:, 0]), received_counts, sent.counts)
+
+        distinct = to_senders(take(store.weights, rows))
         if len(self._replica):
             distinct = torch.cat([self._replica.weights, distinct])
         inverse = group.put(sent.inverse)
         vectors = take(distinct, inverse).view(*ids.shape, self.dim)
+        if leading is not None and leading_counts is not None:
+            waiting = to_senders(self.shard.count_down(rows, group.put(leading_counts, store.device)))
+            places = group.put(np.flatnonzero(leading))
+            readable, flat = waiting[inverse.view(-1)[places]] == 0, vectors.view(-1, self.dim)
+            flat[places] = flat[places] * readable
         if training:
             self.lookup = Lookup(vectors.requires_grad_(), sent, inverse, received_counts, received_inverse, rows)
         return vectors
@@ -142,9 +166,11 @@ class Tables:
             offsets, replica_starts = np.zeros(ids.shape[1], np.int64), np.full(ids.shape[1], -1)
         return route(ids, offsets, replica_starts, len(self._replica), self.group.size)
 
-    def _sightings(self, sent: Route, received_counts: list[int], inverse: torch.Tensor | None) -> np.ndarray:
-        """How often each of this rank's distinct keys occurs in the global batch."""
-        counts = np.bincount(sent.inverse.ravel(), minlength=len(sent.keys))
+    def _sightings(
+        self, places: np.ndarray, sent: Route, received_counts: list[int], inverse: torch.Tensor | None
+    ) -> np.ndarray:
+        """How often each of this rank's distinct keys occurs among all ranks' `places` in their `sent.keys`."""
+        counts = np.bincount(places.ravel(), minlength=len(sent.keys))
         if inverse is None:
             return counts
         received = self.group.exchange(torch.from_numpy(counts), sent.counts, received_counts)

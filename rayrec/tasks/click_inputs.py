@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from rayrec.data.features.fields import Fields
+from rayrec.data.features.table_sharing import Part, parts_in_tables
 from rayrec.data.rows import Rows
 from rayrec.models.click import History
 from rayrec.tasks.base import Network
@@ -20,6 +21,11 @@ def histories_of(fields: Fields) -> tuple[History, ...]:
     )
 
 
+def has_leaders(fields: Fields) -> bool:
+    """Whether lookups in training say which ids are those of a field that leads a shared table."""
+    return not fields.is_regular and Part.LEADER in parts_in_tables(fields).values()
+
+
 def model_inputs(fields: Fields, network: Network, rows: Rows, with_histories: bool) -> tuple[Any, ...]:
     """dense [rows, width], embedded [rows, fields, dim], and if asked the histories, padded at the end."""
     put, tables, ids = network.group.put, network.tables["ids"], rows["ids"]
@@ -27,7 +33,12 @@ def model_inputs(fields: Fields, network: Network, rows: Rows, with_histories: b
         return put(rows["dense"]), tables(ids), *[[]] * with_histories
     keys = [(ids + np.array([fields.offset(field) for field in fields.singles], np.int64)).ravel()]
     keys += [rows[f"ids/{field.name}"].values.astype(np.int64) + fields.offset(field) for field in fields.lists]
-    singles, *listed = tables(np.concatenate(keys)[:, None])[:, 0].split(list(map(len, keys)))
+    column = np.concatenate(keys)[:, None]
+    if torch.is_grad_enabled() and has_leaders(fields):
+        looked_up = tables(column, _leading(fields, rows)[:, None])
+    else:
+        looked_up = tables(column)
+    singles, *listed = looked_up[:, 0].split(list(map(len, keys)))
     dim = singles.shape[1]
     embedded, histories = [singles.view(*ids.shape, dim)], []
     for field, vectors in zip(fields.lists, listed, strict=True):
@@ -39,3 +50,11 @@ def model_inputs(fields: Fields, network: Network, rows: Rows, with_histories: b
             padded = vectors.new_zeros((mask.size, dim)).index_copy(0, put(np.flatnonzero(mask)), vectors)
             histories.append((padded.view(*mask.shape, dim), put(mask)))
     return put(rows["dense"]), torch.cat(embedded, dim=1), *[histories] * with_histories
+
+
+def _leading(fields: Fields, rows: Rows) -> np.ndarray:
+    """For each id of a lookup, whether its field leads a shared table."""
+    leads = {name: part == Part.LEADER for name, part in parts_in_tables(fields).items()}
+    singles = np.tile(np.array([leads[field.name] for field in fields.singles], bool), len(rows["ids"]))
+    lists = [np.full(len(rows[f"ids/{field.name}"].values), leads[field.name]) for field in fields.lists]
+    return np.concatenate([singles, *lists])

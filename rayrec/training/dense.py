@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+import psutil
 import torch
 from torch import nn
 
 from rayrec.embeddings.config import DenseOptimizerConfig
 from rayrec.embeddings.optimizers import RowOptimizer
-from rayrec.embeddings.store import WEIGHTS, Store
+from rayrec.embeddings.store import WEIGHTS, NoRoom, Store
 
 _ROW_WIDTH = 256
+_GRADIENT_COPIES = 2  # as autograd returns it, and in the message
 _STATES = {"momentum": ["mean"], "lamb": ["mean", "squares"]}  # of the optimizers that tables lack
 
 
@@ -25,7 +27,7 @@ class DenseParameters:
             self._fused.state_widths(_ROW_WIDTH) if self._fused else dict.fromkeys(_STATES[config.name], _ROW_WIDTH)
         )
         num_rows = -(-self._starts[-1] // _ROW_WIDTH)
-        self._store = Store(num_rows, {WEIGHTS: _ROW_WIDTH} | widths, device)
+        self._store = _allocate(num_rows, {WEIGHTS: _ROW_WIDTH} | widths, device)
         self._rows = torch.arange(num_rows, device=device)
         for name, view in self._views(self._store.weights).items():
             self.parameters[name].data = view.copy_(self.parameters[name].data)
@@ -85,3 +87,16 @@ class DenseParameters:
             name: array.view(-1)[start : start + value.numel()].view(value.shape)
             for (name, value), start in zip(self.parameters.items(), self._starts, strict=False)
         }
+
+
+def _allocate(num_rows: int, widths: dict[str, int], device: torch.device) -> Store:
+    """Raises MemoryError if the weights cannot be trained here."""
+    # Linux grants pages that it does not have, and kills the process without a word once the first step touches them.
+    needed = 4 * num_rows * (sum(widths.values()) + _GRADIENT_COPIES * _ROW_WIDTH)
+    too_large = MemoryError(f"Cannot allocate {needed} bytes")
+    if device.type == "cpu" and needed > psutil.virtual_memory().total + psutil.swap_memory().total:
+        raise too_large
+    try:
+        return Store(num_rows, widths, device)
+    except NoRoom:  # whose advice is for tables
+        raise too_large from None

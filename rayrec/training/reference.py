@@ -11,6 +11,7 @@ from torch import nn
 from rayrec.data.rows import Rows
 from rayrec.embeddings.config import EmbeddingsConfig, OptimizerConfig
 from rayrec.embeddings.group import Group
+from rayrec.embeddings.shards import SIGHTINGS_TO_READ
 from rayrec.embeddings.store import first_values
 from rayrec.kernels.dispatch import fused_kernels
 from rayrec.tasks.base import Network, Task
@@ -27,16 +28,22 @@ class PlainTables:
         self.weight = nn.Parameter(torch.zeros(1, config.dim))
         self._sightings: Counter[int] = Counter()
         self._admitted: set[int] = set()
+        self._leading_sightings: Counter[tuple[int, int]] = Counter()
         self.collecting = True
 
-    def __call__(self, ids: np.ndarray) -> torch.Tensor:
+    def __call__(self, ids: np.ndarray, leading: np.ndarray | None = None) -> torch.Tensor:
         if self.collecting:
             for key in self._keys(ids):
                 self.rows.setdefault(key, len(self.rows) + 1)
             return torch.zeros(*ids.shape, self.config.dim)
+        was_full = len(self._admitted) == self.config.max_rows
         if self.table_rows is None:
             self._admit(ids.ravel().tolist())
-        return nn.functional.embedding(torch.from_numpy(self.rows_of(ids)), self.weight, padding_idx=0, sparse=True)
+        vectors = nn.functional.embedding(torch.from_numpy(self.rows_of(ids)), self.weight, padding_idx=0, sparse=True)
+        if leading is None:
+            return vectors
+        waiting = torch.from_numpy(self._waiting(ids, leading, was_full))
+        return vectors - vectors.detach() * waiting[..., None]  # zeros that still pass their gradient on
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
         rows = [self.rows.get(key, 0) if self.table_rows or key[1] in self._admitted else 0 for key in self._keys(ids)]
@@ -59,6 +66,13 @@ class PlainTables:
             tables = offsets.searchsorted(ids, "right") - 1
             ids = ids - offsets[tables]
         return list(zip(tables.ravel().tolist(), ids.ravel().tolist(), strict=True))
+
+    def _waiting(self, ids: np.ndarray, leading: np.ndarray, was_full: bool) -> np.ndarray:
+        """Which of the `leading` ids have been met too rarely in leading fields to read their row."""
+        keys, met, min_count = self._keys(ids), self._leading_sightings, self.config.min_count
+        leaders = [key for key, leads in zip(keys, leading.ravel(), strict=True) if leads]
+        met.update([key for key in leaders if not was_full or met[key] >= min_count])
+        return leading & np.array([met[key] < max(min_count, SIGHTINGS_TO_READ) for key in keys]).reshape(ids.shape)
 
     def _admit(self, ids: Iterable[int]) -> None:
         self._sightings.update(ids)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numba
@@ -15,7 +14,11 @@ from rayrec.errors import UserError
 from rayrec.kernels.allocator import keep_freed_memory
 from rayrec.kernels.dispatch import fused_kernels
 from rayrec.tasks.base import Network, Task
+from rayrec.tasks.click import ClickTask
+from rayrec.tasks.click_inputs import has_leaders
 from rayrec.training.config import Config
+from rayrec.training.out_of_memory import BUILDING, COMPUTING, explaining_lack_of_memory
+from rayrec.training.precision import apply_precision
 
 
 def local_cpus() -> int:
@@ -40,7 +43,7 @@ def computing(threads: int | None = None, kernels: str = "auto") -> Iterator[Non
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     torch.set_num_threads(threads)
     try:
-        with fused_kernels(kernels == "auto"):
+        with fused_kernels(kernels == "auto"), explaining_lack_of_memory(COMPUTING):
             yield
     finally:
         torch.set_num_threads(threads_before)
@@ -57,20 +60,16 @@ def build_network(
     config: Config, task: Task, group: Group, trainable: bool = True, tables: dict[str, Any] | None = None
 ) -> Network:
     """The dense model has its first weights. The tables wait for `initialize` or `load`."""
-    model = build_model(config, task).to(group.device)
+    with explaining_lack_of_memory(BUILDING):
+        model = build_model(config, task).to(group.device)
     if tables is None:
-        sizes = task.table_rows()
-        tables = {name: Tables(rows, config.embeddings, group, config.seed, trainable) for name, rows in sizes.items()}
+        leaders = isinstance(task, ClickTask) and has_leaders(task.fields)
+        tables = {
+            name: Tables(rows, config.embeddings, group, config.seed, trainable, leaders)
+            for name, rows in task.table_rows().items()
+        }
     network = Network(model, tables, group)
-    forward = torch.compile(model) if config.train.compile and trainable else model
-    has_bf16 = group.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-    def forward_in_half(*inputs: Any) -> torch.Tensor:
-        with network.autocast():
-            return forward(*inputs).float()
-
-    network.forward = forward
-    halves = {"bf16": torch.bfloat16, "fp16": torch.float16, "auto": torch.bfloat16 if has_bf16 else None}
-    if half := halves.get(config.train.precision):
-        network.forward, network.autocast = forward_in_half, partial(torch.autocast, group.device.type, half)
+    if config.train.compile and trainable:
+        network.forward = torch.compile(model)
+    apply_precision(network, config, task)
     return network

@@ -14,6 +14,7 @@ from rayrec.tasks.base import Network, Task
 from rayrec.training.config import Config
 from rayrec.training.dense import DenseParameters
 from rayrec.training.loss_scale import MOST_SKIPS_IN_A_ROW, LossScale
+from rayrec.training.out_of_memory import BUILDING, STEPPING, explaining_lack_of_memory
 from rayrec.training.runtime import build_network
 
 
@@ -30,7 +31,8 @@ class Totals(NamedTuple):
 class Stepper:
     def __init__(self, config: Config, task: Task, network: Network) -> None:
         self.config, self.task, self.network, self.group = config, task, network, network.group
-        self.dense = DenseParameters(network.model, config.optimizer, self.group.device, len(Totals._fields))
+        with explaining_lack_of_memory(BUILDING):
+            self.dense = DenseParameters(network.model, config.optimizer, self.group.device, len(Totals._fields))
         self._healthy = torch.tensor(True, device=self.group.device)
         self._in_fp16 = config.train.precision == "fp16"
         self.loss_scale = LossScale(value=config.train.loss_scale.initial if self._in_fp16 else 1)
@@ -43,6 +45,7 @@ class Stepper:
         network.initialize_tables()
         return cls(config, task, network)
 
+    @explaining_lack_of_memory(STEPPING)
     def step(
         self, rows: Rows, number: int, rate: float = 1, stop: bool = False, save: bool = False
     ) -> Callable[[], Totals]:

@@ -47,9 +47,9 @@ class _Recorder:
         self.ids: list[np.ndarray] = []
         self.vectors: list[torch.Tensor] = []
 
-    def __call__(self, ids: np.ndarray) -> torch.Tensor:
+    def __call__(self, ids: np.ndarray, *leading: np.ndarray) -> torch.Tensor:
         self.ids.append(ids)
-        self.vectors.append(self.tables(ids))
+        self.vectors.append(self.tables(ids, *leading))
         return self.vectors[-1]
 
 

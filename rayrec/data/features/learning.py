@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ from rayrec.data.blocks import encode_chunk
 from rayrec.data.features import cells
 from rayrec.data.features.click import ClickEncoder
 from rayrec.data.features.fields import Numbering
+from rayrec.data.features.table_sharing import Part, parts_in_tables
 from rayrec.data.preparing import Learned, Run
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
@@ -21,28 +23,46 @@ _Tally = tuple[np.ndarray, np.ndarray]
 """For a vocabulary, keys and their counts. For quantiles, values and random lots: the lowest lots are the sample."""
 
 
+class _Subject(NamedTuple):
+    """What a tally is of. The fields that follow another's lead (see `table_sharing`) are counted apart from it."""
+
+    owner: str
+    of_followers: bool
+
+
 def learn(sources: Iterable[Source], numberings: Iterable[Numbering], rejects: Rejects, run: Run) -> Learned:
     """What a numbering has learned before keeps its rows."""
     by_owner = {each.owner: each for each in numberings if each.must_learn}
-    held: dict[str, list[_Tally]] = {owner: [] for owner in by_owner}
+    held: dict[_Subject, list[_Tally]] = {}
     for tallies, bad_rows in run([partial(_tally, group) for each in sources for group in each.groups(0)]):
         rejects.add(bad_rows)
-        for owner, tally in tallies.items():
-            parts = held[owner]
+        for subject, tally in tallies.items():
+            parts = held.setdefault(subject, [])
             parts.append(tally)
             if sum(len(part[0]) for part in parts) > 2 * len(parts[0][0]):  # so that merging stays n log n
-                held[owner] = [_merged(by_owner[owner], parts)]
-    return {owner: _conclude(each, *_merged(each, held[owner])) for owner, each in by_owner.items()}
+                held[subject] = [_merged(by_owner[subject.owner], parts)]
+
+    learned = {}
+    for owner, numbering in by_owner.items():
+        own = _merged(numbering, held[_Subject(owner, of_followers=False)])
+        if numbering.config.quantiles:
+            learned[owner] = _quantile_bounds(numbering, own[0])
+        else:
+            followers = held.get(_Subject(owner, of_followers=True))
+            learned[owner] = _vocabulary(numbering, own, _merged(numbering, followers) if followers else None)
+    return learned
 
 
-def _tally(group: SplitGroup) -> Iterator[tuple[dict[str, _Tally], list[BadRow]]]:
+def _tally(group: SplitGroup) -> Iterator[tuple[dict[_Subject, _Tally], list[BadRow]]]:
     encoder = group.encoder
     assert isinstance(encoder, ClickEncoder)
     fields = [field for field in encoder.fields.all if field.numbering.must_learn]
+    numberings = {field.numbering.owner: field.numbering for field in fields}
+    sharing = parts_in_tables(encoder.fields)
     for split in group.splits:
         for number, chunk in enumerate(split.reader.chunks(split.number)):
             encoded = encode_chunk(chunk, split.reader.name, encoder)
-            parts: dict[Numbering, list[_Tally]] = {}
+            parts: dict[_Subject, list[_Tally]] = {}
             place = (split.input, split.number, number)
             table = encoded.table.filter(pa.array(group.selection.on_its_side(encoded.rows, place)))
             named, random = encoder.column_map.apply(table)[0], np.random.default_rng(place)
@@ -55,8 +75,9 @@ def _tally(group: SplitGroup) -> Iterator[tuple[dict[str, _Tally], list[BadRow]]
                     tally = numbers[~np.isnan(numbers)], random.random((~np.isnan(numbers)).sum())
                 else:
                     tally = numbering.keys(values, field.column), np.ones(len(values))
-                parts.setdefault(numbering, []).append(tally)
-            yield {each.owner: _merged(each, own) for each, own in parts.items()}, encoded.bad_rows
+                counted_apart = sharing[field.name] == Part.FOLLOWER and not numbering.config.quantiles
+                parts.setdefault(_Subject(numbering.owner, counted_apart), []).append(tally)
+            yield {each: _merged(numberings[each.owner], own) for each, own in parts.items()}, encoded.bad_rows
 
 
 def _merged(numbering: Numbering, tallies: list[_Tally]) -> _Tally:
@@ -68,14 +89,30 @@ def _merged(numbering: Numbering, tallies: list[_Tally]) -> _Tally:
     return keys, np.bincount(places, amounts)
 
 
-def _conclude(numbering: Numbering, values: np.ndarray, amounts: np.ndarray) -> np.ndarray:
-    config, before = numbering.config, numbering.learned
-    if config.quantiles:
-        if before is not None:
-            return before
-        shares = np.arange(1, config.quantiles) / config.quantiles
-        return np.unique(np.quantile(values, shares, method="higher")) if len(values) else values
-    before = values[:0] if before is None else before
-    new = np.flatnonzero((amounts >= config.min_count) & ~np.isin(values, before))
-    keys = np.concatenate([before, values[new[np.argsort(-amounts[new], kind="stable")]]])
+def _quantile_bounds(numbering: Numbering, values: np.ndarray) -> np.ndarray:
+    if numbering.learned is not None:
+        return numbering.learned
+    assert numbering.config.quantiles
+    shares = np.arange(1, numbering.config.quantiles) / numbering.config.quantiles
+    return np.unique(np.quantile(values, shares, method="higher")) if len(values) else values
+
+
+def _vocabulary(numbering: Numbering, leader: _Tally, followers: _Tally | None) -> np.ndarray:
+    """The keys from row 1 on: those known before, the leading field's, and then those that only followers have.
+
+    Whether an id of the leading field has a row thus depends on that field's counts alone.
+    """
+    config = numbering.config
+    keys = leader[0][:0] if numbering.learned is None else numbering.learned
+    keys = np.concatenate([keys, _frequent_keys(leader, config.min_count, left_out=keys)])
+    if followers is not None:
+        decided = np.concatenate([keys, leader[0]])
+        keys = np.concatenate([keys, _frequent_keys(followers, config.min_count, left_out=decided)])
     return keys[: config.rows - 1] if config.rows else keys
+
+
+def _frequent_keys(tally: _Tally, min_count: int, left_out: np.ndarray) -> np.ndarray:
+    """The most frequent first."""
+    keys, counts = tally
+    chosen = np.flatnonzero((counts >= min_count) & ~np.isin(keys, left_out))
+    return keys[chosen[np.argsort(-counts[chosen], kind="stable")]]
