@@ -1,8 +1,10 @@
 """Tables for scoring, read where they lie in a model's stored parts: in mapped files or in memory."""
 
+import copy
 from collections.abc import Iterable
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +19,8 @@ from rayrec.kernels.simd import LANES, load, prefetch, store
 _FIRST_KEY, _COUNT, _KEYS, _WEIGHTS = range(4)  # the columns of the directory of parts; the last two are addresses
 
 
-class StoredPart(NamedTuple):
+@dataclass(eq=False)
+class StoredPart:
     rank: int  # that wrote it
     keys: np.ndarray  # ascending, and above those of the rank's earlier parts
     weights: np.ndarray
@@ -30,6 +33,7 @@ class StoredTables:
         self, parts: Iterable[StoredPart], num_ranks: int, table_rows: list[int] | None, dim: int, group: Group
     ) -> None:
         self.dim, self.group, self.is_dynamic = dim, group, table_rows is None
+        self._num_ranks, self._table_rows = num_ranks, table_rows
         self.offsets = np.cumsum([0, *(table_rows or [0])[:-1]])
         self.parts = sorted(parts, key=lambda part: (part.rank, part.keys[0]))
         self._first_parts = np.searchsorted([part.rank for part in self.parts], np.arange(num_ranks + 1))
@@ -37,6 +41,14 @@ class StoredTables:
         self._directory = np.array(places, np.int64).reshape(-1, 4)
         self.shard = SimpleNamespace(num_rows=sum(len(part.keys) for part in self.parts))
         self._zeros = np.zeros(dim, np.float32)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The directory holds the addresses of this object's arrays, so a copy must make its own."""
+        return StoredTables, (self.parts, self._num_ranks, self._table_rows, self.dim, self.group)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StoredTables":
+        """The parts never change, so a copy shares them, and keeps them alive."""
+        return copy.copy(self)
 
     def __call__(self, ids: np.ndarray) -> torch.Tensor:
         """ids [rows, fields] -> [rows, fields, dim]."""

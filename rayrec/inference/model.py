@@ -1,5 +1,6 @@
 """A trained model, ready to score rows."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -16,6 +17,7 @@ from rayrec.errors import UserError
 from rayrec.inference.frames import wanted_columns
 from rayrec.inference.weights import open_network
 from rayrec.tasks.base import Network, PredictOptions, Task
+from rayrec.training.out_of_memory import LOADING, SCORING, explaining_lack_of_memory
 from rayrec.training.runtime import local_device
 from rayrec.training.snapshot import Snapshot
 
@@ -32,12 +34,29 @@ def checked_options(task: Task, top_k: int | None, exclude_seen: bool) -> Predic
 
 
 class Model:
+    """A trained model. Its copies and pickles give the same scores, in this process or another."""
+
     def __init__(self, snapshot: Snapshot, device: str = "cpu", mmap: bool | None = None) -> None:
         self.config = snapshot.config
         self.task = snapshot.build_task()
         self.encoder = self.task.encoder("predict")
-        self.network = open_network(snapshot, self.task, Group(device=local_device(device)), mmap)
+        with explaining_lack_of_memory(LOADING):
+            self.network = open_network(snapshot, self.task, Group(device=local_device(device)), mmap)
         self._wanted = self.encoder.columns
+
+    def __copy__(self) -> "Model":
+        return _assembled(self._state())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return _assembled(copy.deepcopy(self._state(), memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The tables are left to the caller's pickler, which may pass large arrays without copying them."""
+        from rayrec.inference.pickling import dumps_with_code
+
+        dense_network = copy.copy(self.network)
+        dense_network.tables = {}
+        return _unpickled, (dumps_with_code(self._state() | {"network": dense_network}), self.network.tables)
 
     def predict(self, table: Any, top_k: int | None = None, exclude_seen: bool = False) -> pa.Table:
         """One row of predictions for each row of `table`: Arrow, pandas, a dict of columns or a list of dicts.
@@ -63,6 +82,10 @@ class Model:
 
         return graph_of(self)
 
+    def _state(self) -> dict[str, Any]:
+        """The attributes but for the export graph, which is made again on demand."""
+        return {name: value for name, value in vars(self).items() if name != "_graph"}
+
     def _encoded(self, table: Any) -> Rows:
         rows, problems = self.encoder.encode(wanted_columns(table, self._wanted))
         if problems:
@@ -70,10 +93,25 @@ class Model:
             raise UserError(f"Row {row} (from 0), column {column}: {reason}.")
         return rows
 
+    @explaining_lack_of_memory(SCORING)
     def _in_batches(self, score: Callable[[Network, Rows], T], rows: Rows) -> list[T]:
         size, count = self.config.eval.batch_size, count_rows(rows)
         with torch.no_grad(), _kernel_threads(1 if count < _FEW_ROWS else torch.get_num_threads()):
             return [score(self.network, slice_rows(rows, at, at + size)) for at in range(0, count or 1, size)]
+
+
+def _assembled(state: dict[str, Any]) -> Model:
+    model = Model.__new__(Model)
+    vars(model).update(state)
+    return model
+
+
+def _unpickled(without_tables: bytes, tables: dict[str, Any]) -> Model:
+    from rayrec.inference.pickling import loads_with_code
+
+    model = _assembled(loads_with_code(without_tables))
+    model.network.tables = tables
+    return model
 
 
 @contextmanager

@@ -1,0 +1,34 @@
+"""Pickling objects together with the plug-in code that they are made of.
+
+Another process cannot import a plug-in's file by name, and the file may have been edited since.
+"""
+
+import pickle
+import sys
+from typing import Any
+
+import cloudpickle
+
+from rayrec import plugins
+
+
+def dumps_with_code(value: Any) -> bytes:
+    packages = {module.__name__.partition(".")[0] for module in plugins.loaded.values()} & sys.modules.keys()
+    added = [sys.modules[name] for name in packages - cloudpickle.list_registry_pickle_by_value()]
+    for package in added:
+        cloudpickle.register_pickle_by_value(package)
+    try:
+        return cloudpickle.dumps(value)
+    finally:
+        for package in added:
+            cloudpickle.unregister_pickle_by_value(package)
+
+
+def loads_with_code(content: bytes) -> Any:
+    """A config registers the plug-ins that it was pickled with. Those that this process has loaded keep their names."""
+    own = plugins.Registry()
+    own.update(plugins.registry)
+    try:
+        return pickle.loads(content)
+    finally:
+        plugins.registry.update(own)
