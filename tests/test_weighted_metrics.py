@@ -179,3 +179,12 @@ def test_compare_with_two_weight_columns(home, tmp_path):
         rayrec.compare(*models, other, weight="w"),
     ]:
         assert of_model(found, "b") == expected(models[1])
+
+
+@pytest.mark.parametrize("spelling", ["canonical", "verbatim"])
+def test_eval_and_compare_agree_on_missing_groups(home, tmp_path, spelling):
+    data = parquet(tmp_path / "hive", FRESH.set_column(3, "user", FRESH["user"].fill_null("\\N")))
+    settings = WEIGHTED | {"features.group": "user", "features.spelling": spelling}
+    model = train(settings, data__train=str(home / "train"), run__dir=tmp_path / "run")["run_dir"]
+    assert cli_json("eval", model, data)["metrics"] == expected(model, grouped=True)
+    assert of_model(rayrec.compare(model, model, data), "a") == expected(model, grouped=True)

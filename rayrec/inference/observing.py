@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from rayrec.data.config import DataConfig, absolute_inputs
+from rayrec.data.features.click import ClickEncoder
+from rayrec.data.features.config import ClickFeatures
 from rayrec.data.features.fields import keys_of
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import ORIGIN, Rows, concat_rows, count_rows
@@ -57,6 +59,7 @@ def observe_files(
 ) -> Observed:
     """`group` and `weight` replace the model's own columns. `see` is shown the good rows as they were read."""
     if snapshot.config.task == "click":
+        group = group or _verbatim_group(snapshot)
         snapshot, data = _for_these_files(snapshot, inputs, data, group, weight)
     elif weight:
         raise UserError("--weight is for click models.")
@@ -80,6 +83,15 @@ def observe_files(
         raise UserError(f"{', '.join(inputs)} holds no usable rows.")
     values = {name: (list(numbers[name]), np.concatenate(codes[name])) for name in by}
     return Observed(concat_rows(parts), np.concatenate(origins), values, np.concatenate(rejected), snapshot)
+
+
+def _verbatim_group(snapshot: Snapshot) -> str | None:
+    """The group column of a model that takes ids as they are written, and so would make one group of every `NULL`."""
+    features = snapshot.config.features
+    assert isinstance(features, ClickFeatures)
+    if features.spelling == "verbatim" and features.group in ClickEncoder(features, "evaluate").columns:
+        return features.group
+    return None
 
 
 def _for_these_files(
