@@ -59,6 +59,7 @@ def _starts_with_ids(rows: list[list[str]]) -> bool:
     if len(rows) < _ENOUGH_LINES or len(set(firsts)) < len(firsts) or not others:
         return False
     are_numbers = all(first.isdecimal() and len(first) < 20 for first in firsts)
-    if are_numbers and all(int(second) == int(first) + 1 for first, second in pairwise(firsts)):
+    are_windows = len(set(map(len, rows))) == 1  # over items that were numbered in order
+    if are_numbers and not are_windows and all(int(second) == int(first) + 1 for first, second in pairwise(firsts)):
         return True
     return set(firsts).isdisjoint(others) and 2 * len(set(others)) < len(others)
