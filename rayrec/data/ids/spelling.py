@@ -1,5 +1,6 @@
 """An Arrow column of any type as the text of its ids, so that one value is one id however it was stored."""
 
+from typing import TypeAlias
 from uuid import UUID
 
 import numpy as np
@@ -13,7 +14,7 @@ from rayrec.data.ids.scanning import tidy
 from rayrec.data.rows import Problem
 from rayrec.errors import UserError
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 _ROUNDED = (
     "is an id that a float or a spreadsheet has rounded, so that different ids look alike. Export the column as text "

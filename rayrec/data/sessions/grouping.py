@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 from rayrec.data.blocks import Encoded, encode_chunk
 from rayrec.data.features.hashing import hash_cells
 from rayrec.data.formats.session_lines import LAST_ONLY
-from rayrec.data.ids.config import IdSettings
 from rayrec.data.ids.padding import padding_id
 from rayrec.data.preparing import Run
 from rayrec.data.rejects import Rejects
@@ -89,7 +88,7 @@ def write_sessions(source: Source, items: str, folder: Location, rejects: Reject
 def _read_group(group: SplitGroup, items: str, num_buckets: int, folder: Location) -> Iterator[_Written]:
     encoder, place = group.encoder, group.number << 32
     assert isinstance(encoder, EventRows | SessionRows)
-    features = getattr(encoder, "features", IdSettings())
+    features = encoder.features
     for number, encoded in enumerate(_encoded_blocks(group)):
         table, name = encoded.table, f"{group.number:06}-{number:06}.parquet"
         places = place + np.arange(len(table))
