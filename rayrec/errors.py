@@ -1,6 +1,7 @@
 """The ways a command ends early."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -14,6 +15,10 @@ class Diverged(UserError):
     """The loss stopped being finite."""
 
 
+class Unavailable(UserError):
+    """Input or storage is missing, changed or failing. The same command may succeed later."""
+
+
 class Interrupted(Exception):
     """The run was asked to stop, and saved first."""
 
@@ -22,8 +27,27 @@ class RunFailed(Exception):
     """The run ended for a reason other than the user's input: a bug, or too many lost workers."""
 
 
+class WorkersLost(RunFailed):
+    """The run lost its cluster, or more workers than may be replaced."""
+
+
 class PeerLost(Exception):
-    """Another worker went away. This is the only failure that is retried."""
+    """Another worker went away. This is the only failure that a run retries."""
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that were being handled when it was raised, even if `from None` hides them."""
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the error goes back to input or storage. Asking for more memory than there is does not count."""
+    return any(
+        isinstance(each, Unavailable) or (isinstance(each, OSError) and each.errno != errno.ENOMEM)
+        for each in chain_of(error)
+    )
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,27 +1,47 @@
 """The `rayrec` command. Results go to standard output, progress to standard error."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from rayrec.errors import Interrupted, RunFailed, UserError
 from rayrec.kernels import THREADING_ENVIRONMENT
+from rayrec.signals import unwinding_on_signals
+
+_STOPPED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.update(THREADING_ENVIRONMENT | dict(os.environ))
-    from rayrec.cli.app import app
-
-    try:
-        app(arguments, prog_name="rayrec")
-    except (UserError, OSError) as error:
-        _exit(f"Error: {error}", 2)
-    except Interrupted as stop:
-        _exit(str(stop), 130)
-    except RunFailed as failure:
-        _exit(str(failure), 1)
-
-
-def _exit(message: str, code: int) -> None:
-    print(message, file=sys.stderr)
+    with unwinding_on_signals():
+        code = _run(arguments)
+        if code == _STOPPED:
+            gc.collect()  # a generator that was left suspended cleans up only when it is collected
     sys.exit(code)
+
+
+def _run(arguments: Sequence[str] | None) -> int | str | None:
+    """Returns the exit code, so that no traceback keeps the command's frames alive."""
+    try:
+        from rayrec.cli.app import app
+
+        app(arguments, prog_name="rayrec")
+    except SystemExit as end:
+        return end.code
+    except KeyboardInterrupt:
+        return _STOPPED
+    except (UserError, OSError) as error:
+        return _explain(f"Error: {error}", 2)
+    except Interrupted as stop:
+        return _explain(str(stop), _STOPPED)
+    except RunFailed as failure:
+        return _explain(str(failure), 1)
+    return 0
+
+
+def _explain(message: str, code: int) -> int:
+    with suppress(OSError):  # after SIGHUP there is no terminal
+        print(message, file=sys.stderr)
+    return code

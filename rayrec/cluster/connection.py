@@ -17,6 +17,7 @@ from ray._private import node, ray_constants, ray_logging, utils
 
 from rayrec import plugins
 from rayrec.errors import UserError
+from rayrec.signals import keeping_sigterm_handler
 from rayrec.storage import Location
 
 
@@ -43,12 +44,13 @@ def connected(address: str | None, log: Location | None = None) -> Iterator[bool
     address = find_cluster(address)
     with ExitStack() as stack:
         log_file = stack.enter_context(_chatter_to(log))
-        stack.callback(ray.shutdown)
+        stack.callback(_shut_down)
         try:
-            if address:
-                ray.init(address=address, configure_logging=False)
-            else:
-                _start_private_cluster(stack)
+            with keeping_sigterm_handler():
+                if address:
+                    ray.init(address=address, configure_logging=False)
+                else:
+                    _start_private_cluster(stack)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise UserError(f"Cannot join the Ray cluster at {address}: {error}") from None
 
@@ -58,6 +60,11 @@ def connected(address: str | None, log: Location | None = None) -> Iterator[bool
         ray_logging.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
         ray_logging.global_worker_stdstream_dispatcher.add_handler("ray_print_logs", log_worker_output)
         yield address is None
+
+
+def _shut_down() -> None:
+    with keeping_sigterm_handler():
+        ray.shutdown()
 
 
 def find_cluster(address: str | None) -> str | None:
