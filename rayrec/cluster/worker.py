@@ -18,11 +18,12 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from rayrec.cluster.background import in_background
 from rayrec.cluster.coordinator import StreamKey
+from rayrec.cluster.heartbeats import Heart
 from rayrec.cluster.pipeline import fetch
 from rayrec.cluster.resources import Allocation
 from rayrec.data.batches import Pieces, Position
 from rayrec.embeddings.group import Group
-from rayrec.errors import Interrupted, PeerLost, RunFailed, UserError
+from rayrec.errors import Interrupted, PeerLost, RunFailed, Unavailable, UserError, is_outage
 from rayrec.training.launch import Job
 from rayrec.training.plan import Event, Plan
 from rayrec.training.runtime import computing
@@ -46,6 +47,8 @@ class RayFeed:
             cause: BaseException = error
             while isinstance(cause, ray.exceptions.RayTaskError):
                 cause = cause.cause
+            if isinstance(cause, Unavailable | OSError):
+                raise Unavailable(str(cause)) from None
             if isinstance(cause, UserError):
                 raise UserError(str(cause)) from None
             if isinstance(cause, ray.exceptions.RayError):  # a reader, or the node that held a piece, is gone
@@ -74,6 +77,7 @@ def run_worker(job: Job, plan: Plan, allocation: Allocation, coordinator: Any) -
     """Ray Train retries whatever this raises, so only a lost peer is raised. Any other end goes to the coordinator."""
     context, mailbox = ray.train.get_context(), _Mailbox()
     rank, size = context.get_world_rank(), context.get_world_size()
+    Heart(f"Worker {rank}", lambda beat: coordinator.report.remote([{"kind": "heartbeat", "beat": beat}]))
     attempt, store = _meet(coordinator, rank, size)
 
     def work() -> Any:
@@ -93,6 +97,8 @@ def run_worker(job: Job, plan: Plan, allocation: Allocation, coordinator: Any) -
     error = running.exception()
     if error is None or isinstance(error, Interrupted):
         outcome = (error or running.result()) if rank == 0 else None
+    elif isinstance(error, UserError | OSError) and is_outage(error):
+        outcome = Unavailable(str(error))  # the errors behind it would not survive the way to the driver
     elif isinstance(error, UserError):
         outcome = error
     elif isinstance(error, PeerLost):

@@ -1,5 +1,7 @@
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -13,7 +15,7 @@ import ray
 import rayrec
 from rayrec import RunFailed, UserError
 from rayrec.cli import main
-from rayrec.cluster import trainer
+from rayrec.cluster import heartbeats, trainer
 from rayrec.cluster.trainer import RayExecutor
 from rayrec.training.config_file import load_config, to_yaml
 from rayrec.training.launch import without_folder
@@ -76,6 +78,32 @@ def test_kill_a_worker_then_a_node_then_the_driver(cluster, on_cluster, ranks, t
     result = rayrec.train(settings, address=cluster.address)
     assert 60 < result["resumed_from"] <= saved
     assert_same_run(result, ranks.train(2, settings, run__dir=tmp_path / "unbroken"), exactly=True)
+
+
+def test_a_frozen_worker_is_replaced_and_does_not_hold_up_a_stop(cluster, on_cluster, tmp_path, monkeypatch, capsys):
+    settings = on_cluster | {"train.max_steps": 10**6, "checkpoint.every": 10, "eval.keep": "last"}
+    monkeypatch.setattr(heartbeats, "SILENT_SECONDS", 3)
+    monkeypatch.setattr(heartbeats, "SILENT_SECONDS_WHEN_STOPPING", 0)
+    frozen = []
+
+    def freeze_twice():
+        try:
+            for _ in range(2):
+                target = newest_checkpoint(settings) + 20
+                wait_for(lambda target=target: newest_checkpoint(settings) > target)
+                frozen.extend(ray_processes("RayTrainWorker"))
+                frozen[-1].suspend()
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with ThreadPoolExecutor(1) as pool:
+        freezing = pool.submit(freeze_twice)
+        with pytest.raises(rayrec.Interrupted, match="Stopped without saving"):
+            rayrec.train(settings, address=cluster.address)
+        freezing.result()
+    assert f"Worker 0 (process {frozen[0].pid} on 127.0.0.1) has been silent" in capsys.readouterr().err
+    settings["train.max_steps"] = newest_checkpoint(settings) + 5
+    assert train(settings)["digest"] == train(settings, run__dir=tmp_path / "unbroken")["digest"]
 
 
 def _declared(spec):

@@ -1,0 +1,180 @@
+"""Noticing a frozen worker process and killing it, after which Ray replaces it like any other lost one.
+
+Silence alone proves nothing, since a healthy worker sends no heartbeat while a long call holds Python's lock. So a
+task on the silent worker's node looks at its process, and kills it only if that does not run at all.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from rayrec.cluster.background import in_background
+
+BEAT_SECONDS = 2.0
+SILENT_SECONDS = 20.0  # after which a worker's process is examined
+SILENT_SECONDS_WHEN_STOPPING = 5.0
+STUCK_SECONDS = 600.0  # after which a silent process is killed even though it runs
+_MENTION_SECONDS = 90.0  # after which the user hears of a silent process that runs
+_EXAMINE_SECONDS = 3.0
+
+Finding = Literal["running", "killed", "gone"]
+
+
+@dataclass(frozen=True)
+class WorkerProcess:
+    """A process on some node of the cluster."""
+
+    node_id: str
+    host: str
+    pid: int
+    created: float  # tells it from a later process with the same pid
+
+    @classmethod
+    def current(cls) -> "WorkerProcess":
+        node_id, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return cls(node_id, host, os.getpid(), psutil.Process().create_time())
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    name: str  # as the user knows it: "Worker 1", "Trial 007"
+    process: WorkerProcess
+
+
+class Heart:
+    """Sends heartbeats for the rest of the process's life, or until `stop`."""
+
+    def __init__(self, name: str, send: Callable[[Heartbeat], ray.ObjectRef]) -> None:
+        self._beat, self._send, self._stopped = Heartbeat(name, WorkerProcess.current()), send, threading.Event()
+        in_background(self._keep_beating)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _keep_beating(self) -> None:
+        with suppress(ray.exceptions.RayError):  # the listener ends with its run
+            while not self._stopped.is_set():
+                ray.get(self._send(self._beat))
+                self._stopped.wait(BEAT_SECONDS)
+
+
+class Inbox:
+    """An actor that collects heartbeats, for processes that have no other way to their driver."""
+
+    def __init__(self) -> None:
+        self._beats: list[Heartbeat] = []
+
+    def put(self, beat: Heartbeat) -> None:
+        self._beats.append(beat)
+
+    def take(self) -> list[Heartbeat]:
+        beats, self._beats = self._beats, []
+        return beats
+
+
+def kill_if_frozen(worker: WorkerProcess, even_if_running: bool) -> Finding:
+    """Runs on the worker's node."""
+    try:
+        process = psutil.Process(worker.pid)
+        # The time of creation is derived from the time of boot, which moves when the clock is set.
+        if abs(process.create_time() - worker.created) > 2 or process.status() == psutil.STATUS_ZOMBIE:
+            return "gone"
+        if not even_if_running and _shows_life(process):
+            return "running"
+        process.kill()
+    except psutil.NoSuchProcess:
+        return "gone"
+    return "killed"
+
+
+def _shows_life(process: psutil.Process) -> bool:
+    """Whether any thread runs, or on a crowded machine waits for its turn. Ray's own do, unless all are frozen."""
+    threads = []
+    for thread in process.threads():
+        with suppress(psutil.Error):  # only Linux lets a thread be looked at like a process
+            threads.append(psutil.Process(thread.id))
+
+    def progress() -> tuple[object, ...]:
+        """CPU time alone is counted too coarsely for an idle process."""
+        return process.cpu_times(), *(thread.num_ctx_switches() for thread in threads)
+
+    with suppress(psutil.NoSuchProcess):  # a thread that ends has run
+        before = progress()
+        time.sleep(_EXAMINE_SECONDS)
+        return progress() != before or any(thread.status() == psutil.STATUS_RUNNING for thread in threads)
+    return True
+
+
+def _examine_on_its_node(worker: WorkerProcess, even_if_running: bool) -> Future:
+    there = NodeAffinitySchedulingStrategy(worker.node_id, soft=False)
+    task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(kill_if_frozen)
+    return task.remote(worker, even_if_running).future()
+
+
+@dataclass
+class _Watched:
+    name: str
+    heard_at: float
+    examined_at: float = 0
+    examination: Future | None = None
+    mentioned: bool = False
+
+
+class Watchdog:
+    """The driver's record of when it last heard each process."""
+
+    def __init__(
+        self,
+        note: Callable[[str], None],
+        examine: Callable[[WorkerProcess, bool], Future] = _examine_on_its_node,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._note, self._examine, self._clock = note, examine, clock
+        self._watched: dict[WorkerProcess, _Watched] = {}
+
+    @property
+    def knows_workers(self) -> bool:
+        return bool(self._watched)
+
+    def hear(self, beats: Iterable[Heartbeat]) -> None:
+        for beat in beats:
+            self._watched[beat.process] = _Watched(beat.name, self._clock())
+
+    def check(self, stopping: bool = False) -> bool:
+        """Examine the silent processes, without waiting for the findings. Returns whether one has been killed."""
+        now, killed = self._clock(), False
+        allowed = SILENT_SECONDS_WHEN_STOPPING if stopping else SILENT_SECONDS
+        for process, watched in list(self._watched.items()):
+            if watched.examination is None:
+                if now - max(watched.heard_at, watched.examined_at) > allowed:
+                    # Only after an earlier examination: the driver itself may have been suspended for that long.
+                    stuck = watched.examined_at - watched.heard_at > STUCK_SECONDS and watched.mentioned
+                    watched.examination = self._examine(process, stuck)
+            elif watched.examination.done():
+                # An examination fails if the node is gone, which Ray notices by itself.
+                finding = "gone" if watched.examination.exception() else watched.examination.result()
+                self._conclude(process, finding)
+                killed |= finding == "killed"
+        return killed
+
+    def _conclude(self, process: WorkerProcess, finding: Finding) -> None:
+        watched = self._watched[process]
+        watched.examination, watched.examined_at = None, self._clock()
+        seconds = watched.examined_at - watched.heard_at
+        silence = f"{watched.name} (process {process.pid} on {process.host}) has been silent for {seconds:.0f} s"
+        if finding != "running":
+            del self._watched[process]
+        if finding == "killed":
+            self._note(f"{silence} and is frozen. It was killed, and counts against cluster.max_failures.")
+        elif finding == "running" and seconds > _MENTION_SECONDS and not watched.mentioned:
+            watched.mentioned = True
+            self._note(f"{silence}, but still runs. It is replaced after {STUCK_SECONDS / 60:.0f} silent minutes.")
