@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 
 from rayrec import UserError
+from rayrec.sweeps.attempts import run_to_verdict
 from rayrec.sweeps.outputs import write_outputs
 from rayrec.sweeps.searching import OptunaSearch, RandomSearch
 from rayrec.sweeps.sweep import Sweep, read_space
-from rayrec.sweeps.trial import Trial, run_trial
+from rayrec.sweeps.trial import Trial
 from rayrec.training.config_file import load_config, read_settings
+from rayrec.training.inherited import with_inherited_settings
 from rayrec.training.launch import run_alone
 from tests.helpers import scores, train
 
@@ -100,14 +102,14 @@ def test_optuna_learns_also_from_an_earlier_start():
     assert sum(abs(search.ask(number)["model.dropout"] - 0.8) for number in range(41, 51)) / 10 < 0.15
 
 
-def run_one_by_one(settings, **overrides):
-    sweep = Sweep(read_settings(settings, overrides))
+def run_one_by_one(settings, execute=run_alone, **overrides):
+    sweep = Sweep(with_inherited_settings(read_settings(settings, overrides)))
     sweep.check_folder()
     sweep.claim()
     ran = []
     while trial := sweep.next_trial():
         config = load_config(sweep.config_of(trial), {"run.dir": str(sweep.folder_of(trial)), "data.test": None})
-        sweep.update(run_trial(trial, config, run_alone, lambda reported: True))
+        sweep.update(run_to_verdict(trial, config, execute, lambda reported: True, sweep.surroundings, print))
         ran.append(trial.name)
     return write_outputs(sweep, 0), ran
 

@@ -5,11 +5,14 @@ from typing import Any
 
 import ray.tune
 
+from rayrec.cluster.heartbeats import Heart
 from rayrec.cluster.resources import Allocation
 from rayrec.cluster.trainer import run_on_workers
 from rayrec.data.preparing import run_here
-from rayrec.errors import Interrupted, UserError
-from rayrec.sweeps.trial import Trial, run_trial
+from rayrec.errors import Interrupted, Unavailable
+from rayrec.sweeps.attempts import run_to_verdict
+from rayrec.sweeps.surroundings import Surroundings
+from rayrec.sweeps.trial import Trial
 from rayrec.training.caching import cache_root, caching
 from rayrec.training.config import Config
 from rayrec.training.config_file import load_config
@@ -24,17 +27,23 @@ class Assignment:
     trial: Trial
     config: Config
     allocation: Allocation
-    inputs: dict[str, str] | None  # the fingerprints that the trial must find, unless it searches its data
+    surroundings: Surroundings
+    inbox: Any  # the actor that takes heartbeats
     nested: bool  # the trial starts a TorchTrainer, and this actor is only its driver
 
 
+_hearts: list[Heart] = []  # the last trial's beats on between trials, since an idle actor can freeze too
+
+
 def trainable(parameters: dict[str, Assignment]) -> None:
+    """Each report to Tune has one of `trial`, a record; `note`, for the user; and `fault`, which ends the sweep."""
     assignment = parameters["assignment"]
     allocation = assignment.allocation
+    if _hearts:
+        _hearts.pop().stop()
+    _hearts.append(Heart(f"Trial {assignment.trial.name}", assignment.inbox.put.remote))
 
     def execute(job: Job, plan: Plan, driver: Driver) -> Any:
-        if assignment.inputs not in (None, plan.fingerprints()):
-            raise UserError("The input files have changed since the sweep began, so this trial would not compare.")
         plan = prepare(plan, run_here, folder.root.parent.parent / "prepared")
         with caching(plan, cache_root(plan.config, allocation.one_machine)):
             if assignment.nested:
@@ -51,11 +60,16 @@ def trainable(parameters: dict[str, Assignment]) -> None:
         ray.tune.report({"trial": trial.model_dump_json()})
         return Trial.read(folder.root).status == "running"
 
-    if not (folder.root / "trial.json").exists():
-        reason = f"Its node cannot see {folder.root}. On several nodes, run.dir must be on shared storage."
-        unseen = assignment.trial.model_copy(update={"status": "failed", "reason": reason})
-        return ray.tune.report({"trial": unseen.model_dump_json()})
+    def note(text: str) -> None:
+        ray.tune.report({"note": text})
+
     try:
-        report(run_trial(assignment.trial, config, execute, report))
+        trial = run_to_verdict(assignment.trial, config, execute, report, assignment.surroundings, note)
+    except Unavailable as fault:
+        ray.tune.report({"fault": f"Trial {assignment.trial.name} could not run: {fault}"})
     except Interrupted:
-        folder.delete_weights()
+        # With any other status, this process is left over from an earlier start, and the weights are not its own.
+        if Trial.read(folder.root).status == "stopped":
+            folder.delete_weights()
+    else:
+        ray.tune.report({"trial": trial.model_dump_json()})

@@ -6,24 +6,30 @@ import os
 import tempfile
 import time
 from collections import deque
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayrec.cluster.connection import connected
+from rayrec.cluster.heartbeats import BEAT_SECONDS, Inbox, Watchdog
 from rayrec.cluster.pipeline import Readers
 from rayrec.cluster.resources import Allocation, allocate_trials, can_grow, describe, live_nodes
 from rayrec.cluster.trial_worker import Assignment, trainable
 from rayrec.cluster.visibility import check_visible
 from rayrec.data.blocks import fill_cache
 from rayrec.data.preparing import run_here
-from rayrec.errors import Interrupted, UserError
+from rayrec.errors import Interrupted, RunFailed, Unavailable, UserError
+from rayrec.signals import stopping_at_once
 from rayrec.sweeps.board import Board
 from rayrec.sweeps.sweep import Sweep
 from rayrec.sweeps.trial import Trial
@@ -43,7 +49,7 @@ _TUNE_ENVIRONMENT = {
 
 
 def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
-    with connected(address, sweep.root / "ray.log"), driver.catching_signals():
+    with stopping_at_once("Stopped."), connected(address, sweep.root / "ray.log"):
         clusters = [config.cluster for config in sweep.space.possible_configs()]
         largest = max(clusters, key=lambda cluster: cluster.worker_range[1])
         allocation, concurrency = allocate_trials(
@@ -66,9 +72,23 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
         with Board(sweep) as board, tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _TUNE_ENVIRONMENT):
             books = _Books(sweep, board, driver, fixed, allocation, nested=largest.worker_range[1] > 1)
             sweep.start_clock()
-            _fit(books, concurrency, scratch)
-    if not sweep.is_over():
+            try:
+                with driver.catching_signals():
+                    _fit(books, concurrency, scratch)
+            finally:
+                ray.kill(books.pulse.inbox)
+    if sweep.fault and not driver.stopping:
+        raise RunFailed(_unfinished(sweep))
+    if sweep.fault or not sweep.is_over():
         raise Interrupted(f"Stopped after {len(sweep.finished())} trials.")
+
+
+def _unfinished(sweep: Sweep) -> str:
+    lines = [f"The sweep is not finished. {sweep.fault}"]
+    lines.append(f"{len(sweep.finished())} trial(s) are done. Repeat the command to run the others.")
+    if ranking := sweep.ranking():
+        lines.append(f"The best so far: {sweep.folder_of(ranking[0])}")
+    return "\n".join(lines)
 
 
 def _fill_cache(plan: Plan, readers: Readers) -> None:
@@ -76,6 +96,24 @@ def _fill_cache(plan: Plan, readers: Readers) -> None:
         groups = [group for source in plan.sources.values() for group in source.groups(0) if group.is_to_be_cached()]
         small = sum(split.size for group in groups for split in group.splits) <= _FILL_HERE_BYTES
         deque((run_here if small else readers.results)([partial(fill_cache, group) for group in groups]), 0)
+
+
+class _Pulse:
+    """Listens for the heartbeats of the trial actors. Tune would wait for a frozen one for ever."""
+
+    def __init__(self, driver: Driver) -> None:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        self.inbox: Any = ray.remote(Inbox).options(num_cpus=0, max_restarts=-1, scheduling_strategy=here).remote()
+        self._watchdog = Watchdog(driver.note)
+        self._taking: Future = self.inbox.take.remote().future()
+        self._taken_at = time.monotonic()
+
+    def check(self) -> None:
+        if self._taking.done() and time.monotonic() - self._taken_at > BEAT_SECONDS / 2:
+            with suppress(ray.exceptions.RayError):
+                self._watchdog.hear(self._taking.result())
+            self._taking, self._taken_at = self.inbox.take.remote().future(), time.monotonic()
+            self._watchdog.check()
 
 
 class _Books:
@@ -86,11 +124,8 @@ class _Books:
     ) -> None:
         self.sweep, self.board, self.driver = sweep, board, driver
         self.fixed, self.allocation, self.nested = fixed, allocation, nested
-        self.inputs = (
-            None
-            if any(key.startswith(("data.train", "data.sources")) for key in sweep.tune.space)
-            else sweep.plan.fingerprints()
-        )
+        self.pulse = _Pulse(driver)
+        self.storage_failed = False  # so nothing more can be recorded
         self.names: dict[str, str] = {}  # by Tune's trial id
 
     def assign(self, trial_id: str) -> Assignment | None:
@@ -103,12 +138,25 @@ class _Books:
                 continue
             self.names[trial_id] = trial.name
             self.board.show(trial)
-            return Assignment(trial, config, self.allocation, self.inputs, self.nested)
+            return Assignment(trial, config, self.allocation, self.sweep.surroundings, self.pulse.inbox, self.nested)
         return None
 
     def record(self, trial: Trial) -> None:
         self.sweep.update(trial)
         self.board.show(trial)
+
+    def give_up(self, fault: str) -> None:
+        """No more trials start. Those that are running may finish."""
+        self.sweep.fault = self.sweep.fault or fault
+
+    @contextmanager
+    def using_storage(self) -> Iterator[None]:
+        """For Tune's callbacks, where an error would end in Tune's traceback."""
+        try:
+            yield
+        except Unavailable as fault:
+            self.storage_failed = True
+            self.give_up(f"Its folder cannot be used: {fault}")
 
 
 class _Searcher(Searcher):
@@ -117,15 +165,24 @@ class _Searcher(Searcher):
         self.books = books
 
     def suggest(self, trial_id: str) -> Any:
-        if assignment := self.books.assign(trial_id):
-            return {"assignment": assignment}
-        return Searcher.FINISHED if self.books.sweep.is_over() else None
+        sweep = self.books.sweep
+        with self.books.using_storage():
+            # While it has no trial, Tune asks again and again, and does not look at its stopper.
+            if not sweep.fault and not self.books.driver.stop_requested():
+                if assignment := self.books.assign(trial_id):
+                    return {"assignment": assignment}
+                if not sweep.is_over():
+                    return None
+        return Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        trial = self.books.sweep.trials[self.books.names[trial_id]]
+        sweep = self.books.sweep
+        trial = sweep.trials[self.books.names[trial_id]]
         if trial.status == "running" and error:
-            reason = "Its process was lost again and again, as happens when it runs out of memory."
-            self.books.record(trial.model_copy(update={"status": "failed", "reason": reason}))
+            self.books.give_up(
+                f"Trial {trial.name} lost its process more often than cluster.max_failures="
+                f"{sweep.base.cluster.max_failures} allows. If it ran out of memory, lower tune.concurrency."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -149,13 +206,23 @@ class _Scheduler(ASHAScheduler):
         pass
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        reported = Trial.model_validate_json(result["trial"])
+        if "note" in result:
+            self.books.driver.note(result["note"])
+        elif "fault" in result:
+            self.books.give_up(result["fault"])
+        elif not self.books.storage_failed:
+            with self.books.using_storage():
+                self._judge(Trial.model_validate_json(result["trial"]))
+        return self.CONTINUE  # a stopped trial reads its record and ends itself
+
+    def _judge(self, reported: Trial) -> None:
+        if self.books.sweep.trials[reported.name].status != "running":  # it was restarted after its verdict
+            return
         if reported.status == "running" and reported.rerun_seed is None and reported.curve[-1][0] < 1:
             passes, in_time = self._passes(reported, *reported.curve[-1]), time.time() < self.books.sweep.deadline
             if reported.may_be_stopped and not (passes and in_time):
                 reported.status, reported.reason = "stopped", "" if in_time else "Out of time."
         self.books.record(reported)
-        return self.CONTINUE  # a stopped trial reads its record and ends itself
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
         pass
@@ -174,14 +241,17 @@ class _Scheduler(ASHAScheduler):
 
 
 class _Stopper(tune.Stopper):
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
+    """Tune asks it several times a second, which also makes it the place to listen for heartbeats."""
+
+    def __init__(self, books: _Books) -> None:
+        self.books = books
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        return self.driver.stop_requested()
+        self.books.pulse.check()
+        return self.books.driver.stop_requested() or self.books.storage_failed
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -200,7 +270,7 @@ def _fit(books: _Books, concurrency: int, scratch: str) -> None:
             resources_per_trial=tune.PlacementGroupFactory([resources]),
             search_alg=_Searcher(books),
             scheduler=_Scheduler(books),
-            stop=_Stopper(books.driver),
+            stop=_Stopper(books),
             num_samples=-1,
             max_concurrent_trials=concurrency,
             reuse_actors=True,

@@ -17,6 +17,7 @@ from rayrec.sweeps.sweep import Sweep
 from rayrec.sweeps.trial import Trial
 from rayrec.training.config_file import to_yaml
 from rayrec.training.run_folder import find_model
+from rayrec.training.snapshot import Snapshot
 from rayrec.training.stored_format import FORMAT_VERSION
 
 # Student's t for a two-sided 95% interval, by degrees of freedom; the last serves, cautiously, for more.
@@ -31,8 +32,7 @@ def write_outputs(sweep: Sweep, seconds: float) -> dict[str, Any]:
             f"No trial completed; see {root / 'trials.csv'}. The first: {short_reason(sweep.trials['000'])}"
         )
     best = sweep.ranking()[0]
-    model = find_model(sweep.folder_of(best))
-    model.copy_weights(root / "model")
+    model = sweep.exported_model(best) or _export_model(sweep, best)
     settings = sweep.config_of(best).as_dict()
     del settings["run"]["dir"]
     (root / "best.yaml").write(to_yaml(settings).encode())
@@ -53,6 +53,13 @@ def write_outputs(sweep: Sweep, seconds: float) -> dict[str, Any]:
     (root / "report.html").write(_report(sweep, best, result))
     (root / "result.json").write_json(result)
     return result
+
+
+def _export_model(sweep: Sweep, best: Trial) -> Snapshot:
+    model = find_model(sweep.folder_of(best))
+    model.check_weights(0, 1)  # before an earlier winner's model is replaced
+    model.copy_weights(sweep.folder.model)
+    return model
 
 
 def _trials_table(sweep: Sweep) -> pa.Table:

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -36,6 +36,8 @@ class Trial(BaseModel):
     seconds: float = 0
     sweep_seconds: float = 0
     """How long the sweep had run when this was recorded."""
+    trained_again: bool = False
+    """It had completed, and won, but its weights were gone."""
 
     @classmethod
     def read(cls, folder: Location) -> "Trial":
@@ -46,10 +48,21 @@ class Trial(BaseModel):
 
     @property
     def may_be_stopped(self) -> bool:
-        return self.number > 0 and self.rerun_seed is None
+        return self.number > 0 and self.rerun_seed is None and not self.trained_again
+
+
+class Attempt(NamedTuple):
+    trial: Trial
+    error: Exception | None
+    """What ended it early. The trial then has the status and reason that it keeps if the error is its own fault."""
 
 
 def run_trial(trial: Trial, config: Config, execute: Executor, report: Callable[[Trial], bool]) -> Trial:
+    """A single attempt, with any error taken as the trial's own."""
+    return attempt_trial(trial, config, execute, report).trial
+
+
+def attempt_trial(trial: Trial, config: Config, execute: Executor, report: Callable[[Trial], bool]) -> Attempt:
     """`report` is called after each validation. If it says not to go on, Interrupted is raised."""
     trial, began, done = trial.model_copy(deep=True), time.time(), 0.0
 
@@ -67,6 +80,7 @@ def run_trial(trial: Trial, config: Config, execute: Executor, report: Callable[
                 if not report(trial.model_copy()):
                     raise Interrupted
 
+    failure = None
     try:
         result = run_in_folder(Plan.of(config), execute, Driver(follow), began)
         trial.status, trial.metrics, trial.steps = "completed", result["metrics"], result["steps"]
@@ -74,11 +88,9 @@ def run_trial(trial: Trial, config: Config, execute: Executor, report: Callable[
             trial.status, trial.reason = "failed", f"Its validation {config.metric} is undefined."
     except Interrupted:
         raise
-    except Diverged as error:
-        trial.status, trial.reason = "diverged", str(error)
-    except (UserError, RunFailed, OSError) as error:
-        trial.status, trial.reason = "failed", str(error)
-    except Exception:
-        trial.status, trial.reason = "failed", traceback.format_exc()
+    except Exception as error:
+        failure = error
+        trial.status = "diverged" if isinstance(error, Diverged) else "failed"
+        trial.reason = str(error) if isinstance(error, UserError | RunFailed | OSError) else traceback.format_exc()
     trial.seconds = time.time() - began
-    return trial
+    return Attempt(trial, failure)

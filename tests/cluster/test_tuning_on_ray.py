@@ -9,10 +9,11 @@ import ray
 import rayrec
 from rayrec.cluster import tuner
 from rayrec.cluster.resources import allocate_trials
+from rayrec.sweeps import surroundings
 from rayrec.training.config import ClusterConfig
 from rayrec.training.config_file import to_yaml
 from tests.cluster.conftest import ON_THE_CLUSTER
-from tests.helpers import command, train, wait_for
+from tests.helpers import command, lines, train, wait_for, write
 from tests.test_plugins import OWN_CODE
 from tests.test_session_models import SESSIONS
 
@@ -81,6 +82,26 @@ def test_a_stopped_and_then_killed_sweep_resumes(cluster, on_cluster, tmp_path):
     assert (tmp_path / ".rayrec-cache").is_dir()
     again = train(Path(settings["run.dir"], "best.yaml"), run__dir=tmp_path / "again", cache__use=False)
     assert again["metrics"]["auc"] == pytest.approx(result["metrics"]["auc"], abs=1e-3)
+
+
+@pytest.mark.ray
+def test_a_lasting_outage_ends_a_sweep_with_its_cause(cluster, on_cluster, tmp_path, monkeypatch, capsys):
+    data = write(tmp_path / "rows.tsv", lines(400))
+    space = {"search": "grid", "scheduler": "none", "concurrency": 1, "space": {"seed": {"grid": [1, 2]}}}
+    settings, assign = on_cluster | {"data.train": str(data), "tune": space}, tuner._Books.assign
+
+    def assign_and_take_the_input_away(books, trial_id):
+        if ended(settings):
+            data.unlink(missing_ok=True)
+        return assign(books, trial_id)
+
+    monkeypatch.setattr(tuner._Books, "assign", assign_and_take_the_input_away)
+    monkeypatch.setattr(surroundings, "PAUSES", [0.1])
+    with pytest.raises(rayrec.RunFailed, match=r"not finished. Trial 001 could not run: .*rows.tsv does not exist"):
+        rayrec.tune(settings, address=cluster.address)
+    assert "Trial 001 waits and tries again" in capsys.readouterr().err
+    assert {name: trial["status"] for name, trial in trials(settings).items()} == {"000": "completed", "001": "running"}
+    assert not Path(settings["run.dir"], "result.json").exists()
 
 
 @pytest.mark.ray

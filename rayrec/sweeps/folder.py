@@ -1,0 +1,67 @@
+"""What a sweep's folder holds from earlier starts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from rayrec.errors import UserError
+from rayrec.storage import Location
+from rayrec.sweeps.trial import Trial
+from rayrec.training.run_folder import RunFolder, find_model
+from rayrec.training.snapshot import Snapshot
+from rayrec.training.stored_format import migrated
+
+_OUTPUTS = ("config.yaml", "best.yaml", "trials", "trials.csv", "model", "result.json", "report.html", "prepared")
+_IDENTITY_TYPES = {"format": int, "config": dict, "inputs": dict, "tune": dict}
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    root: Location
+
+    @property
+    def identity(self) -> Location:
+        return self.root / "sweep.json"
+
+    @property
+    def model(self) -> Location:
+        return self.root / "model"
+
+    def read_identity(self) -> dict[str, Any] | None:
+        """The content of sweep.json, or None in a new folder. Refuses a folder that holds anything else's work."""
+        if not self.identity.exists():
+            RunFolder(self.root).check_is_ours("sweep.json", _OUTPUTS)
+            return None
+        try:
+            held = self.identity.read_json()
+        except (ValueError, IsADirectoryError):
+            held = None
+        if not isinstance(held, dict) or not all(
+            isinstance(held.get(key), kind) for key, kind in _IDENTITY_TYPES.items()
+        ):
+            raise UserError(f"{self.identity} is damaged, or belongs to another tool. Choose another run.dir.")
+        migrated(held, self.root)  # refuses a later format
+        return held
+
+    def read_trials(self) -> tuple[dict[str, Trial], list[Location]]:
+        """The trials by name, and the folders whose record is missing or damaged."""
+        trials, unrecorded = {}, []
+        for folder, info in (self.root / "trials").children().items():
+            if info.is_file:
+                continue
+            try:
+                trials[folder.name] = Trial.read(folder)
+            except (FileNotFoundError, ValidationError):
+                unrecorded.append(folder)
+        return trials, unrecorded
+
+
+def whole_model(folder: Location) -> Snapshot | None:
+    """The model in `folder`, unless any of it is missing or damaged."""
+    try:
+        model = find_model(folder)
+        model.check_weights(0, 1)
+    except UserError:
+        return None
+    return model
