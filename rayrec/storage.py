@@ -1,13 +1,17 @@
 """Files on a local disk or behind a URI, through pyarrow's file systems."""
 
+import errno
 import json
 import os
 import re
-from contextlib import suppress
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+from urllib.parse import unquote
 from uuid import uuid4
 
 import pyarrow as pa
@@ -16,9 +20,17 @@ from pyarrow import fs as arrow_fs
 from rayrec.errors import UserError
 
 _URI = re.compile(r"(?P<root>[a-z][a-z0-9+]*://[^/?]*)(?P<path>.*?)(?P<options>\?\w+=.*)?")
-_SECRET = re.compile(
-    r"^[\w+]+://[^/?]*:[^?]*@|[?&][^=]*(key|secret|token|sig|password|credential)[^=]*=", re.IGNORECASE
+_PASSWORD_BEFORE_HOST = re.compile(r"^[\w+.-]+://[^/?]*:([^?]*|(?!\d+[/?]).*)@")
+_NAME_BEFORE_HOST = re.compile(r"^(?P<scheme>[a-z0-9]+)[\w+.-]*://(?P<name>[^/?]*)@", re.IGNORECASE)
+# In these, a name without a password is a container or a user. In any other, it may be a token.
+_SCHEMES_WITH_NAMES = ("abfs", "abfss", "wasb", "wasbs", "hdfs", "viewfs", "postgresql", "mysql", "mariadb", "mssql")
+_SECRET_OPTION = re.compile(
+    r"[?&][^=]*(key|secret|token|sig|pass|pwd|credential|bearer|jwt)[^=]*="
+    r"|[?&;](auth|authorization|sas)="
+    r"|[;=][\s+]*\w*(pwd|passwd|password|secret|token|accountkey)[\s+]*=",  # within a connection string
+    re.IGNORECASE,
 )
+_DRAFT = re.compile(r"\.(?P<target>.+)\.[0-9a-f]{8}")
 
 
 def is_uri(location: str) -> bool:
@@ -26,7 +38,11 @@ def is_uri(location: str) -> bool:
 
 
 def holds_credentials(uri: str) -> bool:
-    return _SECRET.search(uri) is not None
+    """Whether `uri` has a password, token or key in it, before its host or among its options."""
+    if _PASSWORD_BEFORE_HOST.search(uri) or _SECRET_OPTION.search(unquote(uri)):
+        return True
+    named = _NAME_BEFORE_HOST.search(uri)
+    return named is not None and named["scheme"].lower() not in _SCHEMES_WITH_NAMES and named["name"] != "anonymous"
 
 
 def absolute(location: str) -> str:
@@ -55,6 +71,37 @@ def _file_system(root: str) -> tuple[arrow_fs.FileSystem, str]:
         return arrow_fs.FileSystem.from_uri(root) if root else (arrow_fs.LocalFileSystem(), "")
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"Cannot open {root}: {error}") from None
+
+
+class Fence(Protocol):
+    """The right to change a folder, which another process can take away."""
+
+    @property
+    def folder(self) -> "Location": ...
+
+    @property
+    def drafts(self) -> "Location | None":
+        """On a disk, the folder through which each change is renamed. It is gone once the right is."""
+
+    @property
+    def term(self) -> str:
+        """On an object store, a name that is this holder's alone and sorts after every earlier holder's."""
+
+    def check(self) -> None:
+        """Raise if the right has been taken away."""
+
+
+_fences: list[Fence] = []
+
+
+@contextmanager
+def behind(fence: Fence) -> Iterator[None]:
+    """Put the writes and deletes that any thread of this process makes in the fence's folder behind it."""
+    _fences.append(fence)
+    try:
+        yield
+    finally:
+        _fences.remove(fence)
 
 
 @dataclass(frozen=True, order=True)
@@ -97,6 +144,19 @@ class Location:
     def _fs_path(self) -> str:
         return _file_system(self.root + self.options)[1] + self.path
 
+    @property
+    def fence(self) -> Fence | None:
+        """The innermost one that this process has put this location behind."""
+        return next((fence for fence in _fences[::-1] if self.is_within(fence.folder)), None)
+
+    def check_fence(self) -> None:
+        if fence := self.fence:
+            fence.check()
+
+    def is_within(self, folder: "Location") -> bool:
+        """Whether this is `folder` or lies below it, going by the names alone."""
+        return self.root == folder.root and f"{self.path}/".startswith(f"{folder.path.rstrip('/')}/")
+
     def info(self) -> arrow_fs.FileInfo:
         return self._fs.get_file_info(self._fs_path)
 
@@ -120,6 +180,7 @@ class Location:
         return self._fs.open_input_file(self._fs_path)
 
     def create(self) -> pa.NativeFile:
+        self.check_fence()
         if self.is_local:
             os.makedirs(self.parent.path, exist_ok=True)
         return self._fs.open_output_stream(self._fs_path, compression=None)
@@ -128,31 +189,41 @@ class Location:
         with self.open() as file:
             return file.read()
 
-    def write(self, content: bytes) -> None:
-        """Readers see the old content or the new, never a part."""
-        draft = self.draft() if self.is_local else self  # an object store shows an upload only when it is whole
-        try:
-            with draft.create() as file:
+    def write(self, content: bytes, private: bool = False) -> None:
+        """Readers see the old content or the new, never a part. On a disk, only its owner can read a `private` file."""
+
+        def fill(path: str) -> None:
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666), "wb") as file:
                 file.write(content)
-            if draft != self:
-                draft.move(self)
+
+        try:
+            if self.is_local:
+                self._replace_with(fill)
+            else:  # an object store shows an upload only when it is whole
+                with self.create() as file:
+                    file.write(content)
         except OSError as error:
-            if draft != self:
-                draft.delete()
             raise UserError(f"Cannot write {self}: {os.strerror(error.errno) if error.errno else error}") from None
 
     def read_json(self) -> Any:
         return json.loads(self.read())
 
-    def write_json(self, value: Any) -> None:
-        self.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+    def write_json(self, value: Any, private: bool = False) -> None:
+        self.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n", private)
 
     def draft(self) -> "Location":
         """A hidden sibling to write first and then move here."""
         return self.parent / f".{self.name}.{uuid4().hex[:8]}"
 
+    @property
+    def draft_of(self) -> str | None:
+        """If this is a draft, the name that it was to get."""
+        found = _DRAFT.fullmatch(self.name)
+        return found["target"] if found else None
+
     def move(self, target: "Location") -> None:
         if self.root == target.root:
+            target.check_fence()
             return self._fs.move(self._fs_path, target._fs_path)
         with self.open() as source, target.create() as copy:
             copy.upload(source)
@@ -160,11 +231,43 @@ class Location:
 
     def copy(self, target: "Location") -> None:
         """Copy a file that is never changed in place; on a local disk the two share their blocks."""
+
+        def fill(path: str) -> None:
+            try:
+                os.link(self.path, path)
+            except OSError:
+                shutil.copyfile(self.path, path)
+
         if self.is_local:
-            os.makedirs(target.parent.path, exist_ok=True)
-            with suppress(OSError):
-                return os.link(self.path, target.path)
+            return target._replace_with(fill)
+        target.check_fence()
         self._fs.copy_file(self._fs_path, target._fs_path)
+
+    def _replace_with(self, fill: Callable[[str], None]) -> None:
+        """Have `fill` make a local draft, and rename that to this name."""
+        self.check_fence()
+        os.makedirs(self.parent.path, exist_ok=True)
+        drafts = self._fenced_drafts()
+        draft = (drafts / self.name if drafts else self).draft()
+        try:
+            fill(draft.path)
+            os.replace(draft.path, self.path)
+        except OSError:
+            self.check_fence()
+            raise
+        finally:
+            with suppress(OSError):
+                os.unlink(draft.path)
+
+    def _fenced_drafts(self) -> "Location | None":
+        """The fence's folder of drafts, unless a link or a mount puts this file where no rename can reach it."""
+        fence = self.fence
+        if fence is None or fence.drafts is None:
+            return None
+        with suppress(OSError):
+            if os.stat(self.parent.path).st_dev != os.stat(fence.folder.path).st_dev:
+                return None
+        return fence.drafts
 
     def sync(self) -> None:
         """Wait until a local folder and its files would survive a power cut."""
@@ -176,6 +279,42 @@ class Location:
                 os.close(descriptor)
 
     def delete(self) -> None:
+        """Delete a file or folder, if there is one. Behind a fence, nothing that a successor wrote there is deleted."""
+        if self.fence and not self.is_local and self.info().type == arrow_fs.FileType.Directory:
+            files = [file for file, info in self.children(recursive=True).items() if info.is_file]
+            self.check_fence()  # so all that was listed is from before any takeover
+            for file in files:
+                with suppress(FileNotFoundError):
+                    self._fs.delete_file(file._fs_path)
+        else:
+            self.delete_at_once()
+
+    def delete_at_once(self) -> None:
+        """As `delete`, with fewer requests, for a name that no successor will ever write to."""
+        self.check_fence()
+        if drafts := self._fenced_drafts():
+            self.discard_through(drafts)
+            self.check_fence()
+        else:
+            self._remove()
+
+    def discard_through(self, drafts: "Location") -> None:
+        """Delete a local file or folder by first renaming it into `drafts`. If that is gone, nothing happens."""
+        discarded = drafts / uuid4().hex
+        try:
+            os.rename(self.path, discarded.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # as for a folder in a container's lower layer
+                raise
+            discarded = self
+        if os.path.islink(discarded.path):
+            os.unlink(discarded.path)
+        else:
+            discarded._remove()
+
+    def _remove(self) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
             if self.info().type == arrow_fs.FileType.Directory:
                 self._fs.delete_dir(self._fs_path)

@@ -1,12 +1,12 @@
 import threading
-import time
 
 import pytest
 
-from rayrec import UserError
+from rayrec import UserError, storage
 from rayrec.cli import main
 from rayrec.storage import Location
 from rayrec.training import lock
+from rayrec.training.fences import FolderLost
 from tests.conftest import S3_SECRET
 from tests.helpers import scores, train
 
@@ -31,7 +31,7 @@ def test_data_and_run_on_s3(s3, s3_logs, settings, capsys):
         main(["predict", f"{s3}/run", f"{s3_logs}/valid.tsv", "-o", f"{s3}/scores.csv"])
     assert (s3 / "scores.csv").read().count(b"\n") == 701
 
-    kept = [int(folder.name[5:]) for folder in (s3 / "run" / "checkpoints").children()]
+    kept = [int(folder.name[5:14]) for folder in (s3 / "run" / "checkpoints").children()]
     assert kept == [25, 40, 47]  # 25 was the best when 40 was written
     assert (s3 / "run" / "metrics.jsonl").read().count(b"\n") == 8
     assert (s3 / "run" / "tensorboard").children()
@@ -45,16 +45,29 @@ def test_a_missing_prefix_or_bucket(s3, settings):
             train(settings, data__train=uri)
 
 
-def test_a_lease_keeps_others_out_until_its_owner_falls_silent(s3):
+def test_a_lease_keeps_others_out_until_its_owner_falls_silent(s3, monkeypatch):
     folder: Location = s3 / "leased"
-    with lock.hold(folder, pytest.fail):
+    write, stalled, woken, lost = Location.write, threading.Event(), threading.Event(), threading.Event()
+
+    def stall_the_heartbeat(file, content):
+        if file == first.claim.file_in(folder):
+            stalled.set()
+            woken.wait(60)
+            with file._fs.open_output_stream(file._fs_path) as late:  # it had passed its check
+                return late.write(content)
+        write(file, content)
+
+    with lock.hold(folder, lost.set) as first:
         with pytest.raises(UserError, match="in use by a live run"), lock.hold(folder, pytest.fail):
             pass
-        left_by_a_dead_owner = (folder / ".lock").read()
-    (folder / ".lock").write(left_by_a_dead_owner)
-    began, lost = time.monotonic(), threading.Event()
-    with lock.hold(folder, lost.set):
-        assert time.monotonic() - began > lock.SILENT_BEATS * lock.BEAT_SECONDS
-        while not lost.wait(0.05):
-            (folder / ".lock").write(b"a third run")
-    assert (folder / ".lock").read() == b"a third run"
+        monkeypatch.setattr(Location, "write", stall_the_heartbeat)
+        assert stalled.wait(60)
+        monkeypatch.setattr(storage, "_fences", [])  # from here on, as another process
+        with lock.hold(folder, pytest.fail) as second:
+            woken.set()
+            assert lost.wait(60)
+            second.check()
+        monkeypatch.undo()
+        with pytest.raises(FolderLost):
+            (folder / "result.json").write(b"late")
+    assert not (folder / "result.json").exists()

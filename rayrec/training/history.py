@@ -17,8 +17,8 @@ def read_lines(file: Location) -> list[Line]:
     return lines
 
 
-def write_lines(file: Location, lines: list[Line]) -> None:
-    file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
+def write_lines(file: Location, lines: list[Line], private: bool = False) -> None:
+    file.write("".join(json.dumps(line) + "\n" for line in lines).encode(), private)
 
 
 class History:
@@ -32,6 +32,8 @@ class History:
         self.lines.append(line)
         if self._file.is_local:
             with open(self._file.path, "a") as file:
+                # A successor begins a new file. So one that was opened before this check is not the successor's.
+                self._file.check_fence()
                 file.write(json.dumps(line) + "\n")
 
     def flush(self) -> None:

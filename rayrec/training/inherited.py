@@ -29,7 +29,7 @@ def with_inherited_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _of_resumed_work(root: Location) -> dict[str, Any]:
     if RunFolder(root).checkpoint_steps():
-        identity = root / "run.json"
+        identity = RunFolder(root).identity
     elif (root / "trials").children():
         identity = root / "sweep.json"
     else:

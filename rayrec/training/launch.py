@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ import torch
 from rayrec.data.feed import Feed, LocalFeed
 from rayrec.data.preparing import run_here
 from rayrec.embeddings.group import Group
-from rayrec.errors import Interrupted, UserError
+from rayrec.errors import Interrupted
 from rayrec.reports.run import run_report
 from rayrec.storage import Location
 from rayrec.training import lock
 from rayrec.training.caching import cache_root, caching
 from rayrec.training.config import Config
 from rayrec.training.config_file import to_yaml
+from rayrec.training.fences import FolderLost
 from rayrec.training.history import read_lines
 from rayrec.training.loop import Result, train
 from rayrec.training.monitor import Monitor, say
@@ -55,7 +57,7 @@ class Driver:
 
     def stop_requested(self) -> bool:
         if self._lost_folder:
-            raise UserError("Another run took over the run folder while this one could not reach it.")
+            raise FolderLost
         return self.stopping
 
     @contextmanager
@@ -90,18 +92,20 @@ def launch(config: Config, execute: Executor, started: float, resume_command: st
 
 
 def announce(folder: Location, resume_command: str) -> None:
-    say(f"Run folder: {folder}" + f"\nTo resume: {resume_command}" * bool(resume_command))
+    say(f"Run folder: {folder}")
+    if resume_command:
+        say(f"To resume: {resume_command}")
 
 
 def run_in_folder(plan: Plan, execute: Executor, driver: Driver, started: float) -> Result:
     folder = RunFolder.of(plan.config)
     folder.check_is_ours()
     plan.check_first_weights()
-    with lock.hold(folder.root, driver.lose_folder):
+    with lock.hold(folder.root, driver.lose_folder) as fence:
         folder.claim(plan.config, plan.fingerprints())
         with tracked(plan.config.run, plan.config.as_dict(), resumed=bool(folder.checkpoint_steps())) as tracker:
             driver.tracker = tracker
-            result = execute(train, plan, driver)
+            result = execute(partial(train, fence), plan, driver)
             _write_result(folder, plan.config, result, started)
             if tracker:
                 tracker.add_result(result)

@@ -12,9 +12,12 @@ from rayrec.data.blocks import ROW_HASH
 from rayrec.data.feed import Feed
 from rayrec.data.rejects import Rejects
 from rayrec.embeddings.group import Group
-from rayrec.errors import Diverged, Interrupted
+from rayrec.errors import Diverged, Interrupted, UserError
+from rayrec.storage import behind
 from rayrec.tasks.base import Curves, Metrics
+from rayrec.training.best_model import choose_model
 from rayrec.training.evaluation import evaluate
+from rayrec.training.fences import RunFence
 from rayrec.training.history import History, write_lines
 from rayrec.training.plan import Link, Plan
 from rayrec.training.restore import restore
@@ -29,14 +32,22 @@ Result = dict[str, Any]
 _PROGRESS_SECONDS = 0.25
 
 
-def train(plan: Plan, group: Group, feed: Feed, link: Link) -> Result:
-    """Train from the run folder's newest checkpoint, or from the start. Returns the content of result.json."""
-    loop = _Loop(plan, group, feed, link)
-    try:
-        return loop.run()
-    finally:
-        if group.rank == 0 and loop.rejects.rows and loop.rejects.limit:
-            write_lines(loop.folder.root / "rejected.jsonl", loop.rejects.records())
+def train(fence: RunFence, plan: Plan, group: Group, feed: Feed, link: Link) -> Result:
+    """Train from the run folder's newest checkpoint, or from the start. Returns the content of result.json.
+
+    `fence` is the driver's. The workers write only as long as it holds, and until other workers replace them.
+    """
+    folder = RunFolder.of(plan.config)
+    # A node that joined after the start was never checked, and would write the run to a disk of its own.
+    if not all(group.share(folder.identity.exists())):
+        raise UserError(f"A worker cannot see {folder.root}. On several nodes, run.dir must be on shared storage.")
+    with behind(group.share(fence.for_new_workers() if group.rank == 0 else None)[0]):
+        loop = _Loop(plan, group, feed, link)
+        try:
+            return loop.run()
+        finally:
+            if group.rank == 0 and loop.rejects.rows and loop.rejects.limit:
+                write_lines(folder.root / "rejected.jsonl", loop.rejects.records(), private=True)
 
 
 class _Loop:
@@ -113,11 +124,12 @@ class _Loop:
         while len(self.unread) > leave:
             totals = self.unread.popleft()()
             if not math.isfinite(totals.loss):
+                advice = "Lower the learning rates, or scale the inputs."
+                if self.config.train.precision == "fp16":
+                    advice += " Or use bf16, or a smaller train.loss_scale."
                 raise Diverged(
                     f"The loss or its gradient is not finite at step {self.state.step - len(self.unread)}. That step "
-                    "changed no weights. Lower the learning rates, or scale the inputs."
-                    + " Or use bf16, or a smaller train.loss_scale."
-                    * (self.config.train.precision == "fp16")
+                    f"changed no weights. {advice}"
                 )
             self.state.loss_sum += totals.loss
             self.state.loss_targets += totals.targets
@@ -201,8 +213,9 @@ class _Loop:
             state.bad_rows, state.seconds = sorted(self.rejects.rows), began - self.started_at
             if self.history:
                 self.history.flush()
-            stored, folder = state.model_dump(mode="json"), self.folder.checkpoint(state.step)
-            if not 0 < state.step == self.first_step:
+            stored, folder = state.model_dump(mode="json"), self.folder.new_checkpoint(state.step)
+            was_loaded = 0 < state.step == self.first_step and self.group.share(folder.exists())[0]
+            if not was_loaded:
                 Snapshot.write(folder, self.stepper, stored)
             elif self.group.rank == 0:  # the weights are the ones that were loaded from there
                 Snapshot.open(folder).replace_state(stored)
@@ -213,17 +226,19 @@ class _Loop:
 
     def _finish(self) -> Result:
         state, root = self.state, self.folder.root
-        kept_step, metrics, curves = state.step, state.metrics, state.curves
-        if state.best_step is not None:
-            kept_step, metrics, curves = state.best_step, state.best_metrics, state.best_curves
-        kept = Snapshot.open(self.folder.checkpoint(kept_step))
-        result: Result = {"format": FORMAT_VERSION, "steps": state.step, "model_step": kept_step, "metrics": metrics}
-        if self.group.rank == 0:
-            kept.copy_weights(self.folder.model)
+        kept = choose_model(self.config, self.task, state, self.group)
+        result: Result = {
+            "format": FORMAT_VERSION,
+            "steps": state.step,
+            "model_step": kept.step,
+            "metrics": kept.metrics,
+        }
+        if self.group.rank == 0 and not kept.snapshot.is_model:
+            kept.snapshot.copy_weights(self.folder.model)
         if self.plan.parts("test"):
-            if kept_step != state.step:
+            if kept.step != state.step:
                 self.stepper.network.clear_tables()
-                kept.load(self.stepper.network)
+                kept.snapshot.load(self.stepper.network)
             result["test_metrics"] = self._evaluate("test")[0]
         read = state.rows_trained + state.rows_rejected_in_training
         phases = {name: round(seconds, 3) for name, seconds in self.group.watch.seconds.items()}
@@ -244,7 +259,7 @@ class _Loop:
             "resumed_from": self.first_step or None,
             "timings": {"training": round(time.monotonic() - self.started_at, 3), "phases": phases},
             "first_step_time": self.first_step_time,
-            "curves": curves,
+            "curves": kept.curves,
             "run_dir": str(root),
         }
         return result

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from rayrec.data.batches import Position
 from rayrec.embeddings.group import Group
-from rayrec.errors import UserError
 from rayrec.tasks.base import Task
+from rayrec.training.best_model import loss_of_best
 from rayrec.training.config import Config
 from rayrec.training.run_folder import RunFolder, first_weights, newest_checkpoint
 from rayrec.training.runtime import build_network
@@ -18,14 +18,11 @@ Note = Callable[[str], None]
 
 def restore(config: Config, task: Task, group: Group, note: Note) -> tuple[Stepper, RunState]:
     folder = RunFolder.of(config)
-    # A node that joined after the start was never checked, and would write the run to a disk of its own.
-    if not all(group.share(folder.identity.exists())):
-        raise UserError(f"A worker cannot see {folder.root}. On several nodes, run.dir must be on shared storage.")
     stepper = Stepper(config, task, build_network(config, task, group))
-    steps = group.share(folder.checkpoint_steps())[0]
-    for step in steps:
+    checkpoints = group.share(folder.checkpoints() if group.rank == 0 else None)[0]
+    for step, location in checkpoints.items():
         try:
-            checkpoint = Snapshot.open(folder.checkpoint(step))
+            checkpoint = Snapshot.open(location)
             checkpoint.load(stepper.network, stepper.dense)
         except Damaged as error:
             note(f"The checkpoint of step {step} cannot be used: {error}")
@@ -36,7 +33,7 @@ def restore(config: Config, task: Task, group: Group, note: Note) -> tuple[Stepp
         _check_best(folder, state, group, note)
         note(f"Resuming after step {step}.")
         return stepper, state
-    if steps:
+    if checkpoints:
         raise Damaged(f"Every checkpoint in {folder.root} is damaged. Choose another run.dir to start again.")
     stepper.network.initialize_tables()
     if first := first_weights(config):
@@ -62,11 +59,6 @@ def _check_best(folder: RunFolder, state: RunState, group: Group, note: Note) ->
     """The best checkpoint becomes the model at the end, so it too must be whole."""
     if state.best_step is None or state.best_step == state.step:
         return
-    damage = None
-    try:
-        Snapshot.open(folder.checkpoint(state.best_step)).check_weights(group.rank, group.size)
-    except Damaged as error:
-        damage = str(error)
-    if damage := next(filter(None, group.share(damage)), None):
+    if damage := loss_of_best(folder, state.best_step, group):
         note(f"The best checkpoint so far is lost, so the best from here on is kept: {damage}")
         state.best_step, state.best_metrics, state.evaluations_since_best = None, {}, 0

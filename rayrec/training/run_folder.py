@@ -1,17 +1,18 @@
 """What a run folder holds, and whether it belongs to the run that wants it."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayrec.data.batches import Position
 from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.training.config import Config
 from rayrec.training.config_file import flatten, to_yaml, validate
-from rayrec.training.snapshot import MANIFEST, Damaged, Snapshot
+from rayrec.training.snapshot import MANIFEST, Damaged, Snapshot, committed_model
 from rayrec.training.stored_format import FORMAT_VERSION, migrated
 
 # Keys that may differ between starts of one run: none changes the rows of a batch or what a step does with them.
@@ -28,7 +29,17 @@ _OUTPUTS = (
     "report.html",
     "rejected.jsonl",
     "prepared",
+    "mlflow.json",
 )
+_CHECKPOINT = re.compile(r"step-(?P<step>\d+)(\.(?P<term>\d+-\d+))?")
+
+
+class _StoredCheckpoint(NamedTuple):
+    """A folder in `checkpoints/`, finished or not. They sort by who wrote them, and then by step."""
+
+    term: str
+    step: int
+    folder: Location
 
 
 @dataclass(frozen=True)
@@ -46,21 +57,41 @@ class RunFolder:
 
     @property
     def identity(self) -> Location:
-        return self.root / "run.json"
+        """`run.json` or, on an object store, its newest copy, which no late write of an earlier owner can replace."""
+        copies = [] if self.root.is_local else list((self.root / ".identities").children())
+        return copies[-1] if copies else self.root / "run.json"
 
     def checkpoint(self, step: int) -> Location:
-        return self.root / "checkpoints" / f"step-{step:09}"
+        """Where the checkpoint of `step` is, or would be on a disk."""
+        return self.checkpoints().get(step, self.root / "checkpoints" / f"step-{step:09}")
 
-    def checkpoint_steps(self, complete: bool = True) -> list[int]:
+    def new_checkpoint(self, step: int) -> Location:
+        """Where this process writes the checkpoint of `step`."""
+        name = f"step-{step:09}.{self._term}" if self._term else f"step-{step:09}"
+        return self.root / "checkpoints" / name
+
+    def checkpoints(self) -> dict[int, Location]:
+        """The finished ones by step, newest first.
+
+        An owner that was taken over may still finish one. That does not count if a later owner has taken its step
+        again, or has pruned its files.
+        """
+        finished = [each for each in self._stored_checkpoints() if (each.folder / MANIFEST).exists()]
+        counted: dict[int, Location] = {}
+        last_term, lowest_step = max((each.term for each in finished), default=""), math.inf
+        for each in sorted(finished, reverse=True):
+            if each.step < lowest_step and (each.term == last_term or _has_all_files(each.folder)):
+                counted[each.step], lowest_step = each.folder, each.step
+        return counted
+
+    def checkpoint_steps(self) -> list[int]:
         """Newest first."""
-        names = [re.fullmatch(r"step-(\d+)", child.name) for child in (self.root / "checkpoints").children()]
-        steps = sorted((int(name[1]) for name in names if name), reverse=True)
-        return [step for step in steps if not complete or (self.checkpoint(step) / MANIFEST).exists()]
+        return list(self.checkpoints())
 
     def checkpoint_after(self, epochs: int) -> Snapshot:
-        for step in self.checkpoint_steps():
+        for folder in self.checkpoints().values():
             with suppress(Damaged):
-                found = Snapshot.open(self.checkpoint(step))
+                found = Snapshot.open(folder)
                 if Position(*found.state["position"]) == Position(epochs):
                     return found
         raise UserError(
@@ -69,31 +100,40 @@ class RunFolder:
 
     def prune(self, newest: int, keep: int) -> None:
         """Keep the last `keep` checkpoints up to step `newest`, and the best one that each of them names."""
-        kept = set()
-        for step in [step for step in self.checkpoint_steps() if step <= newest][:keep]:
+        counted, kept = self.checkpoints(), set()
+        for step in [step for step in counted if step <= newest][:keep]:
             with suppress(Damaged):
-                kept |= {step, Snapshot.open(self.checkpoint(step)).state["best_step"]}
-        if unwanted := set(self.checkpoint_steps(complete=False)) - kept:
-            self.checkpoint(newest).sync()
-        for step in unwanted:
-            (self.checkpoint(step) / MANIFEST).delete()  # first, so that a half-deleted one does not count
-            self.checkpoint(step).delete()
+                kept |= {counted[step], counted.get(Snapshot.open(counted[step]).state["best_step"])}
+        unwanted = [each.folder for each in self._stored_checkpoints() if each.folder not in kept]
+        if unwanted and newest in counted:
+            counted[newest].sync()
+        for folder in unwanted:
+            (folder / MANIFEST).delete_at_once()  # first, so that a half-deleted one does not count
+            folder.delete_at_once()
 
     def delete_weights(self) -> None:
         (self.root / "checkpoints").delete()
         self.model.delete()
 
     def check_is_ours(self, marker: str = "run.json", outputs: Sequence[str] = _OUTPUTS) -> None:
+        """Refuse a folder in which a file that rayrec did not write would be overwritten."""
         if self.root.info().is_file:
             raise UserError(f"run.dir is a file: {self.root}")
-        if not (self.root / marker).exists() and (held := [name for name in outputs if (self.root / name).exists()]):
+        if (self.root / marker).exists():
+            if not is_identity(self.root / marker):
+                raise UserError(
+                    f"{self.root / marker} is damaged or another tool's, and the work beside it would be overwritten. "
+                    "Choose another run.dir."
+                )
+        elif held := [name for name in outputs if (self.root / name).exists()]:
             raise UserError(
                 f"{self.root} holds other work, whose {held[0]} would be overwritten. Choose another run.dir."
             )
 
     def claim(self, config: Config, inputs: Mapping[str, str]) -> None:
         """Record `config` and its input files here, unless the folder holds the work of a different run."""
-        if self.identity.exists() and (self.checkpoint_steps() or self.model.exists()):
+        has_model = any(info.is_file for info in self.model.children(recursive=True).values())
+        if self.identity.exists() and (self.checkpoint_steps() or has_model):
             try:
                 held = self.identity.read_json()
             except ValueError:
@@ -101,8 +141,52 @@ class RunFolder:
             check_same_run(self.root, held, config, inputs)
             if not self.checkpoint_steps():
                 raise UserError(f"{self.root} holds a model, but no checkpoint to go on from. Choose another run.dir.")
-        self.identity.write_json({"format": FORMAT_VERSION, "config": config.as_dict(), "inputs": inputs})
+        identity = {"format": FORMAT_VERSION, "config": config.as_dict(), "inputs": inputs}
+        if self._term:
+            (self.root / ".identities" / f"{self._term}.json").write_json(identity)
+        (self.root / "run.json").write_json(identity)
         (self.root / "config.yaml").write(to_yaml(config.as_dict()).encode())
+        self._delete_stale_drafts()
+
+    @property
+    def _term(self) -> str:
+        return self.root.fence.term if self.root.fence else ""
+
+    def _stored_checkpoints(self) -> list[_StoredCheckpoint]:
+        # A name without a term is from a disk: the latest work there, and the earliest in a copy on an object store.
+        no_term = "latest" if self.root.is_local else ""
+        return [
+            _StoredCheckpoint(name["term"] or no_term, int(name["step"]), folder)
+            for folder in (self.root / "checkpoints").children()
+            if (name := _CHECKPOINT.fullmatch(folder.name))
+        ]
+
+    def _delete_stale_drafts(self) -> None:
+        """Those that a killed process left beside their targets, as the tasks that prepare data do."""
+        if not self.root.is_local:
+            return
+        stale = [file for file in self.root.children() if file.draft_of in (*_OUTPUTS, "run.json")]
+        for name in ("checkpoints", "model", "prepared"):
+            stale += [file for file in (self.root / name).children(recursive=True) if file.draft_of]
+        for file in stale:
+            file.delete()
+
+
+def is_identity(file: Location) -> bool:
+    """Whether `file` is a `run.json` or `sweep.json` that rayrec wrote. Other tools use those names too."""
+    try:
+        held = file.read_json() if file.info().is_file else {}
+        sections = held["config"].keys()
+        return isinstance(held["format"], int) and "inputs" in held and sections >= {"task", "data", "embeddings"}
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
+def _has_all_files(checkpoint: Location) -> bool:
+    try:
+        return Snapshot.open(checkpoint).has_all_files()
+    except Damaged:
+        return False
 
 
 def check_same_run(
@@ -142,12 +226,14 @@ def find_model(name: str | Location) -> Snapshot:
     run = RunFolder(name if isinstance(name, Location) else Location.of(name))
     if by_epoch := re.search(r"/checkpoints/epoch-(\d{1,9})$", run.root.path):
         return RunFolder(run.root.parent.parent).checkpoint_after(int(by_epoch[1]))
+    if by_step := re.search(r"/checkpoints/step-(\d+)$", run.root.path):
+        run = RunFolder(RunFolder(run.root.parent.parent).checkpoints().get(int(by_step[1]), run.root))
     if not run.root.exists():
         raise UserError(f"{run.root} does not exist.")
     if not run.root.info().is_file:
         for folder in (run.root, run.model):
-            if (folder / MANIFEST).exists():
-                return Snapshot.open(folder)
+            if not folder.info().is_file and (committed := committed_model(folder)):
+                return Snapshot.open(committed)
         if steps := run.checkpoint_steps():
             raise UserError(
                 f"The run in {run.root} has not finished. Its newest checkpoint: {run.checkpoint(steps[0])}"
@@ -156,8 +242,7 @@ def find_model(name: str | Location) -> Snapshot:
 
 
 def newest_checkpoint(config: Config) -> Location | None:
-    steps = RunFolder.of(config).checkpoint_steps() if config.run.dir else []
-    return RunFolder.of(config).checkpoint(steps[0]) if steps else None
+    return next(iter(RunFolder.of(config).checkpoints().values()), None) if config.run.dir else None
 
 
 def first_weights(config: Config) -> Snapshot | None:
@@ -166,7 +251,7 @@ def first_weights(config: Config) -> Snapshot | None:
         return None
     found = find_model(config.train.init_from)
     if config.train.init_optimizers and found.is_model:
-        checkpoint = RunFolder(found.folder.parent).checkpoint(found.state["step"])
+        checkpoint = RunFolder(found.run_root).checkpoint(found.state["step"])
         if not (checkpoint / MANIFEST).exists():
             raise UserError(f"train.init_optimizers needs the checkpoint of {found.folder}, but {checkpoint} is gone.")
         return Snapshot.open(checkpoint)

@@ -4,6 +4,7 @@ A model is a checkpoint without the files that only further training needs.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,7 @@ from rayrec.training.step import Stepper
 from rayrec.training.stored_format import FORMAT_VERSION, migrated
 
 MANIFEST = "manifest.json"
+_VERSION = re.compile(r"version-(?P<generation>\d+)-\d+")
 _DENSE, _LEARNED = "dense", "learned"
 
 
@@ -89,6 +91,12 @@ class Snapshot:
     def is_model(self) -> bool:
         return "position" not in self.state
 
+    @property
+    def run_root(self) -> Location:
+        """The run folder, if this is still where its run put it."""
+        is_nested = not self.is_model or _VERSION.fullmatch(self.folder.name)
+        return self.folder.parent.parent if is_nested else self.folder.parent
+
     def learned(self) -> Arrays:
         return next(self._parts(_LEARNED, ("weights",)), {})
 
@@ -139,12 +147,38 @@ class Snapshot:
         for name in list(self._weight_files())[rank::num_ranks]:
             self.read_file(name)
 
+    def has_all_files(self) -> bool:
+        return {file.name for file in self.folder.children()} >= self.manifest["files"].keys()
+
     def copy_weights(self, target: Location) -> None:
+        """Make `target` a model of these weights. At every moment, it opens as the model it was or as the new one.
+
+        The new one is first written whole to a folder of its own within `target`. On an object store it stays there.
+        """
+        before = list(target.children())
+        term = target.fence.term if target.fence else ""
+        if not before and not term:
+            return self._write_model(target)
+        generations = [int(found["generation"]) for each in before if (found := _VERSION.fullmatch(each.name))]
+        version = target / f"version-{term or f'{max(generations, default=0) + 1:010}-0000'}"
+        self._write_model(version)
+        version.sync()
         (target / MANIFEST).delete()
-        target.delete()
+        for old in before:
+            if old != version and (_VERSION.fullmatch(old.name) or old.name.endswith(".weights.safetensors")):
+                old.delete_at_once()
+        if not term:
+            self._write_model(target)
+            target.sync()
+            version.delete()
+
+    def _write_model(self, target: Location) -> None:
+        state = {"step": self.state["step"]}
+        if self.state.get("evaluated_step") == self.state["step"]:
+            state |= {key: self.state[key] for key in ("evaluated_step", "metrics", "curves")}
         for name in self._weight_files():
             (self.folder / name).copy(target / name)
-        _commit(target, self.manifest | {"files": self._weight_files(), "state": {"step": self.state["step"]}})
+        _commit(target, self.manifest | {"files": self._weight_files(), "state": state})
 
     def _weight_files(self) -> dict[str, Any]:
         return {name: entry for name, entry in self.manifest["files"].items() if entry["role"] == "weights"}
@@ -165,8 +199,15 @@ class Snapshot:
         return content
 
 
+def committed_model(folder: Location) -> Location | None:
+    """Where the manifest of the model in `folder` is: in its newest finished version, or in `folder` itself."""
+    versions = [child for child in folder.children() if _VERSION.fullmatch(child.name)]
+    return next((place for place in [*reversed(versions), folder] if (place / MANIFEST).exists()), None)
+
+
 def _commit(folder: Location, manifest: dict[str, Any]) -> None:
-    (folder / MANIFEST).write_json(manifest | {"checksum": _manifest_checksum(manifest)})
+    quotes_input = bool(manifest["state"].get("bad_rows"))
+    (folder / MANIFEST).write_json(manifest | {"checksum": _manifest_checksum(manifest)}, private=quotes_input)
 
 
 def _checksum(content: bytes) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rayrec.errors import UserError
-from rayrec.storage import Location
+from rayrec.storage import Location, holds_credentials
 from rayrec.training.config_file import merge
 
 FORMAT_VERSION = 2
@@ -39,4 +39,6 @@ def migrated(record: Mapping[str, Any], where: Location, for_resuming: bool = Fa
     if version != 1:
         raise UserError(f"{where} has format {version}, and this rayrec reads up to {FORMAT_VERSION}. Upgrade rayrec.")
     config = merge(record["config"], format_1_settings(record["config"], for_resuming))
+    if holds_credentials(config["run"].get("mlflow") or ""):  # format 1 let some through, and a config must open
+        config = merge(config, {"run.mlflow": "env"})
     return {**record, "format": FORMAT_VERSION, "config": config}
