@@ -3,16 +3,21 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib import import_module, invalidate_caches
+from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import xxhash
 
 from rayrec.errors import UserError
+from rayrec.source_code import Sources, digest_of, file_of_module, own_sources
 
 T = TypeVar("T", bound=Callable[..., Any])
+Kind = Literal["model", "reader", "transform"]
 HINT = " If it is your own, name its file or module in `code`, or with --code for a trained model."
 
 
@@ -27,22 +32,45 @@ class Registry:
     models: dict[str, Any] = field(default_factory=dict)
     readers: dict[str, Any] = field(default_factory=dict)
     transforms: dict[str, Transform] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of the code that defined each of them, by `label`. What a script or a notebook itself defines has none."""
 
     def update(self, other: "Registry") -> None:
         for kind, entries in vars(other).items():
             getattr(self, kind).update(entries)
 
+    def remove(self, other: "Registry") -> None:
+        """Those of its entries that are still the registered ones."""
+        for kind, entries in vars(other).items():
+            own = getattr(self, kind)
+            for name in [name for name, entry in entries.items() if own.get(name) is entry]:
+                del own[name]
+
+
+@dataclass
+class _Execution:
+    """A file as this process ran it: the code at that time, with what it imports, and the plug-ins that it defined."""
+
+    sources: Sources
+    defined: Registry = field(default_factory=Registry)
+
 
 registry = Registry()
 loaded: dict[str, ModuleType] = {}
 """By the name that the user gave."""
+_executions: dict[Path, _Execution] = {}
+
+
+def label(kind: Kind, name: str) -> str:
+    return f"{kind} {name}"
 
 
 def model(config_type: T) -> T:
     """Decorates a model's config class. The default of its `name` is what `model.name` calls it."""
     if "name" not in config_type.__annotations__:  # with an inherited one, other code would load its weights
         raise UserError(f'{config_type.__name__} needs a name of its own, as in: name: Literal["mine"] = "mine".')
-    registry.models[config_type.model_fields["name"].default] = config_type  # type: ignore[attr-defined]
+    name = config_type.model_fields["name"].default  # type: ignore[attr-defined]
+    _register(Registry(models={name: config_type}), label("model", name), config_type)
     return config_type
 
 
@@ -50,7 +78,7 @@ def reader(name: str) -> Callable[[T], T]:
     """Decorates a Reader, which `data.format` then calls `name`."""
 
     def register(reader_type: T) -> T:
-        registry.readers[name] = reader_type
+        _register(Registry(readers={name: reader_type}), label("reader", name), reader_type)
         return reader_type
 
     return register
@@ -60,10 +88,24 @@ def transform(reads: Sequence[str], writes: Sequence[str]) -> Callable[[T], T]:
     """Decorates a function from an Arrow table of the `reads`, as text, to a dict of the `writes`, row for row."""
 
     def register(function: T) -> T:
-        registry.transforms[function.__name__] = Transform(function, _names(reads), _names(writes))
+        name, entry = function.__name__, Transform(function, _names(reads), _names(writes))
+        _register(Registry(transforms={name: entry}), label("transform", name), function)
         return function
 
     return register
+
+
+def _register(plugin: Registry, plugin_label: str, definition: Any) -> None:
+    registry.digests.pop(plugin_label, None)
+    # A script holds much besides its plug-ins, so its digest would say nothing about them.
+    file = None if definition.__module__ == "__main__" else _file_of(sys.modules.get(definition.__module__))
+    if file and file.is_file():
+        sources = own_sources(file)
+        if file not in _executions or _executions[file].sources != sources:
+            _executions[file] = _Execution(sources)
+        plugin.digests[plugin_label] = digest_of(sources)
+        _executions[file].defined.update(plugin)
+    registry.update(plugin)
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:
@@ -75,16 +117,64 @@ def is_file(name: str) -> bool:
 
 
 def load(names: Iterable[Any] | None) -> None:
-    """Run Python files, or import modules, once each."""
+    """Run Python files, or import modules: once each, and again whenever their code has been edited."""
     for name in map(str, names or ()):
         name = str(Path(name).resolve()) if is_file(name) else name
-        if name not in loaded:
-            try:
-                loaded[name] = _run_file(Path(name)) if is_file(name) else _import(name)
-            except UserError:
-                raise
-            except Exception as error:
-                raise UserError(f"The code {name} cannot be loaded{_line_of(error, name)}: {error!r}") from error
+        try:
+            _load(name)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(f"The code {name} cannot be loaded{_line_of(error, name)}: {error!r}") from error
+
+
+def _load(name: str) -> None:
+    invalidate_caches()  # or a file that was written a moment ago may not be found
+    file = Path(name) if is_file(name) else _file_of(sys.modules.get(name)) or file_of_module(name)
+    if is_file(name) and not Path(name).is_file():
+        raise UserError(f"The code {name} does not exist.")
+    sources = own_sources(file) if file and file.is_file() else {}
+    if _was_edited(sources):
+        _forget(sources)
+    if name not in loaded:
+        loaded[name] = _run_file(Path(name)) if is_file(name) else _import(name)
+    if file:
+        _executions.setdefault(file, _Execution(sources))
+    # Other code may have taken the same names since.
+    for path in sorted(sources.keys() & _executions.keys()):
+        registry.update(_executions[path].defined)
+
+
+def _was_edited(sources: Sources) -> bool:
+    """Whether any of these files was different when this process ran it."""
+    return any(
+        execution.sources.get(path, digest) != digest
+        for execution in _executions.values()
+        for path, digest in sources.items()
+    )
+
+
+def _forget(sources: Sources) -> None:
+    """Drop the modules and the plug-ins of these files, so that the next import runs them."""
+    for path in sources:
+        if execution := _executions.pop(path, None):
+            registry.remove(execution.defined)
+        with suppress(OSError):  # Python trusts this copy after an edit that keeps the file's size and second
+            Path(cache_from_source(str(path))).unlink()
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and _file_of(module) in sources:
+            del sys.modules[name]
+            package, _, attribute = name.rpartition(".")
+            if getattr(sys.modules.get(package), attribute, None) is module:
+                delattr(sys.modules[package], attribute)
+    for name in [name for name, module in loaded.items() if _file_of(module) in sources]:
+        del loaded[name]
+
+
+def _file_of(module: object) -> Path | None:
+    # Not getattr, which some lazy modules answer by importing.
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return Path(file).resolve() if isinstance(file, str) and file.endswith(".py") else None
 
 
 def _line_of(error: Exception, file: str) -> str:
@@ -102,9 +192,8 @@ def _import(name: str) -> ModuleType:
 
 def _run_file(path: Path) -> ModuleType:
     # A name of its own, so that a file called json.py hides nothing.
-    spec = spec_from_file_location(f"rayrec_code_{len(loaded)}_{path.stem}", path)
-    if not (path.is_file() and spec and spec.loader):
-        raise UserError(f"The code {path} does not exist.")
-    sys.modules[spec.name] = module = module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = ModuleType(f"rayrec_code_{xxhash.xxh32_hexdigest(bytes(path))}_{path.stem.replace('.', '_')}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    # From the source itself: cached bytecode can be older than an edit.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module

@@ -10,6 +10,7 @@ from typer import Exit, Option
 
 from rayrec import api, plugins
 from rayrec.cli.options import Address, AsJson, ConfigName, Local, Overrides
+from rayrec.errors import UserError
 
 _INPUT_KEYS = re.compile(r"data\.(sources\.[^.]+\.)?(train|valid|test)|train\.init_from")
 
@@ -83,7 +84,17 @@ def submit(
     own = [Path(name) for name in resolved["code"] if plugins.is_file(name)]
     own += [path for name in resolved["code"] if (path := _module_here(name))]
     settings["code"] = [Path(name).name if plugins.is_file(name) else name for name in resolved["code"]]
-    raise Exit(submit_job(verb, Path(config).stem, settings, address, [*own, *(code or [])], runtime_env, wait))
+    own += code or []
+    _check_distinct_names(own)
+    raise Exit(submit_job(verb, Path(config).stem, settings, address, own, runtime_env, wait))
+
+
+def _check_distinct_names(code: list[Path]) -> None:
+    """All code lands in one folder of the job, where one file would replace another of its name."""
+    by_name: dict[str, Path] = {}
+    for path in map(Path.resolve, code):
+        if by_name.setdefault(path.name, path) != path:
+            raise UserError(f"{by_name[path.name]} and {path} cannot both be shipped under one name. Rename one.")
 
 
 def _module_here(name: str) -> Path | None:

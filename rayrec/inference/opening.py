@@ -8,19 +8,28 @@ from rayrec import plugins
 from rayrec.errors import UserError
 from rayrec.settings import as_list
 from rayrec.training.config_file import Overrides, flatten, load_config, read_settings
+from rayrec.training.own_code import check_same_code, code_digests
 from rayrec.training.run_folder import find_model
 from rayrec.training.snapshot import Snapshot
 
 
 def open_model(name: str | os.PathLike[str], overrides: Overrides = (), code: Any = ()) -> Snapshot:
+    """The model that `name` stands for, once it is known that the user's code is what trained it."""
     plugins.load(as_list(code or ()))
     snapshot = find_model(os.fspath(name))
-    if not overrides:
-        return snapshot
-    free = ("data.", "eval.batch_size", *snapshot.config.build_task().keys_for_scoring)
+    if overrides:
+        snapshot = _with_overrides(snapshot, overrides)
+    if recorded := snapshot.manifest.get("code"):
+        config = snapshot.config
+        check_same_code(recorded, code_digests(config), config.run.accept_code, f"The model in {snapshot.folder}")
+    return snapshot
+
+
+def _with_overrides(snapshot: Snapshot, overrides: Overrides) -> Snapshot:
+    free = ("data.", "eval.batch_size", "run.accept_code", *snapshot.config.build_task().keys_for_scoring)
     overrides = [overrides] if isinstance(overrides, str) else overrides
     if fixed := [text for text in overrides if not text.startswith(free)]:
-        keys = ", ".join(key + "*" * key.endswith(".") for key in free)
+        keys = ", ".join(f"{key}*" if key.endswith(".") else key for key in free)
         raise UserError(f"Only {keys} can change for this trained model, not {fixed[0]}.")
     return snapshot.with_config(load_config(snapshot.config, overrides))
 

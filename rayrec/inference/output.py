@@ -1,9 +1,11 @@
 """Writing a stream of tables to one Parquet, CSV or text file, which appears only when it is whole."""
 
+import fcntl
 import json
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,6 +14,7 @@ from pyarrow import csv as arrow_csv
 
 from rayrec.data.files import InputFile
 from rayrec.errors import UserError
+from rayrec.inference.protected import check_is_no_input, check_is_no_stored_work
 from rayrec.storage import Location, absolute_output
 
 TABLES = (".parquet", ".csv")
@@ -21,7 +24,12 @@ _ROW_GROUP_ROWS = 2**17
 
 
 class Output:
-    def __init__(self, name: str, inputs: Sequence[InputFile], endings: Sequence[str] = TABLES) -> None:
+    """A file that a command is about to write, checked so that writing it destroys no input and no stored work."""
+
+    def __init__(
+        self, name: str, inputs: Sequence[InputFile], endings: Sequence[str] = TABLES, protected: Iterable[str] = ()
+    ) -> None:
+        """`protected` names further files, folders and globs that must neither lose nor gain a file."""
         self.location = Location.of(absolute_output(name))
         if not self.location.name.lower().endswith(tuple(endings)):
             raise UserError(f"The output's name should end in {' or '.join(endings)}: {name}")
@@ -29,6 +37,8 @@ class Output:
             raise UserError(f"{self.location} is one of the inputs. Write somewhere else.")
         if self.location.exists() and not self.location.info().is_file:
             raise UserError(f"{self.location} is a folder. Name a file.")
+        check_is_no_input(self.location, protected)
+        check_is_no_stored_work(self.location)
 
     def write(self, tables: Iterable[pa.Table]) -> int:
         """Returns the number of rows."""
@@ -50,14 +60,38 @@ class Output:
 
     @contextmanager
     def creating(self) -> Iterator[pa.NativeFile]:
+        """The file to write to. It takes the output's name if the block ends without an error."""
         # An object store cannot rename a large file, so there the draft is a local one.
-        draft = (self.location if self.location.is_local else Location.of(tempfile.gettempdir()) / "rayrec").draft()
-        try:
+        stand_in = self.location if self.location.is_local else Location.of(tempfile.gettempdir()) / "rayrec"
+        with _draft_for(stand_in, private=not self.location.is_local) as draft:
             with draft.create() as file:
                 yield file
             draft.move(self.location)
-        finally:
-            draft.delete()
+
+
+@contextmanager
+def _draft_for(target: Location, private: bool) -> Iterator[Location]:
+    """An empty draft. It is locked while in use, which tells it from those that killed processes left."""
+    os.makedirs(target.parent.path, exist_ok=True)
+    _delete_stale_drafts(target)
+    draft = target.draft()
+    try:
+        with open(os.open(draft.path, os.O_WRONLY | os.O_CREAT, 0o600 if private else 0o666), "wb") as file:
+            with suppress(OSError):  # where there are no locks, no draft is ever taken for stale
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield draft
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft.path)
+
+
+def _delete_stale_drafts(target: Location) -> None:
+    with suppress(PermissionError):
+        for draft in (target.parent / name for name in os.listdir(target.parent.path)):
+            if draft.draft_of == target.name:
+                with suppress(OSError), open(draft.path, "r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    os.unlink(draft.path)
 
 
 class _LineWriter:

@@ -13,6 +13,7 @@ from rayrec.errors import UserError
 from rayrec.inference.files import Scorer, open_files
 from rayrec.inference.model import checked_options
 from rayrec.inference.output import TABLES, Output
+from rayrec.inference.protected import files_named_in
 from rayrec.inference.running import Runner, in_this_process
 from rayrec.tasks.base import PredictOptions, Task
 from rayrec.tasks.click import ClickTask
@@ -31,7 +32,7 @@ def predict_files(
     task = snapshot.build_task()
     checked_options(task, *options)
     with open_files(task, "predict", inputs, snapshot.config.data, keep) as opened:
-        output = Output(out, opened.files, [*TABLES, ".txt"])
+        output = Output(out, opened.files, [*TABLES, ".txt"], [*inputs, *files_named_in(snapshot.config)])
         kept = opened.columns or {name: name for name in opened.regrouped}
         predict = partial(_predict, Scorer(snapshot), options, kept, _number_columns(task))
         return output.write(opened.results(predict, Rejects([opened.source], None), run)), str(output.location)

@@ -160,6 +160,8 @@ class RunConfig(Settings):
     """An MLflow tracking URI to log to, such as `sqlite:///mlflow.db`; `env` takes MLFLOW_TRACKING_URI."""
     mlflow_experiment: str = "rayrec"
     """The MLflow experiment that holds the run."""
+    accept_code: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Digests of edited `code` that may resume this run, or score with its model. The refusal gives the digest."""
 
     @field_validator("dir", mode="before")
     @classmethod

@@ -22,6 +22,7 @@ from rayrec.training.config import Config
 from rayrec.training.config_file import to_yaml
 from rayrec.training.fences import FolderLost
 from rayrec.training.history import read_lines
+from rayrec.training.input_names import check_run_is_outside_inputs
 from rayrec.training.loop import Result, train
 from rayrec.training.monitor import Monitor, say
 from rayrec.training.plan import Event, Link, Plan
@@ -100,6 +101,7 @@ def announce(folder: Location, resume_command: str) -> None:
 def run_in_folder(plan: Plan, execute: Executor, driver: Driver, started: float) -> Result:
     folder = RunFolder.of(plan.config)
     folder.check_is_ours()
+    check_run_is_outside_inputs(plan.config, folder.root)
     plan.check_first_weights()
     with lock.hold(folder.root, driver.lose_folder) as fence:
         folder.claim(plan.config, plan.fingerprints())

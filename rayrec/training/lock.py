@@ -14,6 +14,7 @@ from uuid import uuid4
 from rayrec.errors import UserError
 from rayrec.storage import Location, behind
 from rayrec.training.fences import Claim, DiskFence, FolderLost, LeaseFence, RunFence, claims_on
+from rayrec.training.run_folder import RunFolder
 
 BEAT_SECONDS = 2.0
 SILENT_BEATS = 8  # after which the owner counts as dead
@@ -27,6 +28,7 @@ def hold(folder: Location, on_lost: Callable[[], None]) -> Iterator[RunFence]:
     """
     owner = f"process {os.getpid()} on {socket.gethostname()}"
     with _file_lock(folder, owner) if folder.is_local else _lease(folder, owner, on_lost) as fence, behind(fence):
+        RunFolder(folder).delete_stale_drafts()
         yield fence
 
 

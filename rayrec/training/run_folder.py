@@ -7,11 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rayrec import plugins
 from rayrec.data.batches import Position
 from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.training.config import Config
 from rayrec.training.config_file import flatten, to_yaml, validate
+from rayrec.training.own_code import check_same_code, code_digests
 from rayrec.training.snapshot import MANIFEST, Damaged, Snapshot, committed_model
 from rayrec.training.stored_format import FORMAT_VERSION, migrated
 
@@ -115,6 +117,15 @@ class RunFolder:
         (self.root / "checkpoints").delete()
         self.model.delete()
 
+    def delete_stale_drafts(self) -> None:
+        """Those that a killed process left beside their targets, as the tasks that prepare data do."""
+        stale = [file for file in self.root.children() if file.draft_of in (*_OUTPUTS, "run.json")]
+        stale += [file for file in self.model.children() if file.draft_of]
+        prepared = (self.root / "prepared").children(recursive=True)
+        stale += [file for file in prepared if file.draft_of or file.name.startswith(".parts-")]
+        for file in stale:
+            file.delete_at_once()
+
     def check_is_ours(self, marker: str = "run.json", outputs: Sequence[str] = _OUTPUTS) -> None:
         """Refuse a folder in which a file that rayrec did not write would be overwritten."""
         if self.root.info().is_file:
@@ -141,12 +152,16 @@ class RunFolder:
             check_same_run(self.root, held, config, inputs)
             if not self.checkpoint_steps():
                 raise UserError(f"{self.root} holds a model, but no checkpoint to go on from. Choose another run.dir.")
-        identity = {"format": FORMAT_VERSION, "config": config.as_dict(), "inputs": inputs}
+        identity = {
+            "format": FORMAT_VERSION,
+            "config": config.as_dict(),
+            "inputs": inputs,
+            "code": code_digests(config),
+        }
         if self._term:
             (self.root / ".identities" / f"{self._term}.json").write_json(identity)
         (self.root / "run.json").write_json(identity)
         (self.root / "config.yaml").write(to_yaml(config.as_dict()).encode())
-        self._delete_stale_drafts()
 
     @property
     def _term(self) -> str:
@@ -160,16 +175,6 @@ class RunFolder:
             for folder in (self.root / "checkpoints").children()
             if (name := _CHECKPOINT.fullmatch(folder.name))
         ]
-
-    def _delete_stale_drafts(self) -> None:
-        """Those that a killed process left beside their targets, as the tasks that prepare data do."""
-        if not self.root.is_local:
-            return
-        stale = [file for file in self.root.children() if file.draft_of in (*_OUTPUTS, "run.json")]
-        for name in ("checkpoints", "model", "prepared"):
-            stale += [file for file in (self.root / name).children(recursive=True) if file.draft_of]
-        for file in stale:
-            file.delete()
 
 
 def is_identity(file: Location) -> bool:
@@ -219,6 +224,14 @@ def check_same_run(
     if changes:
         advice = "Restore it, or start a new run.dir with train.init_from set to this one."
         raise UserError("\n".join([f"The input of the run in {root} is not as it was. {advice}", *changes[:10]]))
+    for recorded in [held.get("code", {}), *_code_of_trials(root)]:
+        check_same_code(recorded, plugins.registry.digests, config.run.accept_code, f"The work in {root}")
+
+
+def _code_of_trials(root: Location) -> list[dict[str, str]]:
+    """Each trial of a sweep has its own record, since a sweep may search among the user's models."""
+    identities = [RunFolder(trial).identity for trial, info in (root / "trials").children().items() if not info.is_file]
+    return [identity.read_json().get("code", {}) for identity in identities if is_identity(identity)]
 
 
 def find_model(name: str | Location) -> Snapshot:

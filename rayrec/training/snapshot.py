@@ -22,6 +22,7 @@ from rayrec.tasks.base import Network, Task
 from rayrec.training.config import Config
 from rayrec.training.config_file import validate
 from rayrec.training.dense import DenseParameters
+from rayrec.training.own_code import code_digests
 from rayrec.training.step import Stepper
 from rayrec.training.stored_format import FORMAT_VERSION, migrated
 
@@ -76,7 +77,7 @@ class Snapshot:
         all_files = {name: entry for written in group.share(files) for name, entry in written.items()}
         if group.rank == 0:
             manifest = {"format": FORMAT_VERSION, "ranks": group.size, "config": config.as_dict(), "state": state}
-            _commit(folder, manifest | {"files": all_files})
+            _commit(folder, manifest | {"code": code_digests(config), "files": all_files})
         group.share(None)
 
     @property
