@@ -100,6 +100,10 @@ def behind(fence: Fence) -> Iterator[None]:
     _fences.append(fence)
     try:
         yield
+    except (OSError, UserError):
+        with suppress(OSError):
+            fence.check()  # a file may have vanished because a successor pruned it, and then that is the news
+        raise
     finally:
         _fences.remove(fence)
 
