@@ -101,8 +101,10 @@ def test_an_owner_that_wakes_harms_nothing_of_its_successor(root, settings, monk
             left.extend(stored_work(folder))
 
         pauses.arm(at, take_over)
-        with suppress(FolderLost):  # after its last change, it has no occasion to notice
+        try:  # after its last change, it has no occasion to notice
             train(settings, run__dir=str(folder), train__max_steps=2)
+        except UserError as error:
+            assert re.search("took over|has just started", str(error)), pauses.seen[-1]
         assert [manifest["state"]["step"] for _, manifest in left] == [3, 3], pauses.seen[-1]
         assert stored_work(folder) == left, pauses.seen[-1]
         assert RunFolder(folder).identity.read_json()["config"]["train"]["max_steps"] == 3

@@ -38,7 +38,9 @@ class Output:
         if self.location.exists() and not self.location.info().is_file:
             raise UserError(f"{self.location} is a folder. Name a file.")
         check_is_no_input(self.location, protected)
-        check_is_no_stored_work(self.location)
+        is_a_sweeps_own_table = self.location.name == "trials.csv" and not inputs
+        if not is_a_sweeps_own_table:
+            check_is_no_stored_work(self.location)
 
     def write(self, tables: Iterable[pa.Table]) -> int:
         """Returns the number of rows."""

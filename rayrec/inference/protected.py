@@ -43,9 +43,7 @@ def check_is_no_input(output: Location, inputs: Iterable[str]) -> None:
 
 
 def check_is_no_stored_work(output: Location) -> None:
-    """Refuse an output among the files of any run, sweep or model, unless this process owns that folder."""
-    if output.fence:
-        return
+    """Refuse an output among the files of any run, sweep or model."""
     entry = resolved(output)
     with suppress(OSError):  # one may be allowed to write where one may not read
         if _is_snapshot(entry.parent):
