@@ -1,9 +1,12 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rayrec.data import blocks, source
+from rayrec.data.cache import CachedInput
+from rayrec.storage import Location
 from tests.helpers import lines, train, weight_bytes, write
 
 
@@ -81,3 +84,25 @@ def test_the_cap_drops_the_least_recently_used(run, tmp_path):
     before = cached_bytes(tmp_path)
     run(features__sparse__rows=14, cache__max_gb=0.5 * one / 1e9)
     assert (cached_bytes(tmp_path), foreign.exists()) == (before, True)
+
+
+def test_entries_are_private_also_in_a_folder_that_was_open(run, tmp_path):
+    (tmp_path / "cache").mkdir(mode=0o755)
+    run()
+    for earlier in (tmp_path / "cache").iterdir():
+        earlier.chmod(0o755)
+    run(features__sparse__rows=13)
+    assert {folder.stat().st_mode & 0o777 for folder in (tmp_path / "cache").iterdir()} == {0o700}
+
+
+def test_the_next_run_deletes_a_dead_draft_but_not_one_that_is_being_written(run, tmp_path):
+    run()
+    folder = min((tmp_path / "cache").iterdir())
+    part = 1, lambda: ({"label": np.zeros(1)}, [])
+    writing = CachedInput(Location.of(folder), [], 1).parts(999, 1, lambda: iter([part]))
+    next(writing)[1]()
+    (live,) = folder.glob(".*")
+    write(folder / ".7.rows.0123abcd", ["left by a killed process"])
+    run(cache__use="auto", features__sparse__rows=13)
+    assert list(folder.glob(".*")) == [live]
+    writing.close()

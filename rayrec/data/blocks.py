@@ -9,11 +9,12 @@ from itertools import count, groupby
 import numpy as np
 import pyarrow as pa
 
-from rayrec.data.cache import Encoding, Part
+from rayrec.data.config import DataConfig
 from rayrec.data.formats.base import Chunk
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import LENGTH, BadRow, Encoder, Rows, concat_rows, count_rows, take_rows
 from rayrec.data.source import MAX_OPEN_STREAMS, Split, SplitGroup
+from rayrec.data.stored_rows import Encoding, Part, StoredReader
 from rayrec.errors import UserError
 from rayrec.kernels.jit import mix64, serial
 
@@ -128,16 +129,27 @@ def _selected_parts(split: Split, group: SplitGroup) -> Iterator[Part]:
         return group.selection.apply(rows, (split.input, split.number, number), group.epoch), bad_rows
 
     # Unlike a generator expression, map does not hold on to the last chunk.
-    return map(lambda part, number: (part[0], partial(select, number, part[1])), _parts(split, group.encoder), count())
+    return map(lambda part, number: (part[0], partial(select, number, part[1])), _parts(split, group), count())
 
 
-def _parts(split: Split, encoder: Encoder) -> Iterator[Part]:
+def chunk_size(chunk: Chunk, config: DataConfig) -> int:
+    """How much of a block the chunk fills."""
+    return chunk.true_bytes() if config.order == "even" else chunk.nbytes
+
+
+def _parts(split: Split, group: SplitGroup) -> Iterator[Part]:
+    if isinstance(split.reader, StoredReader):
+        return split.reader.parts(split.number)
+
     def encode(chunk: Chunk) -> Encoding:
-        encoded = encode_chunk(chunk, split.reader.name, encoder)
+        encoded = encode_chunk(chunk, split.reader.name, group.encoder)
         return encoded.rows | {ROW_HASH: _row_hashes(encoded.rows)}, encoded.bad_rows
 
+    def as_part(chunk: Chunk) -> Part:
+        return chunk_size(chunk, group.config), partial(encode, chunk)
+
     def from_file() -> Iterator[Part]:
-        return map(lambda chunk: (chunk.nbytes, partial(encode, chunk)), split.reader.chunks(split.number))  # noqa: C417
+        return map(as_part, split.reader.chunks(split.number))
 
     return split.cached.parts(split.number, split.size, from_file) if split.cached else from_file()
 

@@ -5,35 +5,32 @@ hash of the file's identity and of every setting that shapes the rows. The cache
 with it, the file is read instead.
 """
 
-import json
+import fcntl
+import os
 import re
-import struct
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import astuple, dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
 import pyarrow as pa
 import xxhash
 from pydantic import NonNegativeFloat, field_validator
 
 from rayrec.data.files import InputFile
-from rayrec.data.rows import BadRow, Rows, as_plain_arrays, from_plain_arrays
+from rayrec.data.stored_rows import HEADER_BYTES, Encoding, Part, make_private, read_part, write_part
 from rayrec.settings import Settings
 from rayrec.storage import Location, absolute_output
 
-ENCODING_VERSION = 1  # part of every key: raise it when the same file and settings would encode differently
-_RECORD = struct.Struct("<4Q")  # bytes of input, bytes of description, bytes of arrays, checksum
-_END = b"end of this entry".ljust(_RECORD.size, b".")
-_ALIGNMENT = 8
+ENCODING_VERSION = 2  # part of every key: raise it when the same file and settings would encode differently
+_END = b"end of this entry".ljust(HEADER_BYTES, b".")
 _LAST_USE = "last-use"
-
-Encoding = tuple[Rows, list[BadRow]]
-Part = tuple[int, Callable[[], Encoding]]
-"""A chunk's bytes of input, and a call that gives its rows. A part that is skipped is not encoded."""
+_INPUT_FOLDER = re.compile(r"[0-9a-f]{32}")
+_DRAFT = re.compile(r"\.(\d+\.rows|last-use)\.[0-9a-f]{8}")
+_ABANDONED_SECONDS = 86_400  # for a draft in a store that has no locks
 
 
 class CacheConfig(Settings):
@@ -71,7 +68,7 @@ class CachedInput:
             return
         except FileNotFoundError:
             pass
-        except (OSError, ValueError, struct.error):
+        except (OSError, ValueError):
             with suppress(OSError):
                 self.entry(split).delete()
         if done or not self.allowance:
@@ -82,14 +79,22 @@ class CachedInput:
     def _writing(self, entry: Location, parts: Iterator[Part], room: float) -> Generator[Part, None, None]:
         draft, file = entry.draft(), None
         offered = written = 0
+        held = ExitStack()
+
+        def create() -> pa.NativeFile:
+            created = draft.create()
+            if draft.is_local:  # the lock ends with the process, which tells `tidy` a live draft from a dead one
+                with suppress(OSError):
+                    held.enter_context(_locked(draft))
+            return created
 
         def encode_and_write(nbytes: int, encode: Callable[[], Encoding]) -> Encoding:
             nonlocal file, written
             encoding = encode()
             with suppress(OSError):
                 if written == offered - 1:  # no part before this one was skipped, or failed to fit
-                    file = file or draft.create()
-                    _write(file, nbytes, *encoding)
+                    file = file or create()
+                    write_part(file, nbytes, *encoding)
                     written += file.tell() <= room
             return encoding
 
@@ -99,7 +104,7 @@ class CachedInput:
                 yield nbytes, partial(encode_and_write, nbytes, encode)
             with suppress(OSError):
                 if written == offered and all(each.is_unchanged() for each in self.files):
-                    file = file or draft.create()
+                    file = file or create()
                     file.write(_END)
                     file.close()
                     draft.move(entry)
@@ -109,6 +114,7 @@ class CachedInput:
                     file.close()
             with suppress(OSError):
                 draft.delete()
+            held.close()
 
 
 def entry_key(*identity: object) -> str:
@@ -120,7 +126,7 @@ def make_room(root: Location, wanted: Mapping[Location, float], max_bytes: float
     sizes: dict[Location, float] = {}
     last_use: dict[Location, int] = {}
     for file, info in root.children(recursive=True).items():
-        if info.is_file and file.parent.parent == root and re.fullmatch(r"[0-9a-f]{32}", file.parent.name):
+        if info.is_file and file.parent.parent == root and _INPUT_FOLDER.fullmatch(file.parent.name):
             sizes[file.parent] = sizes.get(file.parent, 0) + info.size
             if file.name == _LAST_USE:  # also the proof that the folder is the cache's
                 last_use[file.parent] = info.mtime_ns
@@ -131,36 +137,44 @@ def make_room(root: Location, wanted: Mapping[Location, float], max_bytes: float
             total -= sizes[folder]
 
 
+def tidy(root: Location) -> None:
+    """Delete the drafts that killed processes left, and close the cache's own folders to other users.
+
+    The root keeps its mode, since it may be a folder that holds other things too.
+    """
+    for folder in root.children():
+        with suppress(OSError):  # on a shared disk, some folders are other users'
+            if not _INPUT_FOLDER.fullmatch(folder.name) or not (folder / _LAST_USE).exists():
+                continue
+            make_private(folder)
+            names = os.listdir(folder.path) if folder.is_local else [file.name for file in folder.children()]
+            for name in filter(_DRAFT.fullmatch, names):
+                if _is_abandoned(folder / name):
+                    (folder / name).delete()
+
+
+@contextmanager
+def _locked(draft: Location) -> Iterator[None]:
+    """Raises OSError if someone else holds the lock."""
+    with open(draft.path, "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+def _is_abandoned(draft: Location) -> bool:
+    if draft.is_local:
+        with suppress(OSError), _locked(draft):
+            return True
+    return time.time() - (draft.info().mtime_ns or 0) / 1e9 > _ABANDONED_SECONDS
+
+
 def mark_used(folder: Location) -> None:
+    make_private(folder)
     (folder / _LAST_USE).write(b"")
-
-
-def _write(file: pa.NativeFile, nbytes: int, rows: Rows, bad_rows: list[BadRow]) -> None:
-    rows = as_plain_arrays(rows)
-    shapes = {name: [array.dtype.str, array.shape] for name, array in rows.items()}
-    description = json.dumps([shapes, list(map(astuple, bad_rows))]).encode()
-    pieces: list[Any] = [description, *(array.reshape(-1).view(np.uint8).data for array in rows.values())]
-    body = b"".join(part for piece in pieces for part in (piece, bytes(-len(piece) % _ALIGNMENT)))
-    file.write(_RECORD.pack(nbytes, len(description), len(body), xxhash.xxh3_64_intdigest(body, nbytes)))
-    file.write(body)
 
 
 def _read(entry: Location) -> Iterator[Part]:
     with entry.open() as file:
         size = file.size()
-        while (header := file.read(_RECORD.size)) != _END:
-            nbytes, description_bytes, body_bytes, checksum = _RECORD.unpack(header)
-            body = file.read_buffer(min(body_bytes, size))
-            if xxhash.xxh3_64_intdigest(body, nbytes) != checksum:
-                raise ValueError("damaged")
-            yield nbytes, partial(_decode, body, description_bytes)
-
-
-def _decode(body: pa.Buffer, description_bytes: int) -> Encoding:
-    shapes, bad_rows = json.loads(body[:description_bytes].to_pybytes())
-    rows, at = {}, description_bytes
-    for name, (dtype, shape) in shapes.items():
-        at += -at % _ALIGNMENT
-        rows[name] = np.ndarray(shape, dtype, body, at)
-        at += rows[name].nbytes
-    return from_plain_arrays(rows), [BadRow(*fields) for fields in bad_rows]
+        while (header := file.read(HEADER_BYTES)) != _END:
+            yield read_part(header, file, size)

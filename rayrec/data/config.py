@@ -118,9 +118,13 @@ class DataConfig(InputsConfig):
     shuffle: bool = True
     """False trains in file order."""
     order: Literal["even", "streamed"] = "even"
-    """`even` mixes sorted input as well as shuffled input. `streamed` mixes only what one pass can reach."""
+    """`even` trains on sorted input as well as on shuffled input, through a shuffled copy where that is needed.
+    `streamed` reads nothing ahead of training: it mixes only within a block, and guesses sizes."""
     overlap: Literal["exclude", "allow"] = "exclude"
-    """Whether a validation or test file that `train` also names is left out of training."""
+    """`exclude` leaves validation and test files out of training, and reads a file once however often it is named.
+    `allow` reads the inputs as they are given."""
+    held_back: Inputs | None = None
+    """Files that are kept out of training as `test` files are, but are not scored."""
     block_mb: Annotated[float, Field(ge=0.01, le=1024)] = 32
     """How much input is shuffled together. A block is drawn from 16 random places."""
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from rayrec.data.blocks import encode_chunk
-from rayrec.data.rows import BadRow, count_rows
+from rayrec.data.blocks import chunk_size, encode_chunk
+from rayrec.data.rows import BadRow, count_rows, rows_bytes
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 
@@ -61,7 +61,5 @@ def check_first_rows(source: Source) -> float:
                 encoded = encode_chunk(chunk, reader.name, source.encoder)
                 rejects.add(encoded.bad_rows)
                 if count_rows(encoded.rows):
-                    return (
-                        8 * len(encoded.table) + sum(array.nbytes for array in encoded.rows.values())
-                    ) / chunk.nbytes
+                    return (8 * len(encoded.table) + rows_bytes(encoded.rows)) / chunk_size(chunk, source.config)
     raise UserError(f"{source.name} holds no usable rows.")

@@ -55,6 +55,10 @@ def count_rows(rows: Rows) -> int:
     return len(next(iter(rows.values())))
 
 
+def rows_bytes(rows: Rows) -> int:
+    return sum(array.nbytes for array in rows.values())
+
+
 def slice_rows(rows: Rows, start: int, stop: int) -> Rows:
     return {name: array[start:stop] for name, array in rows.items()}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rayrec.data.files import InputFile
+from rayrec.data.overlap import without_scored_files
 from rayrec.data.rejects import check_first_rows
 from rayrec.data.rows import BadRow
 from rayrec.data.source import Source
@@ -37,6 +38,8 @@ class Plan:
     encoded_share: dict[str, float]  # for each source, encoded bytes for a byte of input
     bad_rows: Sequence[BadRow] = ()  # that preparing skipped
     left_out: Mapping[str, int] = field(default_factory=dict)  # see Prepared
+    files_left_out: Sequence[InputFile] = ()  # that `train` names, but that validate or test
+    is_prepared: bool = False
 
     def __post_init__(self) -> None:
         self.sources[self.main].batch_size = self.config.train.batch_size
@@ -46,8 +49,9 @@ class Plan:
         data, task = config.data, config.build_task()
         if not data.train and not data.sources:
             raise UserError("data.train is not set. Give it a file, folder, glob or URI: data.train=logs/")
-        inputs = task.open_all(data, config.seed)
-        return cls(config, task, inputs, inputs, {name: check_first_rows(source) for name, source in inputs.items()})
+        inputs, files_left_out = without_scored_files(task.open_all(data, config.seed), data)
+        shares = {name: check_first_rows(source) for name, source in inputs.items()}
+        return cls(config, task, inputs, inputs, shares, files_left_out=files_left_out)
 
     @property
     def main(self) -> str:

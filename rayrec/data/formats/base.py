@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayrec.data.rows import BadRow, Columns
 from rayrec.errors import UserError, did_you_mean
 
-NOMINAL_ROW_BYTES = 256  # sizes chunks and blocks for formats whose rows have no size as text
+NOMINAL_ROW_BYTES = 256  # the least that a row counts for, in formats whose rows have no size as text
 
 
 @dataclass
@@ -26,6 +27,10 @@ class Chunk(ABC):
 
     nbytes: int
 
+    def true_bytes(self) -> int:
+        """`nbytes`, unless that is a nominal size and the rows turn out to be far larger."""
+        return self.nbytes
+
     @abstractmethod
     def table(self) -> pa.Table | None:
         """The rows by the quickest way, or None if they need `inspect`."""
@@ -40,15 +45,29 @@ class TableChunk(Chunk):
 
     rows: pa.Table
     first_row: int
+    row_bytes: int = NOMINAL_ROW_BYTES
 
     def __post_init__(self) -> None:
-        self.nbytes = len(self.rows) * NOMINAL_ROW_BYTES
+        self.nbytes = len(self.rows) * self.row_bytes
+
+    def true_bytes(self) -> int:
+        decoded = sum(_decoded_bytes(array) for column in self.rows.columns for array in column.chunks)
+        return decoded if decoded > 2 * self.nbytes else self.nbytes
 
     def table(self) -> pa.Table:
         return self.rows
 
     def inspect(self) -> Inspection:
         return Inspection(self.rows, range(self.first_row, self.first_row + len(self.rows)))
+
+
+def _decoded_bytes(array: pa.Array) -> int:
+    """The size of an array once each index into a dictionary of texts is replaced by its text."""
+    if not pa.types.is_dictionary(array.type):
+        return array.nbytes
+    if array.type.value_type not in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return 8 * len(array)
+    return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
 
 
 @dataclass
@@ -74,6 +93,8 @@ class Reader(ABC):
     """What `line_numbers` counts."""
     present: Sequence[str] = ()
     """All the columns that the file was found to have, wanted or not."""
+    codec: str | None = None
+    """How the file is compressed as a whole. If it is, `split_sizes` are guesses, and training measures them."""
 
     @abstractmethod
     def split_sizes(self) -> Sequence[int]:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import NOMINAL_ROW_BYTES, Chunk, Reader, TableChunk, find_columns, fold
+from rayrec.data.formats.parquet_sizes import row_sizes
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
 
@@ -17,31 +18,41 @@ from rayrec.errors import UserError
 class ParquetReader(Reader):
     def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
         self.file, self.name = file, str(file)
-        self.chunk_rows = max(1, config.chunk_bytes // NOMINAL_ROW_BYTES)
+        self.chunk_bytes = config.chunk_bytes
         with self._open() as parquet:
-            self.present = present = parquet.schema_arrow.names
+            self.present = parquet.schema_arrow.names
             self.group_rows = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
-        names = present
+            self.stored_names = self._find_columns(columns, config)
+            if config.order == "even":
+                self.row_bytes = row_sizes(parquet, file, set(self.stored_names.values()))
+            else:
+                self.row_bytes = [NOMINAL_ROW_BYTES] * len(self.group_rows)
+        self.first_rows = [0, *accumulate(self.group_rows)]
+
+    def _find_columns(self, columns: Columns, config: DataConfig) -> dict[str, str]:
+        """The file's own name for each wanted column."""
+        names = present = self.present
         given, own = list(map(fold, config.columns or ())), list(map(fold, present))
         by_position = len(given) == len(own) and not set(map(fold, columns)) <= set(own)
         if by_position and all(name == other or name not in given for name, other in zip(own, given, strict=True)):
             names = config.columns
         try:
-            self.stored_names = {name: present[at] for name, at in find_columns(columns, names, self.name).items()}
+            return {name: present[at] for name, at in find_columns(columns, names, self.name).items()}
         except UserError as error:
             advice = f"To read all {len(present)} by position, rename them, as in data.columns=[label,I1..I13,C1..C26]."
             raise UserError(f"{error}\n{advice}") from None
-        self.first_rows = [0, *accumulate(self.group_rows)]
 
     def split_sizes(self) -> list[int]:
-        return [rows * NOMINAL_ROW_BYTES for rows in self.group_rows]
+        return [rows * size for rows, size in zip(self.group_rows, self.row_bytes, strict=True)]
 
     def chunks(self, split: int) -> Iterator[Chunk]:
-        first_row = self.first_rows[split]
+        first_row, row_bytes = self.first_rows[split], self.row_bytes[split]
+        chunk_rows = max(1, self.chunk_bytes // row_bytes)
         stored = list(dict.fromkeys(self.stored_names.values()))
         with self._open() as parquet:
-            for batch in parquet.iter_batches(self.chunk_rows, [split], stored, use_threads=False):
-                yield TableChunk(pa.table({name: batch[at] for name, at in self.stored_names.items()}), first_row)
+            for batch in parquet.iter_batches(chunk_rows, [split], stored, use_threads=False):
+                table = pa.table({name: batch[at] for name, at in self.stored_names.items()})
+                yield TableChunk(table, first_row, row_bytes)
                 first_row += len(batch)
 
     @contextmanager

@@ -29,6 +29,7 @@ def with_constants(table: pa.Table, constants: Constants) -> pa.Table:
 class PartitionReader(Reader):
     def __init__(self, reader: Reader, constants: Constants) -> None:
         self.reader, self.constants, self.name, self.unit = reader, constants, reader.name, reader.unit
+        self.codec = reader.codec
 
     def split_sizes(self) -> Sequence[int]:
         return self.reader.split_sizes()
@@ -45,6 +46,9 @@ class _PartitionChunk(Chunk):
     chunk: Chunk
     constants: Constants
     nbytes: int
+
+    def true_bytes(self) -> int:
+        return self.chunk.true_bytes()
 
     def table(self) -> pa.Table | None:
         table = self.chunk.table()

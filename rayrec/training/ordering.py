@@ -1,0 +1,118 @@
+"""Making a run independent of the order and the compression of its training files.
+
+What is found and written lies in `prepared/order-KEY`, so that later starts and a sweep's trials use it again.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from uuid import uuid4
+
+from pydantic import BaseModel
+
+from rayrec.data.cache import entry_key
+from rayrec.data.config import DataConfig
+from rayrec.data.external_shuffle import read_shuffled, write_shuffled
+from rayrec.data.order_survey import needs_survey, survey
+from rayrec.data.preparing import Run
+from rayrec.data.rejects import Rejects
+from rayrec.data.rows import BadRow
+from rayrec.data.source import Source
+from rayrec.data.stored_rows import Extent, make_private
+from rayrec.errors import UserError
+from rayrec.storage import Location
+from rayrec.training.caching import input_keys
+from rayrec.training.plan import Plan
+
+PREFIX = "order-"
+_RECORD = "order.json"
+
+
+class _Order(BaseModel):
+    """How a source is to be read."""
+
+    sizes: list[tuple[int, int, int]]
+    """See Source.with_sizes."""
+    copy_name: str | None = None
+    """The folder of the shuffled copy, if there is one. Trials may write side by side, so each picks its own name."""
+    extents: list[Extent] = []
+    bad_rows: list[BadRow] = []
+
+
+def evenly_ordered(plan: Plan, shaping: str, root: Location, run: Run, note: Callable[[str], None]) -> Plan:
+    """The plan with true sizes for its training sources, and shuffled copies of those that need one.
+
+    `shaping` changes with whatever shapes the encoded rows besides the files and the config.
+    """
+    if plan.config.data.order != "even":
+        return plan
+    sources = dict(plan.sources)
+    for name in plan.parts("train").values():
+        source = sources[name]
+        if not needs_survey(source):
+            continue
+        holdout = source.selection.holdout
+        key = entry_key(input_keys(source), holdout, source.seed is None, shaping)
+        folder = root / f"{PREFIX}{key}"
+        # A task may have shrunk the source's blocks because its rows grow when encoded. In a copy they have grown.
+        config = source.config.model_copy(update={"block_mb": plan.config.data.block_mb})
+        order = _stored_order(folder)
+        if order is None:
+            make_private(root)
+            order = _find_order(source, plan.encoded_share[name], config, folder, run, note)
+        if order.copy_name:
+            sources[name] = read_shuffled(source, config, folder / order.copy_name, order.extents, order.bad_rows)
+        else:
+            sources[name] = _measured(source, order)
+    return replace(plan, sources=sources)
+
+
+def delete_unfinished_copies(folder: Location) -> None:
+    """Keep only what the record in `folder` names. No other process may be at work there."""
+    order = _stored_order(folder)
+    if order is None:
+        return folder.delete()
+    for child in folder.children():
+        if child.name not in (_RECORD, order.copy_name):
+            child.delete()
+
+
+def _stored_order(folder: Location) -> _Order | None:
+    """None unless the record and all the files that it names are there."""
+    try:
+        order = _Order.model_validate_json((folder / _RECORD).read())
+    except (FileNotFoundError, ValueError):
+        return None
+    present = {file.name for file in (folder / order.copy_name).children()} if order.copy_name else set()
+    return order if all(extent.file in present for extent in order.extents) else None
+
+
+def _find_order(
+    source: Source, encoded_share: float, config: DataConfig, folder: Location, run: Run, note: Callable[[str], None]
+) -> _Order:
+    found = survey(source, run)
+    order = _Order(sizes=found.sizes)
+    if not found.needs_shuffling:
+        (folder / _RECORD).write(order.model_dump_json().encode())
+        return order
+    note(f"The rows of {source.name} are not in random order, so a shuffled copy is written to {folder}.")
+    source, copy = _measured(source, order), folder / f"copy-{uuid4().hex[:8]}"
+    rejects, is_in_use = Rejects([source], config.max_bad_rows), False
+    try:
+        extents = write_shuffled(source, source.nbytes * encoded_share, config, copy, rejects, run)
+        if finished_first := _stored_order(folder):  # by another trial, with the same rows
+            return finished_first
+        if extents:  # without any, reading the source itself says why it has no rows
+            order = _Order(sizes=found.sizes, copy_name=copy.name, extents=extents, bad_rows=sorted(rejects.rows))
+        (folder / _RECORD).write(order.model_dump_json().encode())
+        is_in_use = bool(extents)
+        return order
+    finally:
+        if not is_in_use:
+            copy.delete()
+
+
+def _measured(source: Source, order: _Order) -> Source:
+    measured = source.with_sizes(order.sizes)
+    if not measured.nbytes:
+        raise UserError(f"{source.name} holds no rows.")
+    return measured
