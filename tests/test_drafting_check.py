@@ -1,5 +1,6 @@
 import re
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pytest
 import torch
 import typer
 
+import rayrec
 from rayrec.cli.drafting import check
 from rayrec.drafting import check as checking
 from rayrec.drafting import sampling
@@ -160,6 +162,34 @@ def test_memory_is_what_a_run_allocates(sparse, dense):
     assert found == pytest.approx([each / 2**20 for each in expected], abs=0.06)
     shared = check_config(load_config(config, {"cluster.workers": 4}))
     assert number(cells(shared, "Memory", "tables")[0]) == pytest.approx(weights / 2**22, abs=0.06)
+
+
+WIDE = {
+    "many fields": {"features.sparse.columns": "C1..C200", "model.top_mlp": 8, "train.batch_size": 2048},
+    "wide layers": {"model.top_mlp": [4096, 4096], "train.batch_size": 16},
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_memory_covers_the_peak_of_a_wide_model(name, tmp_path):
+    """The growth of this process's peak, so the libraries that it has loaded do not count."""
+    settings = {"data.train": "synthetic:4096", "data.valid": None, "features.sparse.rows": 100, "train.max_steps": 2}
+    settings |= {"cluster.threads": 1, "run.tensorboard": False}
+    rayrec.train("demo", settings | {"run.dir": tmp_path / "warm"}, local=True)
+    status, reset = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+
+    def peak_mib():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 2**10
+
+    try:
+        reset.write_text("5")
+    except OSError:
+        pytest.skip("this system cannot reset a process's peak memory")
+    before = peak_mib()
+    rayrec.train("demo", settings | WIDE[name] | {"run.dir": tmp_path / "run"}, local=True)
+    growth, report = peak_mib() - before, check_config(load_config("demo", settings | WIDE[name]))
+    parts = ("tables", "dense part", "checkpoint", "step", "blocks")
+    assert growth < sum(number(cells(report, "Memory", part)[0]) for part in parts) < 1000
 
 
 def test_huge_tables_are_not_allocated():

@@ -5,19 +5,33 @@ import torch
 from torch import nn
 
 from rayrec.data.source import MAX_OPEN_STREAMS
+from rayrec.drafting.activations import ListSizes, floats_per_row
 from rayrec.drafting.inputs import Drawn
 from rayrec.drafting.report import Report
 from rayrec.drafting.wording import counted, in_bytes
 from rayrec.embeddings.optimizers import RowOptimizer
 from rayrec.tasks.base import Task
 from rayrec.tasks.click import ClickTask
+from rayrec.tasks.click_inputs import has_leaders
 from rayrec.training.config import Config
 from rayrec.training.dense import DenseParameters
 
-PROCESS_BYTES = 450 * 2**20  # Python with torch, numba and Arrow, on a CPU
+PROCESS_BYTES = 700 * 2**20  # Python with torch, numba and Arrow on a CPU, and freed memory that the allocator keeps
 _INDEX_BYTES = 64  # for each id of a dynamic table, at most
 _BLOCKS_HELD = 3  # one in use, and the next both as read and as shuffled
+_COPIES_TO_SAVE = 3  # of the arrays of a file: gathered, as bytes, and joined
+_SHARE_WITHOUT_GRADIENTS = 2 / 3  # of a training row's activations
 _FLOAT = 4
+
+_FOR_TABLES = "More cluster.workers, smaller tables or embeddings.placement=disk would lower it."
+_FOR_DENSE_PART = "Narrower layers under `model` would lower it."
+_REMEDIES = {
+    "tables": _FOR_TABLES,
+    "optimizer state": _FOR_TABLES,
+    "index": "More cluster.workers or embeddings.max_rows would lower it.",
+    "step": "A smaller train.batch_size or eval.batch_size, or more cluster.workers, would lower it.",
+    "blocks": "A smaller data.block_mb would lower it.",
+}
 
 
 def report_memory(
@@ -37,9 +51,9 @@ def report_memory(
     known = "" if isinstance(task, ClickTask) else "at least: a step's activations come on top"
     report.add(title, "total", f"{in_bytes(total):>12}", known)
     if total > (here := psutil.virtual_memory().total):
+        largest = max(parts.keys() - on_disk, key=lambda name: parts[name][0])
         report.warnings.append(
-            f"A worker needs {in_bytes(total)}, and this machine has {in_bytes(here)}. More cluster.workers, smaller "
-            "tables or embeddings.placement=disk would lower it."
+            f"A worker needs {in_bytes(total)}, and this machine has {in_bytes(here)}. {_REMEDIES.get(largest, _FOR_DENSE_PART)}"
         )
 
 
@@ -62,6 +76,8 @@ def _tables(config: Config, task: ClickTask, distinct: dict[str, float], workers
     elif workers > 1:
         held += sum(size for size in sizes.values() if size < embeddings.replicate_below)
     state = sum(RowOptimizer(embeddings.optimizer, lazy=True).state_widths(embeddings.dim).values())
+    if has_leaders(fields):
+        state += 1
     parts = {
         "tables": (held * embeddings.dim * _FLOAT, f"{rows:,.0f} rows of {embeddings.dim} over all workers"),
         "optimizer state": (held * state * _FLOAT, embeddings.optimizer.name),
@@ -76,17 +92,26 @@ def _dense(config: Config, task: Task, samples: dict[str, Drawn], workers: int) 
     states = len(DenseParameters(nn.Linear(1, 1, bias=False), config.optimizer, torch.device("cpu"), 1).state())
     note = f"{weights:,} weights, two copies of their gradient, and {config.optimizer.name}'s state"
     parts = {"dense part": (weights * (3.0 + states) * _FLOAT, note)}
+    copies = _COPIES_TO_SAVE * max(1, states)
+    parts["checkpoint"] = weights * copies * _FLOAT, "copies of the dense part while it is saved or updated"
     if task.recommends and hasattr(config.model, "dim"):
-        parts["items"] = 0, f"not counted: {config.model.dim * (3 + states) * _FLOAT:,} bytes for each distinct item"
+        item_bytes = config.model.dim * (3 + states + copies) * _FLOAT
+        parts["items"] = 0, f"not counted: {item_bytes:,} bytes for each distinct item"
     if isinstance(task, ClickTask):
-        pieces = [piece for each in samples.values() for _, piece in each.pieces]
-        listed = sum(len(piece.rows[f"ids/{each.name}"].values) for piece in pieces for each in task.fields.lists)
-        ids = len(task.fields.all) + listed / max(1, sum(len(piece.table) for piece in pieces))
-        units = sum(layer.out_features for layer in model.modules() if isinstance(layer, nn.Linear))
-        floats = 4 * ids * config.embeddings.dim + 3 * units  # looked up, laid side by side, and their gradients
-        rows = max(config.train.batch_size, config.eval.batch_size // 2 * config.data.has_validation) / workers
-        parts["step"] = rows * floats * _FLOAT, "a batch's activations and gradients"
+        parts["step"] = _step_bytes(config, task, model, samples) / workers, "a batch's activations and gradients"
     return parts
+
+
+def _step_bytes(config: Config, task: ClickTask, model: nn.Module, samples: dict[str, Drawn]) -> float:
+    """Over all workers: of a batch in training or, if that takes more, in validation."""
+    train = config.train
+    fused = train.kernels == "auto" and train.precision in ("auto", "fp32") and not train.compile
+    fused = fused and config.cluster.device != "cuda"
+    lists = ListSizes.of(task, [piece.rows for drawn in samples.values() for _, piece in drawn.pieces])
+    rows: float = train.batch_size
+    if config.data.has_validation or config.data.test:
+        rows = max(rows, config.eval.batch_size * _SHARE_WITHOUT_GRADIENTS)
+    return rows * floats_per_row(task, model, lists, fused) * _FLOAT
 
 
 def _block_bytes(config: Config, drawn: Drawn) -> float:
