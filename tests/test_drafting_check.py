@@ -192,6 +192,18 @@ def test_memory_covers_the_peak_of_a_wide_model(name, tmp_path):
     assert growth < sum(number(cells(report, "Memory", part)[0]) for part in parts) < 1000
 
 
+def test_validation_files_are_left_out_of_training_as_in_a_run(tmp_path):
+    (tmp_path / "days").mkdir()
+    save(tmp_path / "days" / "1.csv", only(log(600), *NAMES))
+    last = {"data.valid": str(save(tmp_path / "days" / "2.csv", only(log(200), *NAMES)))}
+    report = checked(tmp_path / "days", last)
+    assert cells(report, "Sample", "train") == ["all 600 rows of 1 file"] and "2.csv." in str(report)
+    assert not report.errors and not any("flatter" in text for text in report.warnings)
+    allowed = checked(tmp_path / "days", last | {"data.overlap": "allow"})
+    assert any("2.csv is trained on too" in text for text in allowed.warnings)
+    assert "no rows besides" in checked(last["data.valid"], last).errors[0]
+
+
 def test_huge_tables_are_not_allocated():
     report = check_config(load_config("demo", {"features.sparse.rows": 2 * 10**9, "data.train": "synthetic:1000"}))
     assert any("this machine has" in text for text in report.warnings)

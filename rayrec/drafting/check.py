@@ -1,17 +1,19 @@
 """Trying a config on a sample of its inputs."""
 
-from typing import cast
+from typing import NamedTuple, cast
 
-from rayrec.data.config import SYNTHETIC
+from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats import format_of
+from rayrec.data.overlap import without_scored_files
+from rayrec.data.source import Source, file_identity
 from rayrec.data.text.config import TextFeatures
 from rayrec.drafting.click_check import Side, report_features, report_leaks
 from rayrec.drafting.inputs import Drawn, SampledSource, read_sample, report_bad_rows, report_schemas
 from rayrec.drafting.memory import report_memory
 from rayrec.drafting.report import Report
 from rayrec.drafting.sampling import choose_files
-from rayrec.drafting.wording import in_bytes, percent
+from rayrec.drafting.wording import in_bytes, listed, percent
 from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.tasks.base import Task
@@ -27,7 +29,9 @@ def check_config(config: Config) -> Report:
     if not config.data.train and not config.data.sources:
         raise UserError("data.train is not set. Give it a file, folder, glob or URI: data.train=logs/")
     task, report = config.build_task(), Report()
-    samples = _click_samples(config, task, report) if isinstance(task, ClickTask) else _samples(config, task, report)
+    inputs = _open_clicks(config, task, report) if isinstance(task, ClickTask) else _open(config, task, report)
+    inputs = _as_a_run_reads(inputs, config.data, report)
+    samples = {name: read_sample(*opened, report) for name, opened in inputs.items()}
     for name, drawn in samples.items():
         report.add(_SAMPLE, name, str(drawn.extent))
         if not drawn.extent.rows and not drawn.bad_rows and not report.errors:
@@ -41,21 +45,49 @@ def check_config(config: Config) -> Report:
     return report
 
 
-def _click_samples(config: Config, task: ClickTask, report: Report) -> dict[str, Drawn]:
-    samples, training = {}, set()
+class _Opened(NamedTuple):
+    """An input, opened on the files that were chosen for its sample."""
+
+    source: Source
+    chosen: list[InputFile]
+    all_files: list[InputFile]
+
+    def without(self, files: list[InputFile], source: Source) -> "_Opened":
+        unwanted = set(files)
+        chosen = [file for file in self.chosen if file not in unwanted]
+        return _Opened(source, chosen, [file for file in self.all_files if file not in unwanted])
+
+
+def _open_clicks(config: Config, task: ClickTask, report: Report) -> dict[str, _Opened]:
+    inputs = {}
     for name, opened in open_sources(task.encoder(), config.data, config.seed, SampledSource).items():
         source = cast(SampledSource, opened)
         report.errors += sorted(source.errors)
-        if source.selection.held_out:  # the sample of training has these rows too
-            continue
-        report_schemas(name, source.chosen, source.config, report)
-        samples[name] = read_sample(source, source.chosen, source.all_files, report)
-        training |= set(source.all_files if name.startswith("train") else ())
-    for name, drawn in samples.items():
-        shared = training.intersection(cast(SampledSource, drawn.source).all_files)
-        if shared and not name.startswith("train"):
-            report.warnings.append(f"{name}: {min(map(str, shared))} is trained on too, so its metrics will flatter.")
-    return samples
+        if not source.selection.held_out:  # the sample of training has those rows too
+            report_schemas(name, source.chosen, source.config, report)
+            inputs[name] = _Opened(source, source.chosen, source.all_files)
+    return inputs
+
+
+def _as_a_run_reads(inputs: dict[str, _Opened], data: DataConfig, report: Report) -> dict[str, _Opened]:
+    """The inputs with no validation or test file in training, unless the config allows that."""
+    training = {name: each for name, each in inputs.items() if name.startswith("train")}
+    if data.overlap == "allow":
+        trained_on = {file_identity(file) for each in training.values() for file in each.all_files}
+        for name in sorted(inputs.keys() - training.keys()):
+            if shared := [str(file) for file in inputs[name].all_files if file_identity(file) in trained_on]:
+                report.warnings.append(
+                    f"{name}: under data.overlap=allow, {min(shared)} is trained on too, so its metrics will flatter."
+                )
+        return inputs
+    try:
+        sources, left_out = without_scored_files({name: each.source for name, each in inputs.items()}, data)
+    except UserError as error:
+        report.errors.append(str(error))
+        return inputs
+    if left_out:
+        report.add(_SAMPLE, f"Left out of training, as validation or test files: {listed(map(str, left_out))}.")
+    return inputs | {name: each.without(left_out, sources[name]) for name, each in training.items()}
 
 
 def _check_clicks(task: ClickTask, samples: dict[str, Drawn], report: Report) -> dict[str, float]:
@@ -86,8 +118,8 @@ def _check_clicks(task: ClickTask, samples: dict[str, Drawn], report: Report) ->
     return distinct
 
 
-def _samples(config: Config, task: Task, report: Report) -> dict[str, Drawn]:
-    data, samples = config.data, {}
+def _open(config: Config, task: Task, report: Report) -> dict[str, _Opened]:
+    data, opened = config.data, {}
     for role, inputs in data.inputs.items():
         files = [file for name in inputs for file in _files_of(name, config)]
         chosen = choose_files(files)
@@ -100,8 +132,8 @@ def _samples(config: Config, task: Task, report: Report) -> dict[str, Drawn]:
         except UserError as error:
             report.errors.append(str(error))
             continue
-        samples[role] = read_sample(source, chosen, files, report)
-    return samples
+        opened[role] = _Opened(source, chosen, files)
+    return opened
 
 
 def _files_of(name: str, config: Config) -> list[InputFile]:
