@@ -161,7 +161,7 @@ class Watchdog:
                     watched.examination = self._examine(process, stuck)
             elif watched.examination.done():
                 # An examination fails if the node is gone, which Ray notices by itself.
-                finding = "gone" if watched.examination.exception() else watched.examination.result()
+                finding: Finding = "gone" if watched.examination.exception() else watched.examination.result()
                 self._conclude(process, finding)
                 killed |= finding == "killed"
         return killed
