@@ -136,6 +136,14 @@ def test_a_searched_input_that_is_missing_is_refused_at_the_start(sweep):
         Sweep(read_settings(sweep))
 
 
+def test_trials_do_not_train_on_the_test_file(sweep):
+    logs = Path(sweep["data.train"]).parent
+    sweep |= {"data.train": str(logs), "data.test": str(write(logs / "test.tsv", lines(100, seed=2)))}
+    run_one_by_one(sweep)
+    results = Path(sweep["run.dir"]).glob("trials/*/result.json")
+    assert [json.loads(path.read_text())["rows"]["trained"] for path in results] == [400] * 3
+
+
 def test_trials_that_failed_in_format_1_run_again(sweep, pauses):
     run_one_by_one(sweep | {"tune.trials": 2}, before_trial("001", raising(UserError("x does not exist.")), 99))
     assert run_one_by_one(sweep)[1] == ["002"]
@@ -155,7 +163,7 @@ def test_another_tools_folder_is_left_alone(sweep, content):
     for name, text in {"sweep.json": content, "config.yaml": "theirs", "trials/000/log": "theirs"}.items():
         write(folder / name, [text])
     before = files_of(folder)
-    with pytest.raises(UserError, match="sweep.json is damaged, or belongs to another tool"):
+    with pytest.raises(UserError, match="sweep.json is damaged or another tool's"):
         run_one_by_one(sweep)
     assert files_of(folder) == before
 

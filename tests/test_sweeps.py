@@ -108,7 +108,7 @@ def run_one_by_one(settings, execute=run_alone, **overrides):
     sweep.claim()
     ran = []
     while trial := sweep.next_trial():
-        config = load_config(sweep.config_of(trial), {"run.dir": str(sweep.folder_of(trial)), "data.test": None})
+        config = load_config(sweep.config_of(trial), {"run.dir": str(sweep.folder_of(trial))} | sweep.without_test)
         sweep.update(run_to_verdict(trial, config, execute, lambda reported: True, sweep.surroundings, print))
         ran.append(trial.name)
     return write_outputs(sweep, 0), ran

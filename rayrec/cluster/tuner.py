@@ -63,7 +63,7 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
             f"{concurrency} trial(s) at a time, each on {each}."
             + " Waiting for the autoscaler." * (not allocation.fits_now)
         )
-        fixed = {"cache.dir": str(root), "cache.use": bool(sweep.base.cache.use), "data.test": None}
+        fixed = {"cache.dir": str(root), "cache.use": bool(sweep.base.cache.use)} | sweep.without_test
         readers = Readers.everywhere(sweep.base.data.block_bytes)
         plan = prepare(Plan.of(load_config(sweep.base, fixed)), readers.results, sweep.root / "prepared")
         if not plan.parts("valid"):

@@ -17,6 +17,8 @@ _OUTAGE_PHRASES = (
     "changed while it was being read",
     "is in use by a live run",
     "took over the run folder",
+    "holds a different run",
+    "was trained with other code",
     "cannot see",
     "cannot use CUDA",
 )

@@ -13,7 +13,6 @@ from rayrec.training.snapshot import Snapshot
 from rayrec.training.stored_format import migrated
 
 _OUTPUTS = ("config.yaml", "best.yaml", "trials", "trials.csv", "model", "result.json", "report.html", "prepared")
-_IDENTITY_TYPES = {"format": int, "config": dict, "inputs": dict, "tune": dict}
 
 
 @dataclass(frozen=True)
@@ -30,17 +29,10 @@ class SweepFolder:
 
     def read_identity(self) -> dict[str, Any] | None:
         """The content of sweep.json, or None in a new folder. Refuses a folder that holds anything else's work."""
+        RunFolder(self.root).check_is_ours(self.identity.name, _OUTPUTS)
         if not self.identity.exists():
-            RunFolder(self.root).check_is_ours("sweep.json", _OUTPUTS)
             return None
-        try:
-            held = self.identity.read_json()
-        except (ValueError, IsADirectoryError):
-            held = None
-        if not isinstance(held, dict) or not all(
-            isinstance(held.get(key), kind) for key, kind in _IDENTITY_TYPES.items()
-        ):
-            raise UserError(f"{self.identity} is damaged, or belongs to another tool. Choose another run.dir.")
+        held = self.identity.read_json()
         migrated(held, self.root)  # refuses a later format
         return held
 

@@ -10,6 +10,7 @@ from rayrec.data.source import SYNTHETIC
 from rayrec.errors import Unavailable, UserError
 from rayrec.storage import Location
 from rayrec.training.config import Config
+from rayrec.training.fences import FolderLost
 from rayrec.training.plan import Plan
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class Surroundings:
                 self.check_folder()
                 return use_folder()
             except (UserError, OSError) as error:
-                if (pause := next(pauses, None)) is None:
+                if isinstance(error, FolderLost) or (pause := next(pauses, None)) is None:
                     raise Unavailable(str(error)) from None
             time.sleep(pause)
 

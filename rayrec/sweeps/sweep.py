@@ -51,9 +51,12 @@ class Sweep:
             for config in self.space.possible_configs():  # so that a wrong path is never taken for an outage
                 surroundings.check_inputs_exist(config)
         self.folder = SweepFolder(self.root)
-        without_test = self.space.config({"data.test": None})
+        # Trials score no test rows, and must not train on them either.
+        self.without_test: dict[str, Any] = {"data.test": None}
+        if self.plan.files_left_out:
+            self.without_test["data.held_back"] = sorted(map(str, self.plan.files_left_out))
         self.surroundings = surroundings.Surroundings(
-            self.root, without_test, self.plan.fingerprints(), surroundings.PAUSES
+            self.root, self.space.config(self.without_test), self.plan.fingerprints(), surroundings.PAUSES
         )
         self.trials: dict[str, Trial] = {}
         self.fault: str | None = None  # of the surroundings, that has outlasted all waiting: no more trials start
