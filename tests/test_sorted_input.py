@@ -8,9 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from rayrec import plugins
 from rayrec.data import external_shuffle, order_survey
 from rayrec.data.batches import Cutter, Position
 from rayrec.data.feed import LocalFeed
+from rayrec.data.formats.base import NOMINAL_ROW_BYTES, Reader, TableChunk
 from rayrec.data.preparing import run_here
 from rayrec.errors import UserError
 from rayrec.training.config_file import load_config
@@ -160,6 +162,36 @@ def test_a_held_out_part_stays_apart_from_a_copy_and_samples_are_drawn_afresh(tm
     first, second = (set(numbers(batches(plan, start=Position(epoch)))) for epoch in (0, 1))
     assert first | second <= set(trained)
     assert len(first & second) == pytest.approx(len(trained) / 4, rel=0.1)
+
+
+def test_a_copy_of_input_that_has_changed_is_deleted(tmp_path):
+    for clicks in (1000, 1200):
+        plan = prepared(write(tmp_path / "in.gz", numbered(np.arange(4000) < clicks)), tmp_path)
+        assert sum(batch.rows["label"].sum() for batch in batches(plan)) == clicks
+        assert len(copies(tmp_path)) == 1
+
+
+class LongRows(Reader):
+    """States the nominal size for 1,000 rows that are sorted by label, and eight times as large."""
+
+    def __init__(self, file, columns, config):
+        self.name = str(file)
+
+    def split_sizes(self):
+        return [1000 * NOMINAL_ROW_BYTES]
+
+    def chunks(self, split):
+        for start in range(0, 1000, 20):
+            cells = dict.fromkeys(NAMES, "1") | {"label": str(start // 500), "C1": "x" * 2000}
+            yield TableChunk(pa.Table.from_pylist([cells] * 20), start)
+
+
+def test_an_own_reader_of_long_rows_is_measured(tmp_path, monkeypatch):
+    monkeypatch.setitem(plugins.registry.readers, "long", LongRows)
+    plan = prepared(write(tmp_path / "in", ["x"]), tmp_path, data__format="long", data__block_mb=0.3)
+    for number, batch in enumerate(batches(plan, size=250), 1):
+        assert batch.epochs_done == pytest.approx(number / 4, abs=0.02)
+        assert 0.35 < batch.rows["label"].mean() < 0.65
 
 
 def test_a_run_on_a_copy_reports_bad_rows_and_resumes(tmp_path):

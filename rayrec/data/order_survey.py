@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rayrec import plugins
 from rayrec.data.blocks import chunk_size, encode_chunk
 from rayrec.data.formats.base import Chunk
 from rayrec.data.order_statistics import ChunkSample, features_are_clustered, label_spread
@@ -46,8 +47,10 @@ class _Reading(NamedTuple):
 
 def needs_survey(source: Source) -> bool:
     """False if the sizes are known, and the rows are either read in file order or all shuffled in one block."""
-    is_compressed = any(reader.codec for reader in source.readers)
-    return is_compressed or (source.seed is not None and source.nbytes > source.config.block_bytes)
+    if any(reader.codec for reader in source.readers):
+        return True
+    has_nominal_sizes = source.config.format in plugins.registry.readers
+    return source.seed is not None and (has_nominal_sizes or source.nbytes > source.config.block_bytes)
 
 
 def survey(source: Source, run: Run) -> Survey:

@@ -38,21 +38,25 @@ class _Order(BaseModel):
     bad_rows: list[BadRow] = []
 
 
-def evenly_ordered(plan: Plan, shaping: str, root: Location, run: Run, note: Callable[[str], None]) -> Plan:
+def evenly_ordered(
+    plan: Plan, shaping: str, root: Location, run: Run, note: Callable[[str], None], is_shared: bool
+) -> Plan:
     """The plan with true sizes for its training sources, and shuffled copies of those that need one.
 
-    `shaping` changes with whatever shapes the encoded rows besides the files and the config.
+    `shaping` changes with whatever shapes the encoded rows besides the files and the config. Unless `root` is
+    shared with other trials, the copies that this plan does not read are deleted.
     """
     if plan.config.data.order != "even":
         return plan
     sources = dict(plan.sources)
-    for name in plan.parts("train").values():
+    surveyed = [name for name in plan.parts("train").values() if needs_survey(sources[name])]
+    folders = {name: root / _folder_name(sources[name], shaping) for name in surveyed}
+    if not is_shared:
+        for earlier in root.children().keys() - folders.values():
+            if earlier.name.startswith(PREFIX):
+                earlier.delete()
+    for name, folder in folders.items():
         source = sources[name]
-        if not needs_survey(source):
-            continue
-        holdout = source.selection.holdout
-        key = entry_key(input_keys(source), holdout, source.seed is None, shaping)
-        folder = root / f"{PREFIX}{key}"
         # A task may have shrunk the source's blocks because its rows grow when encoded. In a copy they have grown.
         config = source.config.model_copy(update={"block_mb": plan.config.data.block_mb})
         order = _stored_order(folder)
@@ -74,6 +78,10 @@ def delete_unfinished_copies(folder: Location) -> None:
     for child in folder.children():
         if child.name not in (_RECORD, order.copy_name):
             child.delete()
+
+
+def _folder_name(source: Source, shaping: str) -> str:
+    return PREFIX + entry_key(input_keys(source), source.selection.holdout, source.seed is None, shaping)
 
 
 def _stored_order(folder: Location) -> _Order | None:

@@ -40,6 +40,7 @@ def prepare(plan: Plan, run: Run, root: Location | None = None) -> Plan:
     """The plan with its task ready and its sources final. Files go under `root`, by default the run's `prepared/`."""
     if plan.is_prepared:
         return plan
+    is_shared = root is not None
     root = root or RunFolder.of(plan.config).root / _PREPARED
     own = _run_served_by(root, plan)
     # A run or a sweep holds the lock of its folder. A trial shares `root` with others that are at work.
@@ -54,7 +55,7 @@ def prepare(plan: Plan, run: Run, root: Location | None = None) -> Plan:
         note(f"Left out of training, as validation or test files: {files[0]}{more}.")
     if plan.task.needs_preparing:
         plan = _prepare_task(plan, run, root, own)
-    plan = ordering.evenly_ordered(plan, entry_key(_digests(plan.task.learned)), root, run, note)
+    plan = ordering.evenly_ordered(plan, entry_key(_digests(plan.task.learned)), root, run, note, is_shared)
     return replace(plan, is_prepared=True)
 
 

@@ -35,7 +35,7 @@ class ParquetReader(Reader):
         given, own = list(map(fold, config.columns or ())), list(map(fold, present))
         by_position = len(given) == len(own) and not set(map(fold, columns)) <= set(own)
         if by_position and all(name == other or name not in given for name, other in zip(own, given, strict=True)):
-            names = config.columns
+            names = config.columns or present
         try:
             return {name: present[at] for name, at in find_columns(columns, names, self.name).items()}
         except UserError as error:
