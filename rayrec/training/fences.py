@@ -17,7 +17,7 @@ from rayrec.storage import Location
 class FolderLost(UserError):
     """This process no longer owns its run folder."""
 
-    def __init__(self, message: str = "Another run took over the run folder, so this one has stopped.") -> None:
+    def __init__(self, message: str = "Another run took over the run folder, or it is gone.") -> None:
         super().__init__(message)
 
 

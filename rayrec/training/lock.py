@@ -81,7 +81,8 @@ def _lease(folder: Location, owner: str, on_lost: Callable[[], None]) -> Iterato
         done.set()
         heart.join()
         # The claim stays. Without it, an earlier owner that woke up would be the newest again.
-        fence.claim._replace(event="released").file_in(folder).write(b"")
+        with suppress(UserError):  # then the next owner waits for the silence
+            fence.claim._replace(event="released").file_in(folder).write(b"")
 
 
 def _take_lease(folder: Location, owner: str) -> LeaseFence:
