@@ -6,6 +6,7 @@ from rayrec.embeddings.group import Group
 from rayrec.storage import Location
 from rayrec.tasks.base import Curves, Metrics, Task
 from rayrec.training.config import Config
+from rayrec.training.first_rank import on_first_rank
 from rayrec.training.history import read_lines
 from rayrec.training.run_folder import RunFolder
 from rayrec.training.snapshot import Damaged, Snapshot, committed_model
@@ -31,7 +32,7 @@ def choose_model(config: Config, task: Task, state: RunState, group: Group) -> K
     step, metrics, curves = state.step, state.metrics, state.curves
     if state.best_step is not None:
         step, metrics, curves = state.best_step, state.best_metrics, state.best_curves
-    checkpoint, present = group.share((folder.checkpoint(step), _present_model(folder)) if group.rank == 0 else None)[0]
+    checkpoint, present = on_first_rank(group, lambda: (folder.checkpoint(step), _present_model(folder)))
     if present and present.step == step:
         if damage_in(checkpoint, group):
             return KeptModel(present.snapshot, metrics, curves)
@@ -45,7 +46,7 @@ def choose_model(config: Config, task: Task, state: RunState, group: Group) -> K
 
 def loss_of_best(folder: RunFolder, step: int, group: Group) -> str | None:
     """Why the weights of `step` are whole in neither their checkpoint nor `model/`; None if they are."""
-    checkpoint, present = group.share((folder.checkpoint(step), _present_model(folder)) if group.rank == 0 else None)[0]
+    checkpoint, present = on_first_rank(group, lambda: (folder.checkpoint(step), _present_model(folder)))
     damage = damage_in(checkpoint, group)
     if damage and present and present.step == step and not damage_in(present.snapshot.folder, group):
         return None

@@ -18,6 +18,7 @@ from rayrec.tasks.base import Curves, Metrics
 from rayrec.training.best_model import choose_model
 from rayrec.training.evaluation import evaluate
 from rayrec.training.fences import RunFence
+from rayrec.training.first_rank import on_first_rank
 from rayrec.training.history import History, write_lines
 from rayrec.training.plan import Link, Plan
 from rayrec.training.restore import restore
@@ -41,7 +42,8 @@ def train(fence: RunFence, plan: Plan, group: Group, feed: Feed, link: Link) -> 
     # A node that joined after the start was never checked, and would write the run to a disk of its own.
     if not all(group.share(folder.identity.exists())):
         raise UserError(f"A worker cannot see {folder.root}. On several nodes, run.dir must be on shared storage.")
-    with behind(group.share(fence.for_new_workers() if group.rank == 0 else None)[0]):
+    workers_fence: RunFence = on_first_rank(group, lambda: fence.for_new_workers())
+    with behind(workers_fence):
         loop = _Loop(plan, group, feed, link)
         try:
             return loop.run()
@@ -214,7 +216,7 @@ class _Loop:
             if self.history:
                 self.history.flush()
             stored, folder = state.model_dump(mode="json"), self.folder.new_checkpoint(state.step)
-            was_loaded = 0 < state.step == self.first_step and self.group.share(folder.exists())[0]
+            was_loaded = 0 < state.step == self.first_step and on_first_rank(self.group, folder.exists)
             if not was_loaded:
                 Snapshot.write(folder, self.stepper, stored)
             elif self.group.rank == 0:  # the weights are the ones that were loaded from there

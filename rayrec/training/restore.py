@@ -7,6 +7,7 @@ from rayrec.embeddings.group import Group
 from rayrec.tasks.base import Task
 from rayrec.training.best_model import loss_of_best
 from rayrec.training.config import Config
+from rayrec.training.first_rank import on_first_rank
 from rayrec.training.run_folder import RunFolder, first_weights, newest_checkpoint
 from rayrec.training.runtime import build_network
 from rayrec.training.snapshot import Damaged, Snapshot
@@ -19,7 +20,7 @@ Note = Callable[[str], None]
 def restore(config: Config, task: Task, group: Group, note: Note) -> tuple[Stepper, RunState]:
     folder = RunFolder.of(config)
     stepper = Stepper(config, task, build_network(config, task, group))
-    checkpoints = group.share(folder.checkpoints() if group.rank == 0 else None)[0]
+    checkpoints = on_first_rank(group, folder.checkpoints)
     for step, location in checkpoints.items():
         try:
             checkpoint = Snapshot.open(location)
