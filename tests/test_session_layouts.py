@@ -122,3 +122,10 @@ def test_a_click_without_a_session_or_an_item_is_a_bad_row(tmp_path, missing):
     with pytest.raises(UserError, match="line 3, column item"):
         sessions_of(path)
     assert sessions_of(path, data__max_bad_rows=3) == prefixes(["ab"])
+
+
+def test_days_as_a_spreadsheet_counts_them_do_not_win_over_a_time(tmp_path):
+    path = log(tmp_path, "event_date,timestamp", "4535{t.day},4535{t.day}.{t:%H%M}")
+    with pytest.raises(UserError, match="column event_date holds only days.*whether timestamp"):
+        sessions_of(path)
+    assert sessions_of(path, features__events__time="timestamp") == prefixes(["abcd"])

@@ -72,10 +72,14 @@ def finest_timing(start: Timing, sample: pa.Table, events: EventColumns, source:
         timing = replace(start, time=next(iter(dated), start.time))
     assert timing.time
     known = _times(sample, timing.time, timing.time_format)
+    others = [name for name in sample.column_names if name != timing.time]
     if known is None:  # counters, or cells that will be reported as bad rows
+        counts_days = _DATE_NAME.fullmatch(bare(timing.time)) and _is_numeric(sample, timing.time)
+        rivals = [name for name in others if _TIME_NAME.fullmatch(bare(name)) or _is_clock(sample, name)]
+        if counts_days and rivals and not events.time:
+            raise _unclear_order(source, timing.time, rivals)
         return start
 
-    others = [name for name in sample.column_names if name != timing.time]
     finer = _finer_columns(sample, others, known)
     if len(finer) == 1:
         if events.time:
@@ -97,15 +101,18 @@ def finest_timing(start: Timing, sample: pa.Table, events: EventColumns, source:
         or [name for name in others if _TIME_NAME.fullmatch(bare(name)) and _times(sample, name) is None]
     )
     if unclear and not events.time:
-        raise UserError(
-            f"{source}: column {timing.time} holds only days, and it is unclear whether {' or '.join(unclear)} gives "
-            "the order of a session's clicks. Set features.events.order to the column that does, or "
-            f"features.events.time to one that holds exact times. With features.events.time={timing.time}, the "
-            "clicks of a day keep the order of the file."
-        )
+        raise _unclear_order(source, timing.time, unclear)
     if any(part.unit_seconds == 3600 for part in parts) and all(_is_numeric(sample, part.name) for part in parts):
         return replace(timing, clock=tuple(parts))
     return timing
+
+
+def _unclear_order(source: str, days: str, rivals: list[str]) -> UserError:
+    return UserError(
+        f"{source}: column {days} holds only days, and it is unclear whether {' or '.join(rivals)} gives the order of "
+        "a session's clicks. Set features.events.order to the column that does, or features.events.time to one that "
+        f"holds exact times. With features.events.time={days}, the clicks of a day keep the order of the file."
+    )
 
 
 def _finer_columns(sample: pa.Table, names: list[str], known: np.ndarray) -> list[str]:
