@@ -116,7 +116,7 @@ def test_every_layout_of_sessions_gives_the_same_examples(tmp_path):
         write(tmp_path / "paddle.txt", [f"{','.join(clicks)}\t{target}" for clicks, target in prefixes(sessions)]),
     ]
     for path in paths:
-        plan = prepared(path, data__valid=path)
+        plan = prepared(path, data__valid=path, data__overlap="allow")
         assert examples(plan) == examples(plan, "valid") == prefixes(sessions)
         assert plan.task.vocabulary.items.to_pylist() == ["3", "1", "2"]
 

@@ -128,11 +128,12 @@ class TextReader(Reader):
         if limit < at + MAX_ROW_BYTES and not window.endswith((b"\n", b"\r")):  # the file's last line has no end
             return min(self._border(window + b"\n", at, window_start), limit)
         end = LINE_END.search(window, at, limit)
-        if end and self.layout.quotes and window.find(b'"', end.end(), limit) >= 0:
+        has_quotes = end and self.layout.quotes and window.find(b'"', end.end(), limit) >= 0
+        if end and has_quotes:
             ahead = window[end.end() : limit]
             if b'\\"' in ahead and self.escape_of(ahead) == "backslash":
                 window = window[: end.end()] + masked(ahead)
-        if end and self.layout.quotes and (closed := _open_cell_end(window, end.end(), limit, self.layout)):
+        if end and has_quotes and (closed := _open_cell_end(window, end.end(), limit, self.layout)):
             # If that record does not end within the limit, the quote was ordinary text.
             end = _rest_of_record(self.layout.separator).match(window, closed, limit) or end
         if end:
@@ -155,8 +156,6 @@ def _open_cell_end(text: bytes, line_start: int, limit: int, layout: Layout) -> 
 
     Unpaired quotes open and close cells by turns, and one with ordinary text on a side shows which it does.
     """
-    if text.find(b'"', line_start, limit) < 0:
-        return None
     edges = layout.separator.encode() + b"\r\n"
     unpaired = (run for run in _QUOTES.finditer(text, line_start, limit) if len(run[0]) % 2 and run.end() < limit)
     first_end, number = None, -1
@@ -179,13 +178,14 @@ class TextChunk(Chunk):
         self.nbytes = len(self.text)
 
     def table(self) -> pa.Table | None:
-        text = self._standard_text()
-        table = None if text is None else self._parse(text)
+        quoted = self.layout.quotes and b'"' in self.text
+        text = self._standard_text() if quoted else self.text
+        table = None if text is None else self._parse(text, quoted)
         return None if table is None or self._has_blank_row(table) else table
 
     def _standard_text(self) -> bytes | None:
         """The text with quotes as in RFC 4180. None if Arrow, which takes any quoting, might misread it."""
-        if not self.layout.quotes or self.reader.config.escape == "quote" or b'"' not in self.text:
+        if self.reader.config.escape == "quote":
             return self.text
         escape, rules = self.reader.escape_of(self.text), quoting(self.layout.separator)
         if escape == "backslash":
@@ -200,12 +200,11 @@ class TextChunk(Chunk):
             return False
         return _blank_line(self.layout.separator).search(b"\n" + self.text.replace(b"\r", b"\n") + b"\n") is not None
 
-    def _parse(self, text: bytes) -> pa.Table | None:
+    def _parse(self, text: bytes, quoted: bool) -> pa.Table | None:
         layout, kinds = self.layout, self.reader.columns
         numbers = {name: at for name, at in layout.positions.items() if kinds[name] == "number"}
         # Ids are read as bytes, or 12e45678 would become a number.
         texts = {name: at for name, at in layout.positions.items() if name not in numbers}
-        quoted = layout.quotes and b'"' in text
         if not quoted and (columns := split_simple(text, layout.separator, len(layout.names), numbers, texts)):
             return pa.table(columns)
         types = {str(at): pa.float64() for at in numbers.values()} | {str(at): pa.binary() for at in texts.values()}
