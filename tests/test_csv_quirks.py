@@ -10,7 +10,7 @@ from rayrec.data.config import DataConfig
 from rayrec.data.files import find_files
 from rayrec.data.formats import open_reader, sample_table, text
 from rayrec.data.formats.pipe import PipeReader
-from tests.helpers import write
+from tests.helpers import lines, read, write
 
 COLUMNS = {"a": "id", "b": "id"}
 
@@ -109,3 +109,9 @@ def test_a_line_of_separators_is_no_row_but_one_with_an_unwanted_cell_is(tmp_pat
 def test_a_missing_value_in_a_file_of_one_column_is_a_row(tmp_path):
     for quickly in (True, False):
         assert rows_of(opened(tmp_path / "a.csv", 'a\n1\n""\n2\n', {"a": "id"}), quickly) == ([["1"], [""], ["2"]], [])
+
+
+@pytest.mark.parametrize("label", ["label", "label>=1"])
+def test_training_passes_over_a_line_of_separators(tmp_path, label):
+    path = write(tmp_path / "a.tsv", [*lines(3), "\t" * 8])
+    assert len(read(path, {"features.label": label})["label"]) == 3

@@ -196,6 +196,8 @@ class TextChunk(Chunk):
 
     def _has_blank_row(self, table: pa.Table) -> bool:
         """Whether a line may hold nothing but separators. One full column rules that out, and saves the search."""
+        if "label" in self.reader.columns.values():  # the encoder finds the empty label, and asks for `inspect`
+            return False
         if len(self.layout.names) < 2 or not all(_has_blank_cell(table[name]) for name in table.column_names):
             return False
         return _blank_line(self.layout.separator).search(b"\n" + self.text.replace(b"\r", b"\n") + b"\n") is not None
