@@ -67,6 +67,17 @@ def test_new_items_score_near_the_click_rate(log, tmp_path, kind):
     assert found["score"].to_numpy().mean() == pytest.approx(CLICK_RATE, abs=0.03)
 
 
+def test_the_unknown_row_learns_the_rate_of_new_items_though_every_id_has_a_row(tmp_path):
+    random = np.random.default_rng(0)
+    is_new = random.random(12_000) < 0.2
+    items = np.where(is_new, 100 + np.arange(len(is_new)), random.integers(20, size=len(is_new)))
+    labels = random.random(len(items)) < np.where(is_new, 0.1, 0.6)
+    data = stored({"item": items, "seen": [[1]] * len(items), "label": labels}, tmp_path / "log.parquet")
+    run = train(SHARED | TABLES["vocabulary"], data__train=data, run__dir=tmp_path / "run")
+    found = rayrec.load(run["run_dir"]).predict({"item": NEW_ITEMS[:1], "seen": [[1]]})
+    assert found["score"][0].as_py() == pytest.approx(0.1, abs=0.04)
+
+
 def vocabulary_rows(tmp_path, name, rows, fields, **overrides):
     """The row that each of the ids 0 to 9 gets."""
     rows = rows | {"label": [number % 2 for number in range(len(rows["item"]))]}

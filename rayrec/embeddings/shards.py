@@ -19,7 +19,8 @@ WAITING = "waiting"
 """Of a shared table's row: how often the leading field has yet to meet its id, before it reads the row in training.
 
 Training is shuffled, so the histories that follow a click may shape an item's row before the click itself comes up.
-A rare candidate's row would thus give its label away. It reads zeros instead, much as a new item does in scoring.
+A rare candidate's row would thus give its label away. It reads what a new item does in scoring instead: a vocabulary's
+unknown row, which is trained in this way, or zeros.
 """
 SIGHTINGS_TO_READ = 3
 

@@ -6,6 +6,7 @@ Rows change only in `update`, after the whole backward pass, so a step can still
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,23 @@ from rayrec.embeddings.rows import sum_by_index, take
 from rayrec.embeddings.shards import KEYS, WAITING, Arrays, FixedShard, Shard
 from rayrec.embeddings.store import WEIGHTS, Store
 
+NO_STAND_IN = -1
+
+
+class Leading(NamedTuple):
+    """The ids of a lookup whose field leads a shared table, by their places in the flattened ids."""
+
+    places: np.ndarray
+    stand_ins: np.ndarray  # for each, the place of the id that it reads while it waits; NO_STAND_IN gives zeros
+
+
+class _Loans(NamedTuple):
+    """Leading on the device, and whether each id did read its stand-in."""
+
+    places: torch.Tensor
+    stand_ins: torch.Tensor
+    borrowed: torch.Tensor
+
 
 @dataclass
 class Lookup:
@@ -30,6 +48,7 @@ class Lookup:
     received_counts: list[int]
     received_inverse: torch.Tensor | None
     rows: torch.Tensor
+    loans: _Loans | None
 
 
 class Tables:
@@ -65,12 +84,11 @@ class Tables:
         self._replica_keys = np.arange(copied.sum()) + np.repeat(self.offsets - self._replica_starts, copied)
         self._replica = Store(len(self._replica_keys), widths, group.device)
 
-    def __call__(self, ids: np.ndarray, leading: np.ndarray | None = None) -> torch.Tensor:
+    def __call__(self, ids: np.ndarray, leading: Leading | None = None) -> torch.Tensor:
         """ids [rows, fields] on the host -> [rows, fields, dim]. With gradients on, this is a step's one lookup.
 
         A single column of ids counts through all tables, one after another. So fields can share tables, or be lists.
-        `leading` has the shape of `ids`, and is true for those of a field that leads a shared table. They read zeros
-        while their row is WAITING, though their gradient reaches it.
+        The `leading` ids read their stand-ins while their own rows are WAITING. Their gradients reach both.
         """
         group, store, training = self.group, self.shard.store, torch.is_grad_enabled()
         sent = self._route(ids)
@@ -79,12 +97,12 @@ class Tables:
         if group.size > 1:
             received = deduplicate(group.exchange(torch.from_numpy(keys), sent.counts, received_counts).numpy())
             keys, received_inverse = received.keys, group.put(received.inverse)
-        counts = leading_counts = None
+        counts = leading_counts = loans = None
         if training:
             if self.shard.needs_counts:
                 counts = self._sightings(sent.inverse, sent, received_counts, received_inverse)
             if leading is not None:
-                leading_places = sent.inverse.ravel()[leading.ravel()]
+                leading_places = sent.inverse.ravel()[leading.places]
                 leading_counts = self._sightings(leading_places, sent, received_counts, received_inverse)
             rows = group.put(self.shard.find_for_training(keys, counts, leading_counts), store.device)
         else:
@@ -103,11 +121,11 @@ class Tables:
         vectors = take(distinct, inverse).view(*ids.shape, self.dim)
         if leading is not None and leading_counts is not None:
             waiting = to_senders(self.shard.count_down(rows, group.put(leading_counts, store.device)))
-            places = group.put(np.flatnonzero(leading))
-            readable, flat = waiting[inverse.view(-1)[places]] == 0, vectors.view(-1, self.dim)
-            flat[places] = flat[places] * readable
+            loans = self._lend(vectors.view(-1, self.dim), leading, waiting[inverse.view(-1)] > 0)
         if training:
-            self.lookup = Lookup(vectors.requires_grad_(), sent, inverse, received_counts, received_inverse, rows)
+            self.lookup = Lookup(
+                vectors.requires_grad_(), sent, inverse, received_counts, received_inverse, rows, loans
+            )
         return vectors
 
     def update(self, gradient: torch.Tensor, scale: torch.Tensor, rate: float, step: int) -> None:
@@ -115,6 +133,9 @@ class Tables:
         lookup, self.lookup = self.lookup, None
         assert lookup is not None
         group, store, num_replicated = self.group, self.shard.store, len(self._replica)
+        if loans := lookup.loans:
+            gradient = gradient.reshape(-1, self.dim)
+            gradient = gradient.index_add(0, loans.stand_ins, gradient[loans.places] * loans.borrowed)
         gradient = gradient.reshape(*lookup.inverse.shape, self.dim)
         summed = sum_by_index(gradient, lookup.inverse, num_replicated + len(lookup.sent.keys))
         if num_replicated:
@@ -157,6 +178,14 @@ class Tables:
                 self.shard.load(part)
         finally:
             self._fill_replica()  # the other ranks are waiting in it, even if this one met a damaged part
+
+    def _lend(self, vectors: torch.Tensor, leading: Leading, is_waiting: torch.Tensor) -> _Loans:
+        """Overwrite the `vectors` [ids, dim] of the leading ids that are waiting with those of their stand-ins."""
+        put = self.group.put
+        places, stand_ins = put(leading.places), put(leading.stand_ins.clip(min=0))
+        has_stand_in = put(leading.stand_ins != NO_STAND_IN)[:, None]
+        vectors[places] = torch.where(is_waiting[places], vectors[stand_ins] * has_stand_in, vectors[places])
+        return _Loans(places, stand_ins, is_waiting[places] & has_stand_in)
 
     def _route(self, ids: np.ndarray) -> Route:
         offsets, replica_starts = self.offsets, self._replica_starts

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rayrec.data.features.fields import Fields
+from rayrec.data.features.fields import UNKNOWN_ROW, Field, Fields
 from rayrec.data.features.table_sharing import Part, parts_in_tables
 from rayrec.data.rows import Rows
+from rayrec.embeddings.tables import NO_STAND_IN, Leading, Tables
 from rayrec.models.click import History
 from rayrec.tasks.base import Network
 
@@ -33,12 +34,7 @@ def model_inputs(fields: Fields, network: Network, rows: Rows, with_histories: b
         return put(rows["dense"]), tables(ids), *[[]] * with_histories
     keys = [(ids + np.array([fields.offset(field) for field in fields.singles], np.int64)).ravel()]
     keys += [rows[f"ids/{field.name}"].values.astype(np.int64) + fields.offset(field) for field in fields.lists]
-    column = np.concatenate(keys)[:, None]
-    if torch.is_grad_enabled() and has_leaders(fields):
-        looked_up = tables(column, _leading(fields, rows)[:, None])
-    else:
-        looked_up = tables(column)
-    singles, *listed = looked_up[:, 0].split(list(map(len, keys)))
+    singles, *listed = _look_up(fields, tables, keys)
     dim = singles.shape[1]
     embedded, histories = [singles.view(*ids.shape, dim)], []
     for field, vectors in zip(fields.lists, listed, strict=True):
@@ -52,9 +48,28 @@ def model_inputs(fields: Fields, network: Network, rows: Rows, with_histories: b
     return put(rows["dense"]), torch.cat(embedded, dim=1), *[histories] * with_histories
 
 
-def _leading(fields: Fields, rows: Rows) -> np.ndarray:
-    """For each id of a lookup, whether its field leads a shared table."""
-    leads = {name: part == Part.LEADER for name, part in parts_in_tables(fields).items()}
-    singles = np.tile(np.array([leads[field.name] for field in fields.singles], bool), len(rows["ids"]))
-    lists = [np.full(len(rows[f"ids/{field.name}"].values), leads[field.name]) for field in fields.lists]
-    return np.concatenate([singles, *lists])
+def _look_up(fields: Fields, tables: Tables, keys: list[np.ndarray]) -> tuple[torch.Tensor, ...]:
+    """Vectors for the keys of all single fields, row by row, and then for those of each list."""
+    sizes, parts = list(map(len, keys)), parts_in_tables(fields)
+    leaders = [field for field in fields.all if parts[field.name] == Part.LEADER]
+    # In a dynamic table the unknown row would count as met once on each worker, so there zeros stand in.
+    with_unknown_row = [
+        field for field in leaders if field.numbering.config.ids == "vocabulary" and not fields.is_dynamic
+    ]
+    unknown_keys = np.array([fields.offset(field) + UNKNOWN_ROW for field in with_unknown_row], np.int64)
+    column = np.concatenate([*keys, unknown_keys])[:, None]
+    if leaders and torch.is_grad_enabled():
+        stand_ins = {field: sum(sizes) + number for number, field in enumerate(with_unknown_row)}
+        places = [_places_of(field, fields, sizes) for field in leaders]
+        stand_in_of_each = np.repeat([stand_ins.get(field, NO_STAND_IN) for field in leaders], list(map(len, places)))
+        vectors = tables(column, Leading(np.concatenate(places), stand_in_of_each))
+    else:
+        vectors = tables(column)
+    return vectors[:, 0].split([*sizes, len(unknown_keys)])[:-1]
+
+
+def _places_of(field: Field, fields: Fields, sizes: list[int]) -> np.ndarray:
+    if field in fields.singles:
+        return np.arange(fields.singles.index(field), sizes[0], len(fields.singles))
+    number = 1 + fields.lists.index(field)
+    return sum(sizes[:number]) + np.arange(sizes[number])

@@ -13,6 +13,7 @@ from rayrec.embeddings.config import EmbeddingsConfig, OptimizerConfig
 from rayrec.embeddings.group import Group
 from rayrec.embeddings.shards import SIGHTINGS_TO_READ
 from rayrec.embeddings.store import first_values
+from rayrec.embeddings.tables import NO_STAND_IN, Leading
 from rayrec.kernels.dispatch import fused_kernels
 from rayrec.tasks.base import Network, Task
 from rayrec.training.config import Config
@@ -31,7 +32,7 @@ class PlainTables:
         self._leading_sightings: Counter[tuple[int, int]] = Counter()
         self.collecting = True
 
-    def __call__(self, ids: np.ndarray, leading: np.ndarray | None = None) -> torch.Tensor:
+    def __call__(self, ids: np.ndarray, leading: Leading | None = None) -> torch.Tensor:
         if self.collecting:
             for key in self._keys(ids):
                 self.rows.setdefault(key, len(self.rows) + 1)
@@ -42,8 +43,12 @@ class PlainTables:
         vectors = nn.functional.embedding(torch.from_numpy(self.rows_of(ids)), self.weight, padding_idx=0, sparse=True)
         if leading is None:
             return vectors
-        waiting = torch.from_numpy(self._waiting(ids, leading, was_full))
-        return vectors - vectors.detach() * waiting[..., None]  # zeros that still pass their gradient on
+        own = vectors.flatten(0, -2)
+        read = own.clone()
+        for place, stand_in in self._waiting(ids, leading, was_full):
+            passes_gradient = own[place] - own[place].detach()
+            read[place] = passes_gradient if stand_in == NO_STAND_IN else passes_gradient + own[stand_in]
+        return read.view_as(vectors)
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
         rows = [self.rows.get(key, 0) if self.table_rows or key[1] in self._admitted else 0 for key in self._keys(ids)]
@@ -67,12 +72,13 @@ class PlainTables:
             ids = ids - offsets[tables]
         return list(zip(tables.ravel().tolist(), ids.ravel().tolist(), strict=True))
 
-    def _waiting(self, ids: np.ndarray, leading: np.ndarray, was_full: bool) -> np.ndarray:
-        """Which of the `leading` ids have been met too rarely in leading fields to read their row."""
+    def _waiting(self, ids: np.ndarray, leading: Leading, was_full: bool) -> list[tuple[int, int]]:
+        """The place and stand-in of each `leading` id that has been met too rarely as such to read its row."""
         keys, met, min_count = self._keys(ids), self._leading_sightings, self.config.min_count
-        leaders = [key for key, leads in zip(keys, leading.ravel(), strict=True) if leads]
+        leaders = [keys[place] for place in leading.places]
         met.update([key for key in leaders if not was_full or met[key] >= min_count])
-        return leading & np.array([met[key] < max(min_count, SIGHTINGS_TO_READ) for key in keys]).reshape(ids.shape)
+        pairs = zip(leading.places.tolist(), leading.stand_ins.tolist(), strict=True)
+        return [(place, stand_in) for place, stand_in in pairs if met[keys[place]] < max(min_count, SIGHTINGS_TO_READ)]
 
     def _admit(self, ids: Iterable[int]) -> None:
         self._sightings.update(ids)

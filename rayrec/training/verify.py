@@ -15,6 +15,7 @@ from rayrec.data.feed import Feed, LocalFeed
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Rows, as_plain_arrays, concat_rows, from_plain_arrays
 from rayrec.embeddings.group import Group
+from rayrec.embeddings.tables import Leading
 from rayrec.kernels.dispatch import fused_kernels
 from rayrec.tasks.base import Network, Task
 from rayrec.training.plan import Link, Plan
@@ -47,7 +48,7 @@ class _Recorder:
         self.ids: list[np.ndarray] = []
         self.vectors: list[torch.Tensor] = []
 
-    def __call__(self, ids: np.ndarray, *leading: np.ndarray) -> torch.Tensor:
+    def __call__(self, ids: np.ndarray, *leading: Leading) -> torch.Tensor:
         self.ids.append(ids)
         self.vectors.append(self.tables(ids, *leading))
         return self.vectors[-1]
