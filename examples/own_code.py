@@ -43,7 +43,7 @@ class ArrowFileReader(Reader):
 
     def __init__(self, file, columns, config):
         self.file, self.name = file, str(file)
-        with file.location.open() as opened:
+        with file.open() as opened:
             batches = pa.ipc.open_file(opened)
             self.places = find_columns(columns, batches.schema.names, self.name)
             self.lengths = [len(batches.get_batch(at)) for at in range(batches.num_record_batches)]
@@ -52,6 +52,6 @@ class ArrowFileReader(Reader):
         return [length * NOMINAL_ROW_BYTES for length in self.lengths]
 
     def chunks(self, split):
-        with self.file.location.open() as opened:
+        with self.file.open() as opened:
             batch = pa.ipc.open_file(opened).get_batch(split)
         yield TableChunk(pa.table({name: batch[at] for name, at in self.places.items()}), sum(self.lengths[:split]))

@@ -241,7 +241,7 @@ def test_mistakes(models, logs, tmp_path):
 
 def test_several_labels_bags_and_the_models_own_group(tmp_path):
     data, shared = write_shop(tmp_path / "shop.csv", shop_table(1500)), SHOP | {"data.train": tmp_path / "shop.csv"}
-    both = train(shared, run__dir=tmp_path / "both", data__valid=data, train__epochs=2)
+    both = train(shared, run__dir=tmp_path / "both", data__valid=data, data__overlap="allow", train__epochs=2)
     stars = train(shared | DIN, features__label="stars>=4", run__dir=tmp_path / "stars", train__max_steps=1)["run_dir"]
     found = cli_json("compare", stars, both["run_dir"], data)
     assert (found["verdict"], found["groups"]) == ("better", 30)

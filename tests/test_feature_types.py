@@ -170,7 +170,8 @@ def test_mmoe_has_metrics_and_scores_for_each_label(shop):
     metrics, rows = train(shop)["metrics"], shop_table(600, 1)
     found = rayrec.load(shop["run"]["dir"]).predict(rows.drop_columns(["click", "stars", "importance"]))
     assert metrics["auc/stars>=4"] > 0.9 and 0 < metrics["gauc"] < 1
-    assert roc_auc_score(rows["stars"], found["score/stars>=4"]) == pytest.approx(metrics["auc/stars>=4"], abs=1e-4)
+    expected = roc_auc_score(rows["stars"], found["score/stars>=4"], sample_weight=rows["importance"])
+    assert expected == pytest.approx(metrics["auc/stars>=4"], abs=1e-4)
 
 
 def test_din_finds_the_item_in_the_history_and_ignores_padding(shop):

@@ -168,7 +168,7 @@ def test_the_plain_model_copies_token_ids_in_half_precision(numbers, tmp_path, p
     result = train(
         numbers,
         run__dir=tmp_path / "run",
-        data={"train": file, "valid": file},
+        data={"train": file, "valid": file, "overlap": "allow"},
         features__vocabulary={"kind": "ids", "size": 12},
         model={"ngram": 0} | NO_DROPOUT,
         train={"max_steps": 40, "precision": precision},

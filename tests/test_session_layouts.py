@@ -129,3 +129,9 @@ def test_days_as_a_spreadsheet_counts_them_do_not_win_over_a_time(tmp_path):
     with pytest.raises(UserError, match="column event_date holds only days.*whether timestamp"):
         sessions_of(path)
     assert sessions_of(path, features__events__time="timestamp") == prefixes(["abcd"])
+
+
+def test_a_log_without_times_holds_out_its_end(tmp_path):
+    path, columns = write(tmp_path / "a.txt", ["1 a", "1 b", "2 b", "2 a"]), ["session", "item"]
+    assert sessions_of(path, data__columns=columns, data__valid="last:7d") == prefixes(["ab", "ba"])
+    assert sessions_of(path, data__columns=columns, data__valid="last:50%") == prefixes(["ab"])

@@ -8,6 +8,8 @@ from pyarrow import csv
 
 import rayrec
 from rayrec.errors import UserError
+from rayrec.sweeps.sweep import Sweep
+from rayrec.training.config_file import read_settings, to_yaml
 from tests.commands import cli, cli_json
 from tests.helpers import scores, train, write
 from tests.test_metrics import reference_gauc, reference_metrics
@@ -75,6 +77,28 @@ def test_validation_and_test_are_weighted_where_their_files_have_weights(home, t
 def test_a_held_out_part_is_weighted(home, tmp_path):
     data = {"train": str(home / "train"), "valid": "random:30%", "keep_negatives": 0.5}
     assert train(WEIGHTED, data=data, run__dir=tmp_path)["metrics"]["calibration"] == pytest.approx(1, abs=0.15)
+
+
+def test_a_run_can_count_each_row_once(home, tmp_path):
+    unweighted, both = WEIGHTED | {"eval.weighted": False}, [str(home / "fresh"), str(home / "bare")]
+    data = {"train": str(home / "train"), "valid": "random:30%", "test": both}
+    result = train(unweighted, data=data, run__dir=tmp_path / "run")
+    assert result["metrics"]["calibration"] < 0.5
+    assert result["test_metrics"] == expected(tmp_path / "run", weighted=False)
+    assert cli("check", write(tmp_path / "job.yaml", [to_yaml(unweighted | {"data": data})]))
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ({"features.weight": {"choice": ["w", "v"]}}, "its own features.weight"),
+        ({"eval.weighted": {"choice": [True, False]}}, "judged alike"),
+    ],
+)
+def test_a_sweep_judges_all_trials_by_the_same_weights(home, tmp_path, space, message):
+    data = {"train": str(home / "train"), "valid": str(home / "fresh")}
+    with pytest.raises(UserError, match=message):
+        Sweep(read_settings(WEIGHTED | {"data": data, "run.dir": str(tmp_path), "tune": {"space": space}}))
 
 
 def test_mixed_sources(home, tmp_path):

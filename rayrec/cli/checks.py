@@ -77,7 +77,9 @@ def _plan(name: str, overrides: list[str] | None, fixed: dict[str, Any]) -> Iter
     from rayrec.training.plan import Plan
     from rayrec.training.preparing import prepare
 
-    config = load_config(load_config(name, overrides or []), fixed | {"data.valid": None, "data.test": None})
+    # A few steps are not worth a pass that measures or shuffles the whole input.
+    fixed = fixed | {"data.valid": None, "data.test": None, "data.order": "streamed"}
+    config = load_config(load_config(name, overrides or []), fixed)
     if not config.data.train and not config.data.sources:
         say("data.train is not set, so the rows are synthetic.")
         config = load_config(config, {"data.train": f"synthetic:{max(2**20, config.train.batch_size)}"})

@@ -60,7 +60,8 @@ class _Opened(NamedTuple):
 
 def _open_clicks(config: Config, task: ClickTask, report: Report) -> dict[str, _Opened]:
     inputs = {}
-    for name, opened in open_sources(task.encoder(), config.data, config.seed, SampledSource).items():
+    sources = open_sources(task.encoder(), config.data, config.seed, SampledSource, task.weighted_metrics)
+    for name, opened in sources.items():
         source = cast(SampledSource, opened)
         report.errors += sorted(source.errors)
         if not source.selection.held_out:  # the sample of training has those rows too

@@ -21,7 +21,8 @@ _DEFAULT_TRIALS = 20
 _ATTEMPTS = 50
 # Scores are comparable only if every trial is judged the same way.
 _FIXED_KEYS = re.compile(
-    r"(run|tune|cache)(\..*)?|task|data|data\.(valid|test)|eval|eval\.(metric|max_batches|at)|cluster(\.(?!workers$).*)?"
+    r"(run|tune|cache)(\..*)?|task|data|data\.(sources\.[^.]+\.)?(valid|test)"
+    r"|eval|eval\.(metric|max_batches|at|weighted)|cluster(\.(?!workers$).*)?"
 )
 
 
@@ -59,6 +60,11 @@ class Space:
             if _FIXED_KEYS.fullmatch(key):
                 raise UserError(
                     f"tune.space: {key} cannot be searched, since all trials must be placed and judged alike."
+                )
+            if key == "features.weight" and self.base.eval.weighted:
+                raise UserError(
+                    "tune.space: each trial would be judged by its own features.weight. To search it, set "
+                    "eval.weighted=false and validate on rows that need no weights."
                 )
             if tune.search == "grid" and (dimension.uniform or dimension.log_uniform):
                 raise UserError(f"tune.space.{key}: a grid search needs lists, not a range of real numbers.")

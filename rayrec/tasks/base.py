@@ -76,6 +76,8 @@ class Task(ABC):
     """Likewise those, besides `data`, that may be changed on a trained model."""
     needs_preparing = False
     """True until the task is built again with what `prepare` learned."""
+    weighted_metrics = True
+    """The config's `eval.weighted`."""
     learned: Learned
 
     @abstractmethod

@@ -52,8 +52,6 @@ class ClickTask(Task):
         "model.dropout",
     )
     keys_for_scoring = ("features.constants.", "features.group", "eval.weighted")
-    weighted_metrics = True
-    """The config's `eval.weighted`."""
 
     def __init__(
         self, features: ClickFeatures, model: ClickModelConfig, embeddings: EmbeddingsConfig, learned: Learned

@@ -232,7 +232,9 @@ class Config(Settings):
         return self.eval.metric or next(iter(self.build_task().higher_is_better))
 
     def build_task(self, learned: Learned | None = None) -> Task:
-        return TASKS[self.task](self.features, self.model, self.embeddings, learned or {})
+        task = TASKS[self.task](self.features, self.model, self.embeddings, learned or {})
+        task.weighted_metrics = self.eval.weighted
+        return task
 
     def __getstate__(self) -> dict[Any, Any]:
         """A worker that is sent a config gets the user's code with it."""

@@ -26,6 +26,8 @@ def format_1_settings(config: Mapping[str, Any], for_resuming: bool) -> dict[str
         settings[f"data.sources.{name}.escape"] = "quote"
     if config["task"] in ("click", "session"):
         settings |= {"features.spelling": "verbatim", "features.padding": None}
+    if config["task"] == "session":
+        settings["features.events.finest_time"] = False
     if for_resuming:  # later validations must compare with the best one so far
         settings["eval.weighted"] = False
     return settings

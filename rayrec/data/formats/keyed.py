@@ -40,5 +40,6 @@ class Keys:
 
     def table(self, spans: Spans) -> pa.Table:
         spelling = {fold(key): key for key in self.stored.values()}
-        names = [key if key in self.present else spelling.get(fold(key), key) for key in spans.number_keys()]
+        present = set(self.present)
+        names = [key if key in present else spelling.get(fold(key), key) for key in spans.number_keys()]
         return pa.table(spans.columns(names, self.stored, self.columns))

@@ -39,7 +39,8 @@ def _joined(parts: list[pa.Array]) -> pa.ChunkedArray:
     with suppress(pa.ArrowException):
         return pa.concat_tables([pa.table([part], ["_"]) for part in parts], promote_options="permissive")[0]
     text = pa.list_(pa.string()) if pa.types.is_list(parts[0].type) else pa.string()
-    return pa.chunked_array([part.cast(text) for part in parts])
+    binary = pa.list_(pa.binary()) if pa.types.is_list(parts[0].type) else pa.binary()
+    return pa.chunked_array([part if part.type == binary else part.cast(text).cast(binary) for part in parts])
 
 
 def _as_lists(values: pa.Array) -> pa.Array:

@@ -34,6 +34,7 @@ class Parts:
     """Their columns: `items`, SESSION, LAST_ONLY and WHEN, a session's latest time or else its place in the input."""
 
     files: list[Location]
+    is_log: bool  # its rows were clicks
     has_times: bool
     has_text_ids: bool  # the input declared its ids to be strings
     spellings: dict[str, str]  # see `own_spellings`
@@ -66,7 +67,8 @@ class _Written(NamedTuple):
 
 def write_sessions(source: Source, items: str, folder: Location, rejects: Rejects, run: Run) -> Parts:
     """Clicks are spread over buckets by session, and each bucket is then grouped by itself."""
-    has_times, num_buckets = isinstance(source.encoder, EventRows), source.nbytes // BUCKET_BYTES + 1
+    is_log, num_buckets = isinstance(source.encoder, EventRows), source.nbytes // BUCKET_BYTES + 1
+    has_times = isinstance(source.encoder, EventRows) and source.encoder.time is not None
     work = [partial(_read_group, group, items, num_buckets, folder) for group in source.groups(0)]
     files: list[Location] = []
     spellings: dict[str, str] = {}
@@ -79,10 +81,10 @@ def write_sessions(source: Source, items: str, folder: Location, rejects: Reject
             spellings.setdefault(item, spelling)
     if not files:
         raise UserError(f"{source.name} holds no usable rows.")
-    if has_times:
+    if is_log:
         buckets = sorted({file.parent for file in files})
         files = list(run([partial(_group_clicks, bucket, items) for bucket in buckets]))
-    return Parts(files, has_times, has_text_ids, spellings)
+    return Parts(files, is_log, has_times, has_text_ids, spellings)
 
 
 def _read_group(group: SplitGroup, items: str, num_buckets: int, folder: Location) -> Iterator[_Written]:
@@ -100,7 +102,8 @@ def _read_group(group: SplitGroup, items: str, num_buckets: int, folder: Locatio
             own_sessions = item_text(table[encoder.session], encoder.session, "verbatim")
             buckets = np.empty(len(places), np.int32)
             hash_cells(sessions, 0, num_buckets, buckets)
-            clicks = pa.table({_KEY: sessions, SESSION: own_sessions, "item": text, "place": places} | encoded.rows)
+            timing = encoded.rows if encoder.time else encoded.rows | {"time": places.astype(np.float64)}
+            clicks = pa.table({_KEY: sessions, SESSION: own_sessions, "item": text, "place": places} | timing)
             is_real = pc.not_equal(text, padding_id(features.padding) or "").to_numpy(zero_copy_only=False)
             tables = {
                 folder / f"{bucket:05}/{name}": clicks.filter(is_real & (buckets == bucket))

@@ -25,14 +25,14 @@ def split_sessions(
 ) -> tuple[Vocabulary, bool]:
     """Writes `train/` and perhaps `valid/`. Returns `known` with the new items, and whether any was held out."""
     name, rules = features.items, features.events
-    shortest, frequent = (rules.min_session_clicks if parts.has_times else 2), None
-    if parts.has_times:
+    shortest, frequent = (rules.min_session_clicks if parts.is_log else 2), None
+    if parts.is_log:
         counts = _merged(run([partial(_count_items, file, name, shortest) for file in parts.files]))
         frequent = counts.filter(pc.field("clicks") >= rules.min_item_clicks)["item"].combine_chunks()
         frequent = pa.concat_arrays([frequent, known.items])
     whens = np.concatenate([[], *run([partial(_filter, file, name, frequent, shortest) for file in parts.files])])
     if not len(whens):
-        hint = " Lower features.events.min_item_clicks." * parts.has_times
+        hint = " Lower features.events.min_item_clicks." * parts.is_log
         raise UserError(f"No training session has {shortest} clicks or more.{hint}")
     cut = _find_cut(whens, holdout, parts.has_times)
     work = [partial(_write_training, file, name, cut, folder / "train" / file.name) for file in parts.files]
