@@ -93,6 +93,20 @@ def test_predict_may_write_beside_them_and_over_its_own_output(project, out):
         assert "100 rows" in cli("predict", project / "run", project / "new", "-o", project / out)
 
 
+@pytest.mark.parametrize("out", ["train/a.txt", "train/s.txt", "new/s.txt", "run/run.json"])
+def test_encode_writes_over_no_input_and_no_run(project, out):
+    arguments = [project / "run" / "config.yaml", project / "new", "--format", "multislot", "-o", project / out]
+    assert "Write somewhere else" in cli("encode", *arguments, code=2)
+
+
+def test_export_keeps_out_of_the_input_and_clears_a_killed_exports_scratch(project):
+    assert "read as a part" in cli("export", project / "run", "-o", project / "train" / "m.onnx", code=2)
+    for name in (".m.onnx.0123abcd", ".m.onnx.0123abcd.scratch/table"):
+        write(project / "exported" / name, [])
+    cli("export", project / "run", "-o", project / "exported" / "m.onnx", "--set", "run.accept_code=c0")
+    assert sorted(os.listdir(project / "exported")) == ["m.features.json", "m.onnx"]
+
+
 def test_no_output_replaces_a_file_of_a_run(project):
     for name in ("run.json", "metrics.jsonl", "model/manifest.json", "model/graph.onnx"):
         with pytest.raises(UserError, match="Write somewhere else"):

@@ -109,10 +109,11 @@ def export(
     model: ModelName,
     out: Annotated[str, Option("-o", "--output", metavar="FILE.onnx", help="The file to write.")],
     top_k: TopK = None,
+    sets: Sets = None,
     code: Code = None,
 ) -> None:
     """Write a click or session model as ONNX, with the spec of its features, after checking it in onnxruntime."""
-    snapshot = _open(model, None, code)
+    snapshot = _open(model, sets, code)
     from rayrec.inference.export.writing import export_model
 
     print(*export_model(snapshot, out, top_k), sep="\n")

@@ -28,6 +28,7 @@ from rayrec.data.rows import BadRow, Rows
 from rayrec.data.source import OpenedInput, Source, SplitGroup
 from rayrec.errors import UserError
 from rayrec.inference.output import Output
+from rayrec.inference.protected import files_named_in
 from rayrec.inference.running import Runner
 from rayrec.kernels.allocator import keep_freed_memory
 from rayrec.training.config_file import SHIPPED, find_config, load_config, read_settings
@@ -43,9 +44,11 @@ def encode_files(
     if out == STANDARD and not as_multislot:
         raise UserError("Parquet cannot go to standard output. Name a file, or add --format multislot.")
     encoder, data = _encoder(config, overrides)
+    protected = [name for name in inputs if name != STANDARD] + files_named_in(data)
+    endings = ["" if as_multislot else ".parquet"]
     keep_freed_memory()
     with _opened(inputs, replace(encoder, exact_dense=as_multislot), data) as source:
-        output = None if out == STANDARD else Output(out, source.files, ["" if as_multislot else ".parquet"])
+        output = None if out == STANDARD else Output(out, source.files, endings, protected)
         convert: Callable[[Rows], Any] = MultiSlotWriter() if as_multislot else _as_table
         work = [partial(_converted, convert, group) for group in source.groups(0)]
         rejects, num_rows = Rejects([source], data.max_bad_rows), 0

@@ -63,12 +63,29 @@ class Output:
     @contextmanager
     def creating(self) -> Iterator[pa.NativeFile]:
         """The file to write to. It takes the output's name if the block ends without an error."""
-        # An object store cannot rename a large file, so there the draft is a local one.
-        stand_in = self.location if self.location.is_local else Location.of(tempfile.gettempdir()) / "rayrec"
-        with _draft_for(stand_in, private=not self.location.is_local) as draft:
+        with _draft_for(self._local_stand_in, private=not self.location.is_local) as draft:
             with draft.create() as file:
                 yield file
             draft.move(self.location)
+
+    @contextmanager
+    def scratch_folder(self) -> Iterator[str]:
+        """A private, temporary folder for an output of several files."""
+        with _draft_for(self._local_stand_in, private=True) as draft:
+            os.mkdir(folder := _scratch_of(draft).path, 0o700)
+            try:
+                yield folder
+            finally:
+                _scratch_of(draft).delete()
+
+    @property
+    def _local_stand_in(self) -> Location:
+        """An object store cannot rename a large file, so there the draft is a local one."""
+        return self.location if self.location.is_local else Location.of(tempfile.gettempdir()) / "rayrec"
+
+
+def _scratch_of(draft: Location) -> Location:
+    return draft.parent / f"{draft.name}.scratch"
 
 
 @contextmanager
@@ -93,6 +110,7 @@ def _delete_stale_drafts(target: Location) -> None:
             if draft.draft_of == target.name:
                 with suppress(OSError), open(draft.path, "r+b") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _scratch_of(draft).delete()
                     os.unlink(draft.path)
 
 

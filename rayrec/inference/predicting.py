@@ -32,7 +32,8 @@ def predict_files(
     task = snapshot.build_task()
     checked_options(task, *options)
     with open_files(task, "predict", inputs, snapshot.config.data, keep) as opened:
-        output = Output(out, opened.files, [*TABLES, ".txt"], [*inputs, *files_named_in(snapshot.config)])
+        protected = [*inputs, *files_named_in(snapshot.config.data, snapshot.config.features)]
+        output = Output(out, opened.files, [*TABLES, ".txt"], protected)
         kept = opened.columns or {name: name for name in opened.regrouped}
         predict = partial(_predict, Scorer(snapshot), options, kept, _number_columns(task))
         return output.write(opened.results(predict, Rejects([opened.source], None), run)), str(output.location)

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from rayrec.data.files import find_files
 from rayrec.errors import UserError
+from rayrec.settings import Settings, as_list
 from rayrec.storage import Location, is_uri
-from rayrec.training.config import Config
 from rayrec.training.config_file import flatten
 from rayrec.training.input_names import resolved, would_read
 from rayrec.training.run_folder import is_identity
@@ -20,12 +20,12 @@ _OWN_ENTRIES = {
 }
 
 
-def files_named_in(config: Config) -> list[str]:
-    """The files, folders and globs that `config` reads: its data, its vocabularies and its code."""
+def files_named_in(*sections: Settings) -> list[str]:
+    """The files, folders and globs that these sections of a config read, such as data and vocabularies."""
     names = []
-    for key, value in flatten(config.as_dict()):
-        if key.partition(".")[0] in ("data", "features", "code"):
-            texts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+    for section in sections:
+        for _, value in flatten(section.model_dump(mode="json")):
+            texts = [each for each in as_list(value) if isinstance(each, str)]
             names += [text for text in texts if (os.path.isabs(text) and text.strip("/")) or is_uri(text)]
     return names
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from rayrec.inference.export.graph import Arrays, Graph
 from rayrec.inference.export.sessions import SessionGraph
 from rayrec.inference.model import Model, checked_options
 from rayrec.inference.output import Output
+from rayrec.inference.protected import files_named_in
 from rayrec.kernels.dispatch import fused_kernels
 from rayrec.storage import Location
 from rayrec.training.config_file import merge
@@ -37,15 +37,14 @@ def graph_of(model: Model, top_k: int | None = None) -> Graph:
 
 def export_model(snapshot: Snapshot, out: str, top_k: int | None = None) -> list[Location]:
     """Returns the files, the graph's first."""
-    target = Output(out, [], [".onnx"]).location
+    output = Output(out, [], [".onnx"], files_named_in(snapshot.config.data))
+    target = output.location
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     runtime, ir = import_extra("onnxruntime", "onnx"), import_extra("onnxscript", "onnx").ir
     runtime.disable_telemetry_events()
     in_fp32 = replace(snapshot, manifest=merge(snapshot.manifest, {"config.train.precision": "fp32"}))
     graph = graph_of(Model(in_fp32), top_k).eval()
-    if target.is_local:
-        os.makedirs(target.parent.path, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent.path if target.is_local else None) as scratch:
+    with output.scratch_folder() as scratch:
         draft, spec = Location.of(scratch) / target.name, f"{target.name[:-5]}.features.json"
         tables = graph.tables(Path(scratch))
         converted = _converted(graph, tables)
