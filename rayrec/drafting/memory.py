@@ -52,9 +52,8 @@ def report_memory(
     report.add(title, "total", f"{in_bytes(total):>12}", known)
     if total > (here := psutil.virtual_memory().total):
         largest = max(parts.keys() - on_disk, key=lambda name: parts[name][0])
-        report.warnings.append(
-            f"A worker needs {in_bytes(total)}, and this machine has {in_bytes(here)}. {_REMEDIES.get(largest, _FOR_DENSE_PART)}"
-        )
+        remedy = _REMEDIES.get(largest, _FOR_DENSE_PART)
+        report.warnings.append(f"A worker needs {in_bytes(total)}, and this machine has {in_bytes(here)}. {remedy}")
 
 
 def _tables(config: Config, task: ClickTask, distinct: dict[str, float], workers: int) -> dict[str, tuple[float, str]]:
