@@ -48,10 +48,10 @@ class ClickTask(Task):
     }
     model_family = ClickModelConfig
     keys_beside_weights = (
-        *(f"features.{key}" for key in ("label", "weight", "group", "time", "constants")),
+        *(f"features.{key}" for key in ("label", "weight", "group", "time", "constants", "padding")),
         "model.dropout",
     )
-    keys_for_scoring = ("features.constants.", "features.group", "eval.weighted")
+    keys_for_scoring = ("features.constants.", "features.group", "features.padding", "eval.weighted")
 
     def __init__(
         self, features: ClickFeatures, model: ClickModelConfig, embeddings: EmbeddingsConfig, learned: Learned

@@ -46,8 +46,8 @@ class SessionTask(Task):
     }
     model_family = SessionModelConfig
     recommends = True
-    keys_beside_weights = ("features.k", "features.max_items", "model.negatives", "model.dropout")
-    keys_for_scoring = ("features.layout", "features.items", "features.events.")
+    keys_for_scoring = ("features.layout", "features.items", "features.events.", "features.padding")
+    keys_beside_weights = (*keys_for_scoring, "features.k", "features.max_items", "model.negatives", "model.dropout")
 
     def __init__(
         self, features: SessionFeatures, model: SessionModelConfig, embeddings: EmbeddingsConfig, learned: Learned

@@ -15,6 +15,7 @@ from rayrec.data.preparing import run_here
 from rayrec.embeddings.group import Group
 from rayrec.errors import Interrupted
 from rayrec.reports.run import run_report
+from rayrec.signals import stopping_at_once
 from rayrec.storage import Location
 from rayrec.training import lock
 from rayrec.training.caching import cache_root, caching
@@ -132,7 +133,8 @@ def run_alone(job: Job, plan: Plan, link: Link) -> Any:
 
 
 def execute_locally(job: Job, plan: Plan, driver: Driver) -> Any:
-    plan = prepare(plan, run_here)
+    with stopping_at_once("Stopped while preparing the data."):
+        plan = prepare(plan, run_here)
     with driver.catching_signals(), caching(plan, cache_root(plan.config, one_machine=True)):
         return run_alone(job, plan, driver)
 
