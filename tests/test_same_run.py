@@ -118,10 +118,10 @@ def test_a_crash_keeps_the_early_stopping_state_and_the_history(settings, tmp_pa
 
     def crash_near_the_end(folder, stepper, state):
         if state["step"] > unbroken["steps"] - 15:
-            raise MemoryError
+            raise RuntimeError
         write_snapshot(folder, stepper, state)
 
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
         patch.setattr(Snapshot, "write", crash_near_the_end)
         train(settings)
     assert_same_run(train(settings), unbroken, exactly=True)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from rayrec.cli import main
 
 PACKAGES_BY_MODULE = {
+    "cloudpickle": "cloudpickle",
     "jinja2": "jinja2",
     "numba": "numba",
     "numpy": "numpy",
