@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import csv
 
-from rayrec.data.features.click import ClickEncoder, ClickFeatures
 from rayrec.data.formats.synthetic import generate
+from rayrec.tasks.click.features.encoder import ClickEncoder, ClickFeatures
 
 DATA = Path(os.environ.get("RAYREC_BENCHMARK_DATA", Path(tempfile.gettempdir()) / "rayrec-benchmark-data"))
 COLUMNS = ClickEncoder(ClickFeatures()).columns

@@ -5,8 +5,8 @@ import time
 from functools import partial
 
 from benchmarks.common import criteo_files, medians, report, run_command, scratch_folder, train
-from rayrec.training.config_file import load_config
-from rayrec.training.runtime import local_cpus
+from rayrec.config.loading import load_config
+from rayrec.runtime.process import local_cpus
 
 ROWS = 4_000_000
 RECIPE_STEPS = 500

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.common import COLUMNS, DATA, criteo_files, criteo_table, medians, report, seconds
+from rayrec.config.loading import load_config
 from rayrec.data.blocks import encode_chunk
 from rayrec.data.source import Source
 from rayrec.kernels.allocator import keep_freed_memory
-from rayrec.training.config_file import load_config
 from tests.writers import WRITERS
 
 DISTINCT_ROWS, COPIES = 5_000, 20

@@ -1,7 +1,7 @@
 """Twenty million raw rows to a saved model, start-up included, against the strongest script for one machine."""
 
 from benchmarks.common import criteo_files, medians, report, run_command, scratch_folder, seconds, train
-from rayrec.training.config_file import load_config
+from rayrec.config.loading import load_config
 
 ROWS = 20_000_000
 

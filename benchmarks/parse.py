@@ -3,9 +3,9 @@
 import os
 
 from benchmarks.common import criteo_files, medians, report, seconds
+from rayrec.config.loading import load_config
 from rayrec.data.blocks import encode_chunk
 from rayrec.data.source import Source
-from rayrec.training.config_file import load_config
 
 ROWS = 2_000_000
 

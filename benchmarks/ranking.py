@@ -3,8 +3,8 @@
 from benchmarks.common import medians, report
 from benchmarks.peers.fuxictr_models import FuxiModel
 from benchmarks.step import ours, timed
-from rayrec.training.config_file import load_config
-from rayrec.training.runtime import computing
+from rayrec.config.loading import load_config
+from rayrec.runtime.process import computing
 
 MLP = [400, 400, 400]
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 import rayrec
 from benchmarks.common import criteo_files, criteo_table, medians, report, run_command, scratch_folder, seconds
-from rayrec.training.config_file import load_config
+from rayrec.config.loading import load_config
 
 ROWS, COMPARED_ROWS = 2_000_000, 10_000_000
 

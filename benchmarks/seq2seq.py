@@ -14,20 +14,20 @@ import pyarrow as pa
 import torch
 
 from benchmarks.common import medians, report, scratch_folder, seconds
+from rayrec.config.loading import load_config
 from rayrec.data.batches import Position
-from rayrec.data.feed import LocalFeed
-from rayrec.data.preparing import run_here
+from rayrec.data.loader import LocalLoader
+from rayrec.data.preparation import run_here
 from rayrec.data.ragged import Ragged
-from rayrec.data.text.tokens import TARGET, TOKEN, as_lists
-from rayrec.embeddings.group import Group
+from rayrec.distributed.process_group import ProcessGroup
+from rayrec.models.seq2seq.tokens import TARGET, TOKEN, as_lists
+from rayrec.runtime.process import computing
 from rayrec.storage import Location
 from rayrec.tasks.base import PredictOptions
-from rayrec.training.config_file import load_config
 from rayrec.training.evaluation import scoring
 from rayrec.training.plan import Plan
-from rayrec.training.preparing import prepare
-from rayrec.training.runtime import computing
-from rayrec.training.step import Stepper
+from rayrec.training.preparation import prepare
+from rayrec.training.step import TrainStep
 from rayrec.training.streams import Streams
 
 STEPS, SENTENCES, PEER_SENTENCES, DECODE_LENGTH = 5, 128, 32, 16
@@ -51,9 +51,10 @@ def compare(corpus: Path, scratch: Path, precision: str, rounds: int) -> None:
     plan = prepare(Plan.of(config), run_here, Location.of(scratch))
     task, numbers = plan.task, count()
     batches = [
-        each.rows for each in islice(Streams(plan, LocalFeed(plan.sources), Group()).training(Position()), STEPS)
+        each.rows
+        for each in islice(Streams(plan, LocalLoader(plan.sources), ProcessGroup()).training(Position()), STEPS)
     ]
-    stepper = Stepper.fresh(config, Group(), task)
+    train_step = TrainStep.fresh(config, ProcessGroup(), task)
     peer = TransformersProphetNet(task.model, len(task.vocabulary), precision == "bf16")
 
     sentences = (corpus / "valid.en").read_text().splitlines()[:SENTENCES]
@@ -62,8 +63,8 @@ def compare(corpus: Path, scratch: Path, precision: str, rounds: int) -> None:
     padded = [peer.prepare(sources[at : at + PEER_SENTENCES]) for at in range(0, SENTENCES, PEER_SENTENCES)]
 
     def write() -> None:
-        with scoring(stepper.network):
-            task.predict(stepper.network, rows, PredictOptions())
+        with scoring(train_step.network):
+            task.predict(train_step.network, rows, PredictOptions())
 
     work = {"rayrec": write, "transformers": lambda: [peer.write(each, DECODE_LENGTH) for each in padded]}
     speeds = rates(work, SENTENCES, rounds)
@@ -73,7 +74,7 @@ def compare(corpus: Path, scratch: Path, precision: str, rounds: int) -> None:
 
     ready = [peer.prepare(lists(each["source"], TOKEN), lists(each["decoder"], TARGET)) for each in batches]
     work = {
-        "rayrec": lambda: [stepper.step(each, next(numbers), 0.025)() for each in batches],
+        "rayrec": lambda: [train_step.step(each, next(numbers), 0.025)() for each in batches],
         "transformers": lambda: list(map(peer.step, ready)),
     }
     speeds = rates(work, int(np.sum([each["decoder"].lengths for each in batches])), rounds)

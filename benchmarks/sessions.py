@@ -12,16 +12,16 @@ from itertools import count, islice
 import torch
 
 from benchmarks.common import medians, report, run_command, scratch_folder, seconds, train
+from rayrec.config.loading import load_config
 from rayrec.data.batches import Position
-from rayrec.data.feed import LocalFeed
-from rayrec.data.preparing import run_here
-from rayrec.embeddings.group import Group
+from rayrec.data.loader import LocalLoader
+from rayrec.data.preparation import run_here
+from rayrec.distributed.process_group import ProcessGroup
+from rayrec.runtime.process import computing
 from rayrec.storage import Location
-from rayrec.training.config_file import load_config
 from rayrec.training.plan import Plan
-from rayrec.training.preparing import prepare
-from rayrec.training.runtime import computing
-from rayrec.training.step import Stepper
+from rayrec.training.preparation import prepare
+from rayrec.training.step import TrainStep
 from rayrec.training.streams import Streams
 
 BATCH, STEPS = 100, 50
@@ -42,13 +42,15 @@ def main(rounds: int) -> None:
     config = load_config("diginetica-srgnn", {"data.train": sessions, "train.epochs": 1})
     with scratch_folder() as scratch, computing():
         plan = prepare(Plan.of(config), run_here, Location.of(scratch))
-        batches = [each.rows for each in Streams(plan, LocalFeed(plan.sources), Group()).training(Position())]
-        stepper, numbers, mine = Stepper.fresh(config, Group(), plan.task), count(), iter(batches)
+        batches = [each.rows for each in Streams(plan, LocalLoader(plan.sources), ProcessGroup()).training(Position())]
+        train_step, numbers, mine = TrainStep.fresh(config, ProcessGroup(), plan.task), count(), iter(batches)
         peer, theirs = RecBoleSRGNN(len(plan.task.vocabulary)), iter(batches)
 
         def ours() -> float:
             return (
-                STEPS * BATCH / seconds(lambda: [stepper.step(rows, next(numbers))() for rows in islice(mine, STEPS)])
+                STEPS
+                * BATCH
+                / seconds(lambda: [train_step.step(rows, next(numbers))() for rows in islice(mine, STEPS)])
             )
 
         def recbole() -> float:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from benchmarks.common import medians, report, seconds
+from rayrec.config.loading import load_config
+from rayrec.config.schema import Config
 from rayrec.data.formats.synthetic import generate
 from rayrec.data.rows import Rows, slice_rows
-from rayrec.embeddings.group import Group
-from rayrec.training.config import Config
-from rayrec.training.config_file import load_config
-from rayrec.training.runtime import computing
-from rayrec.training.step import Stepper
+from rayrec.distributed.process_group import ProcessGroup
+from rayrec.runtime.process import computing
+from rayrec.training.step import TrainStep
 
 BATCH = 2048
 
@@ -41,8 +41,8 @@ def timed(
 
 
 def ours(config: Config, steps: int) -> Callable[[], float]:
-    stepper, numbers = Stepper.fresh(config, Group()), count()
-    return timed(config, steps, lambda rows: stepper.step(rows, next(numbers))(), lambda rows: (rows,))
+    train_step, numbers = TrainStep.fresh(config, ProcessGroup()), count()
+    return timed(config, steps, lambda rows: train_step.step(rows, next(numbers))(), lambda rows: (rows,))
 
 
 def torchrec(config: Config, steps: int) -> Callable[[], float]:

@@ -13,13 +13,13 @@ from pyarrow import csv
 from benchmarks import step
 from benchmarks.common import criteo_table, medians, report, scratch_folder, seconds
 from benchmarks.peers import polars_reader
+from rayrec.config.loading import load_config
 from rayrec.data.blocks import read_group
-from rayrec.data.preparing import run_here
+from rayrec.data.preparation import run_here
+from rayrec.runtime.process import computing
 from rayrec.storage import Location
-from rayrec.training.config_file import load_config
 from rayrec.training.plan import Plan
-from rayrec.training.preparing import prepare
-from rayrec.training.runtime import computing
+from rayrec.training.preparation import prepare
 
 SHAPES = {
     "width 8": {"embeddings.dim": 8, "model.bottom_mlp": [64, 8]},

@@ -5,10 +5,10 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from rayrec.config.schema import Config
 from rayrec.settings import Settings
 from rayrec.sweeps.config import TuneConfig
-from rayrec.tasks import TASKS
-from rayrec.training.config import Config
+from rayrec.tasks.registry import TASKS
 
 PAGE = Path(__file__).with_name("config-reference.md")
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from rayrec.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
+    from rayrec.config.loading import ConfigSource, Overrides
     from rayrec.inference.model import Model
-    from rayrec.training.config_file import ConfigSource, Overrides
     from rayrec.training.launch import Executor
 
 Name = str | os.PathLike[str]
@@ -30,7 +30,7 @@ def train(
     a list of `KEY=VALUE`. With `local` the loop runs in this process, without Ray.
     """
     started = time.time()
-    from rayrec.training.config_file import validate
+    from rayrec.config.loading import validate
     from rayrec.training.launch import launch
 
     flags = ["--local"] * local + (["--address", address] if address else [])
@@ -41,11 +41,11 @@ def train(
 def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None = None) -> dict[str, Any]:
     """Run, or resume, the sweep in the config's `tune` section, and return the content of its result.json."""
     started = time.time()
+    from rayrec.checkpoints import lock
     from rayrec.cluster.tuner import run_sweep
+    from rayrec.config.loading import to_yaml
     from rayrec.sweeps.outputs import write_outputs
     from rayrec.sweeps.sweep import Sweep
-    from rayrec.training import lock
-    from rayrec.training.config_file import to_yaml
     from rayrec.training.launch import Driver, announce
     from rayrec.training.monitor import say
     from rayrec.training.tracking import tracked
@@ -75,8 +75,8 @@ def load(
     `code` names the files or modules of your own that the model needs. `mmap` says whether tables stay in their files.
     By default they do, where they are large and on a local disk.
     """
+    from rayrec.inference.load import open_model
     from rayrec.inference.model import Model
-    from rayrec.inference.opening import open_model
 
     return Model(open_model(model, overrides, code), device, mmap)
 
@@ -97,8 +97,8 @@ def compare(
     Its `verdict` is `worse` where `--gate` would stop `b`. `metric` names the metrics that give it; by default they
     are those of the ranking and of the probabilities. `weight` names a column in place of `features.weight`.
     """
-    from rayrec.inference.comparing import compare_files
-    from rayrec.inference.opening import open_model
+    from rayrec.inference.compare import compare_files
+    from rayrec.inference.load import open_model
     from rayrec.settings import as_list
 
     if not (names := as_list(data)) or not all(isinstance(name, str | os.PathLike) for name in names):
@@ -125,8 +125,8 @@ def _in_a_run_folder(
     verb: str, config: ConfigSource, overrides: Overrides, flags: list[str]
 ) -> Iterator[tuple[dict[str, Any], str]]:
     """Yields settings that name a run folder and, if the user named none, the command that resumes in it."""
-    from rayrec.training.config_file import merge, read_settings
-    from rayrec.training.inherited import with_inherited_settings
+    from rayrec.checkpoints.inherited import with_inherited_settings
+    from rayrec.config.loading import merge, read_settings
 
     settings, command, made = read_settings(config, overrides), "", None
     if isinstance(run := settings.get("run") or {}, dict) and run.get("dir") is None:

@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 import rayrec
+from rayrec.config.loading import load_config
 from rayrec.data.blocks import read_group
 from rayrec.data.formats.synthetic import generate
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import concat_rows
 from rayrec.data.source import Source
-from rayrec.training.config_file import load_config
 
+ROOT = Path(__file__).parents[1]
 SMALL = {
     "features.dense.columns": "I1..I3",
     "features.sparse": {"columns": "C1..C5", "rows": [50, 101, 3000, 997, 7]},

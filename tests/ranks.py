@@ -8,21 +8,21 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from rayrec.data.feed import LocalFeed
-from rayrec.data.preparing import run_here
-from rayrec.embeddings.group import Group
-from rayrec.training.config_file import load_config
+from rayrec.config.loading import load_config
+from rayrec.data.loader import LocalLoader
+from rayrec.data.preparation import run_here
+from rayrec.distributed.process_group import ProcessGroup
+from rayrec.runtime.process import computing
 from rayrec.training.launch import Driver, launch
-from rayrec.training.preparing import prepare
-from rayrec.training.runtime import computing
+from rayrec.training.preparation import prepare
 
 
 def _run_rank(job, plan, rank, size, rendezvous, one_machine):
     dist.init_process_group("gloo", f"file://{rendezvous}", timedelta(seconds=120), size, rank)
     try:
-        group = Group(rank, size, one_machine=one_machine)
+        group = ProcessGroup(rank, size, one_machine=one_machine)
         with computing(1, plan.config.train.kernels):
-            return job(plan, group, LocalFeed(plan.sources, rank, size), Driver(lambda event: None))
+            return job(plan, group, LocalLoader(plan.sources, rank, size), Driver(lambda event: None))
     finally:
         dist.destroy_process_group()
 

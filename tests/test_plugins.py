@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 from rayrec import plugins
+from rayrec.config.loading import load_config
 from rayrec.errors import UserError
-from rayrec.training.config_file import load_config
 from tests.helpers import run, scores, table, train
 
 ROOT = Path(__file__).parents[1]

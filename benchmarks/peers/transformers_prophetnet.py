@@ -4,8 +4,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ProphetNetConfig, ProphetNetForConditionalGeneration
 
-from rayrec.data.text.vocabulary import END, PAD, START
-from rayrec.models.transformer_config import TransformerConfig
+from rayrec.models.seq2seq.config import TransformerConfig
+from rayrec.models.seq2seq.tokens import END, PAD, START
 
 
 class TransformersProphetNet:

@@ -15,7 +15,7 @@ from rayrec import api
 from rayrec.cli.options import Address, AsJson, ConfigName, Overrides
 
 if TYPE_CHECKING:
-    from rayrec.training.launch import Job
+    from rayrec.training.launch import WorkerJob
     from rayrec.training.plan import Plan
 
 
@@ -70,12 +70,12 @@ def verify(
 
 @contextmanager
 def _plan(name: str, overrides: list[str] | None, fixed: dict[str, Any]) -> Iterator[Plan]:
-    from rayrec.data.preparing import run_here
+    from rayrec.config.loading import load_config
+    from rayrec.data.preparation import run_here
     from rayrec.storage import Location
-    from rayrec.training.config_file import load_config
     from rayrec.training.monitor import say
     from rayrec.training.plan import Plan
-    from rayrec.training.preparing import prepare
+    from rayrec.training.preparation import prepare
 
     # A few steps are not worth a pass that measures or shuffles the whole input.
     fixed = fixed | {"data.valid": None, "data.test": None, "data.order": "streamed"}
@@ -91,7 +91,7 @@ def _plan(name: str, overrides: list[str] | None, fixed: dict[str, Any]) -> Iter
         scratch.delete()
 
 
-def _run(job: Job, plan: Plan, address: str | None) -> Any:
+def _run(job: WorkerJob, plan: Plan, address: str | None) -> Any:
     """One worker needs no Ray."""
     from rayrec.training.launch import without_folder
 

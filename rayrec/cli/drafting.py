@@ -19,11 +19,11 @@ def init(
     sets: Sets = None,
 ) -> None:
     """Draft a commented config for a click model from a sample of your data."""
+    from rayrec.config.loading import check_section, read_settings
     from rayrec.data.config import DataConfig
-    from rayrec.drafting.draft import draft_config
-    from rayrec.drafting.wording import one_line
+    from rayrec.inspection.wording import one_line
     from rayrec.storage import Location
-    from rayrec.training.config_file import check_section, read_settings
+    from rayrec.tasks.click.drafting.draft import draft_config
 
     known = [key for key in DataConfig.model_fields if key not in ("train", "sources", "main")]
     if other := [text for text in sets or [] if text.partition("=")[0] not in (f"data.{key}" for key in known)]:
@@ -54,8 +54,8 @@ def check(
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if there are warnings.")] = False,
 ) -> None:
     """Try a config on a sample of its data, without training. Exits with 2 if a run would stop."""
-    from rayrec.drafting.check import check_config
-    from rayrec.training.config_file import load_config
+    from rayrec.checking.check import check_config
+    from rayrec.config.loading import load_config
 
     report = check_config(load_config(config, overrides or []))
     print(report)

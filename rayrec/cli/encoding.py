@@ -26,7 +26,7 @@ def encode(
     address: Address = None,
 ) -> None:
     """Write rows as the model sees them: label, dense and ids."""
-    from rayrec.inference.encoding import STANDARD, encode_files
+    from rayrec.inference.encode import STANDARD, encode_files
 
     run = runner(local or STANDARD in data, address)
     num_rows, where = encode_files(config, sets or [], data, out, kind == OutputFormat.multislot, run)

@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option, Typer
 from rayrec.cli.options import Address, Local
 
 if TYPE_CHECKING:
-    from rayrec.importers.job import Command, Job
+    from rayrec.upstream.importers.job import Command, Job
 
 app = Typer(
     help="Turn a OneFlow, PaddleRec or MindSpore job into configs.", no_args_is_help=True, rich_markup_mode=None
@@ -37,7 +37,7 @@ def oneflow(
     address: Address = None,
 ) -> None:
     """Import the command line of OneFlow's DLRM."""
-    from rayrec.importers.oneflow import import_oneflow
+    from rayrec.upstream.importers.oneflow import import_oneflow
 
     _deliver(import_oneflow(words or [], folder), force, run, local, address)
 
@@ -56,7 +56,7 @@ def paddlerec(
     address: Address = None,
 ) -> None:
     """Import a PaddleRec YAML, as a config for each runner."""
-    from rayrec.importers.paddlerec.runners import import_paddlerec
+    from rayrec.upstream.importers.paddlerec.runners import import_paddlerec
 
     _deliver(import_paddlerec(config, folder, workspace, stock_code), force, run, local, address)
 
@@ -71,7 +71,7 @@ def mindspore(
     address: Address = None,
 ) -> None:
     """Import a MindSpore Transformer JSON, as a config for each stage."""
-    from rayrec.importers.mindspore import import_mindspore
+    from rayrec.upstream.importers.mindspore import import_mindspore
 
     _deliver(import_mindspore(config, folder), force, run, local, address)
 

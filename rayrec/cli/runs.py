@@ -72,8 +72,8 @@ def submit(
 ) -> None:
     """Run a command as a Ray job. Ships rayrec, the config and your code, never data."""
     from rayrec.cluster.submit import submit as submit_job
+    from rayrec.config.loading import flatten, merge, read_settings, validate
     from rayrec.sweeps.sweep import read_space
-    from rayrec.training.config_file import flatten, merge, read_settings, validate
 
     settings = read_settings(config, overrides or [])
     if verb is Verb.tune:

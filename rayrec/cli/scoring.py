@@ -15,10 +15,10 @@ from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Ou
 from rayrec.cli.tables import comparison_lines, evaluation_lines
 
 if TYPE_CHECKING:
-    from rayrec.data.preparing import Work
+    from rayrec.checkpoints.snapshot import Snapshot
+    from rayrec.data.preparation import Work
     from rayrec.data.source import Source
-    from rayrec.inference.running import Runner
-    from rayrec.training.snapshot import Snapshot
+    from rayrec.inference.runner import Runner
 
 LARGE_INPUT_BYTES = 4 * 2**30  # from here on, starting Ray costs little beside the work
 TopK = Annotated[int | None, Option(metavar="K", help="Items for each session; by default 20.")]
@@ -46,7 +46,7 @@ def evaluate(
 ) -> None:
     """Print a model's metrics on labelled rows."""
     snapshot = _open(model, sets, code, config)
-    from rayrec.inference.evaluating import evaluate_files
+    from rayrec.inference.evaluate import evaluate_files
 
     run, sampled = runner(local, address, snapshot), importance_rows * importance
     result = evaluate_files(snapshot, data, snapshot.config.data, run, group, _names(by), sampled, weight)
@@ -74,8 +74,8 @@ def compare(
 ) -> None:
     """Say whether B is better than A, with a paired 95% interval for each metric."""
     a, b = _open(model_a, sets, code), _open(model_b, sets, code)
-    from rayrec.inference.comparing import compare_files
-    from rayrec.inference.jackknife import WORSE
+    from rayrec.inference.compare import compare_files
+    from rayrec.tasks.jackknife import WORSE
 
     run_a, run_b = runner(local, address, a), runner(local, address, b)
     result = compare_files(a, b, data, group, metric or (), run_a, run_b, weight)
@@ -97,7 +97,7 @@ def predict(
 ) -> None:
     """Score rows into a .parquet or .csv file, or text into a .txt file: one row for each input row, in order."""
     snapshot = _open(model, sets, code)
-    from rayrec.inference.predicting import predict_files
+    from rayrec.inference.predict import predict_files
     from rayrec.tasks.base import PredictOptions
 
     options = PredictOptions(top_k, exclude_seen)
@@ -114,7 +114,7 @@ def export(
 ) -> None:
     """Write a click or session model as ONNX, with the spec of its features, after checking it in onnxruntime."""
     snapshot = _open(model, sets, code)
-    from rayrec.inference.export.writing import export_model
+    from rayrec.inference.export import export_model
 
     print(*export_model(snapshot, out, top_k), sep="\n")
 
@@ -123,7 +123,7 @@ def _open(model: str, sets: list[str] | None, code: list[str] | None, config: st
     """Looking for garbage among torch's objects, while it is imported and at exit, would take half a second."""
     gc.disable()
     try:
-        from rayrec.inference.opening import open_model, overrides_in
+        from rayrec.inference.load import open_model, overrides_in
     finally:
         gc.freeze()
         gc.enable()
@@ -139,7 +139,7 @@ def runner(local: bool, address: str | None, model: Snapshot | None = None) -> R
     def run(work: Sequence[Work], source: Source) -> Iterator[Any]:
         large = source.nbytes > LARGE_INPUT_BYTES and len(work) > 1
         if local or not (address or os.environ.get("RAY_ADDRESS") or large):
-            from rayrec.data.preparing import run_here
+            from rayrec.data.preparation import run_here
 
             return run_here(work)
         from rayrec.cluster.scoring import run_on_ray

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import ray
 
-from rayrec.cluster.pipeline import Readers
+from rayrec.cluster.pipeline import ReaderPool
 from rayrec.data.batches import Position
 from rayrec.data.blocks import read_group
-from rayrec.data.feed import remaining_groups
+from rayrec.data.loader import remaining_groups
 from rayrec.data.source import Source
 from rayrec.errors import Interrupted, PeerLost
 
@@ -66,16 +66,16 @@ class _Stream:
         if self._error:  # every rank must meet it, and none mistake it for the end of the data
             raise self._error
         try:
-            pieces = list(islice(self._references, len(self._queues)))
+            shards = list(islice(self._references, len(self._queues)))
         except Exception as error:
             self._error = error
             raise
-        for queue, piece in zip(self._queues, pieces, strict=False):
-            queue.append(piece)
+        for queue, shard in zip(self._queues, shards, strict=False):
+            queue.append(shard)
 
 
 class Coordinator:
-    def __init__(self, sources: Mapping[str, Source], readers: Readers) -> None:
+    def __init__(self, sources: Mapping[str, Source], readers: ReaderPool) -> None:
         self._sources, self._readers = sources, readers
         self._lock = threading.Lock()
         self._streams: dict[StreamKey, _Stream] = {}
@@ -98,7 +98,7 @@ class Coordinator:
             self._attempt, stale, self._streams = attempt, self._streams, {}
         _close_later(stale.values())
 
-    def next_piece(self, key: StreamKey, rank: int) -> list[ray.ObjectRef]:
+    def next_shard(self, key: StreamKey, rank: int) -> list[ray.ObjectRef]:
         """One reference, or none at the end of the epoch."""
         with self._lock:
             if key.attempt != self._attempt:

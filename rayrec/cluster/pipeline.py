@@ -15,7 +15,7 @@ import ray.data
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data.block import BlockMetadata
 
-from rayrec.data.preparing import Work
+from rayrec.data.preparation import Work
 from rayrec.data.source import SplitGroup
 from rayrec.errors import UserError
 from rayrec.kernels.allocator import keep_freed_memory
@@ -25,13 +25,13 @@ _context_in_use = threading.Lock()  # Ray Data's is one for the process, and sev
 
 
 @dataclass(frozen=True)
-class Readers:
+class ReaderPool:
     count: int
     cpus: float
     block_bytes: int
 
     @classmethod
-    def everywhere(cls, block_bytes: int, memory: int = 0) -> "Readers":
+    def everywhere(cls, block_bytes: int, memory: int = 0) -> "ReaderPool":
         """One on each CPU of the cluster, or on as many CPUs as it takes to have `memory` bytes for each."""
         total = ray.cluster_resources()
         largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import psutil
 import ray
 
+from rayrec.config.schema import ClusterConfig
 from rayrec.errors import UserError
-from rayrec.training.config import ClusterConfig
 
 Resources = dict[str, float]
 

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.cluster.connection import connected
-from rayrec.cluster.pipeline import Readers
+from rayrec.cluster.pipeline import ReaderPool
 from rayrec.cluster.visibility import check_visible
-from rayrec.data.preparing import Work
+from rayrec.data.preparation import Work
 from rayrec.data.source import Source
-from rayrec.training.snapshot import Snapshot
 
 
 def run_on_ray(address: str | None, work: Sequence[Work], source: Source, model: Snapshot | None) -> Iterator[Any]:
     with connected(address):
         check_visible([model.manifest_file(), *source.files] if model else source.files)
-        readers = Readers.everywhere(source.config.block_bytes, memory=model.weight_bytes() if model else 0)
+        readers = ReaderPool.everywhere(source.config.block_bytes, memory=model.weight_bytes() if model else 0)
         yield from readers.results(work)

@@ -19,8 +19,8 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from rayrec.cluster.connection import answers
+from rayrec.config.loading import SHIPPED, parse_yaml, to_yaml
 from rayrec.errors import UserError
-from rayrec.training.config_file import SHIPPED, parse_yaml, to_yaml
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 _STOP_WAIT_SECONDS = "120"  # `ray job stop` would kill after 3, which is too soon for a large checkpoint

@@ -9,12 +9,12 @@ from rayrec.cluster.resources import Allocation
 from rayrec.cluster.train_hooks import NoDatasets, OwnProcessGroup, RegisterController
 from rayrec.cluster.worker import run_worker
 from rayrec.kernels import THREADING_ENVIRONMENT
-from rayrec.training.launch import Job
+from rayrec.training.launch import WorkerJob
 from rayrec.training.plan import Plan
 
 
 def build_trainer(
-    job: Job, plan: Plan, allocation: Allocation, coordinator: Any, scratch: str, private: bool
+    job: WorkerJob, plan: Plan, allocation: Allocation, coordinator: Any, scratch: str, private: bool
 ) -> TorchTrainer:
     cluster = plan.config.cluster
     # Each of these starts a process. Data comes through the coordinator, and a private cluster ends with its run.

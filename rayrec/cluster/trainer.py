@@ -12,11 +12,12 @@ from unittest.mock import patch
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rayrec.checkpoints.run_folder import RunFolder
 from rayrec.cluster.background import in_background
 from rayrec.cluster.connection import connected
 from rayrec.cluster.coordinator import Coordinator
 from rayrec.cluster.heartbeats import Watchdog
-from rayrec.cluster.pipeline import Readers
+from rayrec.cluster.pipeline import ReaderPool
 from rayrec.cluster.resources import Allocation, allocate, can_grow, describe, live_nodes
 from rayrec.cluster.stop_deadline import STOP_SECONDS, StopDeadline
 from rayrec.cluster.visibility import check_visible
@@ -24,11 +25,10 @@ from rayrec.errors import Interrupted, WorkersLost
 from rayrec.signals import stopping_at_once
 from rayrec.storage import Location
 from rayrec.training.caching import cache_root, caching
-from rayrec.training.launch import Driver, Job
+from rayrec.training.launch import Driver, WorkerJob
 from rayrec.training.plan import Plan
-from rayrec.training.preparing import prepare
+from rayrec.training.preparation import prepare
 from rayrec.training.restore import expected_start
-from rayrec.training.run_folder import RunFolder
 
 _TRAIN_ENVIRONMENT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
 _QUIET_SECONDS = 45  # after which the user hears what the run is waiting for
@@ -39,7 +39,7 @@ _WIND_DOWN_SECONDS = 15
 class RayExecutor:
     address: str | None = None
 
-    def __call__(self, job: Job, plan: Plan, driver: Driver) -> Any:
+    def __call__(self, job: WorkerJob, plan: Plan, driver: Driver) -> Any:
         folders = [Location.of(plan.config.run.dir)] if driver.has_folder and plan.config.run.dir else []
         log = folders[0] / "ray.log" if folders else None
         with stopping_at_once("Stopped."), connected(self.address, log) as private:
@@ -48,20 +48,20 @@ class RayExecutor:
             check_visible(
                 plan.files_to_see(), [*folders, *[cache] * bool(plan.config.cache.dir and plan.config.cache.use)]
             )
-            plan = prepare(plan, Readers.everywhere(plan.config.data.block_bytes).results)
+            plan = prepare(plan, ReaderPool.everywhere(plan.config.data.block_bytes).results)
             # Only from here on is there anything to save before stopping.
             with caching(plan, cache), driver.catching_signals() if driver.has_folder else nullcontext():
                 return run_on_workers(job, plan, allocation, driver, private)
 
 
-def run_on_workers(job: Job, plan: Plan, allocation: Allocation, driver: Driver, private: bool = False) -> Any:
+def run_on_workers(job: WorkerJob, plan: Plan, allocation: Allocation, driver: Driver, private: bool = False) -> Any:
     cluster = plan.config.cluster
     calls_at_once = (3 + len(plan.ratios)) * cluster.worker_range[1] + 8
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     coordinator = (
         ray.remote(Coordinator)
         .options(num_cpus=0, max_concurrency=calls_at_once, scheduling_strategy=here)
-        .remote(plan.sources, Readers(allocation.readers, allocation.reader_cpus, plan.config.data.block_bytes))
+        .remote(plan.sources, ReaderPool(allocation.readers, allocation.reader_cpus, plan.config.data.block_bytes))
     )
     if (start := expected_start(plan.config)) and cluster.worker_range[0] == cluster.worker_range[1]:
         coordinator.prepare.remote(plan.main, start, cluster.worker_range[0])

@@ -5,21 +5,21 @@ from typing import Any
 
 import ray.tune
 
+from rayrec.checkpoints.run_folder import RunFolder
 from rayrec.cluster.heartbeats import Heart
 from rayrec.cluster.resources import Allocation
 from rayrec.cluster.trainer import run_on_workers
-from rayrec.data.preparing import run_here
+from rayrec.config.loading import load_config
+from rayrec.config.schema import Config
+from rayrec.data.preparation import run_here
 from rayrec.errors import Interrupted, Unavailable
 from rayrec.sweeps.attempts import run_to_verdict
 from rayrec.sweeps.surroundings import Surroundings
 from rayrec.sweeps.trial import Trial
 from rayrec.training.caching import cache_root, caching
-from rayrec.training.config import Config
-from rayrec.training.config_file import load_config
-from rayrec.training.launch import Driver, Job, run_alone
+from rayrec.training.launch import Driver, WorkerJob, run_alone
 from rayrec.training.plan import Plan
-from rayrec.training.preparing import prepare
-from rayrec.training.run_folder import RunFolder
+from rayrec.training.preparation import prepare
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def trainable(parameters: dict[str, Assignment]) -> None:
         _hearts.pop().stop()
     _hearts.append(Heart(f"Trial {assignment.trial.name}", assignment.inbox.put.remote))
 
-    def execute(job: Job, plan: Plan, driver: Driver) -> Any:
+    def execute(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
         plan = prepare(plan, run_here, folder.root.parent.parent / "prepared")
         with caching(plan, cache_root(plan.config, allocation.one_machine)):
             if assignment.nested:

@@ -22,22 +22,22 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayrec.cluster.connection import connected
 from rayrec.cluster.heartbeats import BEAT_SECONDS, Inbox, Watchdog
-from rayrec.cluster.pipeline import Readers
+from rayrec.cluster.pipeline import ReaderPool
 from rayrec.cluster.resources import Allocation, allocate_trials, can_grow, describe, live_nodes
 from rayrec.cluster.trial_worker import Assignment, trainable
 from rayrec.cluster.visibility import check_visible
+from rayrec.config.loading import load_config
 from rayrec.data.blocks import fill_cache
-from rayrec.data.preparing import run_here
+from rayrec.data.preparation import run_here
 from rayrec.errors import Interrupted, RunFailed, Unavailable, UserError
 from rayrec.signals import stopping_at_once
 from rayrec.sweeps.board import Board
 from rayrec.sweeps.sweep import Sweep
 from rayrec.sweeps.trial import Trial
 from rayrec.training.caching import cache_root, caching
-from rayrec.training.config_file import load_config
 from rayrec.training.launch import Driver
 from rayrec.training.plan import Plan
-from rayrec.training.preparing import prepare
+from rayrec.training.preparation import prepare
 
 _FILL_HERE_BYTES = 2**28  # less input than this is encoded sooner than Ray Data starts
 _TUNE_ENVIRONMENT = {
@@ -64,19 +64,19 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
             + " Waiting for the autoscaler." * (not allocation.fits_now)
         )
         fixed = {"cache.dir": str(root), "cache.use": bool(sweep.base.cache.use)} | sweep.without_test
-        readers = Readers.everywhere(sweep.base.data.block_bytes)
+        readers = ReaderPool.everywhere(sweep.base.data.block_bytes)
         plan = prepare(Plan.of(load_config(sweep.base, fixed)), readers.results, sweep.root / "prepared")
         if not plan.parts("valid"):
             raise UserError(f"data.valid={sweep.base.data.holdout} needs times, which data.train lacks. Try last:10%.")
         _fill_cache(plan, readers)
         with Board(sweep) as board, tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, _TUNE_ENVIRONMENT):
-            books = _Books(sweep, board, driver, fixed, allocation, nested=largest.worker_range[1] > 1)
+            sweep_state = _SweepState(sweep, board, driver, fixed, allocation, nested=largest.worker_range[1] > 1)
             sweep.start_clock()
             try:
                 with driver.catching_signals():
-                    _fit(books, concurrency, scratch)
+                    _fit(sweep_state, concurrency, scratch)
             finally:
-                ray.kill(books.pulse.inbox)
+                ray.kill(sweep_state.pulse.inbox)
     if sweep.fault and not driver.stopping:
         raise RunFailed(_unfinished(sweep))
     if sweep.fault or not sweep.is_over():
@@ -91,7 +91,7 @@ def _unfinished(sweep: Sweep) -> str:
     return "\n".join(lines)
 
 
-def _fill_cache(plan: Plan, readers: Readers) -> None:
+def _fill_cache(plan: Plan, readers: ReaderPool) -> None:
     with caching(plan, cache_root(plan.config, True)):
         groups = [group for source in plan.sources.values() for group in source.groups(0) if group.is_to_be_cached()]
         small = sum(split.size for group in groups for split in group.splits) <= _FILL_HERE_BYTES
@@ -116,7 +116,7 @@ class _Pulse:
             self._watchdog.check()
 
 
-class _Books:
+class _SweepState:
     """What the searcher and the scheduler share."""
 
     def __init__(
@@ -160,26 +160,26 @@ class _Books:
 
 
 class _Searcher(Searcher):
-    def __init__(self, books: _Books) -> None:
+    def __init__(self, sweep_state: _SweepState) -> None:
         super().__init__()
-        self.books = books
+        self.sweep_state = sweep_state
 
     def suggest(self, trial_id: str) -> Any:
-        sweep = self.books.sweep
-        with self.books.using_storage():
+        sweep = self.sweep_state.sweep
+        with self.sweep_state.using_storage():
             # While it has no trial, Tune asks again and again, and does not look at its stopper.
-            if not sweep.fault and not self.books.driver.stop_requested():
-                if assignment := self.books.assign(trial_id):
+            if not sweep.fault and not self.sweep_state.driver.stop_requested():
+                if assignment := self.sweep_state.assign(trial_id):
                     return {"assignment": assignment}
                 if not sweep.is_over():
                     return None
         return Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        sweep = self.books.sweep
-        trial = sweep.trials[self.books.names[trial_id]]
+        sweep = self.sweep_state.sweep
+        trial = sweep.trials[self.sweep_state.names[trial_id]]
         if trial.status == "running" and error:
-            self.books.give_up(
+            self.sweep_state.give_up(
                 f"Trial {trial.name} lost its process more often than cluster.max_failures="
                 f"{sweep.base.cluster.max_failures} allows. If it ran out of memory, lower tune.concurrency."
             )
@@ -194,11 +194,11 @@ class _Searcher(Searcher):
 class _Scheduler(ASHAScheduler):
     """ASHA on the share of a trial that is done, so that trials of different lengths compare."""
 
-    def __init__(self, books: _Books) -> None:
-        self.books, settings = books, books.sweep.tune
+    def __init__(self, sweep_state: _SweepState) -> None:
+        self.sweep_state, settings = sweep_state, sweep_state.sweep.tune
         self.units = settings.reduction**settings.rungs
         super().__init__("units", "gain", "max", self.units, grace_period=1, reduction_factor=settings.reduction)
-        for trial in books.sweep.finished():  # a resumed sweep judges by the trials before it, too
+        for trial in sweep_state.sweep.finished():  # a resumed sweep judges by the trials before it, too
             for point in trial.curve:
                 self._passes(trial, *point)
 
@@ -207,22 +207,22 @@ class _Scheduler(ASHAScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if "note" in result:
-            self.books.driver.note(result["note"])
+            self.sweep_state.driver.note(result["note"])
         elif "fault" in result:
-            self.books.give_up(result["fault"])
-        elif not self.books.storage_failed:
-            with self.books.using_storage():
+            self.sweep_state.give_up(result["fault"])
+        elif not self.sweep_state.storage_failed:
+            with self.sweep_state.using_storage():
                 self._judge(Trial.model_validate_json(result["trial"]))
         return self.CONTINUE  # a stopped trial reads its record and ends itself
 
     def _judge(self, reported: Trial) -> None:
-        if self.books.sweep.trials[reported.name].status != "running":  # it was restarted after its verdict
+        if self.sweep_state.sweep.trials[reported.name].status != "running":  # it was restarted after its verdict
             return
         if reported.status == "running" and reported.rerun_seed is None and reported.curve[-1][0] < 1:
-            passes, in_time = self._passes(reported, *reported.curve[-1]), time.time() < self.books.sweep.deadline
+            passes, in_time = self._passes(reported, *reported.curve[-1]), time.time() < self.sweep_state.sweep.deadline
             if reported.may_be_stopped and not (passes and in_time):
                 reported.status, reported.reason = "stopped", "" if in_time else "Out of time."
-        self.books.record(reported)
+        self.sweep_state.record(reported)
 
     def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
         pass
@@ -234,47 +234,47 @@ class _Scheduler(ASHAScheduler):
         return {}
 
     def _passes(self, trial: Trial, done: float, score: float) -> bool:
-        if self.books.sweep.tune.scheduler == "none" or done >= 1:
+        if self.sweep_state.sweep.tune.scheduler == "none" or done >= 1:
             return True
-        units, gain = done * self.units + 1e-9, self.books.sweep.sign * score
+        units, gain = done * self.units + 1e-9, self.sweep_state.sweep.sign * score
         return self._brackets[0].on_result(SimpleNamespace(trial_id=trial.name), units, gain) != self.STOP
 
 
 class _Stopper(tune.Stopper):
     """Tune asks it several times a second, which also makes it the place to listen for heartbeats."""
 
-    def __init__(self, books: _Books) -> None:
-        self.books = books
+    def __init__(self, sweep_state: _SweepState) -> None:
+        self.sweep_state = sweep_state
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        self.books.pulse.check()
-        return self.books.driver.stop_requested() or self.books.storage_failed
+        self.sweep_state.pulse.check()
+        return self.sweep_state.driver.stop_requested() or self.sweep_state.storage_failed
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
 
 
-def _fit(books: _Books, concurrency: int, scratch: str) -> None:
-    if books.sweep.is_over():
+def _fit(sweep_state: _SweepState, concurrency: int, scratch: str) -> None:
+    if sweep_state.sweep.is_over():
         return
     # The driver of a TorchTrainer takes no CPU: its workers may need every one.
-    resources = {"memory": 2**20} if books.nested else books.allocation.per_worker
+    resources = {"memory": 2**20} if sweep_state.nested else sweep_state.allocation.per_worker
     logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)  # it misses the result files that are turned off
     # Tune prints a banner even when told to be quiet, and standard output is for results.
     with patch.dict(os.environ, TUNE_MAX_PENDING_TRIALS_PG=str(concurrency)), redirect_stdout(io.StringIO()):
         tune.run(
             trainable,
             resources_per_trial=tune.PlacementGroupFactory([resources]),
-            search_alg=_Searcher(books),
-            scheduler=_Scheduler(books),
-            stop=_Stopper(books),
+            search_alg=_Searcher(sweep_state),
+            scheduler=_Scheduler(sweep_state),
+            stop=_Stopper(sweep_state),
             num_samples=-1,
             max_concurrent_trials=concurrency,
             reuse_actors=True,
-            max_failures=books.sweep.base.cluster.max_failures,
+            max_failures=sweep_state.sweep.base.cluster.max_failures,
             raise_on_failed_trial=False,
             trial_dirname_creator=lambda trial: trial.trial_id,
             storage_path=scratch,

@@ -21,27 +21,27 @@ from rayrec.cluster.coordinator import StreamKey
 from rayrec.cluster.heartbeats import Heart
 from rayrec.cluster.pipeline import fetch
 from rayrec.cluster.resources import Allocation
-from rayrec.data.batches import Pieces, Position
-from rayrec.embeddings.group import Group
+from rayrec.data.batches import BlockShards, Position
+from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import Interrupted, PeerLost, RunFailed, Unavailable, UserError, is_outage
-from rayrec.training.launch import Job
+from rayrec.runtime.process import computing
+from rayrec.training.launch import WorkerJob
 from rayrec.training.plan import Event, Plan
-from rayrec.training.runtime import computing
 
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)  # a peer may be decompressing its way to the position, or writing a table
 
 
-class RayFeed:
-    def __init__(self, coordinator: Any, attempt: str, group: Group) -> None:
+class RayLoader:
+    def __init__(self, coordinator: Any, attempt: str, group: ProcessGroup) -> None:
         self._coordinator, self._attempt, self._group = coordinator, attempt, group
         self._opened: Counter[str] = Counter()
 
-    def pieces(self, name: str, start: Position) -> Pieces:
+    def shards(self, name: str, start: Position) -> BlockShards:
         key = StreamKey(self._attempt, name, self._opened[name], start, self._group.size)
         self._opened[name] += 1
         try:
-            while references := ray.get(self._coordinator.next_piece.remote(key, self._group.rank)):
+            while references := ray.get(self._coordinator.next_shard.remote(key, self._group.rank)):
                 yield fetch(references[0])
         except ray.exceptions.RayError as error:
             cause: BaseException = error
@@ -73,7 +73,7 @@ class _Mailbox:
         return [self._events.popleft() for _ in range(len(self._events))]
 
 
-def run_worker(job: Job, plan: Plan, allocation: Allocation, coordinator: Any) -> None:
+def run_worker(job: WorkerJob, plan: Plan, allocation: Allocation, coordinator: Any) -> None:
     """Ray Train retries whatever this raises, so only a lost peer is raised. Any other end goes to the coordinator."""
     context, mailbox = ray.train.get_context(), _Mailbox()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -84,9 +84,9 @@ def run_worker(job: Job, plan: Plan, allocation: Allocation, coordinator: Any) -
         device = _device(allocation)
         if store:
             _join(store, rank, size, device)
-        group = Group(rank, size, device, allocation.one_machine and context.get_local_world_size() == size)
+        group = ProcessGroup(rank, size, device, allocation.one_machine and context.get_local_world_size() == size)
         with computing(allocation.threads, plan.config.train.kernels):
-            return job(plan, group, RayFeed(coordinator, attempt, group), mailbox)
+            return job(plan, group, RayLoader(coordinator, attempt, group), mailbox)
 
     # The loop gets a thread of its own, so that this one can leave it waiting for a peer that has failed.
     running = in_background(work)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rayrec.data.blocks import Piece
+from rayrec.data.blocks import BlockShard
 from rayrec.data.rows import BadRow, Rows, concat_rows, slice_rows
 from rayrec.errors import UserError
 
@@ -31,40 +31,42 @@ class Batch:
     others_after: dict[str, Position] = field(default_factory=dict)  # of mixed sources besides the main one
 
 
-Pieces = Generator[Piece, None, None]
+BlockShards = Generator[BlockShard, None, None]
 
 
-class Cutter:
+class Batcher:
     """Takes any number of rows at a time from a source, epoch after epoch."""
 
-    def __init__(self, name: str, epoch: Callable[[Position], Pieces], start: Position, rank: int, size: int) -> None:
+    def __init__(
+        self, name: str, epoch: Callable[[Position], BlockShards], start: Position, rank: int, size: int
+    ) -> None:
         """`epoch` gives the pieces from the block at a position to the end of that epoch."""
         self._name, self._epoch, self._rank, self._num_ranks = name, epoch, rank, size
         self.position = start
-        self._pieces: Pieces | None = None
+        self._shards: BlockShards | None = None
 
     def take(self, count: int) -> Batch:
         """`count` rows over all ranks, or as many as the epoch has left."""
-        if self._pieces is None:
-            self._pieces, self._row = self._epoch(self.position), self.position.row
-            self._piece = next(self._pieces)
+        if self._shards is None:
+            self._shards, self._row = self._epoch(self.position), self.position.row
+            self._shard = next(self._shards)
         parts, bad_rows, size = [], [], 0
         while True:
-            piece, row = self._piece, self._row
-            self._row = min(row + count - size, piece.block_rows)
-            if row == 0 and (self._row or not piece.block_rows):
-                bad_rows += piece.bad_rows
-            parts.append(slice_rows(piece.rows, self._mine_before(row), self._mine_before(self._row)))
+            shard, row = self._shard, self._row
+            self._row = min(row + count - size, shard.block_rows)
+            if row == 0 and (self._row or not shard.block_rows):
+                bad_rows += shard.bad_rows
+            parts.append(slice_rows(shard.rows, self._mine_before(row), self._mine_before(self._row)))
             size += self._row - row
-            if self._row < piece.block_rows:
-                start, stop = piece.share
-                done = piece.epoch + min(start + (stop - start) * self._row / piece.block_rows, 0.999)
-                self.position = Position(piece.epoch, piece.group, piece.block, self._row)
+            if self._row < shard.block_rows:
+                start, stop = shard.share
+                done = shard.epoch + min(start + (stop - start) * self._row / shard.block_rows, 0.999)
+                self.position = Position(shard.epoch, shard.group, shard.block, self._row)
                 return Batch(concat_rows(parts), size, bad_rows, self.position, done)
-            if (following := next(self._pieces, None)) is None:
-                self._pieces, self.position = None, Position(piece.epoch + 1)
-                return Batch(concat_rows(parts), size, bad_rows, self.position, piece.epoch + 1, ends_epoch=True)
-            self._piece, self._row = following, 0
+            if (following := next(self._shards, None)) is None:
+                self._shards, self.position = None, Position(shard.epoch + 1)
+                return Batch(concat_rows(parts), size, bad_rows, self.position, shard.epoch + 1, ends_epoch=True)
+            self._shard, self._row = following, 0
 
     def take_on(self, count: int) -> list[Batch]:
         """`count` rows, from as many epochs as that takes."""
@@ -76,8 +78,8 @@ class Cutter:
         return parts
 
     def close(self) -> None:
-        if self._pieces is not None:
-            self._pieces.close()
+        if self._shards is not None:
+            self._shards.close()
 
     def _mine_before(self, row: int) -> int:
         return (row - self._rank + self._num_ranks - 1) // self._num_ranks

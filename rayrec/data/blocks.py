@@ -23,7 +23,7 @@ _SORTED_BATCHES = 16
 
 
 @dataclass
-class Piece:
+class BlockShard:
     """One rank's rows of a block: rank r of n has rows r, r + n, ... The rest is the same for every rank."""
 
     epoch: int
@@ -65,7 +65,7 @@ def encode_chunk(chunk: Chunk, file: str, encoder: Encoder) -> Encoded:
     return Encoded(table, encoder.encode(table)[0] if problems else rows, sorted(bad_rows))
 
 
-def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Iterator[Piece]:
+def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Iterator[BlockShard]:
     """Each block's pieces, rank by rank."""
     # A group of short splits overshoots a block by at most one split, and must not be cut.
     block_bytes = group.config.block_bytes * (MAX_OPEN_STREAMS + 1) // MAX_OPEN_STREAMS
@@ -90,7 +90,7 @@ def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Itera
         start, stop = np.interp([block * block_bytes, (block + 1) * block_bytes], [0, group_bytes], group.share)
         for rank in range(num_ranks):
             mine = take_rows(rows, order[rank::num_ranks])
-            yield Piece(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, mine)
+            yield BlockShard(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, mine)
 
 
 def _grouped_by_length(order: np.ndarray, lengths: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from rayrec.data.features import times
-from rayrec.data.features.config import Constants
-from rayrec.data.reading import ReadingConfig
+from rayrec.data.columns import times
+from rayrec.data.formats.config import ReadingConfig
 from rayrec.settings import as_list, expand_ranges
 from rayrec.storage import absolute
 
 SYNTHETIC = "synthetic:"
+Constants = dict[str, float | str]
 _HOLDOUTS = ("last:", "random:", "after:")
 _Share = Annotated[float, Field(gt=0, le=1)]
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from rayrec.data.blocks import read_group
 from rayrec.data.config import DataConfig
-from rayrec.data.preparing import Run
+from rayrec.data.preparation import RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow, Rows, concat_rows, count_rows, rows_bytes, take_rows
 from rayrec.data.selection import Selection
@@ -32,7 +32,7 @@ _Dealt = dict[int, Extent]
 
 
 def write_shuffled(
-    source: Source, encoded_bytes: float, config: DataConfig, folder: Location, rejects: Rejects, run: Run
+    source: Source, encoded_bytes: float, config: DataConfig, folder: Location, rejects: Rejects, run: RunWork
 ) -> list[Extent]:
     """Write the rows on the source's side of its hold-out into `folder`. `encoded_bytes` may be an estimate."""
     scratch, block_bytes = folder / ".piles", config.block_bytes

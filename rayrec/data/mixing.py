@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from rayrec.data.batches import Batch, Cutter
+from rayrec.data.batches import Batch, Batcher
 from rayrec.data.rows import concat_rows
 
 
@@ -16,16 +16,16 @@ def rows_due(total: int, ratios: Mapping[str, int]) -> dict[str, int]:
     return due
 
 
-def mixed_batch(cutters: Mapping[str, Cutter], ratios: Mapping[str, int], main: str, step: int, size: int) -> Batch:
+def mixed_batch(batchers: Mapping[str, Batcher], ratios: Mapping[str, int], main: str, step: int, size: int) -> Batch:
     """The main source says where the epoch is. If it ends within the batch, the others give less in proportion."""
     before, after = rows_due(step * size, ratios), rows_due((step + 1) * size, ratios)
     wanted = {name: after[name] - before[name] for name in ratios}
-    lead = cutters[main].take(wanted[main])
-    if len(cutters) == 1:
+    lead = batchers[main].take(wanted[main])
+    if len(batchers) == 1:
         return lead
     filled = lead.size / wanted[main] if lead.ends_epoch and wanted[main] else 1
     others = {
-        name: each.take_on(round(wanted[name] * filled)) for name, each in sorted(cutters.items()) if name != main
+        name: each.take_on(round(wanted[name] * filled)) for name, each in sorted(batchers.items()) if name != main
     }
     parts = [lead, *(part for parts in others.values() for part in parts)]
     return replace(

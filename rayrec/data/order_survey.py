@@ -11,7 +11,7 @@ from rayrec import plugins
 from rayrec.data.blocks import chunk_size, encode_chunk
 from rayrec.data.formats.base import Chunk
 from rayrec.data.order_statistics import ChunkSample, features_are_clustered, label_spread
-from rayrec.data.preparing import Run, run_here
+from rayrec.data.preparation import RunWork, run_here
 from rayrec.data.rows import count_rows
 from rayrec.data.source import MAX_OPEN_STREAMS, Source, Split, SplitGroup
 
@@ -53,7 +53,7 @@ def needs_survey(source: Source) -> bool:
     return source.seed is not None and (has_nominal_sizes or source.nbytes > source.config.block_bytes)
 
 
-def survey(source: Source, run: Run) -> Survey:
+def survey(source: Source, run: RunWork) -> Survey:
     """Unpack every compressed split, and encode a sample of chunks. The result does not depend on the run's seed."""
     groups = source.in_file_order().groups(0)
     splits = {_id_of(split): split for group in groups for split in group.splits}
@@ -103,7 +103,7 @@ def _choose_chunks(source: Source, splits: list[Split]) -> dict[_SplitId, int]:
 
 
 def _read(
-    groups: list[SplitGroup], is_wanted: Callable[[Split], bool], strides: dict[_SplitId, int], run: Run
+    groups: list[SplitGroup], is_wanted: Callable[[Split], bool], strides: dict[_SplitId, int], run: RunWork
 ) -> list[_Reading]:
     tasks = []
     for group in groups:

@@ -18,8 +18,8 @@ import numpy as np
 from rayrec.data.cache import CachedInput
 from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
-from rayrec.data.formats import open_reader
 from rayrec.data.formats.base import Reader
+from rayrec.data.formats.registry import open_reader
 from rayrec.data.formats.synthetic import SyntheticReader
 from rayrec.data.rows import Columns, Encoder
 from rayrec.data.selection import Selection

@@ -1,36 +1,12 @@
-"""The `embeddings` section, and the optimizer settings that it shares with the dense part."""
+"""The `embeddings` section."""
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
+from rayrec.optim.config import TableOptimizerConfig
 from rayrec.settings import Settings
 from rayrec.storage import absolute_output
-
-_Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class OptimizerConfig(Settings):
-    name: str
-    lr: Annotated[PositiveFloat, Field(le=1e30)] = 1e-3
-    """The peak learning rate."""
-    weight_decay: NonNegativeFloat = 0
-    """Adds this multiple of a weight to its gradient. LAMB adds it to the update, and spares biases and norms."""
-    eps: Annotated[float, Field(ge=1e-30)] = 1e-8
-    """Added to the root in the divisor of Adagrad, Adam and LAMB."""
-    betas: tuple[_Beta, _Beta] = (0.9, 0.999)
-    """The decay rates of Adam and LAMB. The first is also `momentum`'s."""
-
-
-class DenseOptimizerConfig(OptimizerConfig):
-    name: Literal["sgd", "momentum", "adagrad", "adam", "lamb"] = "adam"
-    """For everything but the tables."""
-
-
-class TableOptimizerConfig(OptimizerConfig):
-    name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
-    """Rows are updated only when a batch uses them."""
-    lr: Annotated[PositiveFloat, Field(le=1e30)] = 0.02
 
 
 class EmbeddingsConfig(Settings):

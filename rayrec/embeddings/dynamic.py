@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
+from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.config import EmbeddingsConfig
-from rayrec.embeddings.group import Group
-from rayrec.embeddings.rows import LOOKAHEAD
+from rayrec.embeddings.initial_values import initial_values
 from rayrec.embeddings.shards import KEYS, SIGHTINGS_TO_READ, WAITING, Arrays, Shard
-from rayrec.embeddings.store import WEIGHTS, first_values
 from rayrec.kernels.jit import inlined, mix64, serial
 from rayrec.kernels.simd import prefetch
+from rayrec.ops.gather_scatter import LOOKAHEAD
+from rayrec.optim.row_store import WEIGHTS
 
 DEFAULT_ROW = 0  # all zeros, for keys without a row
 _COUNTS = "counts"
@@ -25,7 +26,7 @@ class DynamicShard(Shard):
     a free slot.
     """
 
-    def __init__(self, config: EmbeddingsConfig, widths: Mapping[str, int], group: Group, seed: int) -> None:
+    def __init__(self, config: EmbeddingsConfig, widths: Mapping[str, int], group: ProcessGroup, seed: int) -> None:
         super().__init__(1024, config, widths, group, seed)
         self.needs_counts = config.min_count > 1
         self.sightings_to_read = max(config.min_count, SIGHTINGS_TO_READ)
@@ -46,7 +47,7 @@ class DynamicShard(Shard):
 
     def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None) -> np.ndarray:
         if self._was_full is None and self.config.max_rows is not None:
-            self._full = int(self.group.sum_(torch.tensor([self.num_rows]))) >= self.config.max_rows
+            self._full = int(self.group.all_reduce(torch.tensor([self.num_rows]))) >= self.config.max_rows
         self._was_full = self._full
         if self._full:
             return self.find(keys)
@@ -61,8 +62,8 @@ class DynamicShard(Shard):
             waiting = (self.sightings_to_read - earlier).astype(np.float32)[:, None]
             self.store.write(WAITING, torch.from_numpy(rows), torch.from_numpy(waiting))
         entries[due] = rows
-        values = first_values(self.seed, 0, keys[due], self.config.dim, self.config.init_range)
-        self.store.weights[self.num_rows + 1 - len(rows) : self.num_rows + 1] = self.group.put(
+        values = initial_values(self.seed, 0, keys[due], self.config.dim, self.config.init_range)
+        self.store.weights[self.num_rows + 1 - len(rows) : self.num_rows + 1] = self.group.to_device(
             values, self.store.device
         )
         return np.maximum(entries, DEFAULT_ROW)
@@ -99,12 +100,12 @@ class DynamicShard(Shard):
         """Which of `keys` get a row. The last rows go to the smallest keys of all ranks, however many there are."""
         if self.config.max_rows is None:
             return slice(None)
-        taken, wanted = self.group.sum_(torch.tensor([self.num_rows, len(keys)])).tolist()
+        taken, wanted = self.group.all_reduce(torch.tensor([self.num_rows, len(keys)])).tolist()
         free = max(0, self.config.max_rows - taken)
         if wanted < free:
             return slice(None)
         self._full = True
-        return np.isin(keys, np.sort(np.concatenate(self.group.share(keys)))[:free])
+        return np.isin(keys, np.sort(np.concatenate(self.group.all_gather(keys)))[:free])
 
     def _give_rows(self, slots: np.ndarray) -> np.ndarray:
         rows = np.arange(self.num_rows + 1, self.num_rows + 1 + len(slots))

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.config import EmbeddingsConfig
-from rayrec.embeddings.group import Group
-from rayrec.embeddings.store import WEIGHTS, Store, first_values
+from rayrec.embeddings.initial_values import initial_values
+from rayrec.optim.row_store import WEIGHTS, RowStore
 
 Arrays = dict[str, np.ndarray]
 KEYS = "keys"
@@ -31,12 +32,12 @@ class Shard(ABC):
     needs_counts = False
 
     def __init__(
-        self, num_rows: int, config: EmbeddingsConfig, widths: Mapping[str, int], group: Group, seed: int
+        self, num_rows: int, config: EmbeddingsConfig, widths: Mapping[str, int], group: ProcessGroup, seed: int
     ) -> None:
         self.config, self.group, self.seed = config, group, seed
         device = group.device if config.placement == "device" else torch.device("cpu")
         folder = Path(config.disk_dir or Path.home() / ".cache" / "rayrec") if config.placement == "disk" else None
-        self.store = Store(num_rows, widths, device, folder)
+        self.store = RowStore(num_rows, widths, device, folder)
         self.part_rows = max(1, PART_BYTES // (4 * config.dim))
 
     @abstractmethod
@@ -83,7 +84,12 @@ class Shard(ABC):
 
 class FixedShard(Shard):
     def __init__(
-        self, table_rows: Sequence[int], config: EmbeddingsConfig, widths: Mapping[str, int], group: Group, seed: int
+        self,
+        table_rows: Sequence[int],
+        config: EmbeddingsConfig,
+        widths: Mapping[str, int],
+        group: ProcessGroup,
+        seed: int,
     ) -> None:
         self.offsets = np.cumsum([0, *table_rows])
         self._keys = range(group.rank, self.offsets[-1], group.size)
@@ -101,7 +107,7 @@ class FixedShard(Shard):
             for start in range(first_rows[table], first_rows[table + 1], step):
                 stop = min(start + step, first_rows[table + 1])
                 ids = _as_array(self._keys[start:stop]) - offset
-                values = first_values(self.seed, table, ids, self.config.dim, self.config.init_range)
+                values = initial_values(self.seed, table, ids, self.config.dim, self.config.init_range)
                 self.store.weights[start:stop] = torch.from_numpy(values)
 
     def key_parts(self) -> Iterator[np.ndarray]:

@@ -11,10 +11,10 @@ import torch
 from numba import carray, types
 from numba.extending import intrinsic
 
-from rayrec.embeddings.group import Group
-from rayrec.embeddings.rows import LOOKAHEAD
+from rayrec.distributed.process_group import ProcessGroup
 from rayrec.kernels.jit import inlined, serial
 from rayrec.kernels.simd import LANES, load, prefetch, store
+from rayrec.ops.gather_scatter import LOOKAHEAD
 
 _FIRST_KEY, _COUNT, _KEYS, _WEIGHTS = range(4)  # the columns of the directory of parts; the last two are addresses
 
@@ -30,7 +30,7 @@ class StoredTables:
     """Stands in for Tables. Nothing is copied or indexed, so its memory is the pages that lookups touch."""
 
     def __init__(
-        self, parts: Iterable[StoredPart], num_ranks: int, table_rows: list[int] | None, dim: int, group: Group
+        self, parts: Iterable[StoredPart], num_ranks: int, table_rows: list[int] | None, dim: int, group: ProcessGroup
     ) -> None:
         self.dim, self.group, self.is_dynamic = dim, group, table_rows is None
         self._num_ranks, self._table_rows = num_ranks, table_rows
@@ -52,7 +52,7 @@ class StoredTables:
 
     def __call__(self, ids: np.ndarray) -> torch.Tensor:
         """ids [rows, fields] -> [rows, fields, dim]."""
-        return self.group.put(self.vectors(np.add(ids, self.offsets, order="C")))
+        return self.group.to_device(self.vectors(np.add(ids, self.offsets, order="C")))
 
     def vectors(self, keys: np.ndarray) -> np.ndarray:
         """Zeros for a key that has no row."""

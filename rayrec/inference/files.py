@@ -15,6 +15,7 @@ from uuid import uuid4
 import numba
 import numpy as np
 
+from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.blocks import Encoded, encode_chunk
 from rayrec.data.config import DataConfig, absolute_inputs
 from rayrec.data.files import InputFile, find_files
@@ -24,11 +25,10 @@ from rayrec.data.rows import BadRow, Columns, Purpose
 from rayrec.data.source import Source, SplitGroup
 from rayrec.errors import UserError
 from rayrec.inference.model import Model
-from rayrec.inference.running import Runner, in_this_process
+from rayrec.inference.runner import Runner, in_this_process
+from rayrec.runtime.process import computing, local_cpus
 from rayrec.storage import Location
 from rayrec.tasks.base import Task
-from rayrec.training.runtime import computing, local_cpus
-from rayrec.training.snapshot import Snapshot
 
 _MOST_THREADS = 8
 _loaded: dict[str, Model] = {}  # the one model of this process, kept from task to task

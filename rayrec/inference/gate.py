@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rayrec.errors import UserError, did_you_mean
-from rayrec.inference.jackknife import BETTER, CONFIDENCE, UNDECIDED, WORSE, Difference
+from rayrec.tasks.jackknife import BETTER, CONFIDENCE, UNDECIDED, WORSE, Difference
 
 CALIBRATION_TOLERANCE = 0.1
 """How much further from 1 calibration may move by default. Its paired interval is so narrow that, without this, the

@@ -11,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.rows import Rows, concat_rows, count_rows, slice_rows
-from rayrec.embeddings.group import Group
+from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import UserError
 from rayrec.inference.frames import wanted_columns
-from rayrec.inference.weights import open_network
+from rayrec.inference.network import open_network
+from rayrec.runtime.out_of_memory import LOADING, SCORING, explaining_lack_of_memory
+from rayrec.runtime.process import local_device
 from rayrec.tasks.base import Network, PredictOptions, Task
-from rayrec.training.out_of_memory import LOADING, SCORING, explaining_lack_of_memory
-from rayrec.training.runtime import local_device
-from rayrec.training.snapshot import Snapshot
 
 T = TypeVar("T")
 _FEW_ROWS = 1024  # waking a second thread would take longer than the kernels
@@ -41,7 +41,7 @@ class Model:
         self.task = snapshot.build_task()
         self.encoder = self.task.encoder("predict")
         with explaining_lack_of_memory(LOADING):
-            self.network = open_network(snapshot, self.task, Group(device=local_device(device)), mmap)
+            self.network = open_network(snapshot, self.task, ProcessGroup(device=local_device(device)), mmap)
         self._wanted = self.encoder.columns
 
     def __copy__(self) -> "Model":
@@ -73,12 +73,12 @@ class Model:
     def predict_rows(self, rows: Rows, options: PredictOptions) -> pa.Table:
         return pa.concat_tables(map(pa.table, self._in_batches(partial(self.task.predict, options=options), rows)))
 
-    def observe_rows(self, rows: Rows) -> Rows:
-        return concat_rows(self._in_batches(self.task.observe, rows))
+    def evaluate_rows(self, rows: Rows) -> Rows:
+        return concat_rows(self._in_batches(self.task.eval_step, rows))
 
     @cached_property
     def _graph(self) -> Any:
-        from rayrec.inference.export.writing import graph_of
+        from rayrec.inference.export import graph_of
 
         return graph_of(self)
 

@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from rayrec.checkpoints.run_folder import is_identity
+from rayrec.checkpoints.snapshot import MANIFEST, Snapshot
+from rayrec.config.input_names import resolved, would_read
+from rayrec.config.loading import flatten
 from rayrec.data.files import find_files
 from rayrec.errors import UserError
 from rayrec.settings import Settings, as_list
 from rayrec.storage import Location, is_uri
-from rayrec.training.config_file import flatten
-from rayrec.training.input_names import resolved, would_read
-from rayrec.training.run_folder import is_identity
-from rayrec.training.snapshot import MANIFEST, Snapshot
 
 # What rayrec writes, or empties, in the folder of a run or a sweep.
 _OWN_ENTRIES = {

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from rayrec.checkpoints.snapshot import Damaged, Snapshot
 from rayrec.embeddings.shards import KEYS
-from rayrec.embeddings.store import WEIGHTS
 from rayrec.embeddings.stored import StoredPart
-from rayrec.training.snapshot import Damaged, Snapshot
+from rayrec.optim.row_store import WEIGHTS
 
 
 def open_part(snapshot: Snapshot, name: str, mmap: bool, dim: int) -> StoredPart:

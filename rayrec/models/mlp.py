@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from rayrec.kernels.jit import parallel
 from rayrec.kernels.simd import LANES, load, splat, store, transpose, where_positive
-from rayrec.models.products import onednn_linear, suits_onednn
+from rayrec.ops.matmul import onednn_linear, suits_onednn
 
 _STRIPE_ROWS = 128
 

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable
 
+from rayrec.checkpoints.run_folder import RunFolder
+from rayrec.checkpoints.snapshot import Damaged
+from rayrec.config.schema import Config
 from rayrec.errors import Diverged, Unavailable, WorkersLost, is_outage
 from rayrec.sweeps.surroundings import Surroundings
 from rayrec.sweeps.trial import Attempt, Trial, attempt_trial
-from rayrec.training.config import Config
-from rayrec.training.launch import Driver, Executor, Job
+from rayrec.training.launch import Driver, Executor, WorkerJob
 from rayrec.training.plan import Plan
-from rayrec.training.run_folder import RunFolder
-from rayrec.training.snapshot import Damaged
 
 # Faults of the surroundings that come as a plain UserError, with no OSError behind them.
 _OUTAGE_PHRASES = (
@@ -37,7 +37,7 @@ def run_to_verdict(
     A fault may be over by the time it is looked for, so a failure counts only if it comes twice in a row.
     """
 
-    def execute_on_same_input(job: Job, plan: Plan, driver: Driver) -> object:
+    def execute_on_same_input(job: WorkerJob, plan: Plan, driver: Driver) -> object:
         surroundings.check_inputs(plan)
         return execute(job, plan, driver)
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from rayrec.checkpoints.run_folder import RunFolder, find_model
+from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.checkpoints.stored_format import migrated
 from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.sweeps.trial import Trial
-from rayrec.training.run_folder import RunFolder, find_model
-from rayrec.training.snapshot import Snapshot
-from rayrec.training.stored_format import migrated
 
 _OUTPUTS = ("config.yaml", "best.yaml", "trials", "trials.csv", "model", "result.json", "report.html", "prepared")
 

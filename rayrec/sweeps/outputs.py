@@ -7,18 +7,18 @@ from typing import Any
 
 import pyarrow as pa
 
+from rayrec.checkpoints.run_folder import find_model
+from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.checkpoints.stored_format import FORMAT_VERSION
+from rayrec.config.loading import to_yaml
 from rayrec.errors import UserError
-from rayrec.inference.evaluating import evaluate_files
+from rayrec.inference.evaluate import evaluate_files
 from rayrec.inference.output import Output
 from rayrec.reports.charts import Axis, Chart, Series
 from rayrec.reports.page import Section, as_text, render
 from rayrec.sweeps.board import in_order, short_reason, table_rows, values_of
 from rayrec.sweeps.sweep import Sweep
 from rayrec.sweeps.trial import Trial
-from rayrec.training.config_file import to_yaml
-from rayrec.training.run_folder import find_model
-from rayrec.training.snapshot import Snapshot
-from rayrec.training.stored_format import FORMAT_VERSION
 
 # Student's t for a two-sided 95% interval, by degrees of freedom; the last serves, cautiously, for more.
 _T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)

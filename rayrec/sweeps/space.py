@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rayrec.config.loading import flatten, merge, validate
+from rayrec.config.schema import Config
 from rayrec.errors import UserError
 from rayrec.sweeps.config import MAX_TRIALS, Dimension, TuneConfig
-from rayrec.tasks import TASKS
-from rayrec.training.config import Config
-from rayrec.training.config_file import flatten, merge, validate
+from rayrec.tasks.registry import TASKS
 
 Draws = dict[str, float]
 """The raw numbers behind a trial: a value for each range, and an index for each list."""

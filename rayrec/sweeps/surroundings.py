@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from rayrec.checkpoints.fences import FolderLost
+from rayrec.config.schema import Config
 from rayrec.data.files import find_files
 from rayrec.data.source import SYNTHETIC
 from rayrec.errors import Unavailable, UserError
 from rayrec.storage import Location
-from rayrec.training.config import Config
-from rayrec.training.fences import FolderLost
 from rayrec.training.plan import Plan
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Surroundings:
             self.check_folder()
             plan = Plan.of(self.base)
             self.check_inputs(plan)
-            plan.check_first_weights()
+            plan.check_warm_start()
             check_inputs_exist(config)
         except (UserError, OSError) as error:
             return str(error)

@@ -5,6 +5,11 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rayrec.checkpoints.run_folder import RunFolder, check_same_run
+from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.checkpoints.stored_format import FORMAT_VERSION
+from rayrec.config.loading import check_section, flatten, merge, to_yaml
+from rayrec.config.schema import Config
 from rayrec.errors import UserError
 from rayrec.settings import Settings
 from rayrec.storage import Location
@@ -14,12 +19,7 @@ from rayrec.sweeps.folder import SweepFolder, whole_model
 from rayrec.sweeps.searching import OptunaSearch, RandomSearch
 from rayrec.sweeps.space import Space
 from rayrec.sweeps.trial import Trial
-from rayrec.training.config import Config
-from rayrec.training.config_file import check_section, flatten, merge, to_yaml
 from rayrec.training.plan import Plan
-from rayrec.training.run_folder import RunFolder, check_same_run
-from rayrec.training.snapshot import Snapshot
-from rayrec.training.stored_format import FORMAT_VERSION
 
 _BUDGET_KEYS = ("trials", "minutes", "concurrency", "rerun_top", "rerun_seeds")
 
@@ -46,7 +46,7 @@ class Sweep:
         self.root, self.metric = RunFolder.of(self.base).root, self.base.metric
         self.sign = 1 if self.base.build_task().higher_is_better[self.metric] else -1
         self.plan = Plan.of(self.base)
-        self.plan.check_first_weights()
+        self.plan.check_warm_start()
         if any(key.startswith(("data.train", "data.sources")) for key in self.tune.space):
             for config in self.space.possible_configs():  # so that a wrong path is never taken for an outage
                 surroundings.check_inputs_exist(config)

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from rayrec.config.schema import Config
 from rayrec.errors import Diverged, Interrupted, RunFailed, UserError
 from rayrec.storage import Location
 from rayrec.sweeps.space import Draws
 from rayrec.tasks.base import Metrics
-from rayrec.training.config import Config
 from rayrec.training.launch import Driver, Executor, run_in_folder
 from rayrec.training.monitor import say
 from rayrec.training.plan import Event, Plan

@@ -1,8 +1,1 @@
-"""A task says how rows are encoded, what the loss is, and how predictions are judged."""
-
-from rayrec.tasks.base import Task
-from rayrec.tasks.click import ClickTask
-from rayrec.tasks.seq2seq import Seq2SeqTask
-from rayrec.tasks.session import SessionTask
-
-TASKS: dict[str, type[Task]] = {"click": ClickTask, "session": SessionTask, "seq2seq": Seq2SeqTask}
+"""A task is a kind of prediction. Each has a folder with its inputs, loss, metrics, export graph and checks."""

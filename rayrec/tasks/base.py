@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from rayrec.data.config import DataConfig, Holdout
-from rayrec.data.preparing import Learned, Prepared, Run
+from rayrec.data.preparation import FittedState, Prepared, RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Columns, Encoder, Purpose, Rows
 from rayrec.data.source import Source
+from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.config import EmbeddingsConfig
-from rayrec.embeddings.group import Group
-from rayrec.embeddings.tables import Tables
+from rayrec.embeddings.sharded import ShardedTables
 from rayrec.settings import Settings
 from rayrec.storage import Location
 
@@ -42,8 +42,8 @@ class Network:
     """A rank's copy of the dense model, and its share of the tables."""
 
     model: nn.Module
-    tables: dict[str, Tables]
-    group: Group
+    tables: dict[str, ShardedTables]
+    group: ProcessGroup
     forward: Callable[..., torch.Tensor] = field(init=False)  # the model, perhaps compiled or in lower precision
     step_seed: tuple[int, int] = (0, 0)  # for random draws that all ranks must share
     autocast: Callable[[], AbstractContextManager] = nullcontext  # gives other calls the precision of `forward`
@@ -78,10 +78,10 @@ class Task(ABC):
     """True until the task is built again with what `prepare` learned."""
     weighted_metrics = True
     """The config's `eval.weighted`."""
-    learned: Learned
+    fitted_state: FittedState
 
     @abstractmethod
-    def __init__(self, features: Any, model: Any, embeddings: EmbeddingsConfig, learned: Learned) -> None:
+    def __init__(self, features: Any, model: Any, embeddings: EmbeddingsConfig, fitted_state: FittedState) -> None:
         """Raises ValueError if the sections do not fit together."""
 
     def usual_columns(self) -> list[str]:
@@ -121,9 +121,9 @@ class Task(ABC):
         return Source(inputs, encoder, data, seed, columns)
 
     def prepare(
-        self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: Run
+        self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: RunWork
     ) -> Prepared:
-        """Here `learned` is what the model of `train.init_from` knows, if there is one. Its numbers must be kept."""
+        """`fitted_state` is that of the warm start, if there is one. Its numbers must be kept."""
         raise NotImplementedError
 
     def open_prepared(self, data: DataConfig, seed: int, folders: Mapping[str, Location]) -> dict[str, Source]:
@@ -159,7 +159,7 @@ class Task(ABC):
         """The loss summed over the targets of `rows`, and their number. There may be no rows."""
 
     @abstractmethod
-    def observe(self, network: Network, rows: Rows) -> Rows:
+    def eval_step(self, network: Network, rows: Rows) -> Rows:
         """The little that `metrics` must know of each row."""
 
     @abstractmethod

@@ -5,12 +5,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rayrec import plugins
+from rayrec.config.schema import Config
 from rayrec.data.cache import CachedInput, entry_key, make_room, mark_used, tidy
 from rayrec.data.source import Source
 from rayrec.data.stored_rows import StoredReader
 from rayrec.errors import UserError
 from rayrec.storage import Location
-from rayrec.training.config import Config
 from rayrec.training.plan import Plan
 
 # Settings of the `data` section that do not shape a chunk's rows.

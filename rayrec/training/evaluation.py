@@ -37,8 +37,8 @@ def evaluate(
         with scoring(network), closing(batches):
             for batch in islice(batches, limit):
                 rejects.add(batch.bad_rows)
-                observed.append(task.observe(network, batch.rows))
-        if from_all_ranks := network.group.collect(concat_rows(observed)):
+                observed.append(task.eval_step(network, batch.rows))
+        if from_all_ranks := network.group.gather(concat_rows(observed)):
             by_source[name] = concat_rows(from_all_ranks)
     found: tuple[Metrics, Curves] = {}, {}
     if by_source:
@@ -46,4 +46,4 @@ def evaluate(
         found = task.metrics(rows), task.curves(rows)
         for name in filter(None, by_source):
             found[0].update({f"{name}/{metric}": value for metric, value in task.metrics(by_source[name]).items()})
-    return network.group.share(found)[0]
+    return network.group.all_gather(found)[0]

@@ -10,31 +10,31 @@ from typing import Any
 
 import torch
 
-from rayrec.data.feed import Feed, LocalFeed
-from rayrec.data.preparing import run_here
-from rayrec.embeddings.group import Group
+from rayrec.checkpoints import lock
+from rayrec.checkpoints.fences import FolderLost
+from rayrec.checkpoints.history import read_lines
+from rayrec.checkpoints.run_folder import RunFolder
+from rayrec.config.input_names import check_run_is_outside_inputs
+from rayrec.config.loading import to_yaml
+from rayrec.config.schema import Config
+from rayrec.data.loader import Loader, LocalLoader
+from rayrec.data.preparation import run_here
+from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import Interrupted
 from rayrec.reports.run import run_report
+from rayrec.runtime.process import computing, local_device
 from rayrec.signals import stopping_at_once
 from rayrec.storage import Location
-from rayrec.training import lock
 from rayrec.training.caching import cache_root, caching
-from rayrec.training.config import Config
-from rayrec.training.config_file import to_yaml
-from rayrec.training.fences import FolderLost
-from rayrec.training.history import read_lines
-from rayrec.training.input_names import check_run_is_outside_inputs
 from rayrec.training.loop import Result, train
 from rayrec.training.monitor import Monitor, say
-from rayrec.training.plan import Event, Link, Plan
-from rayrec.training.preparing import prepare
-from rayrec.training.run_folder import RunFolder
-from rayrec.training.runtime import computing, local_device
+from rayrec.training.plan import Event, Plan, Reporter
+from rayrec.training.preparation import prepare
 from rayrec.training.tracking import Tracker, tracked
 
-Job = Callable[[Plan, Group, Feed, Link], Any]
+WorkerJob = Callable[[Plan, ProcessGroup, Loader, Reporter], Any]
 """What every worker runs. Rank 0's result counts."""
-Executor = Callable[[Job, Plan, "Driver"], Any]
+Executor = Callable[[WorkerJob, Plan, "Driver"], Any]
 
 
 class Driver:
@@ -85,7 +85,7 @@ def launch(config: Config, execute: Executor, started: float, resume_command: st
     plan, monitor = Plan.of(config), Monitor(config)
     say(to_yaml(config.as_dict()))
 
-    def execute_in_view(job: Job, plan: Plan, driver: Driver) -> Any:
+    def execute_in_view(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
         announce(RunFolder.of(config).root, resume_command)
         with monitor:
             return execute(job, plan, driver)
@@ -103,7 +103,7 @@ def run_in_folder(plan: Plan, execute: Executor, driver: Driver, started: float)
     folder = RunFolder.of(plan.config)
     folder.check_is_ours()
     check_run_is_outside_inputs(plan.config, folder.root)
-    plan.check_first_weights()
+    plan.check_warm_start()
     with lock.hold(folder.root, driver.lose_folder) as fence:
         folder.claim(plan.config, plan.fingerprints())
         with tracked(plan.config.run, plan.config.as_dict(), resumed=bool(folder.checkpoint_steps())) as tracker:
@@ -124,21 +124,21 @@ def _write_result(folder: RunFolder, config: Config, result: Result, started: fl
     (folder.root / "result.json").write_json(result)
 
 
-def run_alone(job: Job, plan: Plan, link: Link) -> Any:
+def run_alone(job: WorkerJob, plan: Plan, reporter: Reporter) -> Any:
     """With this process as the only worker."""
     config = plan.config
-    group = Group(device=local_device(config.cluster.device))
+    group = ProcessGroup(device=local_device(config.cluster.device))
     with computing(config.cluster.threads, config.train.kernels), torch.random.fork_rng([]), torch.enable_grad():
-        return job(plan, group, LocalFeed(plan.sources), link)
+        return job(plan, group, LocalLoader(plan.sources), reporter)
 
 
-def execute_locally(job: Job, plan: Plan, driver: Driver) -> Any:
+def execute_locally(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
     with stopping_at_once("Stopped while preparing the data."):
         plan = prepare(plan, run_here)
     with driver.catching_signals(), caching(plan, cache_root(plan.config, one_machine=True)):
         return run_alone(job, plan, driver)
 
 
-def without_folder(job: Job, plan: Plan, execute: Executor) -> Any:
+def without_folder(job: WorkerJob, plan: Plan, execute: Executor) -> Any:
     """For jobs that write nothing."""
     return execute(job, plan, Driver(lambda event: say(event["text"]), has_folder=False))

@@ -7,44 +7,44 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+from rayrec.checkpoints.best_model import choose_model
+from rayrec.checkpoints.fences import RunFence
+from rayrec.checkpoints.history import History, write_lines
+from rayrec.checkpoints.run_folder import RunFolder
+from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.checkpoints.state import digest_term
+from rayrec.checkpoints.stored_format import FORMAT_VERSION
 from rayrec.data.batches import Batch
 from rayrec.data.blocks import ROW_HASH
-from rayrec.data.feed import Feed
+from rayrec.data.loader import Loader
 from rayrec.data.rejects import Rejects
-from rayrec.embeddings.group import Group
+from rayrec.distributed.process_group import ProcessGroup
+from rayrec.distributed.rank_zero import on_first_rank
 from rayrec.errors import Diverged, Interrupted, UserError
 from rayrec.storage import behind
 from rayrec.tasks.base import Curves, Metrics
-from rayrec.training.best_model import choose_model
 from rayrec.training.evaluation import evaluate
-from rayrec.training.fences import RunFence
-from rayrec.training.first_rank import on_first_rank
-from rayrec.training.history import History, write_lines
-from rayrec.training.plan import Link, Plan
+from rayrec.training.plan import Plan, Reporter
 from rayrec.training.restore import restore
-from rayrec.training.run_folder import RunFolder
-from rayrec.training.snapshot import Snapshot
-from rayrec.training.state import digest_term
 from rayrec.training.step import Totals
-from rayrec.training.stored_format import FORMAT_VERSION
 from rayrec.training.streams import Streams
 
 Result = dict[str, Any]
 _PROGRESS_SECONDS = 0.25
 
 
-def train(fence: RunFence, plan: Plan, group: Group, feed: Feed, link: Link) -> Result:
+def train(fence: RunFence, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> Result:
     """Train from the run folder's newest checkpoint, or from the start. Returns the content of result.json.
 
     `fence` is the driver's. The workers write only as long as it holds, and until other workers replace them.
     """
     folder = RunFolder.of(plan.config)
     # A node that joined after the start was never checked, and would write the run to a disk of its own.
-    if not all(group.share(folder.identity.exists())):
+    if not all(group.all_gather(folder.identity.exists())):
         raise UserError(f"A worker cannot see {folder.root}. On several nodes, run.dir must be on shared storage.")
     workers_fence: RunFence = on_first_rank(group, lambda: fence.for_new_workers())
     with behind(workers_fence):
-        loop = _Loop(plan, group, feed, link)
+        loop = _Loop(plan, group, loader, reporter)
         try:
             return loop.run()
         finally:
@@ -53,16 +53,16 @@ def train(fence: RunFence, plan: Plan, group: Group, feed: Feed, link: Link) -> 
 
 
 class _Loop:
-    def __init__(self, plan: Plan, group: Group, feed: Feed, link: Link) -> None:
-        self.plan, self.config, self.group, self.link = plan, plan.config, group, link
+    def __init__(self, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> None:
+        self.plan, self.config, self.group, self.reporter = plan, plan.config, group, reporter
         self.task, self.folder = plan.task, RunFolder.of(self.config)
-        self.streams = Streams(plan, feed, group)
-        self.stepper, self.state = restore(self.config, self.task, group, self._note)
+        self.streams = Streams(plan, loader, group)
+        self.train_step, self.state = restore(self.config, self.task, group, self._note)
         self.rejects = Rejects([*plan.inputs.values(), *plan.sources.values()], self.config.data.max_bad_rows)
         self.rejects.restore([*self.state.bad_rows, *plan.bad_rows])
         self.history = History(self.folder.root / "metrics.jsonl", self.state.step) if group.rank == 0 else None
         self.first_step, self.saved_step = self.state.step, self.state.step or None
-        self.rate = self.config.schedule.rate(self.state.step, self.state.epochs_done)
+        self.lr_scale = self.config.schedule.lr_scale(self.state.step, self.state.epochs_done)
         self.own_digest = 0  # since the last checkpoint
         self.unread: deque[Callable[[], Totals]] = deque()
         self.stop_agreed = self.save_agreed = False
@@ -106,14 +106,16 @@ class _Loop:
         state, minutes = self.state, self.config.checkpoint.every_minutes
         self.rejects.add(batch.bad_rows)
         overdue = time.monotonic() - self.saved_at > 60 * (minutes or math.inf)
-        rate_before, self.rate = self.rate, self.config.schedule.rate(state.step, state.epochs_done)
+        scale_before, self.lr_scale = self.lr_scale, self.config.schedule.lr_scale(state.step, state.epochs_done)
         if (
-            not self.rate
+            not self.lr_scale
             and state.step > self.config.schedule.warmup_steps
-            and (rate_before or not self.first_step_time)
+            and (scale_before or not self.first_step_time)
         ):
             self._note("The schedule has decayed the rate to 0, so these steps learn nothing. See schedule.floor.")
-        self.unread.append(self.stepper.step(batch.rows, state.step, self.rate, self.link.stop_requested(), overdue))
+        self.unread.append(
+            self.train_step.step(batch.rows, state.step, self.lr_scale, self.reporter.stop_requested(), overdue)
+        )
         self.first_step_time = self.first_step_time or time.time()
         self.own_digest += digest_term(batch.rows[ROW_HASH], state.step)
         state.step, state.position, state.epochs_done = state.step + 1, batch.after, batch.epochs_done
@@ -174,7 +176,7 @@ class _Loop:
         if state.loss_targets:
             state.loss, state.loss_sum, state.loss_targets = state.loss_sum / state.loss_targets, 0, 0
             speed = (state.rows_trained - self.rows_when_logged) / (now - self.logged_at)
-            lr = self.config.optimizer.lr * self.rate
+            lr = self.config.optimizer.lr * self.lr_scale
             self._show_progress(force=True)
             self._record({"loss": state.loss, "lr": lr, "rows_per_second": round(speed, 1)})
         self.logged_at, self.rows_when_logged = now, state.rows_trained
@@ -184,7 +186,7 @@ class _Loop:
             self.shown_at, state = time.monotonic(), self.state
             loss = state.loss_sum / state.loss_targets if state.loss_targets else state.loss
             counts = {"step": state.step, "rows": state.rows_trained, "epoch": state.epochs_done, "time": time.time()}
-            self.link.emit({"kind": "progress", "done": self._done(), "loss": loss} | counts)
+            self.reporter.emit({"kind": "progress", "done": self._done(), "loss": loss} | counts)
 
     def _validate(self) -> None:
         state, metric = self.state, self.config.metric
@@ -203,7 +205,7 @@ class _Loop:
         began = time.monotonic()
         with self.group.watch.phase("evaluation", whole=True):
             sources = {part: self.streams.scoring(key) for part, key in self.plan.parts(name).items()}
-            found = evaluate(self.task, self.stepper.network, sources, self.rejects, limit)
+            found = evaluate(self.task, self.train_step.network, sources, self.rejects, limit)
         self.logged_at += time.monotonic() - began
         return found
 
@@ -211,14 +213,14 @@ class _Loop:
         self._read_totals()
         state, began = self.state, time.monotonic()
         with self.group.watch.phase("checkpoint", whole=True):
-            state.digest, self.own_digest = (state.digest + sum(self.group.share(self.own_digest))) % 2**64, 0
+            state.digest, self.own_digest = (state.digest + sum(self.group.all_gather(self.own_digest))) % 2**64, 0
             state.bad_rows, state.seconds = sorted(self.rejects.rows), began - self.started_at
             if self.history:
                 self.history.flush()
             stored, folder = state.model_dump(mode="json"), self.folder.new_checkpoint(state.step)
             was_loaded = 0 < state.step == self.first_step and on_first_rank(self.group, folder.exists)
             if not was_loaded:
-                Snapshot.write(folder, self.stepper, stored)
+                Snapshot.write(folder, self.train_step, stored)
             elif self.group.rank == 0:  # the weights are the ones that were loaded from there
                 Snapshot.open(folder).replace_state(stored)
             if self.group.rank == 0:
@@ -239,8 +241,8 @@ class _Loop:
             kept.snapshot.copy_weights(self.folder.model)
         if self.plan.parts("test"):
             if kept.step != state.step:
-                self.stepper.network.clear_tables()
-                kept.snapshot.load(self.stepper.network)
+                self.train_step.network.clear_tables()
+                kept.snapshot.load(self.train_step.network)
             result["test_metrics"] = self._evaluate("test")[0]
         read = state.rows_trained + state.rows_rejected_in_training
         phases = {name: round(seconds, 3) for name, seconds in self.group.watch.seconds.items()}
@@ -270,8 +272,8 @@ class _Loop:
         if self.history:
             line = {"step": self.state.step, "epoch": round(self.state.epochs_done, 4)} | values
             self.history.add(line)
-            self.link.emit({"kind": "line", "line": line})
+            self.reporter.emit({"kind": "line", "line": line})
 
     def _note(self, text: str) -> None:
         if self.group.rank == 0:
-            self.link.emit({"kind": "note", "text": text})
+            self.reporter.emit({"kind": "note", "text": text})

@@ -11,11 +11,11 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from rayrec.checkpoints.history import Line
+from rayrec.checkpoints.run_folder import RunFolder
+from rayrec.config.schema import Config
 from rayrec.storage import Location
-from rayrec.training.config import Config
-from rayrec.training.history import Line
 from rayrec.training.plan import Event
-from rayrec.training.run_folder import RunFolder
 
 _SPEED_WINDOW = 40  # progress events, about ten seconds
 

@@ -13,7 +13,7 @@ from rayrec.data.cache import entry_key
 from rayrec.data.config import DataConfig
 from rayrec.data.external_shuffle import read_shuffled, write_shuffled
 from rayrec.data.order_survey import needs_survey, survey
-from rayrec.data.preparing import Run
+from rayrec.data.preparation import RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
 from rayrec.data.source import Source
@@ -39,7 +39,7 @@ class _Order(BaseModel):
 
 
 def evenly_ordered(
-    plan: Plan, shaping: str, root: Location, run: Run, note: Callable[[str], None], is_shared: bool
+    plan: Plan, shaping: str, root: Location, run: RunWork, note: Callable[[str], None], is_shared: bool
 ) -> Plan:
     """The plan with true sizes for its training sources, and shuffled copies of those that need one.
 
@@ -95,7 +95,12 @@ def _stored_order(folder: Location) -> _Order | None:
 
 
 def _find_order(
-    source: Source, encoded_share: float, config: DataConfig, folder: Location, run: Run, note: Callable[[str], None]
+    source: Source,
+    encoded_share: float,
+    config: DataConfig,
+    folder: Location,
+    run: RunWork,
+    note: Callable[[str], None],
 ) -> _Order:
     found = survey(source, run)
     order = _Order(sizes=found.sizes)

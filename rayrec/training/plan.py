@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from rayrec.checkpoints.run_folder import warm_start_weights
+from rayrec.config.loading import flatten
+from rayrec.config.schema import Config
 from rayrec.data.files import InputFile
 from rayrec.data.overlap import without_scored_files
 from rayrec.data.rejects import check_first_rows
@@ -11,9 +14,6 @@ from rayrec.data.rows import BadRow
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.tasks.base import Task
-from rayrec.training.config import Config
-from rayrec.training.config_file import flatten
-from rayrec.training.run_folder import first_weights
 
 Event = dict[str, Any]
 """Has `kind`: `note` with `text`; `progress`; or `line`, a line of metrics.jsonl."""
@@ -21,7 +21,7 @@ Event = dict[str, Any]
 _DEFINE_THE_WEIGHTS = ("task", "features.", "model.", "embeddings.dim")
 
 
-class Link(Protocol):
+class Reporter(Protocol):
     """Between a worker and whoever started the run. Neither call may block."""
 
     def emit(self, event: Event) -> None: ...
@@ -70,7 +70,7 @@ class Plan:
     def files_to_see(self) -> list[InputFile]:
         """What every node must be able to read."""
         files = [file for source in self.sources.values() for file in source.files]
-        first = first_weights(self.config)
+        first = warm_start_weights(self.config)
         return [first.manifest_file(), *files] if first else files
 
     def fingerprints(self) -> dict[str, str]:
@@ -78,9 +78,9 @@ class Plan:
         shaping = [source for name, source in self.inputs.items() if not name.startswith("test")]
         return {file: mark for source in shaping for file, mark in source.fingerprints.items()}
 
-    def check_first_weights(self) -> None:
+    def check_warm_start(self) -> None:
         """Weights that were trained on other features or another shape would be wrong, even where they fit."""
-        if first := first_weights(self.config):
+        if first := warm_start_weights(self.config):
             theirs, ours = dict(flatten(first.config.as_dict())), dict(flatten(self.config.as_dict()))
             with_state = self.config.train.init_optimizers
             for key in ours | theirs:

@@ -8,19 +8,20 @@ import numpy as np
 import torch
 from torch import nn
 
+from rayrec.config.schema import Config
 from rayrec.data.rows import Rows
-from rayrec.embeddings.config import EmbeddingsConfig, OptimizerConfig
-from rayrec.embeddings.group import Group
+from rayrec.distributed.process_group import ProcessGroup
+from rayrec.embeddings.config import EmbeddingsConfig
+from rayrec.embeddings.initial_values import initial_values
+from rayrec.embeddings.sharded import NO_STAND_IN, Leading
 from rayrec.embeddings.shards import SIGHTINGS_TO_READ
-from rayrec.embeddings.store import first_values
-from rayrec.embeddings.tables import NO_STAND_IN, Leading
-from rayrec.kernels.dispatch import fused_kernels
+from rayrec.ops.backend import fused_kernels
+from rayrec.optim.config import OptimizerConfig
+from rayrec.runtime.network import build_model
 from rayrec.tasks.base import Network, Task
-from rayrec.training.config import Config
-from rayrec.training.runtime import build_model
 
 
-class PlainTables:
+class ReferenceTables:
     """A sparse `nn.Embedding` over only the ids that are met, so that any config fits. Row 0 is the zero default."""
 
     def __init__(self, table_rows: Sequence[int] | None, config: EmbeddingsConfig, seed: int) -> None:
@@ -59,7 +60,7 @@ class PlainTables:
         values = np.zeros((len(ids) + 1, self.config.dim), np.float32)
         for table in np.unique(tables):
             chosen = tables == table
-            values[1:][chosen] = first_values(self.seed, table, ids[chosen], self.config.dim, self.config.init_range)
+            values[1:][chosen] = initial_values(self.seed, table, ids[chosen], self.config.dim, self.config.init_range)
         self.weight, self.collecting = nn.Parameter(torch.from_numpy(values)), False
 
     def _keys(self, ids: np.ndarray) -> list[tuple[int, int]]:
@@ -143,9 +144,9 @@ class Reference:
     def __init__(self, config: Config, task: Task, batches: list[Rows]) -> None:
         self.config, self.batches, self.task = config, batches, task
         self.tables = {
-            name: PlainTables(rows, config.embeddings, config.seed) for name, rows in self.task.table_rows().items()
+            name: ReferenceTables(rows, config.embeddings, config.seed) for name, rows in self.task.table_rows().items()
         }
-        self.network = Network(build_model(config, self.task).eval(), self.tables, Group())  # type: ignore[arg-type]
+        self.network = Network(build_model(config, self.task).eval(), self.tables, ProcessGroup())  # type: ignore[arg-type]
         with torch.no_grad(), fused_kernels(False):
             for rows in batches:
                 self.task.loss(self.network, rows)
@@ -157,7 +158,7 @@ class Reference:
         dense = list(self.network.model.parameters())
         optimizers = [plain_optimizer(config.optimizer, dense, sparse=False)]
         optimizers += [plain_optimizer(config.embeddings.optimizer, [weight], sparse=True) for weight in weights]
-        schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, config.schedule.rate) for optimizer in optimizers]
+        schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, config.schedule.lr_scale) for optimizer in optimizers]
         with fused_kernels(False), torch.sparse.check_sparse_tensor_invariants(False):
             for step, rows in enumerate(self.batches):
                 self.network.step_seed = config.seed, step

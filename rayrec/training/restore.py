@@ -2,47 +2,47 @@
 
 from collections.abc import Callable
 
+from rayrec.checkpoints.best_model import loss_of_best
+from rayrec.checkpoints.run_folder import RunFolder, newest_checkpoint, warm_start_weights
+from rayrec.checkpoints.snapshot import Damaged, Snapshot
+from rayrec.checkpoints.state import RunState
+from rayrec.config.schema import Config
 from rayrec.data.batches import Position
-from rayrec.embeddings.group import Group
+from rayrec.distributed.process_group import ProcessGroup
+from rayrec.distributed.rank_zero import on_first_rank
+from rayrec.runtime.network import build_network
 from rayrec.tasks.base import Task
-from rayrec.training.best_model import loss_of_best
-from rayrec.training.config import Config
-from rayrec.training.first_rank import on_first_rank
-from rayrec.training.run_folder import RunFolder, first_weights, newest_checkpoint
-from rayrec.training.runtime import build_network
-from rayrec.training.snapshot import Damaged, Snapshot
-from rayrec.training.state import RunState
-from rayrec.training.step import Stepper
+from rayrec.training.step import TrainStep
 
 Note = Callable[[str], None]
 
 
-def restore(config: Config, task: Task, group: Group, note: Note) -> tuple[Stepper, RunState]:
+def restore(config: Config, task: Task, group: ProcessGroup, note: Note) -> tuple[TrainStep, RunState]:
     folder = RunFolder.of(config)
-    stepper = Stepper(config, task, build_network(config, task, group))
+    train_step = TrainStep(config, task, build_network(config, task, group))
     checkpoints = on_first_rank(group, folder.checkpoints)
     for step, location in checkpoints.items():
         try:
             checkpoint = Snapshot.open(location)
-            checkpoint.load(stepper.network, stepper.dense)
+            checkpoint.load(train_step.network, train_step.dense)
         except Damaged as error:
             note(f"The checkpoint of step {step} cannot be used: {error}")
-            stepper.network.clear_tables()
+            train_step.network.clear_tables()
             continue
         state = RunState.model_validate(checkpoint.state)
-        stepper.loss_scale, stepper.earlier_updates = state.loss_scale, state.earlier_updates
+        train_step.loss_scale, train_step.earlier_updates = state.loss_scale, state.earlier_updates
         _check_best(folder, state, group, note)
         note(f"Resuming after step {step}.")
-        return stepper, state
+        return train_step, state
     if checkpoints:
         raise Damaged(f"Every checkpoint in {folder.root} is damaged. Choose another run.dir to start again.")
-    stepper.network.initialize_tables()
-    if first := first_weights(config):
-        first.load(stepper.network, stepper.dense if config.train.init_optimizers else None, may_grow=True)
+    train_step.network.initialize_tables()
+    if first := warm_start_weights(config):
+        first.load(train_step.network, train_step.dense if config.train.init_optimizers else None, may_grow=True)
         if config.train.init_optimizers:
             theirs = RunState.model_validate(first.state)
-            stepper.earlier_updates = theirs.earlier_updates + theirs.step - theirs.loss_scale.skipped
-    return stepper, RunState(loss_scale=stepper.loss_scale, earlier_updates=stepper.earlier_updates)
+            train_step.earlier_updates = theirs.earlier_updates + theirs.step - theirs.loss_scale.skipped
+    return train_step, RunState(loss_scale=train_step.loss_scale, earlier_updates=train_step.earlier_updates)
 
 
 def expected_start(config: Config) -> Position | None:
@@ -56,7 +56,7 @@ def expected_start(config: Config) -> Position | None:
     return position if position.epoch < config.train.last_epoch else None
 
 
-def _check_best(folder: RunFolder, state: RunState, group: Group, note: Note) -> None:
+def _check_best(folder: RunFolder, state: RunState, group: ProcessGroup, note: Note) -> None:
     """The best checkpoint becomes the model at the end, so it too must be whole."""
     if state.best_step is None or state.best_step == state.step:
         return

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 import xxhash
 
+from rayrec.config.schema import Config
 from rayrec.data.rows import Rows, count_rows, slice_rows
-from rayrec.embeddings.group import Group
+from rayrec.distributed.process_group import ProcessGroup
+from rayrec.optim.dense import DenseParameters
+from rayrec.optim.loss_scale import MOST_SKIPS_IN_A_ROW, LossScale
+from rayrec.runtime.network import build_network
+from rayrec.runtime.out_of_memory import BUILDING, STEPPING, explaining_lack_of_memory
 from rayrec.tasks.base import Network, Task
-from rayrec.training.config import Config
-from rayrec.training.dense import DenseParameters
-from rayrec.training.loss_scale import MOST_SKIPS_IN_A_ROW, LossScale
-from rayrec.training.out_of_memory import BUILDING, STEPPING, explaining_lack_of_memory
-from rayrec.training.runtime import build_network
 
 
 class Totals(NamedTuple):
@@ -28,7 +28,7 @@ class Totals(NamedTuple):
     table_gradients: float  # their sum under fp16, only to show an overflow
 
 
-class Stepper:
+class TrainStep:
     def __init__(self, config: Config, task: Task, network: Network) -> None:
         self.config, self.task, self.network, self.group = config, task, network, network.group
         with explaining_lack_of_memory(BUILDING):
@@ -39,7 +39,7 @@ class Stepper:
         self.earlier_updates = 0  # that the optimizers' state had seen before this run
 
     @classmethod
-    def fresh(cls, config: Config, group: Group, task: Task | None = None) -> "Stepper":
+    def fresh(cls, config: Config, group: ProcessGroup, task: Task | None = None) -> "TrainStep":
         task = task or config.build_task()
         network = build_network(config, task, group)
         network.initialize_tables()
@@ -47,9 +47,9 @@ class Stepper:
 
     @explaining_lack_of_memory(STEPPING)
     def step(
-        self, rows: Rows, number: int, rate: float = 1, stop: bool = False, save: bool = False
+        self, rows: Rows, number: int, lr_scale: float = 1, stop: bool = False, save: bool = False
     ) -> Callable[[], Totals]:
-        """Train on this rank's `rows`, at `rate` times the learning rates.
+        """Train on this rank's `rows`, at `lr_scale` times the learning rates.
 
         The result waits for a GPU, so it is best called a step later. From the first step that is not finite on any
         rank, no weight changes and the loss reads NaN.
@@ -61,20 +61,20 @@ class Stepper:
         factor = self.loss_scale.value / train.batch_size
         loss, targets, table_gradients = self._backward(rows, factor)
         with group.watch.phase("backward"):
-            extras.copy_(group.put(torch.tensor([0.0, targets, stop, save, 0.0])))
+            extras.copy_(group.to_device(torch.tensor([0.0, targets, stop, save, 0.0])))
             extras[0] = loss
             for gradient in table_gradients if self._in_fp16 else ():
                 extras[-1] += gradient.sum()
-        group.sum_(self.dense.message)
+        group.all_reduce(self.dense.message)
         with group.watch.phase("update"):
             updates = self.earlier_updates + number - self.loss_scale.skipped
             unscale = 1 / (factor * extras[1].clamp(min=1))
             scale = self._may_update() * unscale
             if train.clip_norm:
                 self.dense.clip(train.clip_norm / unscale, train.clip_each)
-            self.dense.update(scale, rate, updates)
+            self.dense.update(scale, lr_scale, updates)
             for tables, gradient in zip(network.tables.values(), table_gradients, strict=True):
-                tables.update(gradient, scale, rate, updates)
+                tables.update(gradient, scale, lr_scale, updates)
             return self._fetch(torch.where(self._healthy, extras, math.nan))
 
     def _backward(self, rows: Rows, factor: float) -> tuple[torch.Tensor, int, Sequence[torch.Tensor]]:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from rayrec.data.batches import Position
-from rayrec.data.feed import Feed
-from rayrec.embeddings.group import Group
+from rayrec.data.loader import Loader
+from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import UserError
-from rayrec.training.plan import Link, Plan
-from rayrec.training.step import Stepper
+from rayrec.training.plan import Plan, Reporter
+from rayrec.training.step import TrainStep
 from rayrec.training.streams import Streams
 
 WARM_UP_STEPS = 10
@@ -24,12 +24,12 @@ class TimeSteps:
     steps: int
     feed_data: bool
 
-    def __call__(self, plan: Plan, group: Group, feed: Feed, link: Link) -> dict[str, Any]:
+    def __call__(self, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> dict[str, Any]:
         config, watch, num_rows = plan.config, group.watch, 0
-        stepper = Stepper.fresh(config, group, plan.task)
+        train_step = TrainStep.fresh(config, group, plan.task)
         if group.device.type == "cuda":
             watch.settle = torch.cuda.synchronize
-        with closing(Streams(plan, feed, group).training(Position(), endless=True)) as stream:
+        with closing(Streams(plan, loader, group).training(Position(), endless=True)) as stream:
             first = next(stream)
             if first.size < config.train.batch_size:
                 raise UserError(f"The data has {first.size} rows, fewer than one batch of {config.train.batch_size}.")
@@ -43,7 +43,7 @@ class TimeSteps:
                 with watch.phase("data"):
                     batch = next(batches)
                 num_rows += batch.size
-                stepper.step(batch.rows, step, config.schedule.rate(step))
+                train_step.step(batch.rows, step, config.schedule.lr_scale(step))
             seconds = sum(watch.seconds.values())
             phases = {phase: 1000 * watch.seconds[phase] / self.steps for phase in PHASES}
         return {

@@ -11,11 +11,11 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
+from rayrec.checkpoints.history import Line, read_lines
+from rayrec.config.loading import flatten
+from rayrec.config.schema import RunConfig
 from rayrec.errors import Interrupted, UserError, import_extra
 from rayrec.storage import Location
-from rayrec.training.config import RunConfig
-from rayrec.training.config_file import flatten
-from rayrec.training.history import Line, read_lines
 from rayrec.training.monitor import say
 
 _RECORD = "mlflow.json"

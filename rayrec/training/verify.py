@@ -11,16 +11,16 @@ import numpy as np
 import torch
 
 from rayrec.data.batches import Position
-from rayrec.data.feed import Feed, LocalFeed
+from rayrec.data.loader import Loader, LocalLoader
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Rows, as_plain_arrays, concat_rows, from_plain_arrays
-from rayrec.embeddings.group import Group
-from rayrec.embeddings.tables import Leading
-from rayrec.kernels.dispatch import fused_kernels
+from rayrec.distributed.process_group import ProcessGroup
+from rayrec.embeddings.sharded import Leading
+from rayrec.ops.backend import fused_kernels
 from rayrec.tasks.base import Network, Task
-from rayrec.training.plan import Link, Plan
+from rayrec.training.plan import Plan, Reporter
 from rayrec.training.reference import Reference
-from rayrec.training.step import Stepper
+from rayrec.training.step import TrainStep
 from rayrec.training.streams import Streams
 
 # Adaptive optimizers turn the rounding of a near-zero gradient into a whole step, so updates get more room.
@@ -60,9 +60,9 @@ def _recording(network: Network) -> tuple[Network, dict[str, _Recorder]]:
     return recorded, recorders
 
 
-def _first_batches(plan: Plan, feed: Feed, group: Group, steps: int) -> list[Rows]:
+def _first_batches(plan: Plan, loader: Loader, group: ProcessGroup, steps: int) -> list[Rows]:
     rejects = Rejects(plan.sources.values(), plan.config.data.max_bad_rows)
-    with closing(Streams(plan, feed, group).training(Position(), endless=True)) as stream:
+    with closing(Streams(plan, loader, group).training(Position(), endless=True)) as stream:
         batches = list(islice(stream, steps))
     rejects.add(row for batch in batches for row in batch.bad_rows)
     return [batch.rows for batch in batches]
@@ -74,29 +74,29 @@ class TrainBriefly:
 
     steps: int
 
-    def __call__(self, plan: Plan, group: Group, feed: Feed, link: Link) -> dict[str, Any]:
-        stepper = Stepper.fresh(plan.config, group, plan.task)
-        network = stepper.network
+    def __call__(self, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> dict[str, Any]:
+        train_step = TrainStep.fresh(plan.config, group, plan.task)
+        network = train_step.network
         network.model.eval()
-        batches = _first_batches(plan, feed, group, self.steps)
+        batches = _first_batches(plan, loader, group, self.steps)
         for step, rows in enumerate(batches):
-            stepper.step(rows, step, plan.config.schedule.rate(step))
+            train_step.step(rows, step, plan.config.schedule.lr_scale(step))
         recorded, recorders = _recording(network)
         with torch.no_grad():
-            stepper.task.loss(recorded, concat_rows(batches))
+            train_step.task.loss(recorded, concat_rows(batches))
         tables = {
-            name: concat_rows(group.share({"ids": each.ids[0], "vectors": each.vectors[0].cpu().numpy()}))
+            name: concat_rows(group.all_gather({"ids": each.ids[0], "vectors": each.vectors[0].cpu().numpy()}))
             for name, each in recorders.items()
         }
         weights = {name: value.detach().cpu().numpy().copy() for name, value in network.model.named_parameters()}
-        gradients = list(_check_gradients(stepper.task, network, batches[0]))
+        gradients = list(_check_gradients(train_step.task, network, batches[0]))
         where = f"{group.size} worker(s) on {group.device.type}"
         return {"weights": weights, "tables": tables, "gradients": gradients, "where": where}
 
 
 def compare_with_reference(plan: Plan, steps: int, trained: dict[str, Any]) -> Iterator[Check]:
     """The reference reads the data by itself, so the order of the rows is checked too."""
-    batches = _first_batches(plan, LocalFeed(plan.sources), Group(), steps)
+    batches = _first_batches(plan, LocalLoader(plan.sources), ProcessGroup(), steps)
     reference = Reference(plan.config, plan.task, batches)
     parameters = dict(reference.network.model.named_parameters())
     parameters |= {f"tables.{name}": tables.weight for name, tables in reference.tables.items()}
@@ -127,7 +127,7 @@ def _check_gradients(task: Task, network: Network, rows: Rows) -> Iterator[Check
     model = copy.deepcopy(network.model).cpu().double()
     exact = dict(model.named_parameters()) | {name: value.detach().cpu().double() for name, value in vectors.items()}
     tables = {name: lambda ids, name=name: exact[f"tables.{name}"] for name in recorders}
-    plain = Network(model, tables, Group(), network.step_seed)  # type: ignore[arg-type]
+    plain = Network(model, tables, ProcessGroup(), network.step_seed)  # type: ignore[arg-type]
     arrays = as_plain_arrays(rows).items()
     rows = from_plain_arrays(
         {name: each.astype(np.float64) if each.dtype == np.float32 else each for name, each in arrays}

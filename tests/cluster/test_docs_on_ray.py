@@ -1,8 +1,8 @@
 import pytest
 
 from tests.commands import cli
-from tests.test_docs import ROOT
-from tests.test_docs_commands import at_home, commands_of, shortened, users_files  # noqa: F401
+from tests.docs.test_commands import at_home, commands_of, shortened, users_files  # noqa: F401
+from tests.helpers import ROOT
 
 
 @pytest.mark.ray

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rayrec.training.config_file import to_yaml
+from rayrec.config.loading import to_yaml
 from tests.helpers import command, train, wait_for
 
 pytestmark = pytest.mark.ray

@@ -2,7 +2,7 @@ import pytest
 
 from rayrec import UserError
 from rayrec.cluster.resources import allocate
-from rayrec.training.config import ClusterConfig
+from rayrec.config.schema import ClusterConfig
 
 GPU_NODE = {"CPU": 64, "GPU": 8, "accelerator_type:H100": 1}
 

@@ -17,17 +17,17 @@ from rayrec import RunFailed, UserError
 from rayrec.cli import main
 from rayrec.cluster import heartbeats, trainer
 from rayrec.cluster.trainer import RayExecutor
-from rayrec.training.config_file import load_config, to_yaml
+from rayrec.config.loading import load_config, to_yaml
 from rayrec.training.launch import without_folder
 from rayrec.training.plan import Plan
 from tests.cluster.conftest import ON_THE_CLUSTER, WORKER_NODE, ray_processes
 from tests.conftest import S3_SECRET
 from tests.helpers import command, lines, train, wait_for, write
+from tests.tasks.seq2seq.test_task import numbers  # noqa: F401
+from tests.tasks.session.test_data import random_log
+from tests.tasks.session.test_models import SESSIONS
 from tests.test_plugins import own_settings
-from tests.test_same_run import assert_same_run
-from tests.test_seq2seq import numbers  # noqa: F401
-from tests.test_session_data import random_log
-from tests.test_session_models import SESSIONS
+from tests.training.test_same_run import assert_same_run
 
 pytestmark = pytest.mark.ray
 
@@ -111,13 +111,13 @@ def _declared(spec):
 
 
 def test_an_error_on_one_rank_ends_the_run_at_once(cluster, on_cluster, tmp_path):
-    def job(plan, group, feed, link):
+    def job(plan, group, loader, link):
         with open(tmp_path / "starts", "a") as starts:
             print(time.time(), file=starts)
-        group.share(None)
+        group.all_gather(None)
         if group.rank == 1:
             raise ZeroDivisionError("the real cause")
-        group.share(None)
+        group.all_gather(None)
 
     with pytest.raises(RunFailed, match=r"Worker 1 failed(.|\n)*ZeroDivisionError: the real cause\n$"):
         without_folder(job, Plan.of(load_config(on_cluster, {"cluster.workers": 2})), RayExecutor(cluster.address))
@@ -127,7 +127,7 @@ def test_an_error_on_one_rank_ends_the_run_at_once(cluster, on_cluster, tmp_path
 
 
 def test_lost_workers_are_replaced_a_bounded_number_of_times(cluster, on_cluster, tmp_path):
-    def job(plan, group, feed, link):
+    def job(plan, group, loader, link):
         import os
 
         with open(tmp_path / "starts", "a") as starts:

@@ -9,13 +9,13 @@ import ray
 import rayrec
 from rayrec.cluster import tuner
 from rayrec.cluster.resources import allocate_trials
+from rayrec.config.loading import to_yaml
+from rayrec.config.schema import ClusterConfig
 from rayrec.sweeps import surroundings
-from rayrec.training.config import ClusterConfig
-from rayrec.training.config_file import to_yaml
 from tests.cluster.conftest import ON_THE_CLUSTER
 from tests.helpers import command, lines, train, wait_for, write
+from tests.tasks.session.test_models import SESSIONS
 from tests.test_plugins import OWN_CODE
-from tests.test_session_models import SESSIONS
 
 
 def trials(settings):
@@ -88,14 +88,14 @@ def test_a_stopped_and_then_killed_sweep_resumes(cluster, on_cluster, tmp_path):
 def test_a_lasting_outage_ends_a_sweep_with_its_cause(cluster, on_cluster, tmp_path, monkeypatch, capsys):
     data = write(tmp_path / "rows.tsv", lines(400))
     space = {"search": "grid", "scheduler": "none", "concurrency": 1, "space": {"seed": {"grid": [1, 2]}}}
-    settings, assign = on_cluster | {"data.train": str(data), "tune": space}, tuner._Books.assign
+    settings, assign = on_cluster | {"data.train": str(data), "tune": space}, tuner._SweepState.assign
 
-    def assign_and_take_the_input_away(books, trial_id):
+    def assign_and_take_the_input_away(sweep_state, trial_id):
         if ended(settings):
             data.unlink(missing_ok=True)
-        return assign(books, trial_id)
+        return assign(sweep_state, trial_id)
 
-    monkeypatch.setattr(tuner._Books, "assign", assign_and_take_the_input_away)
+    monkeypatch.setattr(tuner._SweepState, "assign", assign_and_take_the_input_away)
     monkeypatch.setattr(surroundings, "PAUSES", [0.1])
     with pytest.raises(rayrec.RunFailed, match=r"not finished. Trial 001 could not run: .*rows.tsv does not exist"):
         rayrec.tune(settings, address=cluster.address)

@@ -10,16 +10,16 @@ import pyarrow as pa
 import xxhash
 from pyarrow import csv as arrow_csv
 
-from rayrec.data.features import hashing
 from rayrec.data.formats import spans as encodings
 from rayrec.data.formats.json_lines import JsonLinesReader
-from rayrec.data.formats.msgpack import scan_maps
-from rayrec.data.formats.multislot_writer import MultiSlotWriter
-from rayrec.data.formats.slots import MultiSlotReader, SlotReader
 from rayrec.data.formats.text_splitter import split_simple
+from rayrec.data.ids import hashing
 from rayrec.data.ids.canonical import canonical_spelling
 from rayrec.data.ids.spelling import id_text
 from rayrec.data.ragged import Ragged
+from rayrec.upstream.formats.msgpack import scan_maps
+from rayrec.upstream.formats.multislot_writer import MultiSlotWriter
+from rayrec.upstream.formats.slots import MultiSlotReader, SlotReader
 from tests import writers
 from tests.fuzz.damage import damaged, integer, json_object, rows, word
 

@@ -5,13 +5,13 @@ import re
 
 import numpy as np
 
-from rayrec.data.formats import paddle_proto
+from rayrec.data.formats.config import ReadingConfig
 from rayrec.data.formats.examples import OFRecordReader, TFRecordReader, unmasked
-from rayrec.data.formats.slots import slot_counts
 from rayrec.data.formats.sparse_text import refuse_sparse_text
-from rayrec.data.reading import ReadingConfig
 from rayrec.data.rows import Columns
 from rayrec.storage import Location
+from rayrec.upstream.formats import paddle_proto
+from rayrec.upstream.formats.slots import slot_counts
 
 HEAD_BYTES = 2**16
 _OPENINGS = {

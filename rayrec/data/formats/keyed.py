@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from rayrec.data.formats.base import find_columns, fold
+from rayrec.data.formats.config import ReadingConfig
 from rayrec.data.formats.spans import Spans
-from rayrec.data.reading import ReadingConfig
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
 

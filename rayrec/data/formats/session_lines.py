@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import Chunk, Inspection, fold
+from rayrec.data.formats.config import ReadingConfig
 from rayrec.data.formats.text import TextReader
 from rayrec.data.formats.text_layout import MAX_ROW_BYTES, Layout, check_is_text
-from rayrec.data.reading import ReadingConfig
 from rayrec.data.rows import BadRow
 from rayrec.errors import UserError
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
+from rayrec.data.columns.cells import MISSING, text_buffers
 from rayrec.data.config import DataConfig
-from rayrec.data.features.cells import MISSING, text_buffers
 from rayrec.data.files import TYPICAL_COMPRESSION, InputFile
 from rayrec.data.formats.base import Chunk, Inspection, Reader
 from rayrec.data.formats.escapes import Escape, masked, may_hold_escapes, quoting

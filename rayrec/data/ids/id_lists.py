@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayrec.data.features import cells, lists
+from rayrec.data.columns import cells, lists
 from rayrec.data.ids.config import AUTO, Spelling
 from rayrec.data.ids.padding import padding_id, refuse_padding
 from rayrec.data.ids.printed_lists import abridged_rows, is_printed, split_text

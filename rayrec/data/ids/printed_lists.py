@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayrec.data.features import cells
+from rayrec.data.columns import cells
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Problem
 

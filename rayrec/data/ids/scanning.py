@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numba import int64, uint8, uint32, uint64
 
-from rayrec.data.features.cells import text_buffers
+from rayrec.data.columns.cells import text_buffers
 from rayrec.data.ids.canonical import NULL_WORDS, WIDENED_DIGITS
 from rayrec.kernels.jit import inlined, serial
 from rayrec.kernels.words import copy16, read8, read64, trailing_zeros

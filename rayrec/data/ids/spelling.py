@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rayrec.data.features import cells
+from rayrec.data.columns import cells
 from rayrec.data.ids.canonical import canonical_spelling, is_rounded
 from rayrec.data.ids.config import Spelling
 from rayrec.data.ids.scanning import tidy

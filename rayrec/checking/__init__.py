@@ -1,0 +1,1 @@
+"""`rayrec check`: trying a config on a sample of its inputs."""

@@ -1,0 +1,1 @@
+"""What a run stores: checkpoints, models and the run folder that holds them."""

@@ -1,0 +1,87 @@
+"""Choosing the weights that a run ends with: those of its best checkpoint, or a better `model/` that it already has."""
+
+from dataclasses import dataclass
+
+from rayrec.checkpoints.history import read_lines
+from rayrec.checkpoints.run_folder import RunFolder
+from rayrec.checkpoints.snapshot import Damaged, Snapshot, committed_model
+from rayrec.checkpoints.state import RunState
+from rayrec.config.schema import Config
+from rayrec.distributed.process_group import ProcessGroup
+from rayrec.distributed.rank_zero import on_first_rank
+from rayrec.storage import Location
+from rayrec.tasks.base import Curves, Metrics, Task
+
+
+@dataclass(frozen=True)
+class KeptModel:
+    """Stored weights, with their validation."""
+
+    snapshot: Snapshot
+    metrics: Metrics
+    curves: Curves
+
+    @property
+    def step(self) -> int:
+        return self.snapshot.state["step"]
+
+
+def choose_model(config: Config, task: Task, state: RunState, group: ProcessGroup) -> KeptModel:
+    """What `model/` is to hold. Every rank calls this, and all get the same answer."""
+    folder = RunFolder.of(config)
+    step, metrics, curves = state.step, state.metrics, state.curves
+    if state.best_step is not None:
+        step, metrics, curves = state.best_step, state.best_metrics, state.best_curves
+    checkpoint, present = on_first_rank(group, lambda: (folder.checkpoint(step), _present_model(folder)))
+    if present and present.step == step:
+        if damage_in(checkpoint, group):
+            return KeptModel(present.snapshot, metrics, curves)
+    elif present and config.eval.keep == "best":
+        # It can be the better one only if checkpoints were lost since it was made.
+        is_better = _beats(present.metrics, metrics, config.metric, task)
+        if is_better and not damage_in(present.snapshot.folder, group):
+            return present
+    return KeptModel(Snapshot.open(checkpoint), metrics, curves)
+
+
+def loss_of_best(folder: RunFolder, step: int, group: ProcessGroup) -> str | None:
+    """Why the weights of `step` are whole in neither their checkpoint nor `model/`; None if they are."""
+    checkpoint, present = on_first_rank(group, lambda: (folder.checkpoint(step), _present_model(folder)))
+    damage = damage_in(checkpoint, group)
+    if damage and present and present.step == step and not damage_in(present.snapshot.folder, group):
+        return None
+    return damage
+
+
+def damage_in(folder: Location, group: ProcessGroup) -> str | None:
+    """What is wrong with the weights in `folder`, of which each rank reads a share."""
+    damage = None
+    try:
+        Snapshot.open(folder).check_weights(group.rank, group.size)
+    except Damaged as error:
+        damage = str(error)
+    return next(filter(None, group.all_gather(damage)), None)
+
+
+def _present_model(folder: RunFolder) -> KeptModel | None:
+    try:
+        model = Snapshot.open(committed_model(folder.model) or folder.model)
+    except Damaged:
+        return None
+    metrics = model.state.get("metrics") or _logged_validation(folder, model.state["step"])
+    return KeptModel(model, metrics, model.state.get("curves", {}))
+
+
+def _logged_validation(folder: RunFolder, step: int) -> Metrics:
+    """For a model of format 1, which does not hold its own metrics."""
+    for line in read_lines(folder.root / "metrics.jsonl"):
+        if line["step"] == step and "loss" not in line:
+            return {name: value for name, value in line.items() if name not in ("step", "epoch")}
+    return {}
+
+
+def _beats(ours: Metrics, theirs: Metrics, metric: str, task: Task) -> bool:
+    score, other = ours.get(metric), theirs.get(metric)
+    if score is None or other is None:
+        return score is not None
+    return score > other if task.higher_is_better[metric] else score < other

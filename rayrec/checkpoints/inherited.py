@@ -1,0 +1,40 @@
+"""Settings that a run takes from the stored work that it continues, unless the user has set them."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from rayrec.checkpoints.run_folder import RunFolder, find_model
+from rayrec.checkpoints.stored_format import format_1_settings, migrated
+from rayrec.config.loading import flatten, merge
+from rayrec.errors import UserError
+from rayrec.storage import Location, absolute_output
+
+
+def with_inherited_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings`, with the stored values of the keys whose default depends on the format that began the work.
+
+    So the command that began a run of format 1 resumes it, and a warm start finds each id in the row that it had.
+    """
+    given = dict(flatten(settings))
+    inherited: dict[str, Any] = {}
+    # Stored work that cannot be opened is reported by the step that needs it.
+    with suppress(OSError, UserError, ValueError, KeyError, TypeError):
+        if source := given.get("train.init_from"):
+            inherited["features.spelling"] = find_model(str(source)).manifest["config"]["features"]["spelling"]
+    with suppress(OSError, UserError, ValueError, KeyError, TypeError):
+        inherited |= _of_resumed_work(Location.of(absolute_output(str(given["run.dir"]))))
+    return merge(settings, {key: value for key, value in inherited.items() if key not in given})
+
+
+def _of_resumed_work(root: Location) -> dict[str, Any]:
+    if RunFolder(root).checkpoint_steps():
+        identity = RunFolder(root).identity
+    elif (root / "trials").children():
+        identity = root / "sweep.json"
+    else:
+        return {}
+    config = migrated(identity.read_json(), root, for_resuming=True)["config"]
+    stored = dict(flatten(config))
+    earlier = format_1_settings(config, for_resuming=True)
+    return {key: value for key, value in earlier.items() if stored[key] == value}

@@ -1,0 +1,46 @@
+"""Which files the name of an input covers, including files that are yet to be written."""
+
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from rayrec.config.schema import Config
+from rayrec.errors import UserError
+from rayrec.storage import Location
+
+
+def resolved(location: Location) -> Location:
+    """Without links."""
+    return Location("", os.path.realpath(location.path)) if location.is_local else location
+
+
+def would_read(source: Location, file: Location) -> bool:
+    """Whether the file, folder or glob `source` would stand for `file`, if there were one."""
+    return source.root == file.root and any(
+        _matches(pattern.path.split("/"), path.path.split("/"))
+        for pattern, path in ((source, file), (resolved(source), resolved(file)))
+    )
+
+
+def check_run_is_outside_inputs(config: Config, folder: Location) -> None:
+    """A run's own files would be read as rows when it resumes, and by every later run."""
+    for part in (config.data, *config.data.sources.values()):
+        for name in [*(part.train or ()), *(part.valid or ()), *(part.test or ())]:
+            if would_read(Location.of(name), folder / "metrics.jsonl"):
+                raise UserError(f"{folder} lies within the input {name}. Choose a run.dir outside it.")
+
+
+def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
+    """As inputs are found: a folder stands for all below it, and a wildcard passes over hidden names."""
+    if not pattern:
+        return not any(map(_is_hidden, parts))
+    if not parts:
+        return False
+    if pattern[0] == "**":
+        return _matches(pattern[1:], parts) or (not _is_hidden(parts[0]) and _matches(pattern, parts[1:]))
+    is_match = pattern[0] == parts[0] or (not _is_hidden(parts[0]) and fnmatchcase(parts[0], pattern[0]))
+    return is_match and _matches(pattern[1:], parts[1:])
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "_"))

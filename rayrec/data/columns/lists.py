@@ -1,0 +1,57 @@
+"""Cells that hold several values, as a list or as text with separators."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayrec.data.columns import cells
+from rayrec.data.ragged import Ragged
+from rayrec.data.rows import Problem
+
+_BETWEEN_VALUES = r"\s*[,;|^]\s*|\s+"
+
+
+def is_list(column: pa.Array | pa.ChunkedArray) -> bool:
+    return "list" in str(column.type).partition("<")[0]
+
+
+def split(column: pa.Array | pa.ChunkedArray, separator: str | None) -> tuple[np.ndarray, pa.Array]:
+    """How many values each cell has, and all of them. Without a separator, text is cut at any of the usual ones."""
+    lists = cells.plain(column)
+    if cells.is_text(lists):
+        # Brackets and quotes are what a list leaves behind when pandas writes it to CSV.
+        text = pc.ascii_trim(lists.cast(pa.binary()).view(pa.string()), "[] ")
+        text = pc.if_else(pc.equal(text, ""), None, text).view(pa.binary())
+        lists = pc.split_pattern(text, separator) if separator else pc.split_pattern_regex(text, _BETWEEN_VALUES)
+        return _lengths(lists), pc.ascii_trim(lists.flatten().view(pa.string()), " '\"").view(pa.binary())
+    if not is_list(lists):
+        return lists.is_valid().to_numpy(zero_copy_only=False).astype(np.int64), lists.drop_null()
+    lengths, values = _lengths(lists), lists.flatten()
+    while is_list(values):  # sub-sequences are joined
+        lengths = np.diff(
+            np.concatenate([[0], np.cumsum(_lengths(values))])[Ragged.of_lengths(lengths, lengths).offsets]
+        )
+        values = values.flatten()
+    return lengths, values
+
+
+def places(column: pa.ChunkedArray, name: str, wanted: list[int]) -> tuple[list[pa.Array], list[Problem]]:
+    """A column for each wanted place of a vector. An empty vector gives missing values."""
+    lengths, values = split(column, None)
+    starts, short = np.cumsum(lengths) - lengths, lengths <= max(wanted)
+    found = [
+        Problem(row, name, f"the vector has {lengths[row]} values, but place {max(wanted)} (from 0) is wanted")
+        for row in np.flatnonzero(short & (lengths > 0)).tolist()
+    ]
+    return [values.take(pa.array(starts + place, mask=short if short.any() else None)) for place in wanted], found
+
+
+def single(column: pa.ChunkedArray, name: str) -> tuple[pa.Array, list[Problem]]:
+    """Lists of one value as that value, which is how many formats store it."""
+    lengths, values = split(column, None)
+    found = cells.problems(cells.plain(column), lengths > 1, name, "holds several values, where one is wanted")
+    return values.take(pa.array(np.cumsum(lengths) - lengths, mask=lengths == 0)), found
+
+
+def _lengths(lists: pa.Array) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)

@@ -1,1 +1,0 @@
-"""Arrow columns into arrays."""

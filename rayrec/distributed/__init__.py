@@ -1,0 +1,1 @@
+"""Collective operations between the workers of a run."""

@@ -1,0 +1,39 @@
+"""Finding a trained model, with the settings that may still change."""
+
+import json
+import os
+from typing import Any
+
+from rayrec import plugins
+from rayrec.checkpoints.run_folder import find_model
+from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.config.loading import Overrides, flatten, load_config, read_settings
+from rayrec.config.own_code import check_same_code, code_digests
+from rayrec.errors import UserError
+from rayrec.settings import as_list
+
+
+def open_model(name: str | os.PathLike[str], overrides: Overrides = (), code: Any = ()) -> Snapshot:
+    """The model that `name` stands for, once it is known that the user's code is what trained it."""
+    plugins.load(as_list(code or ()))
+    snapshot = find_model(os.fspath(name))
+    if overrides:
+        snapshot = _with_overrides(snapshot, overrides)
+    if recorded := snapshot.manifest.get("code"):
+        config = snapshot.config
+        check_same_code(recorded, code_digests(config), config.run.accept_code, f"The model in {snapshot.folder}")
+    return snapshot
+
+
+def _with_overrides(snapshot: Snapshot, overrides: Overrides) -> Snapshot:
+    free = ("data.", "eval.batch_size", "run.accept_code", *snapshot.config.build_task().keys_for_scoring)
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    if fixed := [text for text in overrides if not text.startswith(free)]:
+        keys = ", ".join(f"{key}*" if key.endswith(".") else key for key in free)
+        raise UserError(f"Only {keys} can change for this trained model, not {fixed[0]}.")
+    return snapshot.with_config(load_config(snapshot.config, overrides))
+
+
+def overrides_in(config: str) -> list[str]:
+    settings = flatten(read_settings(config))
+    return [f"{key}={json.dumps(value, ensure_ascii=False, default=str)}" for key, value in settings]

@@ -1,0 +1,53 @@
+"""DCN-V2: Wang et al., "DCN V2: Improved Deep & Cross Network and Practical Lessons for Web-scale Learning to Rank
+Systems", 2021. Low-rank cross layers are plain, not a mixture of experts.
+"""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import nn
+
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
+from rayrec.models.mlp import MLP
+from rayrec.ops.matmul import Linear
+from rayrec.settings import Dropout
+
+
+class DCNConfig(ClickModelConfig):
+    name: Literal["dcn_v2"] = "dcn_v2"
+    cross_layers: Annotated[int, Field(ge=1, le=64)] = 2
+    """Each raises the order of the interactions by one."""
+    rank: PositiveInt | None = None
+    """Of each cross layer's matrix; by default full."""
+    structure: Literal["parallel", "stacked"] = "parallel"
+    """Whether the MLP is beside the cross layers or on top of them."""
+    mlp: Widths = [256, 128]
+    """Layer widths; a one-unit layer follows."""
+    dropout: Dropout = 0
+    """After each layer of the MLP."""
+
+    def build(self, shape: ClickShape) -> nn.Module:
+        return DCN(self, shape.width)
+
+
+class DCN(nn.Module):
+    def __init__(self, config: DCNConfig, width: int) -> None:
+        super().__init__()
+
+        def cross_layer() -> nn.Module:
+            if config.rank is None:
+                return Linear(width, width)
+            return nn.Sequential(Linear(width, config.rank, bias=False), Linear(config.rank, width))
+
+        self.stacked = config.structure == "stacked"
+        self.cross = nn.ModuleList(cross_layer() for _ in range(config.cross_layers))
+        self.mlp = MLP([width, *config.mlp], config.dropout)
+        self.output = nn.Linear(self.mlp.width + width * (not self.stacked), 1)
+
+    def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
+        """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
+        crossed = first = side_by_side(dense, embedded)
+        for layer in self.cross:
+            crossed = crossed.addcmul(first, layer(crossed))
+        return self.output(self.mlp(crossed) if self.stacked else torch.cat([crossed, self.mlp(first)], 1)).squeeze(1)

@@ -1,0 +1,36 @@
+"""DeepFM: Guo et al., "DeepFM: A Factorization-Machine based Neural Network for CTR Prediction", 2017.
+
+The first number of each row is its first-order weight. Dense values enter that term and the MLP; bucketized, they
+are fields like any other.
+"""
+
+from typing import Literal
+
+import torch
+from torch import nn
+
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths
+from rayrec.models.click.wide_deep import WideDeep
+from rayrec.settings import Dropout
+
+
+class DeepFMConfig(ClickModelConfig):
+    name: Literal["deepfm"] = "deepfm"
+    mlp: Widths = [256, 128]
+    """Layer widths of the deep part; a one-unit layer follows."""
+    dropout: Dropout = 0
+    """After each layer."""
+
+    def check(self, shape: ClickShape) -> None:
+        if shape.dim < 2:
+            raise ValueError("deepfm needs an embeddings.dim of 2 or more, as the first number is a linear weight")
+
+    def build(self, shape: ClickShape) -> nn.Module:
+        return DeepFM(shape, self.mlp, self.dropout)
+
+
+class DeepFM(WideDeep):
+    def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
+        """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
+        pairs = embedded.sum(1).square() - embedded.square().sum(1)  # twice the sum over all pairs of fields
+        return super().forward(dense, embedded) + pairs[:, 1:].sum(1) / 2

@@ -1,0 +1,62 @@
+"""DLRM: Naumov et al., "Deep Learning Recommendation Model for Personalization and Recommendation Systems", 2019.
+
+Layers start as in OneFlow's version. Unlike it, any number of fields works and the output is a logit.
+"""
+
+from typing import Literal
+
+import torch
+from torch import nn
+
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths
+from rayrec.models.mlp import MLP
+from rayrec.ops.interaction import dot_interaction, num_pairs
+from rayrec.settings import Dropout
+
+
+class DLRMConfig(ClickModelConfig):
+    name: Literal["dlrm"] = "dlrm"
+    bottom_mlp: Widths = [64, 16]
+    """Layer widths over the dense values. For `dot` the last must equal `embeddings.dim`."""
+    top_mlp: Widths = [128, 64]
+    """Layer widths over the interaction; a one-unit layer follows."""
+    interaction: Literal["dot", "cat"] = "dot"
+    """Pairwise dot products, or all vectors side by side."""
+    self_interaction: bool = False
+    """Whether `dot` includes each vector's product with itself."""
+    dropout: Dropout = 0
+    """After each layer of the top MLP."""
+
+    def check(self, shape: ClickShape) -> None:
+        if self.interaction == "dot" and shape.num_dense and self.bottom_mlp[-1:] != [shape.dim]:
+            raise ValueError(f"model.bottom_mlp must end in embeddings.dim ({shape.dim}) for the dot interaction")
+
+    def build(self, shape: ClickShape) -> nn.Module:
+        return DLRM(self, shape)
+
+
+class DLRM(nn.Module):
+    def __init__(self, config: DLRMConfig, shape: ClickShape) -> None:
+        super().__init__()
+        self.config = config
+        self.bottom = MLP([shape.num_dense, *config.bottom_mlp] if shape.num_dense else [0])
+        if config.interaction == "dot":
+            width = shape.dim + num_pairs(shape.num_fields + bool(shape.num_dense), config.self_interaction)
+        else:
+            width = self.bottom.width + shape.num_fields * shape.dim
+        self.top = MLP([width, *config.top_mlp], config.dropout)
+        self.output = nn.Linear(self.top.width, 1)
+        for layer in self.bottom.linears() + self.top.linears():
+            nn.init.xavier_normal_(layer.weight)
+            nn.init.normal_(layer.bias, std=layer.out_features**-0.5)
+
+    def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
+        """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
+        x = self.bottom(dense)
+        if self.config.interaction == "cat":
+            joined = torch.cat([x, embedded.flatten(1)], dim=1)
+        elif self.bottom.width:
+            joined = dot_interaction(x, embedded, self.config.self_interaction)
+        else:  # without dense values, the first field takes their place
+            joined = dot_interaction(embedded[:, 0], embedded[:, 1:], self.config.self_interaction)
+        return self.output(self.top(joined)).squeeze(1)

@@ -1,0 +1,36 @@
+"""Wide & Deep: Cheng et al., "Wide & Deep Learning for Recommender Systems", 2016.
+
+The first number of each row is its wide weight and the rest are its embedding, so one lookup and one optimizer serve
+both parts. Both see every field, crosses included. With `embeddings.dim=1` the deep part has the dense values alone.
+"""
+
+from typing import Literal
+
+import torch
+from torch import nn
+
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
+from rayrec.models.click.logistic import Logistic
+from rayrec.models.mlp import Head
+from rayrec.settings import Dropout
+
+
+class WideDeepConfig(ClickModelConfig):
+    name: Literal["wide_deep"] = "wide_deep"
+    mlp: Widths = [256, 128]
+    """Layer widths of the deep part; a one-unit layer follows."""
+    dropout: Dropout = 0
+    """After each layer."""
+
+    def build(self, shape: ClickShape) -> nn.Module:
+        return WideDeep(shape, self.mlp, self.dropout)
+
+
+class WideDeep(nn.Module):
+    def __init__(self, shape: ClickShape, layers: list[int], dropout: float) -> None:
+        super().__init__()
+        self.wide, self.deep = Logistic(shape), Head(shape.width - shape.num_fields, layers, dropout)
+
+    def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
+        """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
+        return self.wide(dense, embedded) + self.deep(side_by_side(dense, embedded[:, :, 1:]))

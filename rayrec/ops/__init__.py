@@ -1,0 +1,1 @@
+"""Tensor operations that have a compiled form for CPUs and a form in plain torch for every device."""

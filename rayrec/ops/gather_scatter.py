@@ -1,0 +1,59 @@
+"""Reading and summing rows by index: a fused CPU kernel and the device-neutral operation for each."""
+
+import numpy as np
+import torch
+from numba import get_num_threads, prange
+
+from rayrec.kernels.jit import parallel
+from rayrec.kernels.simd import LANES, load, prefetch, store
+from rayrec.ops.backend import runs_fused
+
+LOOKAHEAD = 16  # rows fetched ahead, to hide the latency of memory
+
+
+def take(source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """source [rows, width], index [...] -> [..., width]."""
+    if not runs_fused(source):
+        return torch.nn.functional.embedding(index, source)
+    result = source.new_empty((*index.shape, source.shape[1]))
+    _take(source.numpy(), index.numpy().reshape(-1), result.numpy().reshape(-1))
+    return result
+
+
+def sum_by_index(values: torch.Tensor, index: torch.Tensor, num_rows: int) -> torch.Tensor:
+    """values [n, fields, width], index [n, fields] -> [num_rows, width]. No two fields may share an index."""
+    width = values.shape[-1]
+    result = values.new_zeros((num_rows, width))
+    if not runs_fused(values):
+        return result.index_add_(0, index.reshape(-1), values.reshape(-1, width))
+    _sum_by_index(values.contiguous().numpy(), index.numpy(), result.numpy(), get_num_threads())
+    return result
+
+
+@parallel
+def _take(source: np.ndarray, index: np.ndarray, result: np.ndarray) -> None:
+    width, count = source.shape[1], len(index)
+    for position in prange(count):
+        at = int(np.intp(position))
+        ahead, row = index[min(at + LOOKAHEAD, count - 1)] * width, index[at] * width
+        for column in range(0, width, LANES):
+            prefetch(source, ahead + column)
+            store(result, at * width + column, width - column, load(source, row + column, width - column))
+
+
+@parallel
+def _sum_by_index(values: np.ndarray, index: np.ndarray, result: np.ndarray, threads: int) -> None:
+    count, fields, width = values.shape
+    # Each thread has fields of its own, so the order of every sum is the same on any number of threads.
+    for thread in prange(threads):
+        first, last = np.intp(thread) * fields // threads, (np.intp(thread) + 1) * fields // threads
+        for example in range(count):
+            ahead = min(example + 3, count - 1)
+            for field in range(first, last):
+                source, target = (example * fields + field) * width, index[example, field] * width
+                for column in range(0, width, LANES):
+                    left = width - column
+                    prefetch(values, (ahead * fields + field) * width + column)
+                    prefetch(result, index[ahead, field] * width + column)
+                    summed = load(result, target + column, left) + load(values, source + column, left)
+                    store(result, target + column, left, summed)

@@ -1,0 +1,32 @@
+"""The settings of the dense optimizer and of the tables' optimizer."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from rayrec.settings import Settings
+
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerConfig(Settings):
+    name: str
+    lr: Annotated[PositiveFloat, Field(le=1e30)] = 1e-3
+    """The peak learning rate."""
+    weight_decay: NonNegativeFloat = 0
+    """Adds this multiple of a weight to its gradient. LAMB adds it to the update, and spares biases and norms."""
+    eps: Annotated[float, Field(ge=1e-30)] = 1e-8
+    """Added to the root in the divisor of Adagrad, Adam and LAMB."""
+    betas: tuple[_Beta, _Beta] = (0.9, 0.999)
+    """The decay rates of Adam and LAMB. The first is also `momentum`'s."""
+
+
+class DenseOptimizerConfig(OptimizerConfig):
+    name: Literal["sgd", "momentum", "adagrad", "adam", "lamb"] = "adam"
+    """For everything but the tables."""
+
+
+class TableOptimizerConfig(OptimizerConfig):
+    name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
+    """Rows are updated only when a batch uses them."""
+    lr: Annotated[PositiveFloat, Field(le=1e30)] = 0.02

@@ -1,0 +1,80 @@
+"""Rows of weights with their optimizer state, in device memory, host memory or a mapped file."""
+
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rayrec.errors import UserError
+
+WEIGHTS = "weights"
+
+
+class NoRoom(UserError):
+    """The arrays of a Store do not fit where they are to be."""
+
+
+class RowStore:
+    def __init__(
+        self, num_rows: int, widths: Mapping[str, int], device: torch.device, folder: Path | None = None
+    ) -> None:
+        """`widths` names the arrays: WEIGHTS and the optimizer's. All start at zero. With `folder` they are files."""
+        self.device, self._folder = device, folder
+        self.arrays = {name: self._zeros(num_rows, width) for name, width in widths.items()}
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    @property
+    def weights(self) -> torch.Tensor:
+        return self.arrays[WEIGHTS]
+
+    def reserve(self, num_rows: int) -> None:
+        if num_rows > len(self):
+            capacity = max(num_rows, 2 * len(self))
+            for name, old in self.arrays.items():
+                self.arrays[name] = self._zeros(capacity, old.shape[1])
+                self.arrays[name][: len(old)] = old
+
+    def read(self, name: str, rows: np.ndarray) -> np.ndarray:
+        return self.arrays[name].index_select(0, torch.from_numpy(rows).to(self.device)).cpu().numpy()
+
+    def write(self, name: str, rows: torch.Tensor, values: torch.Tensor) -> None:
+        self.arrays[name].index_copy_(0, rows.to(self.device), values.to(self.device))
+
+    def _zeros(self, *shape: int) -> torch.Tensor:
+        nbytes = 4 * math.prod(shape)
+        try:
+            if self.device.type != "cpu" or not nbytes:
+                return torch.zeros(shape, device=self.device)
+            memory = self._map_file(self._folder, nbytes) if self._folder else _map_memory(nbytes)
+        except (OSError, OverflowError, torch.OutOfMemoryError):
+            raise NoRoom(
+                f"No room for {nbytes / 2**30:,.1f} GiB of table rows in {self._folder or f'{self.device} memory'}. "
+                "Use fewer rows, more workers, or embeddings.placement=host or disk (see embeddings.disk_dir)."
+            ) from None
+        return torch.frombuffer(memory, dtype=torch.float32).view(shape)
+
+    @staticmethod
+    def _map_file(folder: Path, nbytes: int) -> mmap.mmap:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:  # nameless, so no crash leaves it behind
+            file.truncate(nbytes)
+            if hasattr(os, "posix_fallocate"):  # a full disk should be an error now, not a SIGBUS later
+                os.posix_fallocate(file.fileno(), 0, nbytes)
+            memory = mmap.mmap(file.fileno(), nbytes)
+        memory.madvise(mmap.MADV_RANDOM)
+        return memory
+
+
+def _map_memory(nbytes: int) -> mmap.mmap:
+    """Zero pages that cost nothing until touched, aligned so that a row of 16 is one cache line."""
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -1,0 +1,1 @@
+"""Setting a process up to compute: threads, devices, precision and the network."""

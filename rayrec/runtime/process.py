@@ -1,0 +1,42 @@
+"""The threads and the device that a process computes with."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numba
+import torch
+
+from rayrec.errors import UserError
+from rayrec.kernels.allocator import keep_freed_memory
+from rayrec.ops.backend import fused_kernels
+from rayrec.runtime.out_of_memory import COMPUTING, explaining_lack_of_memory
+
+
+def local_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def local_device(choice: str) -> torch.device:
+    if choice not in ("auto", "cpu", "cuda"):
+        raise UserError(f"The device is auto, cpu or cuda, not {choice}. CUDA_VISIBLE_DEVICES chooses among GPUs.")
+    if choice == "cuda" and not torch.cuda.is_available():
+        raise UserError("cluster.device is cuda, but torch finds no GPU here.")
+    on_gpu = choice != "cpu" and torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+@contextmanager
+def computing(threads: int | None = None, kernels: str = "auto") -> Iterator[None]:
+    """Settings for the calling thread. Enter this before torch's thread pool starts, which inherits them."""
+    keep_freed_memory()
+    torch.set_flush_denormal(True)  # arithmetic on denormals can be many times slower
+    threads, threads_before = threads or min(local_cpus(), 16), torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(threads)
+    try:
+        with fused_kernels(kernels == "auto"), explaining_lack_of_memory(COMPUTING):
+            yield
+    finally:
+        torch.set_num_threads(threads_before)
+        torch.set_flush_denormal(False)

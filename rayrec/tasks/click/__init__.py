@@ -1,0 +1,1 @@
+"""The click task: predicting whether an impression is clicked."""

@@ -1,0 +1,1 @@
+"""Turning the columns of impressions into the arrays of a click model."""

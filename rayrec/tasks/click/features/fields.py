@@ -1,0 +1,197 @@
+"""The id features of a click model, each with its table."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from rayrec.data.columns import cells
+from rayrec.data.formats.base import fold
+from rayrec.data.ids.config import Spelling
+from rayrec.data.ids.hashing import hash_cells, key_cells
+from rayrec.data.ids.key_index import KeyIndex
+from rayrec.data.ids.spelling import id_text
+from rayrec.data.preparation import FittedState
+from rayrec.data.rows import Problem
+from rayrec.errors import did_you_mean
+from rayrec.tasks.click.features.config import DEFAULT_ROWS, ClickFeatures, FieldConfig
+
+UNKNOWN_ROW = 0
+_DEFAULT_HISTORY = 100
+
+
+def keys_of(
+    column: pa.Array, name: str, seed: int, spelling: Spelling = "canonical", problems: list[Problem] | None = None
+) -> np.ndarray:
+    """A 64-bit key for each cell, the same however its value is stored. See `id_text` for `problems`."""
+    keys = np.empty(len(column), np.int64)
+    key_cells(id_text(column, name, spelling, problems), seed, keys)
+    return keys
+
+
+@dataclass(frozen=True, eq=False)
+class IdMapper:
+    """How the cells of a field, and of those that name it as their `table`, become rows."""
+
+    owner: str
+    config: FieldConfig
+    seed: int
+    spelling: Spelling
+    fitted_state: np.ndarray | None = None  # a vocabulary's keys from row 1 on, or the bounds of quantiles
+    prefix: bytes = b""
+
+    @property
+    def must_learn(self) -> bool:
+        return self.config.ids == "vocabulary" or self.config.quantiles is not None
+
+    @property
+    def reads_numbers(self) -> bool:
+        return self.config.ids in ("buckets", "integer")
+
+    @property
+    def num_rows(self) -> int:
+        if self.config.ids == "vocabulary":
+            return 1 + (0 if self.fitted_state is None else len(self.fitted_state))
+        if self.config.ids == "buckets":
+            return 1 + (self.config.quantiles or len(self.config.bounds) + 1)
+        return self.config.rows or DEFAULT_ROWS
+
+    def keys(self, column: pa.Array, name: str) -> np.ndarray:
+        """The 64-bit key of each cell, as a vocabulary holds it."""
+        return keys_of(column, name, self.seed, self.spelling)
+
+    def write_ids(self, column: pa.Array, name: str, out: np.ndarray) -> list[Problem]:
+        if self.reads_numbers:
+            values, problems = cells.numbers(column, name)
+            if self.config.ids == "buckets":
+                bounds = self.config.bounds if self.fitted_state is None else self.fitted_state
+                out[:] = np.where(
+                    np.isnan(values), UNKNOWN_ROW, 1 + np.searchsorted(_rounded(bounds), _rounded(values), "right")
+                )
+                return problems
+            values = np.where(np.isnan(values) | (values == -1), UNKNOWN_ROW, values)
+            wrong = (values < 0) | (values >= self.num_rows) | (values != np.floor(values))
+            out[:] = np.where(wrong, UNKNOWN_ROW, values)
+            complaint = f"is not a whole number below the {self.num_rows:,} rows of its table"
+            return cells.problems(cells.plain(column), wrong, name, complaint)
+        problems = []
+        self.write_text_ids(id_text(column, name, self.spelling, problems), out)
+        return problems
+
+    def write_text_ids(self, text: pa.Array, out: np.ndarray) -> None:
+        """As `write_ids`, for the result of `id_text`."""
+        if self.config.ids == "vocabulary":
+            keys = np.empty(len(text), np.int64)
+            key_cells(text, self.seed, keys)
+            self._index.find(keys, out)
+        elif self.config.ids == "dynamic":
+            key_cells(text, self.seed, out)
+        else:
+            text = pc.binary_join_element_wise(self.prefix, text, b"") if self.prefix else text
+            hash_cells(text, self.seed % 2**32, self.num_rows, out, trim=self.spelling == "verbatim")
+
+    @cached_property
+    def _index(self) -> KeyIndex:
+        return KeyIndex(np.zeros(0, np.int64) if self.fitted_state is None else self.fitted_state)
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    name: str
+    column: str
+    config: FieldConfig
+    id_mapper: IdMapper
+    table: str  # the name of the first field that uses it
+    place: int = 0  # of its entry in the config
+
+    @property
+    def max_length(self) -> int | None:
+        return self.config.max_length or (_DEFAULT_HISTORY if self.config.holds == "history" else None)
+
+
+class Fields:
+    """`singles` come before `lists` wherever fields are side by side. The order in the config does not count."""
+
+    def __init__(self, features: ClickFeatures, fitted_state: FittedState) -> None:
+        """Raises ValueError if the fields do not fit together."""
+        by_name: dict[str, Field] = {}
+        for field in [*_sparse_fields(features), *_named_fields(features, fitted_state)]:
+            if by_name.setdefault(field.name, field) is not field:
+                raise ValueError(f"features.fields: there are two fields named {field.name}")
+        fields = [_with_its_table(field, by_name) for field in by_name.values()]
+        self.singles = [field for field in fields if field.config.holds == "one"]
+        self.lists = [field for field in fields if field.config.holds != "one"]
+        self.all = [*self.singles, *self.lists]
+        sizes = {field.table: field.id_mapper.num_rows for field in self.all}
+        self.table_numbers = {name: number for number, name in enumerate(sizes)}
+        self.is_dynamic = any(field.id_mapper.config.ids == "dynamic" for field in self.all)
+        self.table_rows = None if self.is_dynamic else list(sizes.values())
+        """None where every table is a part of one dynamic table."""
+        one_for_all = len(sizes) == 1 and not self.is_dynamic
+        self.is_regular = not self.lists and (len(sizes) == len(self.all) or one_for_all)
+        """Whether `ids` [rows, fields] can be looked up as it is."""
+
+    def __repr__(self) -> str:
+        """For the cache's keys."""
+        fitted_state = [field.id_mapper.fitted_state for field in self.all]
+        return str([xxhash.xxh3_128_hexdigest(array.tobytes()) for array in fitted_state if array is not None])
+
+    def offset(self, field: Field) -> int:
+        """Where the field's rows start when all tables are counted through."""
+        return sum((self.table_rows or [])[: self.table_numbers[field.table]])
+
+
+def _rounded(values: Any) -> np.ndarray:
+    """Fractions as float32 has them, or 0.7 from text and from TFRecord would fall on different sides of 0.7."""
+    values = np.asarray(values, np.float64)
+    return np.where(np.abs(values) < 2**24, values.clip(-(2**24), 2**24).astype(np.float32), values)
+
+
+def _seed(name: str) -> int:
+    return xxhash.xxh64_intdigest(fold(name).encode())
+
+
+def _sparse_fields(features: ClickFeatures) -> Iterator[Field]:
+    sparse, as_paddlerec = features.sparse, features.sparse.ids == "paddlerec"
+    for at, name in enumerate(sparse.columns):
+        rows = sparse.rows[at % len(sparse.rows)]
+        config = FieldConfig.model_construct(ids="hashed" if as_paddlerec else sparse.ids, rows=rows)
+        if as_paddlerec:
+            id_mapper = IdMapper(name, config, 0, "verbatim", prefix=b"%d" % (1 + len(features.dense.columns) + at))
+        else:
+            id_mapper = IdMapper(name, config, _seed(name), features.spelling)
+        yield Field(
+            name, name, config, id_mapper, sparse.columns[0 if sparse.shared and sparse.ids != "dynamic" else at]
+        )
+
+
+def _named_fields(features: ClickFeatures, fitted_state: FittedState) -> Iterator[Field]:
+    places = {entry: place for place, entry in enumerate(features.fields, 1)}
+    several = [column for each in features.fields.values() if len(each.columns) > 1 for column in each.columns]
+    uses = Counter([*features.sparse.columns, *features.fields, *several])
+    for entry, config in sorted(features.fields.items()):
+        for column in config.columns or [entry]:
+            name = entry if len(config.columns) < 2 else column if uses[column] == 1 else f"{entry}/{column}"
+            id_mapper = IdMapper(
+                name, config, _seed(name), config.spelling or features.spelling, fitted_state.get(name)
+            )
+            yield Field(name, column, config, id_mapper, name, places[entry])
+
+
+def _with_its_table(field: Field, by_name: dict[str, Field]) -> Field:
+    for part in filter(None, map(by_name.get, field.config.cross)):
+        if part.config.cross or part.config.holds != "one":
+            raise ValueError(f"features.fields.{field.name}.cross: {part.name} is itself a cross or a list")
+    if (wanted := field.config.table) is None:
+        return field
+    owners = [name for name, each in by_name.items() if not (each.config.table or each.config.cross)]
+    if wanted not in owners:
+        hint = did_you_mean(wanted, owners)
+        raise ValueError(f"features.fields.{field.name}.table: {wanted} is no field with a table of its own.{hint}")
+    return replace(field, id_mapper=by_name[wanted].id_mapper, table=by_name[wanted].table)

@@ -1,0 +1,90 @@
+"""Whether the files that a click model is judged on have its weight column.
+
+Training files must have it. Others may not: logs that were down-sampled for training are often validated on whole.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+
+from rayrec.data.columns import cells
+from rayrec.data.config import SYNTHETIC, DataConfig
+from rayrec.data.files import InputFile, find_files
+from rayrec.data.formats.base import Reader
+from rayrec.data.formats.registry import open_reader
+from rayrec.errors import UserError
+from rayrec.tasks.click.features.encoder import ClickEncoder
+
+Presence = dict[str, bool]
+"""For each file, by its name, whether it gives weights."""
+
+_FIRST_LOOK_MB = 1  # as `data.block_mb`, which makes chunks of a few hundred rows
+_REMOTE_THREADS = 16
+
+
+def without_weights(encoder: ClickEncoder) -> ClickEncoder:
+    return replace(encoder, features=encoder.features.model_copy(update={"weight": None}))
+
+
+def reads_weights(encoder: ClickEncoder) -> bool:
+    """Whether its weights come from the files, and not from a constant."""
+    return bool(encoder.features.weight) and encoder.features.weight not in encoder.features.constants
+
+
+def find_weights(inputs: Sequence[str], encoder: ClickEncoder, data: DataConfig) -> Presence:
+    """Look into each file of `inputs`. Those without rows are left out, as they fit with any others."""
+    data = data.model_copy(update={"block_mb": min(data.block_mb, _FIRST_LOOK_MB)})
+    generated = [name for name in inputs if name.startswith(SYNTHETIC)]
+    files = [file for name in inputs if name not in generated for file in find_files(name)]
+    remote = any(not file.location.is_local for file in files)
+    with ThreadPoolExecutor(_REMOTE_THREADS if remote else 1) as pool:
+        found = list(pool.map(lambda file: _gives_weights(file, encoder, data), files))
+    presence = {str(file): gives for file, gives in zip(files, found, strict=True) if gives is not None}
+    return presence | dict.fromkeys(generated, False)
+
+
+def all_have_weights(presences: Sequence[Presence], column: str | None) -> bool:
+    """Whether rows that are judged together have weights. Refuses them if only some have.
+
+    A file without the column may be a whole log, whose rows weigh 1, or a sampled one that lost its weights.
+    """
+    files = [file for presence in presences for file in presence.items()]
+    having, lacking = [name for name, gives in files if gives], [name for name, gives in files if not gives]
+    if having and lacking:
+        raise UserError(
+            f"{having[0]} has weights in column {column}, but {lacking[0]} has none, so it is unclear how much its "
+            "rows count in the metrics. Give every file the column, or set eval.weighted=false to count each row once."
+        )
+    return bool(having)
+
+
+def _gives_weights(file: InputFile, encoder: ClickEncoder, data: DataConfig) -> bool | None:
+    """None for a file that has no rows, or that cannot be read: whoever opens it next says why."""
+    try:
+        return _has_a_weight(open_reader(file, encoder.columns, data), encoder)
+    except UserError as error:
+        is_absent = " has no column " in str(error)
+    try:
+        reader = open_reader(file, without_weights(encoder).columns, data)
+    except UserError:
+        return None
+    # A column that is there but unusable, as when two have its name, must not pass for an absent one.
+    return not is_absent if any(reader.split_sizes()) else None
+
+
+def _has_a_weight(reader: Reader, encoder: ClickEncoder) -> bool | None:
+    """Whether any cell of the column is filled. Padded lines and optional columns give one that is wholly empty."""
+    column, found = str(encoder.features.weight), None
+    for split in range(len(reader.split_sizes())):
+        for chunk in reader.chunks(split):
+            table = chunk.table()
+            if table is None:
+                table = chunk.inspect().table
+            if len(table):
+                weights, problems = cells.numbers(encoder.column_map.apply(table)[0][column], column)
+                if problems or not np.isnan(weights).all():
+                    return True
+                found = False
+    return found

@@ -1,0 +1,1 @@
+"""The sequence-to-sequence task: writing one text from another."""

@@ -1,0 +1,92 @@
+"""Writing with a Transformer: beam search, a step at a time, with the keys and values of earlier steps kept."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from rayrec.data.ragged import Ragged
+from rayrec.models.seq2seq.beam_search import beam_search
+from rayrec.models.seq2seq.packing import ToDevice, encoder_input, next_input
+from rayrec.models.seq2seq.tokens import MASK, PAD, START
+from rayrec.models.seq2seq.transformer import Transformer
+from rayrec.ops.matmul import for_products
+from rayrec.ops.softmax import score_blocks
+
+_NEVER_WRITTEN = [PAD, START, MASK]
+_CPU_TOKENS, _GPU_TOKENS = 2**12, 2**15  # that are scored together
+_USUAL_CACHE_PER_TOKEN = 2**12
+
+
+def in_parts(lengths: np.ndarray, device: torch.device, cost: int = 1) -> Iterator[np.ndarray]:
+    """Row numbers by length, in parts whose memory does not depend on the size of the batch."""
+    order, most = np.argsort(lengths, kind="stable"), (_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS) // cost
+    while len(order):
+        count = max(1, np.count_nonzero(lengths[order[:most]] * np.arange(1, min(most, len(order)) + 1) <= most))
+        yield order[:count]
+        order = order[count:]
+
+
+def write(model: Transformer, source: Ragged, max_length: int, to_device: ToDevice) -> list[list[int]]:
+    """The tokens that beam search finds for each source."""
+    config = model.config
+    written: list[list[int]] = [[]] * len(source)
+    sizes = np.maximum(source.lengths, max_length // 8)  # a short source may still get a long answer
+    cache_per_token = config.beam_width * config.decoder_layers * config.dim
+    for rows in in_parts(sizes, model.tokens.weight.device, -(-cache_per_token // _USUAL_CACHE_PER_TOKEN)):
+        decoder = CachedDecoder(model, source.take(rows), to_device)
+        found = beam_search(decoder.extend, len(rows), config.beam_width, config.length_penalty, max_length)
+        for row, tokens in zip(rows, found, strict=True):
+            written[row] = tokens
+    return written
+
+
+class CachedDecoder:
+    def __init__(self, model: Transformer, source: Ragged, to_device: ToDevice) -> None:
+        self.model, self.source, self.to_device = model, source, to_device
+        self.memories = model.encode(encoder_input(source, to_device))
+        self.vectors, self.streams = for_products(model.tokens.weight), model.config.decoding_streams
+        self.owners, self.step = np.arange(len(source)), 0  # the source of each hypothesis
+        self.caches = [memory.new_zeros((len(source), memory.shape[1])) for memory in self.memories]
+        self.stride = 1  # rows of a cache for each hypothesis
+
+    def extend(self, parents: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """See `beam_search.Extend`."""
+        found = []
+        for _, logits in score_blocks(for_products(self.states(parents, tokens)), self.vectors):
+            chances = logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
+            chances[:, _NEVER_WRITTEN] = -torch.inf
+            found.append(_top(chances, min(self.model.config.beam_width, len(self.vectors))))
+        gains, proposed = (torch.cat(parts)[: len(tokens)].cpu().numpy() for parts in zip(*found, strict=True))
+        return gains, proposed
+
+    def states(self, parents: np.ndarray, tokens: np.ndarray) -> torch.Tensor:
+        """A row for each hypothesis, and then idle ones."""
+        self.owners, stride = self.owners[parents], self.step + 1 + self.streams
+        inherited = self.to_device(
+            (parents[:, None] * self.stride + np.minimum(np.arange(stride), self.stride - 1)).ravel()
+        )
+
+        def recall(layer: int, new: torch.Tensor) -> torch.Tensor:
+            self.caches[layer] = cache = self.caches[layer].index_select(0, inherited)
+            new = new[: len(tokens) * (1 + self.streams)].unflatten(0, (len(tokens), -1))
+            cache.unflatten(0, (len(tokens), stride))[:, self.step :] = new
+            return cache
+
+        target = next_input(self.source, self.owners, tokens, self.step, self.streams, self.to_device)
+        states = self.model.decode(target, self.memories, [partial(recall, at) for at in range(len(self.caches))])
+        self.step, self.stride = self.step + 1, stride
+        return states
+
+
+def _top(values: torch.Tensor, k: int, run: int = 64) -> tuple[torch.Tensor, torch.Tensor]:
+    """`topk`, but several times quicker on a CPU: the best k lie in the k runs of columns with the highest maxima."""
+    whole = values.shape[1] // run * run
+    if whole < 4 * k * run or not values.is_cpu:
+        return values.topk(k)
+    runs = values[:, :whole].unflatten(1, (-1, run)).amax(2).topk(k).indices
+    rest = torch.arange(whole, values.shape[1]).expand(len(values), -1)
+    columns = torch.cat([(runs[:, :, None] * run + torch.arange(run)).flatten(1), rest], 1)
+    best, places = values.gather(1, columns).topk(k)
+    return best, columns.gather(1, places)

@@ -1,0 +1,1 @@
+"""Turning parallel text, plain text and token ids into the examples of a Transformer."""

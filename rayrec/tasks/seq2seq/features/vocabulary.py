@@ -1,0 +1,145 @@
+"""Text into token ids and back. One vocabulary serves both sides."""
+
+import io
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from heapq import nsmallest
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rayrec.data.preparation import FittedState
+from rayrec.errors import UserError, import_extra
+from rayrec.models.seq2seq.tokens import END, MASK, PAD, SPECIAL_TOKENS, START, UNKNOWN
+from rayrec.tasks.seq2seq.features.config import VocabularyConfig
+
+_MOST_WORDS = 10**6  # that SentencePiece learns from
+
+
+@dataclass(frozen=True, repr=False)
+class Vocabulary(ABC):
+    content: bytes
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def encode(self, sentences: Sequence[str]) -> list[list[int]]:
+        """Without `</s>`. Text that spells a special token is ordinary text."""
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    def to_arrays(self) -> FittedState:
+        return {"vocabulary": np.frombuffer(self.content, np.uint8)}
+
+    def __repr__(self) -> str:
+        """It is part of the cache's keys."""
+        return f"{type(self).__name__}({xxhash.xxh3_128_hexdigest(self.content)})"
+
+
+class Words(Vocabulary):
+    """The content is one word a line, the commonest first."""
+
+    @cached_property
+    def _words(self) -> list[str]:
+        return [*SPECIAL_TOKENS, *self.content.decode().split("\n")]
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {word: id_ for id_, word in enumerate(self._words) if id_ > MASK}
+
+    def __len__(self) -> int:
+        return len(self._words)
+
+    def encode(self, sentences: Sequence[str]) -> list[list[int]]:
+        find = self._ids.get
+        return [[find(word, UNKNOWN) for word in sentence.split()] for sentence in sentences]
+
+    def decode(self, ids: list[int]) -> str:
+        return " ".join(self._words[id_] for id_ in ids)
+
+
+class SentencePieces(Vocabulary):
+    """The content is a SentencePiece model."""
+
+    @cached_property
+    def _model(self) -> Any:
+        return import_extra("sentencepiece", "text").SentencePieceProcessor(model_proto=self.content)
+
+    def __len__(self) -> int:
+        return len(self._model)
+
+    def encode(self, sentences: Sequence[str]) -> list[list[int]]:
+        return self._model.encode(list(sentences), num_threads=1) if sentences else []
+
+    def decode(self, ids: list[int]) -> str:
+        return " ".join(self._model.decode(ids).split()) if ids else ""
+
+
+class Numbers(Vocabulary):
+    """For examples that are ids already: a token is written as its id. The content is the size."""
+
+    def __len__(self) -> int:
+        return int(self.content)
+
+    def encode(self, sentences: Sequence[str]) -> list[list[int]]:
+        return [list(map(int, sentence.split())) for sentence in sentences]
+
+    def decode(self, ids: list[int]) -> str:
+        return " ".join(map(str, ids))
+
+
+def known_vocabulary(config: VocabularyConfig, fitted_state: FittedState) -> Vocabulary | None:
+    """None if it has yet to be learned."""
+    if config.kind == "ids":
+        return Numbers(b"%d" % config.size)
+    return (
+        (Words if config.kind == "words" else SentencePieces)(fitted_state["vocabulary"].tobytes())
+        if fitted_state
+        else None
+    )
+
+
+def learn_vocabulary(config: VocabularyConfig, counts: Counter[str]) -> Vocabulary:
+    """From how often each word occurs, so the order of the text does not matter."""
+    most = config.size - len(SPECIAL_TOKENS) if config.kind == "words" else _MOST_WORDS
+    common = (word for word, count in counts.items() if count >= config.min_count)
+    words = nsmallest(most, common, key=lambda word: (-counts[word], word))
+    if not words:
+        raise UserError(f"No word occurs {config.min_count} time(s) in data.train, so there is no vocabulary.")
+    if config.kind == "words":
+        return Words("\n".join(words).encode())
+    model = io.BytesIO()
+    try:
+        import_extra("sentencepiece", "text").SentencePieceTrainer.train(
+            # The trainer would drop a word spelt like a special token, and with it perhaps the only "<".
+            sentence_iterator=(f"{word.replace('<', '< ')}\t{counts[word]}" for word in words),
+            input_format="tsv",
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=config.size,
+            hard_vocab_limit=False,
+            character_coverage=config.character_coverage,
+            normalization_rule_name="identity",  # the model must be able to write what its targets hold
+            pad_id=PAD,
+            bos_id=START,
+            eos_id=END,
+            unk_id=UNKNOWN,
+            unk_surface=SPECIAL_TOKENS[UNKNOWN],
+            control_symbols=[SPECIAL_TOKENS[MASK]],
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+            raise UserError(
+                f"The characters of data.train alone need features.vocabulary.size={needed[1]}. Raise it, or lower "
+                "features.vocabulary.character_coverage."
+            ) from None
+        raise UserError(f"SentencePiece cannot learn a vocabulary from data.train: {error}") from None
+    return SentencePieces(model.getvalue())

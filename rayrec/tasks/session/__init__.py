@@ -1,0 +1,1 @@
+"""The session task: predicting a session's next item."""

@@ -1,0 +1,1 @@
+"""Turning event logs and files of sessions into the examples of a session model."""

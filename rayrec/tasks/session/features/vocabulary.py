@@ -1,0 +1,131 @@
+"""The items that a model knows, in the user's own ids."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from rayrec.data.columns import cells, lists
+from rayrec.data.ids.config import IdSettings, Spelling
+from rayrec.data.ids.id_lists import read_id_lists
+from rayrec.data.ids.spelling import Column, id_text
+from rayrec.data.rows import Problem
+from rayrec.errors import UserError
+
+_DEFAULTS = IdSettings()
+
+
+def item_text(
+    column: Column, name: str, spelling: Spelling = "canonical", problems: list[Problem] | None = None
+) -> pa.Array:
+    """The ids of items or sessions as strings, which are equal however a value was stored. A missing id is empty."""
+    return _as_strings(id_text(column, name, spelling, problems), name, spelling)
+
+
+def _as_strings(text: pa.Array, name: str, spelling: Spelling) -> pa.Array:
+    try:
+        text = text.cast(pa.string())
+    except pa.ArrowInvalid:
+        raise UserError(f"Column {name} holds ids that are not UTF-8 text.") from None
+    if spelling == "canonical":
+        return text
+    text = pc.ascii_trim_whitespace(text)  # even verbatim, 12, " 12" and "12.0" are one id
+    if pc.any(pc.ends_with(text, ".0")).as_py():
+        return pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
+    return text
+
+
+class SessionItems(NamedTuple):
+    """The items of some sessions, one after another, without missing ones and padding."""
+
+    rows: np.ndarray
+    """For each item, the number of its session."""
+    items: pa.Array
+    """As `item_text` gives them."""
+    stored: pa.Array
+    """In the type and spelling that the file has."""
+
+
+def session_items(
+    column: Column, name: str, features: IdSettings = _DEFAULTS, problems: list[Problem] | None = None
+) -> SessionItems:
+    """The items of a column of lists, or of lists that were stored as text."""
+    column = cells.plain(column)
+    if not (lists.is_list(column) or cells.is_text(column) or pa.types.is_null(column.type)):
+        raise UserError(f"Column {name} should hold lists of items, not {column.type}.")
+    read = read_id_lists(column, name, None, features.spelling, features.padding, problems)
+    items = _as_strings(read.text, name, features.spelling)
+    is_real = read.is_real & (pc.binary_length(items).to_numpy() > 0)
+    return SessionItems(read.row_numbers()[is_real], items.filter(is_real), read.stored.filter(is_real))
+
+
+def own_spellings(stored: Column, items: pa.Array) -> dict[str, str]:
+    """For each of the `items` that the user's text spells otherwise, that spelling: they get their own ids back."""
+    if not cells.is_text(stored := cells.plain(stored)):
+        return {}
+    own = item_text(stored, "", "verbatim")
+    pairs = pa.table({"item": items, "own": own}).filter(pc.not_equal(items, own))
+    first = pairs.group_by("item", use_threads=False).aggregate([("own", "min")])
+    return {
+        item: spelling
+        for item, spelling in zip(first["item"].to_pylist(), first["own_min"].to_pylist(), strict=True)
+        if item and not item.removeprefix("-").isdigit()  # a whole number is better given back as one
+    }
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    items: pa.Array = field(repr=False)  # strings; an item's number is its place
+    clicks: np.ndarray = field(repr=False)
+    as_integers: bool  # whether the user's ids are
+    spellings: Mapping[str, str] = field(default_factory=dict, repr=False)  # see `own_spellings`
+    digest: str = field(init=False)  # stands for the items in a repr, and so in the cache's keys
+
+    def __post_init__(self) -> None:
+        arrays = self.to_arrays()
+        object.__setattr__(
+            self, "digest", xxhash.xxh3_128_hexdigest(arrays["offsets"].tobytes() + arrays["text"].tobytes())
+        )
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Vocabulary":
+        buffers = [None, pa.py_buffer(arrays["offsets"]), pa.py_buffer(arrays["text"])]
+        items = pa.Array.from_buffers(pa.string(), len(arrays["clicks"]), buffers)
+        spellings = json.loads(arrays["spellings"].tobytes()) if "spellings" in arrays else {}
+        return cls(items, arrays["clicks"], bool(arrays["as_integers"][0]), spellings)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        offsets, text = cells.text_buffers(self.items)
+        arrays = {"offsets": offsets - offsets[0], "text": text[offsets[0] : offsets[-1]]}
+        if self.spellings:
+            arrays["spellings"] = np.frombuffer(json.dumps(self.spellings, sort_keys=True).encode(), np.uint8)
+        return arrays | {"clicks": self.clicks, "as_integers": np.array([self.as_integers])}
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def numbers(self, items: pa.Array) -> np.ndarray:
+        """-1 for an unknown item."""
+        return pc.index_in(items, self.items).fill_null(-1).to_numpy()
+
+    def own_ids(self, numbers: np.ndarray) -> pa.Array:
+        """The items with these numbers, as the training data spelt them."""
+        items = self._own_items.take(numbers)
+        return items.cast(pa.int64()) if self.as_integers else items
+
+    @cached_property
+    def _own_items(self) -> pa.Array:
+        if not self.spellings:
+            return self.items
+        return pa.array([self.spellings.get(item, item) for item in self.items.to_pylist()], pa.string())
+
+    @cached_property
+    def popularity_ranks(self) -> np.ndarray:
+        """From 1, with ties counted against each item."""
+        return (len(self) - np.searchsorted(np.sort(self.clicks), self.clicks)).astype(np.int32)

@@ -1,0 +1,171 @@
+"""The passes over the data that come before training, done once for a run or a sweep."""
+
+from contextlib import suppress
+from dataclasses import astuple, replace
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from rayrec.checkpoints.run_folder import RunFolder, find_model
+from rayrec.checkpoints.snapshot import Damaged, Snapshot
+from rayrec.data.cache import entry_key
+from rayrec.data.overlap import without_scored_files
+from rayrec.data.preparation import FittedState, RunWork
+from rayrec.data.rejects import Rejects, check_first_rows
+from rayrec.data.rows import BadRow
+from rayrec.data.stored_rows import make_private
+from rayrec.storage import Location
+from rayrec.training import ordering
+from rayrec.training.caching import reads_with_own_code
+from rayrec.training.monitor import say
+from rayrec.training.plan import Plan
+
+_PREPARED = "prepared"
+_DONE = "done.json"
+_LEARNED = "learned.safetensors"
+_USED = "used.json"  # in a run's or a trial's own prepared/: the name of the folder that it began with
+
+
+class _Done(NamedTuple):
+    """The record of a finished preparation. See Prepared."""
+
+    folders: list[str]
+    left_out: dict[str, int]
+    bad_rows: list[BadRow]
+
+
+def prepare(plan: Plan, run: RunWork, root: Location | None = None) -> Plan:
+    """The plan with its task ready and its sources final. Files go under `root`, by default the run's `prepared/`."""
+    if plan.is_prepared:
+        return plan
+    is_shared = root is not None
+    root = root or RunFolder.of(plan.config).root / _PREPARED
+    own = _run_served_by(root, plan)
+    # A run or a sweep holds the lock of its folder. A trial shares `root` with others that are at work.
+    holds_lock = own is not None and own.root == root.parent
+    note = say if holds_lock else lambda text: None
+    if root.exists():
+        make_private(root)
+        if holds_lock:
+            _delete_leftovers(root, reads_with_own_code(plan))
+    if files := plan.files_left_out:
+        more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+        note(f"Left out of training, as validation or test files: {files[0]}{more}.")
+    if plan.task.needs_preparing:
+        plan = _prepare_task(plan, run, root, own)
+    plan = ordering.evenly_ordered(plan, entry_key(_digests(plan.task.fitted_state)), root, run, note, is_shared)
+    return replace(plan, is_prepared=True)
+
+
+def _run_served_by(root: Location, plan: Plan) -> RunFolder | None:
+    """The run, sweep or trial that `root` belongs to. A job that keeps nothing, such as `time`, has none."""
+    if not plan.config.run.dir or root.name != _PREPARED:
+        return None
+    folder = RunFolder.of(plan.config)
+    return folder if root.parent in (folder.root, folder.root.parent.parent) else None
+
+
+def _delete_leftovers(root: Location, has_own_code: bool) -> None:
+    """Delete the drafts and the unfinished work of a process that was killed."""
+    for child, info in root.children().items():
+        if child.name.startswith("."):
+            child.delete()
+        elif child.name.startswith(ordering.PREFIX):
+            if has_own_code:  # a key cannot tell when the user's own way of reading has changed
+                child.delete()
+            else:
+                ordering.delete_unfinished_copies(child)
+        elif info.is_file:
+            continue
+        elif (child / _DONE).exists():
+            for scratch in child.children():
+                if scratch.name.startswith("."):
+                    scratch.delete()
+        else:
+            child.delete()
+
+
+def _prepare_task(plan: Plan, run: RunWork, root: Location, own: RunFolder | None) -> Plan:
+    """A resumed run keeps what its checkpoint learned and the files that it began with, whatever today's rules are."""
+    config = plan.config
+    resumed = _learned_by_checkpoint(own) if own else None
+    inherited: FittedState = {}
+    if config.train.init_from:  # a checkpoint of this run knows what the first weights knew, and outlives them
+        inherited = resumed or find_model(config.train.init_from).fitted_state()
+    began_with = _folder_of_resumed(own, root, resumed) if own and resumed else None
+    folder = began_with or _prepared_afresh(plan, inherited, root, run)
+    if own:
+        make_private(own.root / _PREPARED)
+        (own.root / _PREPARED / _USED).write_json({"folder": folder.name})
+
+    done = _read_done(folder)
+    folders = {name: folder / name for name in done.folders}
+    if began_with and folders:  # the test input may change between the starts of a run
+        folders.pop("test", None)
+        if "test" in plan.inputs:
+            current = _prepared_afresh(plan, inherited, root, run)
+            if "test" in _read_done(current).folders:
+                folders["test"] = current / "test"
+    task = config.build_task(resumed or _read_learned(folder))
+    sources, _ = without_scored_files(task.open_prepared(config.data, config.seed, folders), config.data)
+    shares = {name: check_first_rows(source) for name, source in sources.items()}
+    return replace(
+        plan, task=task, sources=sources, encoded_share=shares, bad_rows=done.bad_rows, left_out=done.left_out
+    )
+
+
+def _prepared_afresh(plan: Plan, inherited: FittedState, root: Location, run: RunWork) -> Location:
+    """The folder for these inputs and settings. The task fills it, unless it has done so before."""
+    config = plan.config
+    marks = [source.fingerprints for source in plan.inputs.values()]
+    settings = config.data.model_dump(exclude={"shuffle"})
+    folder = root / entry_key(marks, _digests(inherited), config.task, config.features, settings)
+    if not (folder / _DONE).exists():
+        make_private(root)
+        rejects = Rejects(plan.inputs.values(), config.data.max_bad_rows)
+        found = config.build_task(inherited).prepare(plan.inputs, config.data, folder, rejects, run)
+        (folder / _LEARNED).write(safetensors.numpy.save(found.fitted_state))
+        bad_rows = list(map(astuple, rejects.rows))
+        (folder / _DONE).write_json({"folders": found.folders, "left_out": found.left_out, "bad_rows": bad_rows})
+    return folder
+
+
+def _learned_by_checkpoint(own: RunFolder) -> FittedState | None:
+    for step in own.checkpoint_steps():
+        with suppress(Damaged):
+            return Snapshot.open(own.checkpoint(step)).fitted_state()
+    return None
+
+
+def _folder_of_resumed(own: RunFolder, root: Location, fitted_state: FittedState) -> Location | None:
+    """The folder that the run names or, as format 1 named none, the newest that learned what its checkpoint did."""
+    used = own.root / _PREPARED / _USED
+    if used.exists():
+        folder = root / used.read_json()["folder"]
+        return folder if (folder / _DONE).exists() else None
+    records = [each / _DONE for each, info in root.children().items() if not info.is_file]
+    saved_at = {record.parent: record.info().mtime_ns or 0 for record in records if record.exists()}
+    # A resumed sweep has prepared again by now, and named that folder as its own. A trial's is the earlier one.
+    of_sweep = (root / _USED).read_json()["folder"] if (root / _USED).exists() else None
+    for folder in sorted(saved_at, key=lambda each: (each.name == of_sweep, -saved_at[each])):
+        theirs = _read_learned(folder)
+        if theirs.keys() == fitted_state.keys() and all(
+            np.array_equal(theirs[name], fitted_state[name]) for name in fitted_state
+        ):
+            return folder
+    return None
+
+
+def _read_done(folder: Location) -> _Done:
+    record = (folder / _DONE).read_json()
+    return _Done(record["folders"], record["left_out"], [BadRow(*fields) for fields in record["bad_rows"]])
+
+
+def _read_learned(folder: Location) -> FittedState:
+    return safetensors.numpy.load((folder / _LEARNED).read())
+
+
+def _digests(fitted_state: FittedState) -> dict[str, str]:
+    return {name: xxhash.xxh3_128_hexdigest(array.tobytes()) for name, array in sorted(fitted_state.items())}

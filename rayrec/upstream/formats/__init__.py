@@ -1,0 +1,1 @@
+"""Readers and writers of the file formats of OneFlow, PaddleRec and MindSpore."""
