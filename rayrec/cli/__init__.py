@@ -14,6 +14,7 @@ _STOPPED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command, and exit: with 2 for a user's error, 1 for a failed run and 130 after a signal."""
     os.environ.update(THREADING_ENVIRONMENT | dict(os.environ))
     with unwinding_on_signals():
         code = _run(arguments)
@@ -23,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(arguments: Sequence[str] | None) -> int | str | None:
-    """Returns the exit code, so that no traceback keeps the command's frames alive."""
+    """Run the command and return its exit code, so that no traceback keeps the command's frames alive."""
     try:
         from rayrec.cli.app import app
 

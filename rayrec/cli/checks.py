@@ -33,7 +33,8 @@ def time_steps(
     with _plan(config, overrides, {}) as plan:
         timed = _run(TimeSteps(steps, feed_data), plan, address)
     if as_json:
-        return print(json.dumps(timed))
+        print(json.dumps(timed))
+        return
     print("{workers} worker(s) on {device}, {threads} thread(s) each, batch {batch_size:,}".format(**timed))
     for phase, ms in timed["ms"].items():
         print(f"{'data wait' if phase == 'data' else phase:<10}{ms:9.2f} ms {ms / timed['ms_per_step']:5.0%}")
@@ -59,7 +60,9 @@ def verify(
     width = max(len(check.name) for check in checks)
     for kind, title in titles.items():
         print(title)
-        for check in (check for check in checks if check.kind == kind):
+        for check in checks:
+            if check.kind != kind:
+                continue
             largest = "" if check.largest_difference is None else f"  largest difference {check.largest_difference:.1e}"
             verdict = "" if check.passed else "  MISMATCH"
             print(f"  {check.name:<{width}}  relative error {check.error:.1e}{largest}{verdict}")
@@ -70,6 +73,7 @@ def verify(
 
 @contextmanager
 def _plan(name: str, overrides: list[str] | None, fixed: dict[str, Any]) -> Iterator[Plan]:
+    """A prepared plan for a few steps of a config, with the `fixed` settings. Its files are deleted afterwards."""
     from rayrec.config.loading import load_config
     from rayrec.data.preparation import run_here
     from rayrec.storage import Location
@@ -92,7 +96,7 @@ def _plan(name: str, overrides: list[str] | None, fixed: dict[str, Any]) -> Iter
 
 
 def _run(job: WorkerJob, plan: Plan, address: str | None) -> Any:
-    """One worker needs no Ray."""
+    """Run a job on the plan's workers: in this process if there is one, and on Ray otherwise."""
     from rayrec.training.launch import without_folder
 
     return without_folder(job, plan, api.executor(plan.config.cluster.workers == 1 and not address, address))

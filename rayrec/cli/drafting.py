@@ -3,12 +3,15 @@
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from rayrec.cli.options import ConfigName, Data, Overrides, Sets
 from rayrec.errors import UserError
+
+if TYPE_CHECKING:
+    from rayrec.data.config import DataConfig
 
 
 def init(
@@ -19,27 +22,24 @@ def init(
     sets: Sets = None,
 ) -> None:
     """Draft a commented config for a click model from a sample of your data."""
-    from rayrec.config.loading import check_section, read_settings
-    from rayrec.data.config import DataConfig
     from rayrec.inspection.wording import one_line
     from rayrec.storage import Location
     from rayrec.tasks.click.drafting.draft import draft_config
 
-    known = [key for key in DataConfig.model_fields if key not in ("train", "sources", "main")]
-    if other := [text for text in sets or [] if text.partition("=")[0] not in (f"data.{key}" for key in known)]:
-        raise UserError(f"--set takes data.{', data.'.join(known)}; not {other[0]}.")
-    reading = check_section(DataConfig, read_settings({}, sets or []).get("data", {}) | {"train": data}, lambda: known)
+    reading = _data_config(data, sets or [])
     if out != "-":
         _check_output(out, reading.train or [], force)
     draft = draft_config(reading, label)
     for warning in draft.warnings:
         print(f"Warning: {one_line(warning)}", file=sys.stderr)
     if out == "-":
-        return print(draft.text, end="")
+        print(draft.text, end="")
+        return
     Location.of(out).write(draft.text.encode())
     for title, text in (draft.summary | {"config": out}).items():
         print(f"{title:<12}{one_line(text)}")
-    config, run = shlex.quote(out), shlex.quote(f"runs/{Path(out).stem}")
+    config = shlex.quote(out)
+    run = shlex.quote(f"runs/{Path(out).stem}")
     print(
         "\nRead the config's comments, then:\n"
         f"  rayrec check {config}\n"
@@ -65,7 +65,22 @@ def check(
         raise Exit(1)
 
 
+def _data_config(data: list[str], sets: list[str]) -> "DataConfig":
+    """The `data` section that `init` reads with. `--set` may give any of its keys but the inputs."""
+    from rayrec.config.loading import check_section, read_settings
+    from rayrec.data.config import DataConfig
+
+    known = [key for key in DataConfig.model_fields if key not in ("train", "sources", "main")]
+    allowed = [f"data.{key}" for key in known]
+    for assignment in sets:
+        if assignment.partition("=")[0] not in allowed:
+            raise UserError(f"--set takes {', '.join(allowed)}; not {assignment}.")
+    section = read_settings({}, sets).get("data", {}) | {"train": data}
+    return check_section(DataConfig, section, lambda: known)
+
+
 def _check_output(out: str, inputs: list[str], force: bool) -> None:
+    """Refuse a path for the config that would replace a file, or that would later be read as data."""
     from rayrec.storage import is_uri
 
     if is_uri(out):

@@ -10,6 +10,8 @@ from rayrec.cli.scoring import runner
 
 
 class OutputFormat(StrEnum):
+    """The formats that `encode` writes."""
+
     parquet = "parquet"
     multislot = "multislot"
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Context, Exit, Option, Typer
 
 from rayrec.cli.options import Address, Local
 
@@ -27,6 +27,7 @@ Run = Annotated[bool, Option("--run", help="Also run the commands.")]
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def oneflow(
+    context: Context,
     words: Annotated[
         list[str] | None, Argument(metavar="[FLAGS]...", help="The flags of train.py, or its whole command line.")
     ] = None,
@@ -39,11 +40,12 @@ def oneflow(
     """Import the command line of OneFlow's DLRM."""
     from rayrec.upstream.importers.oneflow import import_oneflow
 
-    _deliver(import_oneflow(words or [], folder), force, run, local, address)
+    _deliver(context, import_oneflow(words or [], folder), force, run, local, address)
 
 
 @app.command()
 def paddlerec(
+    context: Context,
     config: Annotated[Path, Argument(metavar="YAML", help="A config of PaddleRec 1.8, for SR-GNN or the DNN.")],
     workspace: Annotated[str | None, Option(metavar="FOLDER", help="What {workspace} stands for.")] = None,
     stock_code: Annotated[
@@ -58,11 +60,12 @@ def paddlerec(
     """Import a PaddleRec YAML, as a config for each runner."""
     from rayrec.upstream.importers.paddlerec.runners import import_paddlerec
 
-    _deliver(import_paddlerec(config, folder, workspace, stock_code), force, run, local, address)
+    _deliver(context, import_paddlerec(config, folder, workspace, stock_code), force, run, local, address)
 
 
 @app.command()
 def mindspore(
+    context: Context,
     config: Annotated[Path, Argument(metavar="JSON", help="A config of MindSpore's ProphetNet or MASS.")],
     folder: Folder = _FOLDER,
     force: Force = False,
@@ -73,44 +76,61 @@ def mindspore(
     """Import a MindSpore Transformer JSON, as a config for each stage."""
     from rayrec.upstream.importers.mindspore import import_mindspore
 
-    _deliver(import_mindspore(config, folder), force, run, local, address)
+    _deliver(context, import_mindspore(config, folder), force, run, local, address)
 
 
-def _deliver(job: Job, force: bool, run: bool, local: bool, address: str | None) -> None:
-    """What is printed is a shell script: all but the job's commands is a comment."""
+def _deliver(context: Context, job: Job, force: bool, run: bool, local: bool, address: str | None) -> None:
+    """Write a job's configs, print its commands as a shell script, and run them if that was asked for."""
     job.write(force)
-    where = ["--local"] * local + (["--address", address] if address else [])
-    commands = [
-        each if each.words[0] == "export" else replace(each, words=[*each.words, *where]) for each in job.commands
-    ]
-    for line in [*(f"Wrote {path}" for path in job.configs), *job.notes]:
-        _comment(line)
+    commands = [_with_cluster_options(command, local, address) for command in job.commands]
+    _print_report(job, commands)
+    wanted = [command for command in commands if not command.left_out]
+    for command in wanted:
+        if command.json_file:
+            Path(command.json_file).parent.mkdir(parents=True, exist_ok=True)
+    if len(wanted) > 1:
+        print("set -e")
+    print(*wanted, sep="\n", flush=True)
+    if run:
+        for command in wanted:
+            _run(context, command)
+
+
+def _with_cluster_options(command: Command, local: bool, address: str | None) -> Command:
+    if command.words[0] == "export":  # which never uses Ray
+        return command
+    words = list(command.words)
+    if local:
+        words.append("--local")
+    if address:
+        words += ["--address", address]
+    return replace(command, words=words)
+
+
+def _print_report(job: Job, commands: list[Command]) -> None:
+    """Print, as shell comments, what was written, which keys have no effect and which commands are left out."""
+    for path in job.configs:
+        _comment(f"Wrote {path}")
+    for note in job.notes:
+        _comment(note)
     for reason in dict.fromkeys(job.without_effect.values()):
-        _comment(
-            f"No effect, as {reason}: {', '.join(key for key, why in job.without_effect.items() if why == reason)}"
-        )
-    for reason in dict.fromkeys(each.left_out for each in commands if each.left_out):
-        _comment("\n  ".join([f"Not run, as {reason}:", *(str(each) for each in commands if each.left_out == reason)]))
-    wanted = [each for each in commands if not each.left_out]
-    for file in filter(None, (each.json_file for each in wanted)):
-        Path(file).parent.mkdir(parents=True, exist_ok=True)
-    print(*["set -e"] * (len(wanted) > 1), *wanted, sep="\n", flush=True)
-    for command in wanted if run else []:
-        _run(command)
+        keys = [key for key, why in job.without_effect.items() if why == reason]
+        _comment(f"No effect, as {reason}: {', '.join(keys)}")
+    for reason in dict.fromkeys(command.left_out for command in commands if command.left_out):
+        left_out = [str(command) for command in commands if command.left_out == reason]
+        _comment("\n  ".join([f"Not run, as {reason}:", *left_out]))
 
 
 def _comment(text: str) -> None:
     print(textwrap.indent(text, "# ", lambda line: True))
 
 
-def _run(command: Command) -> None:
-    """In this process, so that Ctrl-C and errors end it as they end the command itself."""
-    from rayrec.cli.app import app as rayrec
-
+def _run(context: Context, command: Command) -> None:
+    """Run a command in this process, so that Ctrl-C and errors end the import as they would end the command."""
+    rayrec = context.find_root().command
     with ExitStack() as stack:
         if command.json_file:
-            stack.enter_context(
-                redirect_stdout(stack.enter_context(open(command.json_file, "a" if command.appends else "w")))
-            )
-        if code := rayrec(list(command.words), prog_name="rayrec", standalone_mode=False):
+            file = stack.enter_context(open(command.json_file, "a" if command.appends else "w"))
+            stack.enter_context(redirect_stdout(file))
+        if code := rayrec.main(list(command.words), prog_name="rayrec", standalone_mode=False):
             raise Exit(code)

@@ -25,6 +25,7 @@ PACKAGES_BY_MODULE = {
 
 
 def run(arguments: list[str]) -> None:
+    """Run a command, or exit with advice if this node lacks a package that rayrec needs."""
     if missing := [package for module, package in PACKAGES_BY_MODULE.items() if find_spec(module) is None]:
         pip = ", ".join(f'"{package}"' for package in missing)
         print(
@@ -37,10 +38,12 @@ def run(arguments: list[str]) -> None:
 
 
 def run_with_default(verb: str, config: str) -> None:
-    """For the scripts in jobs/: `config` stands in where the command line names none."""
+    """Run a command for a script in jobs/, with `config` where the command line names none."""
     arguments = sys.argv[1:]
-    named = arguments and "=" not in arguments[0] and not arguments[0].startswith("-")
-    run([verb, *([] if named else [config]), *arguments])
+    names_config = arguments and "=" not in arguments[0] and not arguments[0].startswith("-")
+    if not names_config:
+        arguments = [config, *arguments]
+    run([verb, *arguments])
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ _INPUT_KEYS = re.compile(r"data\.(sources\.[^.]+\.)?(train|valid|test)|train\.in
 
 
 class Verb(StrEnum):
+    """The commands that can be submitted as a job."""
+
     train = "train"
     tune = "tune"
 
@@ -30,10 +32,12 @@ def train(
     """Train a model, or resume the run in run.dir."""
     result = api.train(config, overrides or [], local=local, address=address)
     if as_json:
-        return print(json.dumps(result))
+        print(json.dumps(result))
+        return
     from rayrec.training.monitor import format_metrics
 
-    rows, seconds = result["rows"], result["timings"]["total"]
+    rows = result["rows"]
+    seconds = result["timings"]["total"]
     print(f"trained     {result['steps']:,} steps, {rows['trained']:,} rows, {seconds:,.1f} s")
     if rows["rejected"]:
         print(f"rejected    {rows['rejected']:,} rows, listed in {result['run_dir']}/rejected.jsonl")
@@ -80,23 +84,34 @@ def submit(
         read_space(settings)
     resolved = dict(flatten(validate(settings).as_dict()))
     # The job starts in a folder of Ray's, where a relative input would mean nothing.
-    settings = merge(settings, {key: value for key, value in resolved.items() if _INPUT_KEYS.fullmatch(key)})
-    own = [Path(name) for name in resolved["code"] if plugins.is_file(name)]
-    own += [path for name in resolved["code"] if (path := _module_here(name))]
+    settings = merge(settings, {key: value for key, value in resolved.items() if _names_input(key)})
     settings["code"] = [Path(name).name if plugins.is_file(name) else name for name in resolved["code"]]
-    own += code or []
-    _check_distinct_names(own)
-    raise Exit(submit_job(verb, Path(config).stem, settings, address, own, runtime_env, wait))
+    shipped_code = _local_code(resolved["code"]) + (code or [])
+    _check_distinct_names(shipped_code)
+    raise Exit(submit_job(verb, Path(config).stem, settings, address, shipped_code, runtime_env, wait))
+
+
+def _names_input(key: str) -> bool:
+    """Whether the value of a dotted config key is a path that the job reads."""
+    return _INPUT_KEYS.fullmatch(key) is not None
+
+
+def _local_code(names: list[str]) -> list[Path]:
+    """The entries of the config's `code` that must be shipped: files, and modules in the working folder."""
+    files = [Path(name) for name in names if plugins.is_file(name)]
+    modules = [_local_module(name) for name in names if not plugins.is_file(name)]
+    return files + [path for path in modules if path]
 
 
 def _check_distinct_names(code: list[Path]) -> None:
-    """All code lands in one folder of the job, where one file would replace another of its name."""
+    """Refuse two paths of the same name, since all code lands in one folder of the job."""
     by_name: dict[str, Path] = {}
     for path in map(Path.resolve, code):
         if by_name.setdefault(path.name, path) != path:
             raise UserError(f"{by_name[path.name]} and {path} cannot both be shipped under one name. Rename one.")
 
 
-def _module_here(name: str) -> Path | None:
+def _local_module(name: str) -> Path | None:
+    """The package or file in the working folder that holds a module. None if the module is installed elsewhere."""
     top = name.partition(".")[0]
-    return None if plugins.is_file(name) else next(filter(Path.exists, (Path(top), Path(f"{top}.py"))), None)
+    return next(filter(Path.exists, (Path(top), Path(f"{top}.py"))), None)

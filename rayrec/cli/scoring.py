@@ -45,11 +45,12 @@ def evaluate(
     address: Address = None,
 ) -> None:
     """Print a model's metrics on labelled rows."""
-    snapshot = _open(model, sets, code, config)
+    snapshot = _open_model(model, sets, code, config)
     from rayrec.inference.evaluate import evaluate_files
 
-    run, sampled = runner(local, address, snapshot), importance_rows * importance
-    result = evaluate_files(snapshot, data, snapshot.config.data, run, group, _names(by), sampled, weight)
+    run = runner(local, address, snapshot)
+    sampled = importance_rows if importance else 0
+    result = evaluate_files(snapshot, data, snapshot.config.data, run, group, _split_names(by), sampled, weight)
     print(json.dumps(result) if as_json else "\n".join(evaluation_lines(result)))
 
 
@@ -73,14 +74,14 @@ def compare(
     address: Address = None,
 ) -> None:
     """Say whether B is better than A, with a paired 95% interval for each metric."""
-    a, b = _open(model_a, sets, code), _open(model_b, sets, code)
+    a, b = _open_model(model_a, sets, code), _open_model(model_b, sets, code)
     from rayrec.inference.compare import compare_files
     from rayrec.tasks.jackknife import WORSE
 
     run_a, run_b = runner(local, address, a), runner(local, address, b)
     result = compare_files(a, b, data, group, metric or (), run_a, run_b, weight)
     print(json.dumps(result) if as_json else "\n".join(comparison_lines(result)))
-    raise Exit(int(gate and result["verdict"] == WORSE))
+    raise Exit(1 if gate and result["verdict"] == WORSE else 0)
 
 
 def predict(
@@ -96,12 +97,12 @@ def predict(
     address: Address = None,
 ) -> None:
     """Score rows into a .parquet or .csv file, or text into a .txt file: one row for each input row, in order."""
-    snapshot = _open(model, sets, code)
+    snapshot = _open_model(model, sets, code)
     from rayrec.inference.predict import predict_files
     from rayrec.tasks.base import PredictOptions
 
     options = PredictOptions(top_k, exclude_seen)
-    num_rows, where = predict_files(snapshot, data, out, _names(keep), options, runner(local, address, snapshot))
+    num_rows, where = predict_files(snapshot, data, out, _split_names(keep), options, runner(local, address, snapshot))
     print(f"{num_rows:,} rows in {where}")
 
 
@@ -113,14 +114,15 @@ def export(
     code: Code = None,
 ) -> None:
     """Write a click or session model as ONNX, with the spec of its features, after checking it in onnxruntime."""
-    snapshot = _open(model, sets, code)
+    snapshot = _open_model(model, sets, code)
     from rayrec.inference.export import export_model
 
     print(*export_model(snapshot, out, top_k), sep="\n")
 
 
-def _open(model: str, sets: list[str] | None, code: list[str] | None, config: str | None = None) -> Snapshot:
-    """Looking for garbage among torch's objects, while it is imported and at exit, would take half a second."""
+def _open_model(model: str, sets: list[str] | None, code: list[str] | None, config: str | None = None) -> Snapshot:
+    """Open a stored model with the settings of `--config` and `--set`. This is where torch is first imported."""
+    # Looking for garbage among torch's objects, while it is imported and at exit, would take half a second.
     gc.disable()
     try:
         from rayrec.inference.load import open_model, overrides_in
@@ -131,11 +133,14 @@ def _open(model: str, sets: list[str] | None, code: list[str] | None, config: st
     return open_model(model, (overrides_in(config) if config else []) + (sets or []), code)
 
 
-def _names(options: list[str] | None) -> list[str]:
+def _split_names(options: list[str] | None) -> list[str]:
+    """The distinct names in an option that may be repeated and may hold commas."""
     return list(dict.fromkeys(name.strip() for names in options or [] for name in names.split(",") if name.strip()))
 
 
 def runner(local: bool, address: str | None, model: Snapshot | None = None) -> Runner:
+    """A function that runs scoring work: on Ray if a cluster is named or the input is large, and else here."""
+
     def run(work: Sequence[Work], source: Source) -> Iterator[Any]:
         large = source.nbytes > LARGE_INPUT_BYTES and len(work) > 1
         if local or not (address or os.environ.get("RAY_ADDRESS") or large):

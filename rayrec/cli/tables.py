@@ -8,6 +8,7 @@ _LONGEST_CELL = 60
 
 
 def evaluation_lines(result: Mapping[str, Any]) -> Iterator[str]:
+    """The lines that `eval` prints: the metrics, then any tables of `--by` and `--importance`."""
     from rayrec.training.monitor import format_metrics
 
     rejected = f"  rejected {count:,}" if (count := result["rows"]["rejected"]) else ""
@@ -15,24 +16,33 @@ def evaluation_lines(result: Mapping[str, Any]) -> Iterator[str]:
     yield f"{format_metrics(result['metrics'])}  rows {result['rows']['read']:,}{rejected}{weighted}"
     for column, by_value in result.get("by", {}).items():
         rows = [
-            [value or "(empty)", f"{found['rows']:,}", *(_number(each, ".4f") for each in found["metrics"].values())]
-            for value, found in by_value.items()
+            [
+                value or "(empty)",
+                f"{entry['rows']:,}",
+                *(_number(number, ".4f") for number in entry["metrics"].values()),
+            ]
+            for value, entry in by_value.items()
         ]
         yield from ["", *_aligned([[column, "rows", *result["metrics"]], *rows])]
     if losses := result.get("importance"):
-        rows = [[name, *(_number(each, "+.5f") for each in found.values())] for name, found in losses.items()]
+        rows = [[name, *(_number(number, "+.5f") for number in entry.values())] for name, entry in losses.items()]
         yield from ["", "How much worse each metric gets when a column is shuffled"]
         yield from _aligned([["column", *next(iter(losses.values()))], *rows])
 
 
 def comparison_lines(result: Mapping[str, Any]) -> Iterator[str]:
+    """The lines that `compare` prints: the models, the settings that differ, the metrics and the verdict."""
     for name, model in result["models"].items():
         yield f"{name.upper()}  {model['path']}, step {model['step']:,}"
     changed = [[key, *map(_setting, values.values())] for key, values in result["config"].items()]
-    yield from ["", *(_aligned([["setting", "A", "B"], *changed], "<<<") if changed else ["The configs are the same."])]
+    yield ""
+    if changed:
+        yield from _aligned([["setting", "A", "B"], *changed], "<<<")
+    else:
+        yield "The configs are the same."
     rows = [
-        [name, _number(found["a"], ".5f"), _number(found["b"], ".5f"), *_difference(found), found["verdict"]]
-        for name, found in result["metrics"].items()
+        [name, _number(entry["a"], ".5f"), _number(entry["b"], ".5f"), *_difference(entry), entry["verdict"]]
+        for name, entry in result["metrics"].items()
     ]
     yield from ["", *_aligned([["metric", "A", "B", "B - A", "95% interval", "B is"], *rows], "<>>><<"), ""]
     yield _verdict_sentence(result)
@@ -40,10 +50,12 @@ def comparison_lines(result: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _verdict_sentence(result: Mapping[str, Any]) -> str:
-    verdict, compared, rejected = result["verdict"], result["rows"]["compared"], result["rows"]["rejected"]
+    verdict = result["verdict"]
+    compared = result["rows"]["compared"]
+    rejected = result["rows"]["rejected"]
     deciding = [name for name, check in result["gate"]["checks"].items() if check["verdict"] == verdict]
     preposition = "than" if verdict in ("better", "worse") else "from"
-    sentence = f"B is {verdict} {preposition} A by {_joined(deciding)}, on {compared:,} rows"
+    sentence = f"B is {verdict} {preposition} A by {_in_words(deciding)}, on {compared:,} rows"
     if result["groups"] < compared:
         sentence += f" in {result['groups']:,} groups"
     if result["weight"]:
@@ -60,20 +72,20 @@ def _gate_sentences(gate: Mapping[str, Any]) -> Iterator[str]:
         for name, check in gate["checks"].items()
     ]
     if len(tested) > 1:
-        yield f"The verdict tests {_joined(tested)}, each with a {gate['confidence']:.2%} interval."
+        yield f"The verdict tests {_in_words(tested)}, each with a {gate['confidence']:.2%} interval."
     if gate["undefined"]:
-        yield f"Undefined on these rows, and so not tested: {_joined(gate['undefined'])}."
+        yield f"Undefined on these rows, and so not tested: {_in_words(gate['undefined'])}."
     rate = gate["false_alarm_rate"]
     yield f"False alarms: a B that is as good as A is called worse in up to {rate:.1%} of comparisons."
 
 
-def _joined(names: Sequence[str]) -> str:
+def _in_words(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 
-def _difference(found: Mapping[str, Any]) -> list[str]:
-    interval = "undefined" if found["low"] is None else f"{found['low']:+.5f} to {found['high']:+.5f}"
-    return [_number(found["difference"], "+.5f"), interval]
+def _difference(entry: Mapping[str, Any]) -> list[str]:
+    interval = "undefined" if entry["low"] is None else f"{entry['low']:+.5f} to {entry['high']:+.5f}"
+    return [_number(entry["difference"], "+.5f"), interval]
 
 
 def _number(value: float | None, form: str) -> str:
@@ -85,15 +97,16 @@ def _setting(value: Any) -> str:
 
 
 def _aligned(rows: Sequence[Sequence[str]], sides: str = "<") -> Iterator[str]:
-    """Columns past those in `sides` are set to the right."""
-    shown = [list(map(_shown, row)) for row in rows]
+    """Rows as lines with aligned columns. `sides` has < or > for the first columns; the rest align right."""
+    shown = [list(map(_printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     for row in shown:
         cells = zip(row, sides.ljust(len(row), ">"), widths, strict=True)
         yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
 
 
-def _shown(cell: str) -> str:
-    """Cells come from users' files, and must not steer the terminal."""
-    text, half = cell if cell.isprintable() else repr(cell), _LONGEST_CELL // 2
+def _printable(cell: str) -> str:
+    """A cell, shortened and with control characters escaped: it comes from a user's file."""
+    text = cell if cell.isprintable() else repr(cell)
+    half = _LONGEST_CELL // 2
     return text if len(text) <= _LONGEST_CELL else f"{text[: half - 3]}...{text[-half:]}"
