@@ -1,1 +1,1 @@
-"""Jobs of other systems, as configs and commands of ours. Nothing outside this package knows their keys."""
+"""Importers, which turn jobs of other systems into rayrec configs and commands. Only they know those systems' keys."""

@@ -1,4 +1,4 @@
-"""The JSON of MindSpore's ProphetNet and MASS (`TransformerConfig`)."""
+"""The importer of MindSpore's ProphetNet and MASS, from their JSON config (`TransformerConfig`)."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from rayrec.config.loading import check_section
 from rayrec.errors import UserError, did_you_mean
 from rayrec.settings import Settings
 from rayrec.storage import Location
-from rayrec.upstream.importers.job import ANY_CASE, RUNTIME, Job, files_in, own_model
+from rayrec.upstream.importers.job import ANY_CASE, RUNTIME, Job, files_in, model_path
 
 SECTIONS = ("dataset_config", "model_config", "loss_scale_config", "learn_rate_config", "checkpoint_options")
 _RUNTIME_KEYS = ("dataset_sink_mode", "dataset_sink_step", "dataset_schema", "save_graphs", "ckpt_prefix")
@@ -34,7 +34,7 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
 
 
 class Keys(Settings):
-    """With MindSpore's defaults. Any key may stand in any section."""
+    """The keys of the JSON file, with MindSpore's defaults. Any key may stand in any section."""
 
     pre_train_dataset: str | None = None
     fine_tune_dataset: str | None = None
@@ -87,21 +87,22 @@ class Keys(Settings):
 
 
 def import_mindspore(path: Path, folder: Path) -> Job:
-    """Pre-training, then fine-tuning from its weights, then scoring the test set: each if its dataset is set."""
+    """A job that pre-trains, fine-tunes from those weights, and scores the test set: each if its dataset is set."""
     job = Job("MindSpore", folder)
     keys = _read(path, job)
     job.ignore(keys, _RUNTIME_KEYS, RUNTIME)
-    model = own_model(keys.existed_ckpt, "existed_ckpt") if keys.existed_ckpt else None
+    model = model_path(keys.existed_ckpt, "existed_ckpt") if keys.existed_ckpt else None
     stages = [stage for stage in ("pre_train", "fine_tune") if getattr(keys, f"{stage}_dataset")]
     if not stages and not (model and keys.test_dataset):
         raise UserError(f"{path} needs pre_train_dataset or fine_tune_dataset, or test_dataset with existed_ckpt.")
     for stage in stages:
         data = {"train": _files(keys, f"{stage}_dataset"), "valid": _files(keys, "valid_dataset")}
-        warm_start_weights, model = model, job.run_dir(stage, keys.ckpt_path)
-        own = {"train.init_from": warm_start_weights, "run.dir": model}
-        job.add_training(stage, {"task": "seq2seq", "data": data} | _training(keys, job) | _scoring(keys) | own)
+        run_dir = job.run_dir(stage, keys.ckpt_path)
+        settings = {"task": "seq2seq", "data": data} | _training_settings(keys, job) | _scoring_settings(keys)
+        job.add_training(stage, settings | {"train.init_from": model, "run.dir": run_dir})
+        model = run_dir
     if model and (inputs := _files(keys, "test_dataset")):
-        job.add_evaluation("test", _scoring(keys), [model], inputs)
+        job.add_evaluation("test", _scoring_settings(keys), [model], inputs)
     if stages and keys.dtype != "float16" and keys.model_fields_set & _LOSS_SCALE_KEYS:
         job.notes.append(f"train.loss_scale is set, but only float16 needs it, and dtype is {keys.dtype}.")
     if not stages:
@@ -111,12 +112,13 @@ def import_mindspore(path: Path, folder: Path) -> Job:
 
 
 def _read(path: Path, job: Job) -> Keys:
+    """Parse and check the file, with the keys of its five sections merged."""
     with path.open("rb") as file:
         content = file.read(MAX_CONFIG_BYTES + 1)
     if len(content) > MAX_CONFIG_BYTES:
         raise UserError(f"{path} is larger than a config may be ({MAX_CONFIG_BYTES // 2**20} MiB).")
     try:
-        document = json.loads(content, object_pairs_hook=_joined)
+        document = json.loads(content, object_pairs_hook=_unique_keys)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
     check_size(document, str(path))
@@ -125,11 +127,12 @@ def _read(path: Path, job: Job) -> Keys:
             near = did_you_mean(name, document.keys() - SECTIONS) if isinstance(document, dict) else ""
             raise UserError(f"{path} has no section {name}.{near}")
     job.without_effect |= {name: "it is none of the five sections" for name in document if name not in SECTIONS}
-    keys = _joined([pair for name in SECTIONS for pair in document[name].items()])
+    keys = _unique_keys([pair for name in SECTIONS for pair in document[name].items()])
     return check_section(Keys, keys, lambda: list(Keys.model_fields))
 
 
-def _joined(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Pairs as a dict. A key may come twice only with the same value."""
     joined: dict[str, Any] = {}
     for key, value in pairs:
         if joined.setdefault(key, value) is not value and joined[key] != value:
@@ -138,6 +141,7 @@ def _joined(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _files(keys: Keys, key: str) -> list[str] | None:
+    """The inputs for the dataset `key`: its file, or the record files in its folder. None if it is not set."""
     if not (path := getattr(keys, key)):
         return None
     location = Location.of(path)
@@ -150,11 +154,11 @@ def _files(keys: Keys, key: str) -> list[str] | None:
     return files_in(location, names)
 
 
-def _scoring(keys: Keys) -> dict[str, Any]:
+def _scoring_settings(keys: Keys) -> dict[str, Any]:
     return {setting: getattr(keys, key) for setting, key in _SCORING_KEYS.items()}
 
 
-def _training(keys: Keys, job: Job) -> dict[str, Any]:
+def _training_settings(keys: Keys, job: Job) -> dict[str, Any]:
     if keys.max_position_embeddings < keys.seq_length:
         job.ignore(keys, ["max_position_embeddings"], "it is raised to seq_length, so that every token has a position")
     return {
@@ -176,7 +180,7 @@ def _training(keys: Keys, job: Job) -> dict[str, Any]:
             "label_smoothing": keys.label_smoothing,
         },
         "optimizer": {"name": keys.optimizer, "lr": keys.lr} | _OPTIMIZERS[keys.optimizer],
-        "schedule": _schedule(keys, job),
+        "schedule": _schedule_settings(keys, job),
         "train": {
             "epochs": keys.epochs,
             "batch_size": keys.batch_size * keys.accumulation_steps,
@@ -201,7 +205,8 @@ def _training(keys: Keys, job: Job) -> dict[str, Any]:
     }
 
 
-def _schedule(keys: Keys, job: Job) -> dict[str, Any]:
+def _schedule_settings(keys: Keys, job: Job) -> dict[str, Any]:
+    """The `schedule` section. Keys that the chosen schedule does not read are reported."""
     shape: dict[str, Any]
     if keys.optimizer == "lamb":
         shape = {"decay_steps": 12_000, "power": 10}
@@ -209,10 +214,12 @@ def _schedule(keys: Keys, job: Job) -> dict[str, Any]:
         reason = "lamb has a schedule of its own"
     elif keys.lr_scheduler == "isr":
         shape = {"decay": "inverse_sqrt", "decay_start": max(0, keys.decay_start_step)}
-        unread, reason = {"decay_steps", "poly_lr_scheduler_power"}, "isr has no period or power"
+        unread = {"decay_steps", "poly_lr_scheduler_power"}
+        reason = "isr has no period or power"
     elif keys.lr_scheduler == "poly":
         shape = {"decay_steps": keys.decay_steps, "power": keys.poly_lr_scheduler_power, "cycle": True}
-        unread, reason = {"decay_start_step"}, "poly decays from the end of the warm-up"
+        unread = {"decay_start_step"}
+        reason = "poly decays from the end of the warm-up"
     else:
         unread = _SCHEDULE_KEYS | ({"lr_scheduler"} if keys.lr_scheduler else set())
         job.ignore(keys, sorted(unread), "the rate is constant unless lr_scheduler is isr or poly")

@@ -1,11 +1,11 @@
-"""The command line of OneFlow's DLRM (Oneflow-Inc/models, January 2022)."""
+"""The importer of OneFlow's DLRM (Oneflow-Inc/models, January 2022), from its command line."""
 
 import argparse
 import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NoReturn
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -13,17 +13,17 @@ from rayrec.config.loading import check_section
 from rayrec.errors import UserError, did_you_mean
 from rayrec.settings import MAX_COLUMNS, Settings
 from rayrec.storage import Location
-from rayrec.upstream.importers.job import KEEP_EVERY_CHECKPOINT, RUNTIME, Job, files_in, own_model
+from rayrec.upstream.importers.job import KEEP_EVERY_CHECKPOINT, RUNTIME, Job, files_in, model_path
 
 _Widths = Annotated[list[PositiveInt], BeforeValidator(lambda text: text.split(","))]
 _NumParts = Annotated[PositiveInt, Field(le=100_000)]
 _LAUNCH_WORD = re.compile(r"(.*/)?(python[\d.]*|train\.py)|-[mu]|oneflow\.distributed\.launch")
-_MOST_SYNTHETIC_ROWS = 2**24
+_MAX_SYNTHETIC_ROWS = 2**24
 _PART_FLAGS = ("data_part_num", "eval_data_part_num", "data_part_name_suffix_length")
 
 
 class Flags(Settings):
-    """With OneFlow's defaults. The last five are its launcher's."""
+    """The flags of train.py, with OneFlow's defaults. The last five are its launcher's."""
 
     bottom_mlp: _Widths = [512, 256, 128]
     top_mlp: _Widths = [1024, 1024, 512, 256]
@@ -67,13 +67,15 @@ class Flags(Settings):
 
 
 def import_oneflow(words: Sequence[str], folder: Path) -> Job:
-    flags, job = _parse(words), Job("OneFlow", folder)
+    """A job of one training run. `words` are the flags, or the whole command line as one word."""
+    flags = _parse(words)
+    job = Job("OneFlow", folder)
     job.ignore(flags, ["node_rank", "master_addr", "master_port"], RUNTIME, "--")
     workers = _workers(flags)
     optimizer = {"name": "sgd", "lr": flags.learning_rate}
     settings = {
-        **_data(flags, job),
-        **_features(flags, job),
+        **_data_settings(flags, job),
+        **_feature_settings(flags, job),
         "model": {
             "name": "dlrm",
             "bottom_mlp": flags.bottom_mlp,
@@ -94,7 +96,7 @@ def import_oneflow(words: Sequence[str], folder: Path) -> Job:
             "max_steps": flags.max_iter,
             "log_every": flags.loss_print_every_n_iter,
             "compile": flags.execution_mode == "graph",
-            "init_from": own_model(flags.model_load_dir, "--model_load_dir") if flags.model_load_dir else None,
+            "init_from": model_path(flags.model_load_dir, "--model_load_dir") if flags.model_load_dir else None,
         },
         "eval": {
             "every": flags.eval_interval if flags.eval_interval > 0 else None,
@@ -117,9 +119,8 @@ def import_oneflow(words: Sequence[str], folder: Path) -> Job:
 
 
 def _parse(words: Sequence[str]) -> Flags:
-    """As upstream's argparse would: `--flag=value` and unique prefixes work, and the last of a repeated flag counts."""
-    parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
-    parser.error = _refuse  # type: ignore[method-assign, assignment]
+    """Parse flags as upstream does: `--flag=value` and unique prefixes work, and the last repeat counts."""
+    parser = _FlagParser(add_help=False, argument_default=argparse.SUPPRESS)
     for name, field in Flags.model_fields.items():
         parser.add_argument(f"--{name}", action="store_true" if field.annotation is bool else "store")
     try:
@@ -135,11 +136,15 @@ def _parse(words: Sequence[str]) -> Flags:
     return check_section(Flags, vars(given), list)
 
 
-def _refuse(message: str) -> None:
-    raise UserError(message)
+class _FlagParser(argparse.ArgumentParser):
+    """A parser that raises where argparse would print its own usage and exit."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
 
 
 def _workers(flags: Flags) -> int:
+    """The number of workers, from the launcher's flags or else from the two batch sizes."""
     if {"nproc_per_node", "nnodes"} & flags.model_fields_set:
         return flags.nproc_per_node * flags.nnodes
     if flags.batch_size_per_proc and "batch_size" in flags.model_fields_set:
@@ -148,8 +153,9 @@ def _workers(flags: Flags) -> int:
 
 
 def _global_batch(flags: Flags, name: str, workers: int, job: Job) -> int:
-    """A size for each process is what upstream's readers go by."""
-    size, per_process = getattr(flags, name), getattr(flags, f"{name}_per_proc")
+    """The batch size `name` over all workers. A size for each process takes precedence, as it does upstream."""
+    size = getattr(flags, name)
+    per_process = getattr(flags, f"{name}_per_proc")
     if per_process is None:
         return size
     if name in flags.model_fields_set and size != per_process * workers:
@@ -159,12 +165,10 @@ def _global_batch(flags: Flags, name: str, workers: int, job: Job) -> int:
     return per_process * workers
 
 
-def _features(flags: Flags, job: Job) -> dict[str, Any]:
-    synthetic, num_dense, num_sparse = (
-        flags.dataset_format == "synthetic",
-        flags.num_dense_fields,
-        flags.num_sparse_fields,
-    )
+def _feature_settings(flags: Flags, job: Job) -> dict[str, Any]:
+    synthetic = flags.dataset_format == "synthetic"
+    num_dense = flags.num_dense_fields
+    num_sparse = flags.num_sparse_fields
     dense = f"I1..I{num_dense}" if synthetic else f"dense_fields[0..{num_dense - 1}]"
     settings: dict[str, Any] = {
         "features.label": "labels",
@@ -176,34 +180,36 @@ def _features(flags: Flags, job: Job) -> dict[str, Any]:
         job.ignore(flags, ["ddp"], "dense weights are always replicated, and OneEmbedding's rows sharded", "--")
         return settings | {"features.sparse.ids": "dynamic"}
     table = {"ids": "hashed" if synthetic else "integer", "shared": True, "rows": flags.vocab_size}
-    return settings | {"features.sparse": table, "embeddings.replicate_below": (flags.vocab_size + 1) * flags.ddp}
+    replicate_below = flags.vocab_size + 1 if flags.ddp else 0
+    return settings | {"features.sparse": table, "embeddings.replicate_below": replicate_below}
 
 
-def _data(flags: Flags, job: Job) -> dict[str, Any]:
-    on_the_way, at_the_end = (
-        flags.eval_batchs > 0 and on for on in (flags.eval_interval > 0, flags.eval_after_training)
-    )
+def _data_settings(flags: Flags, job: Job) -> dict[str, Any]:
+    evaluates_during = flags.eval_batchs > 0 and flags.eval_interval > 0
+    evaluates_after = flags.eval_batchs > 0 and flags.eval_after_training
     if flags.eval_batchs <= 0:
         job.ignore(flags, ["eval_after_training", "save_model_after_each_eval"], "--eval_batchs allows no batch", "--")
     if flags.dataset_format != "ofrecord":
         job.ignore(flags, _PART_FLAGS, "only OFRecord files are numbered, upstream or here", "--")
     if flags.dataset_format == "synthetic":
         job.ignore(flags, ["data_dir"], "synthetic rows need no files", "--")
-        train = [f"synthetic:{min(flags.batch_size * flags.max_iter, _MOST_SYNTHETIC_ROWS)}"]
-        valid = [f"synthetic:{min(flags.eval_batch_size * flags.eval_batchs, _MOST_SYNTHETIC_ROWS)}:1"]
+        train = [f"synthetic:{min(flags.batch_size * flags.max_iter, _MAX_SYNTHETIC_ROWS)}"]
+        valid = [f"synthetic:{min(flags.eval_batch_size * flags.eval_batchs, _MAX_SYNTHETIC_ROWS)}:1"]
     else:
         train = _files(flags, "train", "data_part_num")
-        valid = _files(flags, "val", "eval_data_part_num") if on_the_way or at_the_end else []
+        valid = _files(flags, "val", "eval_data_part_num") if evaluates_during or evaluates_after else []
     return {
         "data.train": train,
-        "data.valid": valid if on_the_way else None,
-        "data.test": list(valid) if at_the_end else None,
+        "data.valid": valid if evaluates_during else None,
+        "data.test": list(valid) if evaluates_after else None,
         "data.format": None if flags.dataset_format == "synthetic" else flags.dataset_format,
     }
 
 
 def _files(flags: Flags, split: str, count_flag: str) -> list[str]:
-    folder, count = Location.of(flags.data_dir) / split, getattr(flags, count_flag)
+    """The inputs in the subfolder `split` of the data. OFRecord parts are numbered, and `count_flag` counts them."""
+    folder = Location.of(flags.data_dir) / split
+    count = getattr(flags, count_flag)
     if flags.dataset_format != "ofrecord":
         return [str(folder / "*.onerec" if flags.dataset_format == "onerec" else folder)]
     names = [f"part-{str(number).zfill(flags.data_part_name_suffix_length)}" for number in range(count)]

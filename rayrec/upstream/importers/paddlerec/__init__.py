@@ -1,1 +1,1 @@
-"""The YAML of PaddleRec 1.8, for its SR-GNN and its Criteo DNN."""
+"""The importer of PaddleRec 1.8's YAML, for its SR-GNN and its Criteo DNN."""

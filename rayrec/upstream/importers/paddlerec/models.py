@@ -14,10 +14,12 @@ from rayrec.upstream.importers.paddlerec.schema import PACKAGE, Dataset, Documen
 
 
 class StockModel(NamedTuple):
+    """One of PaddleRec's own models, of which rayrec has a version."""
+
     title: str
     home: str  # under PaddleRec's models/
     keys: tuple[str, ...]  # of hyper_parameters, that only this model reads; it needs the first
-    converters: tuple[str, ...]
+    converters: tuple[str, ...]  # the files of its readers
 
 
 TEST_CONVERTER = "evaluate_reader.py"
@@ -27,7 +29,7 @@ _KNOWN = "rayrec knows PaddleRec's SR-GNN (models/recall/gnn) and DNN (models/ra
 
 
 def identify(document: Document, stock_code: bool) -> StockModel:
-    """Nearly every model is in a model.py, so the name says little: the keys and the file's place must fit too."""
+    """The stock model that a job trains. Nearly all are in a model.py, so its keys and folder must fit too."""
     given = document.hyper_parameters.model_dump(exclude_none=True)
     fitting = [model for model in (SRGNN, DNN) if given.keys() & model.keys]
     if len(fitting) != 1 or fitting[0].keys[0] not in given:
@@ -48,6 +50,7 @@ def identify(document: Document, stock_code: bool) -> StockModel:
 
 
 def _check_is_stock(key: str, file: str, names: tuple[str, ...], model: StockModel, stock_code: bool) -> None:
+    """Refuse a Python file that may be the user's own code, which the imported job would not run."""
     folder, name = os.path.split(os.path.normpath(file))
     home = re.search(r"(?:^|/)models/(\w+/\w+)$", folder)
     if name not in names or (home and home[1] != model.home):
@@ -62,9 +65,11 @@ def _check_is_stock(key: str, file: str, names: tuple[str, ...], model: StockMod
         )
 
 
-def reading(model: StockModel, name: str, document: Document, job: Job) -> dict[str, Any]:
-    """`task`, `features`, and how the files of a dataset are read."""
-    dataset, hyper, prefix = document.dataset[name], document.hyper_parameters, f"dataset.{name}."
+def reading_settings(model: StockModel, name: str, document: Document, job: Job) -> dict[str, Any]:
+    """The settings that say how the dataset `name` is read: `task`, `data` and `features`."""
+    dataset = document.dataset[name]
+    hyper = document.hyper_parameters
+    prefix = f"dataset.{name}."
     job.ignore(dataset, ["type"], RUNTIME, prefix)
     if model is SRGNN:
         if dataset.sparse_slots or dataset.dense_slots:
@@ -73,7 +78,7 @@ def reading(model: StockModel, name: str, document: Document, job: Job) -> dict[
         return {"task": "session", "data": {"format": "text"}, "features": features}
     if dataset.sparse_slots:
         job.ignore(dataset, ["data_converter"], "declared slots are read without one, upstream or here", prefix)
-        return {"data": {"format": "slot", "shuffle": False}, "features": _slots(dataset, hyper, prefix)}
+        return {"data": {"format": "slot", "shuffle": False}, "features": _slot_features(dataset, hyper, prefix)}
     if not dataset.data_converter or dataset.dense_slots:
         raise UserError(
             f"dataset.{name} needs either sparse_slots or a data_converter, and dense_slots needs the first."
@@ -83,18 +88,19 @@ def reading(model: StockModel, name: str, document: Document, job: Job) -> dict[
     return {"data": {"format": "text", "separator": "\t", "quotes": False, "shuffle": False}, "features": features}
 
 
-def _slots(dataset: Dataset, hyper: HyperParameters, prefix: str) -> dict[str, Any]:
-    """The first sparse slot is the label."""
+def _slot_features(dataset: Dataset, hyper: HyperParameters, prefix: str) -> dict[str, Any]:
+    """The `features` section for a dataset's declared slots. The first sparse slot is the label."""
     label, *sparse = dataset.sparse_slots.split() or [""]
-    dense, width = [], 0
+    dense = []
+    width = 0
     for slot in dataset.dense_slots.split():
-        found = re.fullmatch(r"([^:]+):(\d{1,9}|\[\d{1,9}(?:,\d{1,9}){0,31}])", slot)
-        if not found or not 0 < (size := math.prod(map(int, re.findall(r"\d+", found[2])))) <= MAX_COLUMNS:
+        match = re.fullmatch(r"([^:]+):(\d{1,9}|\[\d{1,9}(?:,\d{1,9}){0,31}])", slot)
+        if not match or not 0 < (size := math.prod(map(int, re.findall(r"\d+", match[2])))) <= MAX_COLUMNS:
             raise UserError(
                 f"{prefix}dense_slots: {slot:.80} should read name:13 or name:[2,3], "
                 f"with at most {MAX_COLUMNS:,} values."
             )
-        dense.append(f"{found[1]}[0..{size - 1}]")
+        dense.append(f"{match[1]}[0..{size - 1}]")
         width += size
     _check_widths(hyper, len(sparse), width, prefix.rstrip("."))
     return {
@@ -104,18 +110,20 @@ def _slots(dataset: Dataset, hyper: HyperParameters, prefix: str) -> dict[str, A
     }
 
 
-def _check_widths(hyper: HyperParameters, num_sparse: int, num_dense: int, giver: str) -> None:
+def _check_widths(hyper: HyperParameters, num_sparse: int, num_dense: int, source: str) -> None:
+    """Refuse `hyper_parameters` that expect other numbers of inputs than `source` gives."""
     if hyper.sparse_inputs_slots not in (None, num_sparse + 1):
         raise UserError(
-            f"sparse_inputs_slots is {hyper.sparse_inputs_slots}, but {giver} gives {num_sparse + 1}, with the label."
+            f"sparse_inputs_slots is {hyper.sparse_inputs_slots}, but {source} gives {num_sparse + 1}, with the label."
         )
     if hyper.dense_input_dim not in (None, num_dense):
-        raise UserError(f"dense_input_dim is {hyper.dense_input_dim}, but {giver} gives {num_dense} dense values.")
+        raise UserError(f"dense_input_dim is {hyper.dense_input_dim}, but {source} gives {num_dense} dense values.")
 
 
-def learning(model: StockModel, hyper: HyperParameters, batch_size: int, job: Job) -> dict[str, Any]:
-    """The model, its optimizers and their schedule."""
-    given, prefix = hyper.optimizer, "hyper_parameters.optimizer."
+def model_settings(model: StockModel, hyper: HyperParameters, batch_size: int, job: Job) -> dict[str, Any]:
+    """The settings of the model, its optimizers and their schedule."""
+    given = hyper.optimizer
+    prefix = "hyper_parameters.optimizer."
     job.ignore(hyper, ["distributed_embedding"], RUNTIME, "hyper_parameters.")
     job.ignore(given, ["strategy"], RUNTIME, prefix)
     if "adam_lazy_mode" in given.model_fields_set and given.adam_lazy_mode != (model is DNN):
@@ -131,7 +139,8 @@ def learning(model: StockModel, hyper: HyperParameters, batch_size: int, job: Jo
 
 
 def _schedule(hyper: HyperParameters, batch_size: int, job: Job) -> dict[str, Any]:
-    epochs, rate = hyper.optimizer.decay_steps, hyper.optimizer.decay_rate
+    epochs = hyper.optimizer.decay_steps
+    rate = hyper.optimizer.decay_rate
     if (epochs is None) != (rate is None):
         raise UserError("hyper_parameters.optimizer needs both decay_steps and decay_rate, or neither.")
     if epochs is None:

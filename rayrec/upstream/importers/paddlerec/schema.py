@@ -1,4 +1,4 @@
-"""Reading the file: its keys, their defaults, and `{workspace}`."""
+"""Reading PaddleRec's YAML: its keys, their defaults, and the `{workspace}` placeholder."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -17,13 +17,22 @@ from rayrec.upstream.importers.job import ANY_CASE
 PACKAGE = "paddlerec."
 _MAX_ENTRIES = 100  # of each list, since every runner may go through every phase and dataset
 _MAX_PATH_LENGTH = 4096
-_Text = Annotated[
-    str, BeforeValidator(lambda value: "" if value is None else str(value) if type(value) is int else value)
-]
+
+
+def _as_text(value: Any) -> Any:
+    """Undo YAML's reading of an empty value as null, and of a name such as 0 as a number."""
+    if value is None:
+        return ""
+    return str(value) if type(value) is int else value
+
+
+_Text = Annotated[str, BeforeValidator(_as_text)]
 _Names = Annotated[list[_Text], BeforeValidator(as_list)]
 
 
 class Dataset(Settings):
+    """An entry of `dataset`: where rows are, and how they are parsed."""
+
     batch_size: PositiveInt
     data_path: Annotated[_Text, Field(min_length=1)]
     type: Literal["DataLoader", "QueueDataset"] = "DataLoader"
@@ -33,6 +42,8 @@ class Dataset(Settings):
 
 
 class Optimizer(Settings):
+    """The section `hyper_parameters.optimizer`."""
+
     kind: Annotated[Literal["adam", "sgd", "adagrad"], ANY_CASE, Field(alias="class")] = "adam"
     learning_rate: PositiveFloat = 1e-3
     decay_steps: Annotated[PositiveFloat, Field(le=1e9)] | None = None  # in epochs
@@ -43,6 +54,8 @@ class Optimizer(Settings):
 
 
 class HyperParameters(Settings):
+    """The section `hyper_parameters`, with the keys of both stock models."""
+
     optimizer: Optimizer = Optimizer()
     sparse_feature_number: Annotated[int, Field(ge=2)]
     sparse_feature_dim: PositiveInt
@@ -55,6 +68,8 @@ class HyperParameters(Settings):
 
 
 class Runner(Settings):
+    """An entry of `runner`: one training or scoring run over some phases."""
+
     kind: Annotated[
         Literal["train", "infer", "local_cluster_train", "cluster_train"], ANY_CASE, Field(alias="class")
     ] = "train"
@@ -80,13 +95,15 @@ class Runner(Settings):
 
 
 class Phase(Settings):
+    """An entry of `phase`: a model on a dataset."""
+
     model: str
     dataset_name: _Text
     thread_num: PositiveInt = 1
 
 
 class Document(Settings):
-    """Lists are held by their entries' names."""
+    """The whole file. Its three lists are kept as mappings from their entries' names."""
 
     workspace: str = ""  # as it was written
     mode: Annotated[_Names, Field(min_length=1)]
@@ -100,13 +117,14 @@ _LISTS: dict[str, type[Settings]] = {"dataset": Dataset, "runner": Runner, "phas
 
 
 def read_document(path: Path, workspace: str | None) -> Document:
+    """Parse and check a file. `workspace` overrides the folder that `{workspace}` stands for."""
     with path.open("rb") as file:
         given = parse_yaml(file.read(MAX_CONFIG_BYTES + 1), str(path))
     if not isinstance(given, dict):
         raise UserError(f"{path} should hold PaddleRec's dataset, hyper_parameters, mode, runner and phase.")
     given |= {name: _by_name(given.get(name), name, path) for name in _LISTS}
     folder = absolute(workspace or _workspace_folder(str(given.get("workspace", "")), path))
-    document = check_section(Document, _filled(given, folder), lambda: _known_keys(given))
+    document = check_section(Document, _with_workspace(given, folder), lambda: _known_keys(given))
     _check_names(document.mode, document.runner, "mode", "runner")
     for name, runner in document.runner.items():
         _check_names(runner.phases, document.phase, f"runner.{name}.phases", "phase")
@@ -116,6 +134,7 @@ def read_document(path: Path, workspace: str | None) -> Document:
 
 
 def _by_name(entries: Any, section: str, path: Path) -> dict[str, Any]:
+    """A list of named entries, as a mapping from each name to the rest of its entry."""
     if not isinstance(entries, list) or not all(isinstance(entry, dict) and "name" in entry for entry in entries):
         raise UserError(f"{path}: {section} should be a list whose entries each have a name, as in PaddleRec 1.8.")
     if len(entries) > _MAX_ENTRIES:
@@ -129,7 +148,11 @@ def _by_name(entries: Any, section: str, path: Path) -> dict[str, Any]:
 
 
 def _workspace_folder(workspace: str, path: Path) -> str:
-    """Where PaddleRec is not installed, a folder of its package is the one that holds the file, as it does there."""
+    """The folder that the file's `workspace` names.
+
+    That may be a package such as paddlerec.models.rank.dnn. Where PaddleRec is not installed, such a package is taken
+    to be the folder that holds the file.
+    """
     if not workspace.startswith(PACKAGE):
         return workspace or str(path.parent)
     installed = find_spec("paddlerec")
@@ -138,9 +161,10 @@ def _workspace_folder(workspace: str, path: Path) -> str:
     return str(Path(installed.origin).parent.joinpath(*workspace.split(".")[1:]))
 
 
-def _filled(value: Any, folder: str) -> Any:
+def _with_workspace(value: Any, folder: str) -> Any:
+    """A value with `{workspace}` replaced in all of its strings."""
     if isinstance(value, dict):
-        return {key: _filled(each, folder) for key, each in value.items()}
+        return {key: _with_workspace(member, folder) for key, member in value.items()}
     if not isinstance(value, str) or "{workspace}" not in value:
         return value
     if len(value) + value.count("{workspace}") * len(folder) > _MAX_PATH_LENGTH:
@@ -149,6 +173,7 @@ def _filled(value: Any, folder: str) -> Any:
 
 
 def _known_keys(given: Mapping[str, Any]) -> list[str]:
+    """Every dotted key that the file could have, to suggest one for a misspelt key."""
     sections: dict[str, type[Settings]] = {"": Document, "hyper_parameters.": HyperParameters}
     sections["hyper_parameters.optimizer."] = Optimizer
     sections |= {f"{section}.{name}.": schema for section, schema in _LISTS.items() for name in given[section]}
