@@ -2,8 +2,8 @@
 
 import subprocess
 import sys
-from collections import deque
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from benchmarks.common import COLUMNS, DATA, criteo_files, criteo_table, medians, report, seconds
@@ -25,7 +25,7 @@ LAYOUTS = {
 
 
 def rows_of(layout: str) -> list[dict]:
-    """Ids are hexadecimal text in columns of their own, and integers in a vector, as upstream converters store them."""
+    """Criteo rows in a layout: ids as hexadecimal text in 26 columns, or as integers in one vector, as upstream."""
     rows = []
     for row in criteo_table(DISTINCT_ROWS, 0).to_pylist():
         if layout == "2 vectors":
@@ -37,6 +37,7 @@ def rows_of(layout: str) -> list[dict]:
 
 
 def file_of(kind: str, layout: str) -> Path:
+    """The input of this format and layout, which is written on first use."""
     path = DATA / f"formats-{ROWS}-{layout.replace(' ', '-')}.{kind}"
     if not path.exists():
         DATA.mkdir(parents=True, exist_ok=True)
@@ -53,6 +54,7 @@ def file_of(kind: str, layout: str) -> Path:
 
 
 def ours(kind: str, layout: str) -> float:
+    """The rows a second at which rayrec reads and encodes a format."""
     names = ["dense", "ids", "label"] if layout == "2 vectors" else [*DENSE, *SPARSE, "label"]
     config, path = load_config("criteo-light", LAYOUTS[layout] | {"data.columns": names}), file_of(kind, layout)
 
@@ -66,15 +68,20 @@ def ours(kind: str, layout: str) -> float:
 
 
 def tfrecord_package(layout: str) -> float:
-    """It only decodes: no checksums, hashing or batches."""
+    """The rows a second of the tfrecord package, which only decodes: no checksums, hashing or batches."""
     from tfrecord.reader import example_loader
 
     rows = example_loader(str(file_of("tfrecord", layout)), None)
-    return PEER_ROWS / seconds(lambda: deque(zip(range(PEER_ROWS), rows, strict=False), 0))
+
+    def read() -> None:
+        for _ in islice(rows, PEER_ROWS):
+            pass
+
+    return PEER_ROWS / seconds(read)
 
 
 def piped(copies: int, *arguments: str) -> float:
-    """The whole command, with its start."""
+    """The rows a second of a Python command that reads Criteo text from a pipe, with its start included."""
     with subprocess.Popen(["cat", *sorted(criteo_files(PIPE_ROWS).iterdir()) * copies], stdout=subprocess.PIPE) as text:
         run = partial(subprocess.run, [sys.executable, *arguments], stdin=text.stdout, stdout=subprocess.DEVNULL)
         return copies * PIPE_ROWS / seconds(lambda: run(check=True))

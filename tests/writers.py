@@ -37,7 +37,10 @@ def packed(number, values, code=None):
 
 
 def feature_map(row, integers, floats):
-    """`integers` and `floats` are the numbers of those lists in a Feature, the second with its struct code."""
+    """A row as a protobuf map of features.
+
+    `integers` and `floats` are the field numbers of those lists in a Feature, the second with its struct code.
+    """
     entries = []
     for name, cell in row.items():
         if not (values := values_of(cell)):
@@ -79,15 +82,16 @@ def onerec_frame(payload):
 
 
 def onerec_example(row, integers=4, floats=5, texts=7):
-    """With Google's FlatBuffers library. The options are tags."""
+    """The payload of one record, built with Google's FlatBuffers library. The options are the tensors' tags."""
     builder = flatbuffers.Builder()
 
     def table(*children, tag=None):
         builder.StartObject(len(children))
         for slot, child in enumerate(children):
-            builder.PrependUint8Slot(slot, tag, 0) if child is None else builder.PrependUOffsetTRelativeSlot(
-                slot, child, 0
-            )
+            if child is None:
+                builder.PrependUint8Slot(slot, tag, 0)
+            else:
+                builder.PrependUOffsetTRelativeSlot(slot, child, 0)
         return builder.EndObject()
 
     def vector(children):
@@ -158,7 +162,7 @@ def mindrecord(rows, group_rows=100):
         first = number * group_rows
         add_page("BLOB_DATA", number, [number], [b"".join(map(blob, group))], first, first + len(group))
         if number % 2 == 0:
-            parts = [b"".join(map(raw, each)) for each in groups[number : number + 2]]
+            parts = [b"".join(map(raw, rows_of_group)) for rows_of_group in groups[number : number + 2]]
             add_page("RAW_DATA", number // 2, range(number, number + len(parts)), parts)
     page_size, header_size = max(map(len, contents)), 400 * len(pages) + 100 * len(schema) + 400
     header = {"header_size": header_size, "page": pages, "page_size": page_size, "statistics": None, "version": "3.0"}
@@ -190,7 +194,7 @@ def paddle_file(slots, samples):
 
 
 def paddle_proto(rows):
-    """Columns of one integer must come last."""
+    """A Paddle proto file of these rows, whose columns of one integer must come last."""
 
     def slot(cell):
         if isinstance(cell, int | str):
@@ -200,8 +204,9 @@ def paddle_proto(rows):
     def sample(row):
         cells = [(kind, values_of(cell)) for (kind, _), cell in zip(slots, row.values(), strict=True)]
         parts = {0: "values", 1: "ids", 6: "texts"}
+        missing = {0: [np.nan]}  # a dense slot cannot be empty
         vectors = [
-            paddle_vector(**{parts[kind]: values or [np.nan] * (kind == 0)}) for kind, values in cells if kind != 3
+            paddle_vector(**{parts[kind]: values or missing.get(kind, [])}) for kind, values in cells if kind != 3
         ]
         return paddle_sample(vectors, [values[0] for kind, values in cells if kind == 3])
 

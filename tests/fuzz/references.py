@@ -17,7 +17,7 @@ from rayrec.data.ids import hashing
 from rayrec.data.ids.canonical import canonical_spelling
 from rayrec.data.ids.spelling import id_text
 from rayrec.data.ragged import Ragged
-from rayrec.upstream.formats.msgpack import scan_maps
+from rayrec.upstream.formats.msgpack_scanner import scan_maps
 from rayrec.upstream.formats.multislot_writer import MultiSlotWriter
 from rayrec.upstream.formats.slots import MultiSlotReader, SlotReader
 from tests import writers

@@ -23,13 +23,16 @@ def text_buffers(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """A column as one array, without dictionary encoding."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
 def is_text(column: pa.Array) -> bool:
-    return "string" in (name := str(column.type).partition("<")[0]) or "binary" in name
+    """Whether an array holds strings or bytes, of any of Arrow's layouts."""
+    name = str(column.type).partition("<")[0]
+    return "string" in name or "binary" in name
 
 
 def _cast(column: pa.Array, target: pa.DataType, name: str) -> pa.Array:
@@ -40,7 +43,7 @@ def _cast(column: pa.Array, target: pa.DataType, name: str) -> pa.Array:
 
 
 def _parse_number(cell: bytes | None) -> float:
-    """NaN for a missing value, infinity for one that is no number."""
+    """A cell as a float: NaN for a missing value, and infinity for one that is no number."""
     text = (cell or b"").decode(errors="replace").strip()
     try:
         return np.nan if text in MISSING else float(_WORDS.get(text.lower(), text.replace("_", "?")))
@@ -58,6 +61,7 @@ def _single_digits(column: pa.Array) -> np.ndarray | None:
 
 
 def _as_floats(column: pa.Array, name: str) -> np.ndarray:
+    """Any column as float64. Text is parsed once for each distinct cell."""
     if not is_text(column):
         return _cast(column, pa.float64(), name).to_numpy(zero_copy_only=False)
     if (digits := _single_digits(column)) is not None:
@@ -67,6 +71,7 @@ def _as_floats(column: pa.Array, name: str) -> np.ndarray:
 
 
 def problems(column: pa.Array, wrong: np.ndarray, name: str, complaint: str) -> list[Problem]:
+    """A `Problem` for each cell that the mask `wrong` marks: the cell, followed by the `complaint`."""
     if not wrong.any():
         return []
     rows = np.flatnonzero(wrong).tolist()
@@ -76,13 +81,14 @@ def problems(column: pa.Array, wrong: np.ndarray, name: str, complaint: str) -> 
 
 
 def numbers(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
-    """float64, with NaN where the value is missing."""
+    """A column as float64, with NaN where the value is missing, and the cells that are no finite float32."""
     cells = plain(column)
     values = _as_floats(cells, name)
     return values, problems(cells, np.abs(values) > _LARGEST, name, "is not a finite number such as 1234.5")
 
 
 def labels(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
+    """A column of binary labels as float32 zeros and ones, and the cells that are no such label."""
     cells = plain(column)
     values = _as_floats(cells, name)
     # Where both 0 and -1 occur, the rarer is more likely to mean "unknown" than "no click".
@@ -92,7 +98,7 @@ def labels(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem
 
 
 def id_text(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
-    """Binary without nulls. A number becomes its digits, so an id gets one row however it is stored."""
+    """Ids as a binary array without nulls. A number becomes its digits, so an id is the same however it is stored."""
     cells = plain(column)
     if pa.types.is_floating(cells.type):
         values = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)

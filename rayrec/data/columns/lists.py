@@ -5,13 +5,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.columns import cells
-from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Problem
 
 _BETWEEN_VALUES = r"\s*[,;|^]\s*|\s+"
 
 
 def is_list(column: pa.Array | pa.ChunkedArray) -> bool:
+    """Whether a column holds lists, of any of Arrow's layouts."""
     return "list" in str(column.type).partition("<")[0]
 
 
@@ -26,31 +26,35 @@ def split(column: pa.Array | pa.ChunkedArray, separator: str | None) -> tuple[np
         return _lengths(lists), pc.ascii_trim(lists.flatten().view(pa.string()), " '\"").view(pa.binary())
     if not is_list(lists):
         return lists.is_valid().to_numpy(zero_copy_only=False).astype(np.int64), lists.drop_null()
-    lengths, values = _lengths(lists), lists.flatten()
+    lengths = _lengths(lists)
+    values = lists.flatten()
     while is_list(values):  # sub-sequences are joined
-        lengths = np.diff(
-            np.concatenate([[0], np.cumsum(_lengths(values))])[Ragged.of_lengths(lengths, lengths).offsets]
-        )
+        lengths = np.diff(_offsets(_lengths(values))[_offsets(lengths)])
         values = values.flatten()
     return lengths, values
 
 
 def places(column: pa.ChunkedArray, name: str, wanted: list[int]) -> tuple[list[pa.Array], list[Problem]]:
-    """A column for each wanted place of a vector. An empty vector gives missing values."""
+    """A column for each wanted index of a vector, and the vectors that are too short. An empty one gives nulls."""
     lengths, values = split(column, None)
-    starts, short = np.cumsum(lengths) - lengths, lengths <= max(wanted)
-    found = [
+    starts = np.cumsum(lengths) - lengths
+    short = lengths <= max(wanted)
+    problems = [
         Problem(row, name, f"the vector has {lengths[row]} values, but place {max(wanted)} (from 0) is wanted")
         for row in np.flatnonzero(short & (lengths > 0)).tolist()
     ]
-    return [values.take(pa.array(starts + place, mask=short if short.any() else None)) for place in wanted], found
+    return [values.take(pa.array(starts + place, mask=short if short.any() else None)) for place in wanted], problems
 
 
 def single(column: pa.ChunkedArray, name: str) -> tuple[pa.Array, list[Problem]]:
-    """Lists of one value as that value, which is how many formats store it."""
+    """Lists of one value as that value, which is how many formats store it, and the lists that have several."""
     lengths, values = split(column, None)
-    found = cells.problems(cells.plain(column), lengths > 1, name, "holds several values, where one is wanted")
-    return values.take(pa.array(np.cumsum(lengths) - lengths, mask=lengths == 0)), found
+    too_long = cells.problems(cells.plain(column), lengths > 1, name, "holds several values, where one is wanted")
+    return values.take(pa.array(np.cumsum(lengths) - lengths, mask=lengths == 0)), too_long
+
+
+def _offsets(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths)])
 
 
 def _lengths(lists: pa.Array) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""What a format provides: a file is cut into splits, and a split is read as chunks of bounded size."""
+"""The contract of a format: a `Reader` cuts a file into splits, and reads a split as chunks of bounded size.
+
+A split can be read without reading those before it. A place says where a row is in its file, as a byte offset or a row
+number: each reader chooses, and `Reader.line_numbers` translates.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,7 +32,7 @@ class Chunk(ABC):
     nbytes: int
 
     def true_bytes(self) -> int:
-        """`nbytes`, unless that is a nominal size and the rows turn out to be far larger."""
+        """The size of the rows: `nbytes`, unless that is nominal and they turn out to be far larger."""
         return self.nbytes
 
     @abstractmethod
@@ -36,7 +40,8 @@ class Chunk(ABC):
         """The rows by the quickest way, or None if they need `inspect`."""
 
     @abstractmethod
-    def inspect(self) -> Inspection: ...
+    def inspect(self) -> Inspection:
+        """Parse the rows with care, to tell the readable from the unreadable and give the place of each."""
 
 
 @dataclass
@@ -72,7 +77,7 @@ def _decoded_bytes(array: pa.Array) -> int:
 
 @dataclass
 class LazyChunk(Chunk):
-    """Rows that are either all readable or damaged."""
+    """Rows that `decode` parses on demand. It gives them all, or raises if any is damaged."""
 
     decode: Callable[[], pa.Table]
     places: Sequence[int]
@@ -101,27 +106,39 @@ class Reader(ABC):
         """The approximate bytes in each split."""
 
     @abstractmethod
-    def chunks(self, split: int) -> Iterator[Chunk]: ...
+    def chunks(self, split: int) -> Iterator[Chunk]:
+        """The rows of one split, in the file's order."""
 
     def line_numbers(self, places: Sequence[int]) -> list[int]:
-        """Ascending places as the numbers, from 1, that a person would look for."""
+        """Translate ascending places into the line, row or record numbers, from 1, that messages show."""
         return [place + 1 for place in places]
 
 
+def even_split_sizes(total_bytes: int, split_bytes: int) -> list[int]:
+    """The sizes of the splits when a range is cut every `split_bytes`. The last may be shorter."""
+    num_whole, rest = divmod(total_bytes, split_bytes)
+    sizes = [split_bytes] * num_whole
+    if rest:
+        sizes.append(rest)
+    return sizes
+
+
 def fold(name: str) -> str:
+    """A column's name without letter case or surrounding spaces, which is how names are compared."""
     return name.strip().casefold()
 
 
 def numbered_slots(count: int) -> list[str]:
+    """The default names of slots, in formats that give them by position only."""
     return [f"slot{number}" for number in range(count)]
 
 
 def find_columns(wanted: Columns | Iterable[str], present: Sequence[str], source: str) -> dict[str, int]:
-    """Where each wanted column is. Letter case and surrounding spaces count only to break a tie."""
+    """The index in `present` of each wanted column. Letter case and surrounding spaces only break a tie."""
     by_folded: dict[str, list[int]] = {}
     for index, name in enumerate(present):
         by_folded.setdefault(fold(name), []).append(index)
-    found = {}
+    positions = {}
     for name in wanted:
         near = by_folded.get(fold(name), [])
         matches = [index for index in near if present[index] == name] or near
@@ -130,5 +147,5 @@ def find_columns(wanted: Columns | Iterable[str], present: Sequence[str], source
             raise UserError(f"{source} has no column {name}.{did_you_mean(name, present)} Its columns: {listed}")
         if len(matches) > 1:
             raise UserError(f"{source} has {len(matches)} columns named {name}.")
-        found[name] = matches[0]
-    return found
+        positions[name] = matches[0]
+    return positions

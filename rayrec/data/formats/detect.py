@@ -3,61 +3,60 @@
 import codecs
 import re
 
-import numpy as np
-
 from rayrec.data.formats.config import ReadingConfig
-from rayrec.data.formats.examples import OFRecordReader, TFRecordReader, unmasked
 from rayrec.data.formats.sparse_text import refuse_sparse_text
+from rayrec.data.formats.tfrecord import TFRecordReader, has_tfrecord_checksum
 from rayrec.data.rows import Columns
 from rayrec.storage import Location
-from rayrec.upstream.formats import paddle_proto
-from rayrec.upstream.formats.slots import slot_counts
+from rayrec.upstream.formats.catalog import UPSTREAM_FORMATS
 
 HEAD_BYTES = 2**16
+_SAMPLE_LINES = 30
 _OPENINGS = {
     "parquet": re.compile(rb"PAR1"),
-    "onerec": re.compile(rb"\^ONEREC\$"),
-    "mindrecord": re.compile(rb'.{4}\0{4}\{"', re.DOTALL),
-    "paddle_proto": paddle_proto.OPENING,
-    "ofrecord": OFRecordReader.opening,
-    "tfrecord": TFRecordReader.opening,
+    **{name: file_format.opening for name, file_format in UPSTREAM_FORMATS.items()},
+    "tfrecord": TFRecordReader.opening,  # last, as other formats can match it too
 }
-_SLOT_LINE = re.compile(rb"\s*[\w.-]+:[^\s,;|]*(\s+[\w.-]+:[^\s,;|]*)+\s*")
+_EXTENSIONS = ["parquet", "tfrecord", *(name for name, entry in UPSTREAM_FORMATS.items() if entry.has_extension)]
+_BINARY_EXTENSION = re.compile(rf"\.({'|'.join(_EXTENSIONS)})s?(?![a-z])")
+_JSON_START = re.compile(rb'\s*(\[\s*)?\{\s*["}]')
+_JSON_EXTENSION = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$")
 
 
 def detect_format(head: bytes, path: str, columns: Columns, config: ReadingConfig) -> str:
-    """`head` is the start of the file at `path`, unpacked. What is nothing else is taken for delimited text."""
-    name = Location.of(path).name
-    if _has_tfrecord_checksum(head):
-        return "tfrecord"
-    if known := next((kind for kind, opening in _OPENINGS.items() if opening and opening.match(head)), None):
-        return known
-    named = re.search(r"\.(tfrecord|ofrecord|onerec|mindrecord|parquet)s?(?![a-z])", name.lower())
-    if named and (b"\0" in head or len(head) < 8) and head:
-        return named[1]
-    lines = [line for line in head.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip()]
-    lines = (lines[:-1] if len(head) == HEAD_BYTES and len(lines) > 1 else lines)[:30]
-    if re.match(rb'\s*(\[\s*)?\{\s*["}]', b"".join(lines[:3])) or re.search(r"\.(jsonl|ndjson)(\.\w+)?$", name.lower()):
+    """The format of the file at `path`, given its first bytes after decompression. The default is delimited text."""
+    file_name = Location.of(path).name.lower()
+    if binary_format := _binary_format(head, file_name):
+        return binary_format
+    lines = _sample_lines(head)
+    if _JSON_START.match(b"".join(lines[:3])) or _JSON_EXTENSION.search(file_name):
         return "jsonl"
     refuse_sparse_text(lines, path)
     if not lines or config.separator or config.header is not None or "list" in columns.values():
         return "text"
-    if 2 * sum(bool(_SLOT_LINE.fullmatch(line)) for line in lines) > len(lines):
-        return "slot"
-    return "multislot" if _is_multislot(lines, config.columns or config.usual_columns or list(columns)) else "text"
+    expected_columns = config.columns or config.usual_columns or list(columns)
+    for name, file_format in UPSTREAM_FORMATS.items():
+        if file_format.matches_lines and file_format.matches_lines(lines, expected_columns):
+            return name
+    return "text"
 
 
-def _has_tfrecord_checksum(head: bytes) -> bool:
-    if len(head) < 12 or head[4:8] != bytes(4):
-        return False
-    from google_crc32c import value as crc32c
+def _binary_format(head: bytes, file_name: str) -> str | None:
+    if has_tfrecord_checksum(head):
+        return "tfrecord"
+    for name, opening in _OPENINGS.items():
+        if opening and opening.match(head):
+            return name
+    # The extension counts only for what is not text, so that a damaged file gets its own format's error.
+    may_be_binary = b"\0" in head or 0 < len(head) < 8
+    if may_be_binary and (extension := _BINARY_EXTENSION.search(file_name)):
+        return extension[1]
+    return None
 
-    return bool(unmasked(np.frombuffer(head, "<u4", 1, 8))[0] == crc32c(head[:8]))
 
-
-def _is_multislot(lines: list[bytes], names: list[str]) -> bool:
-    """Nearly every line parses into the same slots, none empty, and it cannot be a row of one cell for each name."""
-    if any(b"\t" in line for line in lines) or len(lines[0].split()) in (len(names), len(names) - 1):
-        return False
-    sizes = [len(counts) if (counts := slot_counts(line)) and all(counts) else 0 for line in lines]
-    return max(sizes) > 1 and sizes.count(max(sizes)) >= 0.75 * len(sizes)
+def _sample_lines(head: bytes) -> list[bytes]:
+    """The first lines that are not blank, without one that `head` may have cut short."""
+    lines = [line for line in head.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip()]
+    if len(head) == HEAD_BYTES and len(lines) > 1:
+        lines.pop()
+    return lines[:_SAMPLE_LINES]

@@ -17,17 +17,17 @@ _ENOUGH_VOTES = 25
 
 
 def may_hold_escapes(text: bytes) -> bool:
-    """False for text that reads the same in both ways. Single bytes are the quickest to look for."""
+    """Whether text may read differently in the two ways. Single bytes are the quickest to look for."""
     return b'"' in text and b"\\" in text and (b'\\"' in text or b"\\\\" in text)
 
 
 def masked(text: bytes) -> bytes:
-    """Spark's text at the same length, with only the quotes that open and close cells."""
+    """Blank out Spark's escapes, keeping the length, so that only quotes that open and close cells remain."""
     return text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
 
 
 class Quoting:
-    """The patterns of quoted cells between one separator. Each takes text that starts outside any cell."""
+    """Recognises quoted cells for one separator. Each method takes text that starts outside any cell."""
 
     def __init__(self, separator: str) -> None:
         between = re.escape(separator.encode())
@@ -50,10 +50,11 @@ class Quoting:
         self.escaped_record = record_of(rb'%b|(?!")%b*+' % (_QUOTED_CELLS["backslash"], inside))
 
     def is_well_formed(self, text: bytes, escape: Escape) -> bool:
+        """Whether every quoted cell of the text is valid under this way of escaping."""
         return self._runs[escape].fullmatch(text) is not None
 
     def escape_shown_by(self, text: bytes) -> Escape | None:
-        """The way that most of the telling cells are written. None if there are none."""
+        """The escape that the text uses, by a vote of the cells that fit only one. None if no cell tells."""
         votes: Counter[Escape] = Counter()
         has_lone_backslash = False
         at = self._next_special_cell(text, 0)
@@ -70,7 +71,8 @@ class Quoting:
 
     def with_doubled_quotes(self, text: bytes) -> bytes:
         """Spark's text as RFC 4180 writes it. A backslash outside quotes, or before anything else, stays."""
-        parts, done = [], 0
+        parts = []
+        done = 0
         while cell := self._escaped_cell.match(text, self._next_special_cell(text, done)):
             content = b"".join(_ESCAPED.split(cell[0][1:-1]))
             parts += [text[done : cell.start()], b'"', content.replace(b'"', b'""'), b'"']
@@ -86,4 +88,5 @@ class Quoting:
 
 @cache
 def quoting(separator: str) -> Quoting:
+    """The shared `Quoting` of a separator, whose patterns are compiled once."""
     return Quoting(separator)

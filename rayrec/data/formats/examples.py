@@ -1,8 +1,7 @@
-"""TFRecord and OFRecord: each record is a protobuf map from names to lists."""
+"""Binary records that name their columns, and the scanner of protobuf maps from names to lists of values."""
 
-import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,28 +10,28 @@ from numba import int64
 
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
-from rayrec.data.formats.frames import FramedReader, Framing, Records
-from rayrec.data.formats.keyed import Keys
+from rayrec.data.formats.frames import FramedReader, Records
+from rayrec.data.formats.keyed import KeyedColumns
 from rayrec.data.formats.protobuf import DELIMITED, add_repeated, field
-from rayrec.data.formats.spans import BYTES, FAULT, FLOAT32, FLOAT64, NOTHING, VARINTS, ZERO, Spans, add
+from rayrec.data.formats.spans import FAULT, NOTHING, ZERO, Spans, add
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
 from rayrec.kernels.jit import inlined, serial
 
-_CRC_MASK = np.uint32(0xA282EAD8)
-_FIRST = int64(1)
+_FIELD_1 = int64(1)
 
 
 class ExampleReader(FramedReader):
-    """Records that name their columns."""
+    """The base of readers whose records name their columns. A subclass gives the framing and `spans`."""
 
     def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
         super().__init__(file, config)
-        self.keys = Keys(self._first_spans(), columns, config, self.name)
+        self.keys = KeyedColumns(self._first_spans(), columns, config, self.name)
         self.present = self.keys.present
 
     @abstractmethod
-    def spans(self, records: Records) -> Spans: ...
+    def spans(self, records: Records) -> Spans:
+        """Check the records, and find their keys and values."""
 
     def table(self, records: Records) -> pa.Table:
         return self.keys.table(self.spans(records))
@@ -46,55 +45,47 @@ class ExampleReader(FramedReader):
             yield spans
 
 
-class TFRecordReader(ExampleReader):
-    framing = Framing(header=12, trailer=4)
-    opening = re.compile(rb".{4}\0{4}.{4}\x0a", re.DOTALL)
+def scan_feature_maps(records: Records, encodings: Sequence[int], description: str, *, wrapped: bool) -> Spans:
+    """Find the values in records that are each a protobuf `map<string, Feature>`.
 
-    def spans(self, records: Records) -> Spans:
-        from google_crc32c import value as crc32c
-
-        stored = [unmasked(records.words(at, "<u4")) for at in (records.stops, records.starts - 4)]
-        records.check_sums(crc32c, 8, *stored)
-        return records.scan(_scan, [True, BYTES, FLOAT32, VARINTS], "a tf.train.Example")
-
-
-class OFRecordReader(ExampleReader):
-    framing = Framing()
-    opening = re.compile(rb".{4}\0{4}\x0a", re.DOTALL)
-
-    def spans(self, records: Records) -> Spans:
-        records.refuse(records.starts == records.stops, "it is empty")
-        return records.scan(_scan, [False, BYTES, FLOAT32, FLOAT64, VARINTS, VARINTS], "an OFRecord")
-
-
-def unmasked(stored: np.ndarray) -> np.ndarray:
-    """TFRecord stores each CRC-32C turned and shifted."""
-    turned = stored - _CRC_MASK
-    return turned << np.uint32(15) | turned >> np.uint32(17)
+    `encodings` has one item for each field of a Feature, in the order of their numbers. A `wrapped` map is field 1 of
+    an outer message. `description` says in an error what a record should have been.
+    """
+    return records.scan(_scan, [wrapped, *encodings], description)
 
 
 @serial
 def _scan(
     data: np.ndarray, starts: np.ndarray, stops: np.ndarray, settings: np.ndarray, spans: np.ndarray, faults: np.ndarray
 ) -> int:
-    """settings[0] says whether the map is wrapped in a message; settings[n] is the encoding of a Feature's field n."""
+    """The `Scanner` of feature maps.
+
+    `settings[0]` says whether the map is wrapped in a message, and `settings[n]` is the encoding of a Feature's field
+    n.
+    """
     count = ZERO
     for row in range(len(starts)):
-        found, at, end = count, starts[row], stops[row]
-        while at < end and found >= 0:
-            number, wire, start, at = field(data, at, end) if settings[0] else (_FIRST, int64(DELIMITED), at, end)
+        new_count = count
+        at = starts[row]
+        end = stops[row]
+        while at < end and new_count >= 0:
+            number, wire, start, at = field(data, at, end) if settings[0] else (_FIELD_1, int64(DELIMITED), at, end)
             if not number or wire != DELIMITED:
-                found = FAULT
-            while number == 1 and start < at and found >= 0:  # number 2 would be a SequenceExample's lists
+                new_count = FAULT
+            while number == 1 and start < at and new_count >= 0:  # number 2 would be a SequenceExample's lists
                 inner, wire, entry, start = field(data, start, at)
                 is_entry = inner == 1 and wire == DELIMITED
-                found = _entry(data, entry, start, settings, spans, found, row) if is_entry else FAULT
-        count, faults[row] = max(count, found), found < 0
+                new_count = _scan_entry(data, entry, start, settings, spans, new_count, row) if is_entry else FAULT
+        count = max(count, new_count)
+        faults[row] = new_count < 0
     return count
 
 
 @inlined
-def _entry(data: np.ndarray, at: int, end: int, settings: np.ndarray, spans: np.ndarray, count: int, row: int) -> Any:
+def _scan_entry(
+    data: np.ndarray, at: int, end: int, settings: np.ndarray, spans: np.ndarray, count: int, row: int
+) -> Any:
+    """Add the spans of one entry of the map. Returns the new number of spans, or FAULT."""
     key = key_stop = feature = feature_stop = at
     while at < end:
         number, wire, start, at = field(data, at, end)
@@ -109,5 +100,5 @@ def _entry(data: np.ndarray, at: int, end: int, settings: np.ndarray, spans: np.
         number, wire, start, stop = field(data, feature, feature_stop)
         if wire != DELIMITED or not 0 < number < len(settings) or stop != feature_stop:
             return FAULT
-        count = add_repeated(data, start, stop, _FIRST, settings[number], spans, count, (row, key, key_stop))
+        count = add_repeated(data, start, stop, _FIELD_1, settings[number], spans, count, (row, key, key_stop))
     return add(spans, count, row, key, key_stop, NOTHING, at, at) if count == before else count

@@ -16,7 +16,8 @@ from rayrec.kernels.jit import inlined, serial
 from rayrec.kernels.words import read8, read32, read64
 
 _MAX_DEPTH = 32
-_ROOM = 12  # times the size of the text: for dotted names and unescaped strings, and untouched without them
+# Scratch space, in multiples of the text's size. Only dotted names and unescaped strings touch it.
+_SCRATCH_FACTOR = 12
 _MARGIN = len(PADDING)
 _QUOTE, _BACKSLASH, _COLON, _COMMA, _SPACE, _TAB, _DOT = b'"\\:, \t.'
 _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST, _E, _U = b"{}[]eu"
@@ -31,8 +32,10 @@ _HEXADECIMAL = np.array([b"0123456789abcdef".find(bytes([byte]).lower()) for byt
 
 
 class JsonLinesReader(KeyedLinesReader):
+    """Reads one JSON object a line."""
+
     def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans:
-        return Spans.scan(_scan, text, starts, stops, [0] * (1 + 3 * _MAX_DEPTH), _ROOM * len(text))
+        return Spans.scan(_scan, text, starts, stops, [0] * (1 + 3 * _MAX_DEPTH), _SCRATCH_FACTOR * len(text))
 
     def fault(self, line: bytes) -> str:
         try:
@@ -41,7 +44,7 @@ class JsonLinesReader(KeyedLinesReader):
             return f"expected one JSON object a line, but at character {error.pos + 1}: {error.msg.removesuffix(' at')}"
         except (ValueError, RecursionError):
             pass
-        limits = f"at most {_MAX_DEPTH} levels deep, and {_ROOM} times as long once its names are dotted"
+        limits = f"at most {_MAX_DEPTH} levels deep, and {_SCRATCH_FACTOR} times as long once its names are dotted"
         return f"expected one JSON object a line, {limits}"
 
 
@@ -49,72 +52,98 @@ class JsonLinesReader(KeyedLinesReader):
 def _scan(
     data: np.ndarray, starts: np.ndarray, stops: np.ndarray, state: np.ndarray, spans: np.ndarray, faults: np.ndarray
 ) -> int:
-    """`state` is where the free room starts, then for each open bracket its key and the byte that closes it."""
-    count, state[0] = ZERO, stops[-1] + _MARGIN if len(stops) else 0
+    """The `Scanner` of JSON Lines.
+
+    `state[0]` is where the free scratch space starts. The rest is a stack with three numbers for each open bracket: the
+    start and stop of its key, and the byte that closes it.
+    """
+    count = ZERO
+    state[0] = stops[-1] + _MARGIN if len(stops) else 0
     for row in range(len(starts)):
         free = state[0]
-        found = _object(data, starts[row], stops[row], state, spans, count, row)
-        count, faults[row], state[0] = max(count, found), found < 0, free if found < 0 else state[0]
+        new_count = _scan_object(data, starts[row], stops[row], state, spans, count, row)
+        count = max(count, new_count)
+        faults[row] = new_count < 0
+        if new_count < 0:
+            state[0] = free
     return count
 
 
 @inlined
-def _object(data: np.ndarray, at: int, end: int, state: np.ndarray, spans: np.ndarray, count: int, row: int) -> Any:
-    """A line is followed by a line end or by padding, and no step passes either."""
-    at = _skip(data, at)
+def _scan_object(
+    data: np.ndarray, at: int, end: int, state: np.ndarray, spans: np.ndarray, count: int, row: int
+) -> Any:
+    """Add the spans of one line. Returns the new number of spans, or FAULT.
+
+    `top` indexes the top of the stack in `state`. A line is followed by a line end or by padding, and no step passes
+    either, so `end` need not be checked on the way.
+    """
+    at = _skip_spaces(data, at)
     if read8(data, at) != _OPEN:
         return FAULT
-    top = lists = key = key_stop = ZERO
+    top = open_lists = key = key_stop = ZERO
     while True:  # a value is next
         byte = int64(read8(data, at))
         has_items = byte in (_OPEN, _OPEN_LIST)
         if has_items:
             if top == 3 * _MAX_DEPTH:
                 return FAULT
-            top, lists, at = top + 3, lists + (byte == _OPEN_LIST), _skip(data, at + 1)
-            state[top - 2], state[top - 1], state[top] = key, key_stop, byte + 2
+            top += 3
+            open_lists += byte == _OPEN_LIST
+            at = _skip_spaces(data, at + 1)
+            state[top - 2], state[top - 1] = key, key_stop
+            state[top] = byte + 2  # in ASCII, } is { + 2 and ] is [ + 2
             has_items = read8(data, at) != state[top]
             if byte == _OPEN_LIST and not has_items:
                 count = add(spans, count, row, key, key_stop, NOTHING, at, at)
         else:
-            start, stop, at = _string(data, at, state) if byte == _QUOTE else _word(data, at)
+            start, stop, at = _string(data, at, state) if byte == _QUOTE else _literal(data, at)
             if at < 0:
                 return FAULT
-            count = add(spans, count, row, key, key_stop, BYTES if lists else CELL if start else NOTHING, start, stop)
-        if not has_items:
+            encoding = BYTES if open_lists else (CELL if start else NOTHING)
+            count = add(spans, count, row, key, key_stop, encoding, start, stop)
+        if not has_items:  # close the brackets that end here, and pass the comma
             while top and read8(data, at) == state[top]:
-                top, lists, at = top - 3, lists - (state[top] == _CLOSE_LIST), _skip(data, at + 1)
+                open_lists -= state[top] == _CLOSE_LIST
+                top -= 3
+                at = _skip_spaces(data, at + 1)
             if not top or read8(data, at) != _COMMA:
                 return count if not top and at == end else FAULT
-            at = _skip(data, at + 1)
+            at = _skip_spaces(data, at + 1)
         key, key_stop = state[top - 2], state[top - 1]
-        if state[top] == _CLOSE:
+        if state[top] == _CLOSE:  # inside an object, a name comes before the value
             start, stop, at = _string(data, at, state) if read8(data, at) == _QUOTE else (ZERO, ZERO, FAULT)
             if at < 0 or read8(data, at) != _COLON:
                 return FAULT
             key, key_stop = (start, stop) if top == 3 else _dotted(data, key, key_stop, start, stop, state)
             if key < 0:
                 return FAULT
-            at = _skip(data, at + 1)
+            at = _skip_spaces(data, at + 1)
 
 
 @inlined
-def _skip(data: np.ndarray, at: int) -> Any:
+def _skip_spaces(data: np.ndarray, at: int) -> Any:
     while read8(data, at) == _SPACE or read8(data, at) == _TAB:
         at += 1
     return at
 
 
 @inlined
-def _word(data: np.ndarray, at: int) -> tuple[Any, Any, Any]:
-    """Where the value's text starts and stops, and where the next token is, or FAULT. A null starts at ZERO."""
+def _literal(data: np.ndarray, at: int) -> tuple[Any, Any, Any]:
+    """Read a number, true, false, null or NaN.
+
+    Returns where its text starts and stops, and where the next token is, or FAULT. A null or NaN starts at ZERO.
+    """
     stop = _number_stop(data, at)
     if stop == at:
         word = read32(data, at)
         if word == _NULL or word & 0xFFFFFF == _NAN:
-            return ZERO, ZERO, _skip(data, at + 3 + (word == _NULL))
-        stop += 4 if word == _TRUE else 5 if word == _FALS and read8(data, at + 4) == _E else 0
-    return at, stop, _skip(data, stop) if stop > at else FAULT
+            return ZERO, ZERO, _skip_spaces(data, at + 3 + (word == _NULL))
+        if word == _TRUE:
+            stop += 4
+        elif word == _FALS and read8(data, at + 4) == _E:
+            stop += 5
+    return at, stop, _skip_spaces(data, stop) if stop > at else FAULT
 
 
 @inlined
@@ -147,22 +176,25 @@ def _digits_stop(data: np.ndarray, at: int) -> Any:
 
 @inlined
 def _string(data: np.ndarray, at: int, state: np.ndarray) -> tuple[Any, Any, Any]:
-    """As `_word`. One with escapes is written out in the free room."""
+    """Read a string, and return as `_literal` does. One with escapes is unescaped into the scratch space."""
     stop = at = at + 1
     while _IN_STRING[read8(data, stop)]:
         stop += 1
     if read8(data, stop) == _QUOTE:
-        return at, stop, _skip(data, stop + 1)
+        return at, stop, _skip_spaces(data, stop + 1)
     start = to = state[0]
     while read8(data, at) != _QUOTE:
-        code, size = int64(read8(data, at)), 1
+        code = int64(read8(data, at))
+        size = 1
         if code == _BACKSLASH and read8(data, at + 1) == _U:
             code, at = _code_point(data, at)
             size += (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
         elif code == _BACKSLASH:
-            code, at = _ESCAPED[read8(data, at + 1)], at + 2
+            code = _ESCAPED[read8(data, at + 1)]
+            at += 2
         else:
-            code, at = code if code >= _SPACE else FAULT, at + 1
+            code = code if code >= _SPACE else FAULT
+            at += 1
         if code < 0 or to + _MARGIN >= len(data):
             return ZERO, ZERO, FAULT
         data[to] = code >> 6 * (size - 1) | (0xF00 >> size) * (size > 1)  # UTF-8
@@ -170,12 +202,12 @@ def _string(data: np.ndarray, at: int, state: np.ndarray) -> tuple[Any, Any, Any
             data[to + place] = 0x80 | code >> 6 * (size - 1 - place) & 63
         to += size
     state[0] = to
-    return start, to, _skip(data, at + 1)
+    return start, to, _skip_spaces(data, at + 1)
 
 
 @inlined
 def _code_point(data: np.ndarray, at: int) -> tuple[Any, Any]:
-    """Of the escape, or pair of escapes, at `at`; negative if it is broken. And where it stops."""
+    """The code point of the Unicode escape or surrogate pair at `at`, negative if it is broken, and its end."""
     high = low = ZERO
     for place in range(at + 2, at + 6):
         high, low = high << 4 | _HEXADECIMAL[read8(data, place)], low << 4 | _HEXADECIMAL[read8(data, place + 6)]
@@ -186,6 +218,7 @@ def _code_point(data: np.ndarray, at: int) -> tuple[Any, Any]:
 
 @inlined
 def _dotted(data: np.ndarray, key: int, key_stop: int, name: int, name_stop: int, state: np.ndarray) -> tuple[Any, Any]:
+    """Write `key.name` to the scratch space, and return its start and stop, or FAULT if there is no room."""
     start = state[0]
     dot = start + key_stop - key
     if dot + 1 + name_stop - name + _MARGIN >= len(data):
@@ -194,5 +227,6 @@ def _dotted(data: np.ndarray, key: int, key_stop: int, name: int, name_stop: int
         data[start + place] = read8(data, key + place)
     for place in range(name_stop - name):
         data[dot + 1 + place] = read8(data, name + place)
-    data[dot], state[0] = _DOT, dot + 1 + name_stop - name
+    data[dot] = _DOT
+    state[0] = dot + 1 + name_stop - name
     return start, state[0]

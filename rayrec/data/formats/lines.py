@@ -1,6 +1,5 @@
-"""Text with one row a line that is not delimited text. It is cut into splits just as that is."""
+"""The base of line formats other than delimited text, such as JSON Lines. They share its splits."""
 
-import codecs
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,20 +10,24 @@ import pyarrow as pa
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import Chunk, Inspection
-from rayrec.data.formats.keyed import Keys
+from rayrec.data.formats.keyed import KeyedColumns
 from rayrec.data.formats.spans import Spans
 from rayrec.data.formats.text import TextReader
-from rayrec.data.formats.text_layout import Layout, check_is_text
+from rayrec.data.formats.text_layout import Layout, bom_bytes, check_is_text
 from rayrec.data.rows import BadRow, Columns
 from rayrec.errors import UserError
 
 
 class LinesReader(TextReader):
-    @abstractmethod
-    def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans: ...
+    """Reads one row a line with a compiled scanner. A line that the scanner refuses is a bad row."""
 
     @abstractmethod
-    def table(self, spans: Spans) -> pa.Table: ...
+    def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans:
+        """Scan the lines that lie between these offsets of the text."""
+
+    @abstractmethod
+    def table(self, spans: Spans) -> pa.Table:
+        """Decode the wanted columns, with a row for each line."""
 
     @abstractmethod
     def fault(self, line: bytes) -> str:
@@ -32,7 +35,7 @@ class LinesReader(TextReader):
 
     def _find_layout(self, head: bytes) -> Layout | None:
         check_is_text(head, self.name)
-        start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        start = bom_bytes(head)
         self._head = head[start:]
         return Layout(" ", False, [], {}, start) if self._head.strip() else None
 
@@ -41,11 +44,11 @@ class LinesReader(TextReader):
 
 
 class KeyedLinesReader(LinesReader):
-    """Lines that name their columns."""
+    """A `LinesReader` for lines that name their columns."""
 
     def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
         super().__init__(file, columns, config)
-        self.keys = Keys(self._first_spans(), columns, config, self.name)
+        self.keys = KeyedColumns(self._first_spans(), columns, config, self.name)
         self.present = self.keys.present
         del self._head
 
@@ -57,7 +60,7 @@ class KeyedLinesReader(LinesReader):
             return
         head = self._make_chunk(self._head, self.layout.data_start)
         if (spans := head.spans()).faults.all():
-            first = head.inspect_lines(spans)[0]
+            first = head.bad_rows(spans)[0]
             raise UserError(f"{self.name}, line {self.line_numbers([first.place])[0]}: {first.reason}.")
         yield replace(spans, faults=spans.faults[:0])  # these rows are counted when they come again
         for split in range(len(self.split_sizes())):
@@ -65,10 +68,16 @@ class KeyedLinesReader(LinesReader):
 
 
 class LinesChunk(Chunk):
+    """Whole lines, which start at byte `start` of their file."""
+
     def __init__(self, reader: LinesReader, text: bytes, start: int) -> None:
-        self.reader, self.text, self.start, self.nbytes = reader, text, start, len(text)
+        self.reader = reader
+        self.text = text
+        self.start = start
+        self.nbytes = len(text)
 
     def spans(self) -> Spans:
+        """Scan the lines that are not empty, and keep their offsets in `starts` and `stops`."""
         data = np.frombuffer(self.text, np.uint8)
         controls = np.flatnonzero(data <= ord("\r"))
         ends = np.concatenate([[-1], controls[np.isin(data[controls], list(b"\r\n"))], [len(data)]])
@@ -84,14 +93,14 @@ class LinesChunk(Chunk):
         spans = self.spans()
         good = np.flatnonzero(~spans.faults)
         places = (self.start + self.starts[good]).tolist()
-        return Inspection(self.reader.table(spans).take(good), places, self.inspect_lines(spans))
+        return Inspection(self.reader.table(spans).take(good), places, self.bad_rows(spans))
 
-    def inspect_lines(self, spans: Spans) -> list[BadRow]:
-        faulty = zip(self.starts[spans.faults].tolist(), self.stops[spans.faults].tolist(), strict=True)
-        return [
-            BadRow(
-                self.reader.name, self.start + start, "", self.reader.fault(line), line[:2000].decode(errors="replace")
-            )
-            for start, stop in faulty
-            if (line := self.text[start:stop]).strip()
-        ]
+    def bad_rows(self, spans: Spans) -> list[BadRow]:
+        """The lines that the scanner refused, except those of white space only."""
+        bad_rows = []
+        for start, stop in zip(self.starts[spans.faults].tolist(), self.stops[spans.faults].tolist(), strict=True):
+            line = self.text[start:stop]
+            if line.strip():
+                shown = line[:2000].decode(errors="replace")
+                bad_rows.append(BadRow(self.reader.name, self.start + start, "", self.reader.fault(line), shown))
+        return bad_rows

@@ -1,6 +1,6 @@
 """Parquet. A split is a row group."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -16,8 +16,11 @@ from rayrec.errors import UserError
 
 
 class ParquetReader(Reader):
+    """Reads the wanted columns of a row group in batches. A place is a row's number."""
+
     def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
-        self.file, self.name = file, str(file)
+        self.file = file
+        self.name = str(file)
         self.chunk_bytes = config.chunk_bytes
         with self._open() as parquet:
             self.present = parquet.schema_arrow.names
@@ -31,11 +34,8 @@ class ParquetReader(Reader):
 
     def _find_columns(self, columns: Columns, config: DataConfig) -> dict[str, str]:
         """The file's own name for each wanted column."""
-        names = present = self.present
-        given, own = list(map(fold, config.columns or ())), list(map(fold, present))
-        by_position = len(given) == len(own) and not set(map(fold, columns)) <= set(own)
-        if by_position and all(name == other or name not in given for name, other in zip(own, given, strict=True)):
-            names = config.columns or present
+        present = self.present
+        names = config.columns if config.columns and _renames(config.columns, present, columns) else present
         try:
             return {name: present[at] for name, at in find_columns(columns, names, self.name).items()}
         except UserError as error:
@@ -46,7 +46,8 @@ class ParquetReader(Reader):
         return [rows * size for rows, size in zip(self.group_rows, self.row_bytes, strict=True)]
 
     def chunks(self, split: int) -> Iterator[Chunk]:
-        first_row, row_bytes = self.first_rows[split], self.row_bytes[split]
+        first_row = self.first_rows[split]
+        row_bytes = self.row_bytes[split]
         chunk_rows = max(1, self.chunk_bytes // row_bytes)
         stored = list(dict.fromkeys(self.stored_names.values()))
         with self._open() as parquet:
@@ -63,3 +64,15 @@ class ParquetReader(Reader):
                 yield pq.ParquetFile(file, buffer_size=2**18, pre_buffer=False, page_checksum_verification=True)
             except (pa.ArrowInvalid, OSError) as error:
                 raise UserError(f"{self.name} cannot be read as Parquet: {error}") from None
+
+
+def _renames(configured: Sequence[str], present: Sequence[str], wanted: Columns) -> bool:
+    """Whether `data.columns` names a file's columns by position.
+
+    It does if the file lacks a wanted name, has as many columns, and has none of those names in another position.
+    """
+    new_names = list(map(fold, configured))
+    file_names = list(map(fold, present))
+    if len(new_names) != len(file_names) or set(map(fold, wanted)) <= set(file_names):
+        return False
+    return all(old == new or old not in new_names for old, new in zip(file_names, new_names, strict=True))

@@ -14,21 +14,30 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_values(file: InputFile) -> Constants:
-    pairs = (folder.partition("=") for folder in file.location.parent.path.split("/"))
-    return {
-        unquote(key): None if text == _NULL else unquote_to_bytes(text) for key, sign, text in pairs if key and sign
-    }
+    """The columns that the folders above a file give it, with the value of each."""
+    values = {}
+    for folder in file.location.parent.path.split("/"):
+        key, equals, text = folder.partition("=")
+        if key and equals:
+            values[unquote(key)] = None if text == _NULL else unquote_to_bytes(text)
+    return values
 
 
 def with_constants(table: pa.Table, constants: Constants) -> pa.Table:
+    """The table with a further column for each constant."""
     for name, value in constants.items():
         table = table.append_column(name, pa.repeat(pa.scalar(value, pa.binary()), len(table)))
     return table
 
 
 class PartitionReader(Reader):
+    """Wraps a reader, and adds the partition columns to each of its chunks."""
+
     def __init__(self, reader: Reader, constants: Constants) -> None:
-        self.reader, self.constants, self.name, self.unit = reader, constants, reader.name, reader.unit
+        self.reader = reader
+        self.constants = constants
+        self.name = reader.name
+        self.unit = reader.unit
         self.codec = reader.codec
 
     def split_sizes(self) -> Sequence[int]:
@@ -55,5 +64,5 @@ class _PartitionChunk(Chunk):
         return None if table is None else with_constants(table, self.constants)
 
     def inspect(self) -> Inspection:
-        found = self.chunk.inspect()
-        return replace(found, table=with_constants(found.table, self.constants))
+        inspection = self.chunk.inspect()
+        return replace(inspection, table=with_constants(inspection.table, self.constants))

@@ -1,4 +1,4 @@
-"""One session a line, or PaddleRec's examples: `1,2,3<TAB>4`."""
+"""Text with one session a line, or one example a line: a prefix, a tab and its target, as in `1,2,3<TAB>4`."""
 
 import codecs
 import re
@@ -11,7 +11,7 @@ from rayrec.data.files import InputFile
 from rayrec.data.formats.base import Chunk, Inspection, fold
 from rayrec.data.formats.config import ReadingConfig
 from rayrec.data.formats.text import TextReader
-from rayrec.data.formats.text_layout import MAX_ROW_BYTES, Layout, check_is_text
+from rayrec.data.formats.text_layout import MAX_ROW_BYTES, Layout, bom_bytes, check_is_text
 from rayrec.data.rows import BadRow
 from rayrec.errors import UserError
 
@@ -45,19 +45,23 @@ def has_column_of_items(file: InputFile, items: str, config: ReadingConfig) -> b
 
 
 class SessionLinesReader(TextReader):
+    """Reads each line as a list of items, and refuses a file that looks like a table with other columns."""
+
     def _find_layout(self, head: bytes) -> Layout | None:
         check_is_text(head, self.name)
         if len(self.columns) > 1:
             raise UserError(f"{self.name} holds one session a line, and has no other columns.")
         lines = [line for line in head.splitlines() if line.strip()]
         self.holds_examples = all(line.count(b"\t") == 1 for line in lines) and any(b"," in line for line in lines)
-        has_more = self.holds_examples and any(b"," in line.partition(b"\t")[2] for line in lines)
-        has_ids = has_more if self.holds_examples else _has_cells_before_items(lines)
+        if self.holds_examples:  # a target is one item, so a list after the tab means that an id stands before it
+            has_ids = any(b"," in line.partition(b"\t")[2] for line in lines)
+        else:
+            has_ids = _has_cells_before_items(lines)
         if has_ids or any(re.search(rb'\[|"', line) for line in lines):
             raise UserError(
                 f"{self.name} should hold nothing but items, one session a line: no ids, brackets or quotes. {_ADVICE}"
             )
-        start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        start = bom_bytes(head)
         if lines and self.config.header is not False:
             start = self._after_header(head, start, lines)
         return Layout(" ", False, list(self.columns), {}, start) if head else None
@@ -78,11 +82,14 @@ class SessionLinesReader(TextReader):
         return start
 
     def _make_chunk(self, text: bytes, start: int) -> Chunk:
-        return _LinesChunk(self, text, start)
+        return _SessionsChunk(self, text, start)
 
 
 def _has_cells_before_items(lines: list[bytes]) -> bool:
-    """As in `901,11 12 13`: every line has the same cells, of which the first is one value and another is a list."""
+    """Whether lines start with an id, as in `901,11 12 13`.
+
+    They do if all have the same number of cells, of which the first is one value and another is a list.
+    """
     for separator in (b"\t", b";", b"|", b","):
         rows = [[cell.translate(_AS_SPACES).split() for cell in line.split(separator)] for line in lines]
         is_table = len({len(row) for row in rows}) == 1 and all(len(row[0]) == 1 for row in rows)
@@ -91,9 +98,12 @@ def _has_cells_before_items(lines: list[bytes]) -> bool:
     return False
 
 
-class _LinesChunk(Chunk):
+class _SessionsChunk(Chunk):
     def __init__(self, reader: SessionLinesReader, text: bytes, start: int) -> None:
-        self.reader, self.text, self.start, self.nbytes = reader, text, start, len(text)
+        self.reader = reader
+        self.text = text
+        self.start = start
+        self.nbytes = len(text)
 
     def table(self) -> pa.Table | None:
         try:
@@ -102,7 +112,10 @@ class _LinesChunk(Chunk):
             return None
 
     def inspect(self) -> Inspection:
-        good, places, bad_rows, place = [], [], [], self.start
+        good = []
+        places = []
+        bad_rows = []
+        place = self.start
         for line in self.text.splitlines(keepends=True):
             if (text := line.decode(errors="replace")).encode() == line:
                 good.append(line.translate(_AS_SPACES))
@@ -115,7 +128,7 @@ class _LinesChunk(Chunk):
         return Inspection(self._table(good), places, bad_rows)
 
     def _table(self, lines: list[bytes]) -> pa.Table:
-        """An empty line is a session of one empty item, which is no item."""
+        """Split lines at spaces. An empty line is a session of one empty item, which counts as no item."""
         items = pc.ascii_split_whitespace(pa.array(lines, pa.binary()).cast(pa.string()))
         (name,) = self.reader.columns
         marks = np.full(len(lines), self.reader.holds_examples)

@@ -10,6 +10,7 @@ _LABEL = rb"%b(?:[,:]%b)*+" % (_NUMBER, _NUMBER)  # or several, or one with a we
 
 
 def _labelled_tokens(key: bytes) -> re.Pattern[bytes]:
+    """The pattern of a line with a label and `key:number` tokens, and perhaps a query id and a comment."""
     return re.compile(rb"%b(?:\s++qid:\S++)?(?:\s++%b:%b)++\s*+(?:#.*)?" % (_LABEL, key, _NUMBER))
 
 
@@ -25,7 +26,7 @@ _VOWPAL_SIGN = re.compile(
 
 
 def refuse_sparse_text(lines: Sequence[bytes], source: str) -> None:
-    """Raises if a file's first lines are in one of these formats."""
+    """Refuse a file whose first lines are in one of these formats."""
     rows = [line.strip() for line in lines if not line.startswith(b"#")]
     if name := _format_of([row for row in rows if not re.fullmatch(_LABEL, row)]):  # a row may have no feature
         raise UserError(

@@ -25,6 +25,8 @@ _MAX_ROWS = 10**10
 
 
 class SyntheticReader(Reader):
+    """Generates each split from the seed and the split's number, so any worker gives the same rows."""
+
     def __init__(self, name: str, columns: Columns, config: DataConfig) -> None:
         spec = re.fullmatch(rf"{SYNTHETIC}(\d[\d_]*)(?::(\d+))?", name)
         if not spec or int(spec[1].replace("_", "")) > _MAX_ROWS:
@@ -33,8 +35,10 @@ class SyntheticReader(Reader):
             raise UserError(f"{name} has only the columns that the model uses.")
         if other := next((column for column, kind in columns.items() if kind in ("ids", "numbers", "text")), None):
             raise UserError(f"{name} has single numbers and ids, or sessions, so it cannot give the column {other}.")
-        self.name, self.columns = name, columns
-        self.num_rows, self.seed = int(spec[1].replace("_", "")), int(spec[2] or 0)
+        self.name = name
+        self.columns = columns
+        self.num_rows = int(spec[1].replace("_", ""))
+        self.seed = int(spec[2] or 0)
         self.chunk_rows = max(1, config.chunk_bytes // NOMINAL_ROW_BYTES)
 
     def split_sizes(self) -> list[int]:
@@ -47,29 +51,41 @@ class SyntheticReader(Reader):
 
 
 def generate(columns: Columns, num_rows: int, seed: tuple[int, ...]) -> pa.Table:
+    """Rows with these columns: sessions if one is a list, and otherwise clicks whose label depends on every feature."""
     random = np.random.default_rng(seed)
     if "list" in columns.values():
         return pa.table(dict.fromkeys(columns, _sessions(num_rows, random)))
     arrays: dict[str, pa.Array] = {}
     effects = []
-    for field, name in enumerate(name for name, kind in columns.items() if kind == "number"):
-        level, missing = random.standard_normal(num_rows), random.random(num_rows) < 0.15
-        arrays[name] = pa.array(np.floor(np.exp(2 + 1.2 * level)), mask=missing)
-        effects.append(np.where(missing, 0, level) * (0.6 if field % 2 else -0.6))
-    for field, name in enumerate(name for name, kind in columns.items() if kind == "id"):
-        span = (FIELD_SIZES[field % len(FIELD_SIZES)] + 1) ** (1 - _SKEW) - 1
-        ranks = ((1 + random.random(num_rows) * span) ** (1 / (1 - _SKEW))).astype(np.uint32)
-        ids = (ranks + np.uint32(field << 24 & 0xFFFFFFFF)) * np.uint32(0x9E3779B1)
-        digits = pa.py_buffer(ids.astype(">u4").tobytes().hex().encode())
-        arrays[name] = pa.Array.from_buffers(pa.binary(8), num_rows, [None, digits]).cast(pa.string())
-        effects.append(np.sin(ids.astype(np.float64)) * 1.4)
+    for kind, generate_column in (("number", _number_column), ("id", _id_column)):
+        for field, name in enumerate(name for name in columns if columns[name] == kind):
+            arrays[name], effect = generate_column(field, num_rows, random)
+            effects.append(effect)
     logits = -1.4 + 1.6 * np.sum(effects, axis=0) / np.sqrt(len(effects))
     label = pa.array((random.logistic(size=num_rows) < logits).astype(np.int8))
     return pa.table({name: label if kind == "label" else arrays[name] for name, kind in columns.items()})
 
 
+def _number_column(field: int, num_rows: int, random: np.random.Generator) -> tuple[pa.Array, np.ndarray]:
+    """Log-normal counts, some of them missing, and the effect of each on the logit."""
+    level = random.standard_normal(num_rows)
+    missing = random.random(num_rows) < 0.15
+    counts = pa.array(np.floor(np.exp(2 + 1.2 * level)), mask=missing)
+    return counts, np.where(missing, 0, level) * (0.6 if field % 2 else -0.6)
+
+
+def _id_column(field: int, num_rows: int, random: np.random.Generator) -> tuple[pa.Array, np.ndarray]:
+    """Ids of eight hexadecimal digits that follow a power law, and the effect of each on the logit."""
+    span = (FIELD_SIZES[field % len(FIELD_SIZES)] + 1) ** (1 - _SKEW) - 1
+    ranks = ((1 + random.random(num_rows) * span) ** (1 / (1 - _SKEW))).astype(np.uint32)
+    ids = (ranks + np.uint32(field << 24 & 0xFFFFFFFF)) * np.uint32(0x9E3779B1)
+    digits = pa.py_buffer(ids.astype(">u4").tobytes().hex().encode())
+    cells = pa.Array.from_buffers(pa.binary(8), num_rows, [None, digits]).cast(pa.string())
+    return cells, np.sin(ids.astype(np.float64)) * 1.4
+
+
 def _sessions(count: int, random: np.random.Generator) -> pa.Array:
-    """Each stays within one topic of 25 items, and often goes on to the next item of it."""
+    """Sessions that each stay within one topic of 25 items, and often go on to the topic's next item."""
     lengths = 1 + random.geometric(0.25, count)
     offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
     moves = np.where(random.random(offsets[-1]) < 0.5, 1, random.integers(25, size=offsets[-1]))

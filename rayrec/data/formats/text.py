@@ -12,7 +12,7 @@ from pyarrow import csv as arrow_csv
 from rayrec.data.columns.cells import MISSING, text_buffers
 from rayrec.data.config import DataConfig
 from rayrec.data.files import TYPICAL_COMPRESSION, InputFile
-from rayrec.data.formats.base import Chunk, Inspection, Reader
+from rayrec.data.formats.base import Chunk, Inspection, Reader, even_split_sizes
 from rayrec.data.formats.escapes import Escape, masked, may_hold_escapes, quoting
 from rayrec.data.formats.text_layout import (
     LINE_END,
@@ -22,6 +22,7 @@ from rayrec.data.formats.text_layout import (
     escaped_record,
     find_layout,
     is_blank,
+    layout_sample,
     records,
 )
 from rayrec.data.formats.text_splitter import split_simple
@@ -33,29 +34,39 @@ _QUOTES = re.compile(rb'"+')
 
 
 class TextReader(Reader):
+    """Cuts delimited text into chunks of whole records. A place is a record's byte offset.
+
+    Other line formats reuse the cutting: they override `_find_layout` and `_make_chunk`.
+    """
+
     unit = "line"
 
     def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
-        self.file, self.name, self.columns = file, str(file), columns
-        self.config, self.chunk_bytes = config, config.chunk_bytes
+        self.file = file
+        self.name = str(file)
+        self.columns = columns
+        self.config = config
+        self.chunk_bytes = config.chunk_bytes
         self.codec = file.codec()
         with self.file.reading(self.codec) as stream:
             head = stream.read(MAX_ROW_BYTES)
-        self.layout = self._find_layout(b"".join(head.splitlines(keepends=True)[:200]))
+        self.layout = self._find_layout(layout_sample(head))
 
     def split_sizes(self) -> list[int]:
         if self.layout is None:
             return []
         if self.codec:
             return [self.file.size * TYPICAL_COMPRESSION]
-        whole, rest = divmod(self.file.size - self.layout.data_start, self.chunk_bytes)
-        return [self.chunk_bytes] * whole + [rest] * (rest > 0)
+        return even_split_sizes(self.file.size - self.layout.data_start, self.chunk_bytes)
 
     def chunks(self, split: int) -> Iterator[Chunk]:
-        """Neighbouring chunks look at the same bytes to find their common border, so they agree on it."""
+        """The records that start in a split. Neighbours find their border from the same bytes, so they agree."""
         assert self.layout
         start = self.layout.data_start + split * self.chunk_bytes
-        yield from self._decompressed_chunks(start) if self.codec else self._chunk_of(self._window_at(start), start)
+        if self.codec:
+            yield from self._decompressed_chunks(start)
+        else:
+            yield from self._chunk_of(self._window_at(start), start)
 
     def _find_layout(self, head: bytes) -> Layout | None:
         return find_layout(head, self.name, self.columns, self.config)
@@ -77,6 +88,7 @@ class TextReader(Reader):
 
     @cached_property
     def _escape_at_start(self) -> Escape | None:
+        """The escape that the start of the file shows, if it shows one."""
         assert self.layout
         for size in _ESCAPE_SEARCH_BYTES:
             with self.file.reading(self.codec) as stream:
@@ -87,6 +99,7 @@ class TextReader(Reader):
         return None
 
     def _window_at(self, start: int) -> bytes:
+        """The bytes of the split at `start`, and enough after it to finish its last record."""
         wanted = min(self.chunk_bytes + MAX_ROW_BYTES, self.file.size - start)
         with self.file.reading(self.codec) as stream:
             window = stream.read_at(wanted, start)
@@ -112,41 +125,52 @@ class TextReader(Reader):
         return (chunks.pop() for _ in range(len(chunks)))  # lets go of the text as it hands it over
 
     def line_numbers(self, places: Sequence[int]) -> list[int]:
-        numbers, line, position, last_byte = [], 1, 0, b""
+        numbers = []
+        line = 1
+        position = 0
+        last_byte = b""
         with self.file.reading(self.codec) as stream:
             for place in places:
                 while position < place and (text := stream.read(min(place - position, 2**22))):
                     line += text.count(b"\n") + text.count(b"\r") - (last_byte + text).count(b"\r\n")
-                    position, last_byte = position + len(text), text[-1:]
+                    position = position + len(text)
+                    last_byte = text[-1:]
                 numbers.append(line)
         return numbers
 
     def _border(self, window: bytes, at: int, window_start: int) -> int:
-        """Where the first record that starts after `at` starts."""
+        """The offset in the window of the first record that starts after `at`."""
         assert self.layout
         limit = min(at + MAX_ROW_BYTES, len(window))
-        if limit < at + MAX_ROW_BYTES and not window.endswith((b"\n", b"\r")):  # the file's last line has no end
+        reaches_end_of_file = limit < at + MAX_ROW_BYTES
+        if reaches_end_of_file and not window.endswith((b"\n", b"\r")):  # the last line has no end
             return min(self._border(window + b"\n", at, window_start), limit)
-        end = LINE_END.search(window, at, limit)
-        has_quotes = end and self.layout.quotes and window.find(b'"', end.end(), limit) >= 0
-        if end and has_quotes:
-            ahead = window[end.end() : limit]
-            if b'\\"' in ahead and self.escape_of(ahead) == "backslash":
-                window = window[: end.end()] + masked(ahead)
-        if end and has_quotes and (closed := _open_cell_end(window, end.end(), limit, self.layout)):
-            # If that record does not end within the limit, the quote was ordinary text.
-            end = _rest_of_record(self.layout.separator).match(window, closed, limit) or end
-        if end:
-            return end.end()
-        if limit < at + MAX_ROW_BYTES:
+        if line_end := LINE_END.search(window, at, limit):
+            return self._record_start(window, line_end.end(), limit)
+        if reaches_end_of_file:
             return limit
         (line,) = self.line_numbers([window_start + at])
         raise UserError(f"{self.name}, line {line}: a row may be at most {MAX_ROW_BYTES // 1024} KiB long.")
 
+    def _record_start(self, window: bytes, line_start: int, limit: int) -> int:
+        """`line_start`, unless that lies inside a quoted cell: then the start of the next record."""
+        assert self.layout
+        if not self.layout.quotes or window.find(b'"', line_start, limit) < 0:
+            return line_start
+        ahead = window[line_start:limit]
+        if b'\\"' in ahead and self.escape_of(ahead) == "backslash":
+            window = window[:line_start] + masked(ahead)
+        cell_end = _open_cell_end(window, line_start, limit, self.layout)
+        if not cell_end:
+            return line_start
+        # If that record does not end within the limit, the quote was ordinary text.
+        rest = _rest_of_record(self.layout.separator).match(window, cell_end, limit)
+        return rest.end() if rest else line_start
+
 
 @cache
 def _rest_of_record(separator: str) -> re.Pattern[bytes]:
-    """From the end of a cell to the end of its line."""
+    """The pattern of what lies between the end of a cell and the end of its record."""
     between = re.escape(separator.encode())
     return re.compile(rb'(?:%b(?:"(?:[^"]|"")*+")?+[^%b\r\n]*+)*+(?:\r\n?|\n)' % (between, between))
 
@@ -158,7 +182,8 @@ def _open_cell_end(text: bytes, line_start: int, limit: int, layout: Layout) -> 
     """
     edges = layout.separator.encode() + b"\r\n"
     unpaired = (run for run in _QUOTES.finditer(text, line_start, limit) if len(run[0]) % 2 and run.end() < limit)
-    first_end, number = None, -1
+    first_end = None
+    number = -1
     for number, run in enumerate(unpaired):
         first_end = first_end or run.end()
         may_open, may_close = text[run.start() - 1] in edges, text[run.end()] in edges
@@ -169,6 +194,12 @@ def _open_cell_end(text: bytes, line_start: int, limit: int, layout: Layout) -> 
 
 @dataclass
 class TextChunk(Chunk):
+    """Whole records of delimited text, which start at byte `start` of their file.
+
+    `table` tries `split_simple`, then Arrow's parser. `inspect` uses Python's `csv` module, which is slow but can say
+    what is wrong with each record.
+    """
+
     reader: TextReader
     layout: Layout
     text: bytes
@@ -187,7 +218,8 @@ class TextChunk(Chunk):
         """The text with quotes as in RFC 4180. None if Arrow, which takes any quoting, might misread it."""
         if self.reader.config.escape == "quote":
             return self.text
-        escape, rules = self.reader.escape_of(self.text), quoting(self.layout.separator)
+        escape = self.reader.escape_of(self.text)
+        rules = quoting(self.layout.separator)
         if escape == "backslash":
             return rules.with_doubled_quotes(self.text) if rules.is_well_formed(self.text, escape) else None
         if escape is None and rules.with_doubled_quotes(self.text) != self.text:
@@ -203,7 +235,9 @@ class TextChunk(Chunk):
         return _blank_line(self.layout.separator).search(b"\n" + self.text.replace(b"\r", b"\n") + b"\n") is not None
 
     def _parse(self, text: bytes, quoted: bool) -> pa.Table | None:
-        layout, kinds = self.layout, self.reader.columns
+        """The wanted columns by one of the two fast parsers. None if neither can read every record."""
+        layout = self.layout
+        kinds = self.reader.columns
         numbers = {name: at for name, at in layout.positions.items() if kinds[name] == "number"}
         # Ids are read as bytes, or 12e45678 would become a number.
         texts = {name: at for name, at in layout.positions.items() if name not in numbers}
@@ -228,13 +262,14 @@ class TextChunk(Chunk):
     def inspect(self) -> Inspection:
         good: list[Record] = []
         bad_rows: list[BadRow] = []
-        width, labelled = len(self.layout.names), "label" in self.reader.columns.values()
+        width = len(self.layout.names)
+        labelled = "label" in self.reader.columns.values()
         escape = self.reader.escape_of(self.text)
         for record in records(self.text, self.layout.separator, self.layout.quotes, escape):
             # In a file of one column, "" is how a row with a missing value is written.
             if is_blank(record) and (labelled or width > 1 or len(record.cells) > 1):
                 continue
-            if fault := self._fault(record) or (self._doubt(record) if escape is None else None):
+            if fault := self._fault(record) or (self._ambiguity(record) if escape is None else None):
                 column = self.layout.names[min(fault[0], width - 1)]
                 line = self.text[record.start : record.stop][:2000].decode(errors="replace").rstrip("\r\n")
                 bad_rows.append(BadRow(self.reader.name, self.start + record.start, column, fault[1], line))
@@ -248,19 +283,24 @@ class TextChunk(Chunk):
         return Inspection(pa.table(columns), [self.start + record.start for record in good], bad_rows)
 
     def _fault(self, record: Record) -> tuple[int, str] | None:
-        found, width = len(record.cells), len(self.layout.names)
+        """The position of the cell at which a record is unreadable, and the reason. None for a good record."""
+        num_cells = len(record.cells)
+        width = len(self.layout.names)
         if record.error:
             at = next((at for at, cell in enumerate(record.cells) if cell.startswith('"')), 0)
             advice = "data.quotes=false reads quotes as ordinary text, and data.escape says how they are escaped"
             return at, f"broken quoting, {record.error} ({advice})"
-        if found < width and not self.reader.config.pad_short_rows:
-            return found, f"the line ends after {found} of {width} cells (data.pad_short_rows=true reads it as it is)"
+        if num_cells < width and not self.reader.config.pad_short_rows:
+            return (
+                num_cells,
+                f"the line ends after {num_cells} of {width} cells (data.pad_short_rows=true reads it as it is)",
+            )
         if "".join(record.cells[width:]).strip():
-            return width, f"the line has {found} cells, not {width}"
+            return width, f"the line has {num_cells} cells, not {width}"
         return None
 
-    def _doubt(self, record: Record) -> tuple[int, str] | None:
-        """The first wanted cell of a readable record that would be another if Spark had written the file."""
+    def _ambiguity(self, record: Record) -> tuple[int, str] | None:
+        """As `_fault`, for the first wanted cell that would read differently if Spark had written the file."""
         if self.text.find(b"\\", record.start, record.stop) < 0:
             return None
         other = escaped_record(self.text, record.start, self.layout.separator)

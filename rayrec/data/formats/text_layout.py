@@ -17,6 +17,7 @@ from rayrec.errors import UserError
 MAX_ROW_BYTES = 2**18
 LINE_END = re.compile(rb"\r\n?|\n")
 _SEPARATORS = "\t,;| "
+_SAMPLE_LINES = 200
 _SAMPLE_RECORDS = 30
 _LABELS = ("0", "1", "-1", "+1", "0.0", "1.0", "-1.0", "false", "true")
 
@@ -24,6 +25,8 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
 
 class Record(NamedTuple):
+    """One row of delimited text, which takes several lines if a quoted cell holds a line break."""
+
     start: int
     stop: int
     cells: list[str]  # one character a byte, so that any encoding passes through unchanged
@@ -32,11 +35,23 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """How a delimited file is laid out."""
+
     separator: str
     quotes: bool
-    names: list[str]
+    names: list[str]  # of all the columns, in the file's order
     positions: dict[str, int]  # of the wanted columns
-    data_start: int
+    data_start: int  # the byte offset of the first row
+
+
+def layout_sample(head: bytes) -> bytes:
+    """The lines at the start of a file from which its layout is worked out."""
+    return b"".join(head[:MAX_ROW_BYTES].splitlines(keepends=True)[:_SAMPLE_LINES])
+
+
+def bom_bytes(head: bytes) -> int:
+    """The length of the byte order mark at the start of a file, or 0 if it has none."""
+    return len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
 
 
 def records(text: bytes, separator: str, quotes: bool, escape: Escape | None = "quote") -> Iterator[Record]:
@@ -48,12 +63,12 @@ def records(text: bytes, separator: str, quotes: bool, escape: Escape | None = "
 
 def escaped_record(text: bytes, start: int, separator: str) -> Record:
     """The record at `start`, read as Spark writes it."""
-    if found := quoting(separator).escaped_record.match(text, start):
-        standard = quoting(separator).with_doubled_quotes(found[0]).decode("latin-1")
+    if match := quoting(separator).escaped_record.match(text, start):
+        standard = quoting(separator).with_doubled_quotes(match[0]).decode("latin-1")
         try:
-            return Record(start, found.end(), next(csv.reader([standard], delimiter=separator)))
+            return Record(start, match.end(), next(csv.reader([standard], delimiter=separator)))
         except csv.Error as error:
-            return Record(start, found.end(), standard.split(separator), str(error))
+            return Record(start, match.end(), standard.split(separator), str(error))
     end = LINE_END.search(text, start)
     stop = end.end() if end else len(text)
     cells = text[start:stop].decode("latin-1").split(separator)
@@ -70,6 +85,7 @@ def _escaped_records(text: bytes, separator: str) -> Iterator[Record]:
 
 
 def _standard_records(text: bytes, separator: str, quotes: bool) -> Iterator[Record]:
+    """The records of text quoted as in RFC 4180, by Python's `csv` module."""
     lines = [line.decode("latin-1") for line in text.splitlines(keepends=True)]
     starts = [0, *accumulate(map(len, lines))]
     style: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
@@ -93,6 +109,7 @@ def is_blank(record: Record) -> bool:
 
 
 def check_is_text(head: bytes, name: str) -> None:
+    """Refuse a file whose first bytes show it to be binary."""
     if b"\0" in head:
         raise UserError(
             f"{name} is not UTF-8 text, as it holds NUL bytes, and its first bytes are of no known format or "
@@ -101,74 +118,101 @@ def check_is_text(head: bytes, name: str) -> None:
 
 
 def first_records(head: bytes, name: str, config: DataConfig) -> dict[str, list[Record]]:
-    """For each separator that the file may have. Places count from after a byte order mark."""
+    """A file's first records under each separator that it may have. Offsets count from after a byte order mark."""
     check_is_text(head, name)
-    samples, text = {}, head.removeprefix(codecs.BOM_UTF8)
+    samples = {}
+    text = head.removeprefix(codecs.BOM_UTF8)
     for separator in config.separator or _SEPARATORS:
         escape = None if config.escape == "auto" else config.escape
         if escape is None and may_hold_escapes(text):
             escape = quoting(separator).escape_shown_by(text)
-        found = records(text, separator, config.quotes, escape)
-        samples[separator] = list(islice((record for record in found if not is_blank(record)), _SAMPLE_RECORDS))
+        parsed = records(text, separator, config.quotes, escape)
+        samples[separator] = list(islice((record for record in parsed if not is_blank(record)), _SAMPLE_RECORDS))
     return samples
 
 
 def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) -> Layout | None:
-    """None for a file with nothing in it."""
-    skipped = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+    """The layout under which a file that starts with `head` has the wanted `columns`. None for an empty file."""
     samples = first_records(head, name, config)
     if not any(samples.values()):
         return None
-
-    def layout(separator: str, names: list[str], start: int) -> Layout:
-        positions = find_columns(columns, names, name)
-        if separator != "," and not config.separator:
-            numbers = {column: at for column, at in positions.items() if columns[column] == "number"}
-            _check_points([record for record in samples[separator] if record.start >= start], numbers, separator, name)
-        return Layout(separator, config.quotes, names, positions, skipped + start)
-
+    finder = _LayoutFinder(head, name, columns, config, samples)
     if config.header is not False and (header := _find_header(samples, columns)):
-        separator, record = header
-        above = [each for each in samples[separator] if each.start < record.start]
-        if any(len(each.cells) == len(record.cells) > 1 and _is_data(each) for each in above):
-            line = len(head[: skipped + record.start].splitlines()) + 1
-            raise UserError(f"{name}, line {line}: the header has rows of data above it. Move it to the top.")
-        return layout(separator, decoded(record), record.stop)
+        return finder.from_header(*header)
+    return finder.by_position()
 
-    names = config.columns or config.usual_columns or list(columns)
-    widths = {separator: _width(sample, len(names)) for separator, sample in samples.items()}
-    separator = min(widths, key=lambda separator: abs(widths[separator] - len(names)))
-    width, first = widths[separator], next(iter(samples[separator]), Record(0, 0, []))
-    wanted = set(map(fold, columns))
-    unlabelled = [column for column in names if fold(column) in wanted]
-    line = len(head[: skipped + first.start].splitlines()) + 1
-    may_lack_label = len(unlabelled) == len(names) - 1 and "label" not in columns.values()
-    rows = samples[separator][bool(config.header) :]
-    if may_lack_label and _lacks_label(rows, names, unlabelled, config.pad_short_rows, name):
-        names = unlabelled
-    elif width != len(names) and not (config.pad_short_rows and 1 < width < len(names)):
-        raise UserError(
-            f"{name}, line {line}: expected a header that names {_brief(list(columns))}, or {len(names)} cells a "
-            f"line, but found {width}: {_brief(decoded(first))}. Set data.columns or data.separator if the file "
-            "is right, or data.pad_short_rows=true if empty cells were cut from the ends of its lines."
-        )
-    if config.header is None and _is_another_header(rows, columns):
-        raise UserError(
-            f"{name}, line {line}: {_brief(decoded(first))} looks like a header, but does not name "
-            f"{_brief(list(columns))}. Rename its columns; or set data.header=true to read them by position, or "
-            "data.header=false if it is a row."
-        )
-    return layout(separator, names, first.stop if config.header else 0)
+
+@dataclass(frozen=True)
+class _LayoutFinder:
+    """The two ways to match a file's columns with the wanted ones, and the checks of each."""
+
+    head: bytes
+    name: str
+    columns: Columns
+    config: DataConfig
+    samples: dict[str, list[Record]]  # by separator
+
+    def from_header(self, separator: str, header: Record) -> Layout:
+        above = [record for record in self.samples[separator] if record.start < header.start]
+        if any(len(record.cells) == len(header.cells) > 1 and _is_data(record) for record in above):
+            raise UserError(f"{self._place(header)}: the header has rows of data above it. Move it to the top.")
+        return self._layout(separator, decoded(header), header.stop)
+
+    def by_position(self) -> Layout:
+        """The layout of a file in which no line names the columns, so that the config gives their order."""
+        config = self.config
+        columns = self.columns
+        names = config.columns or config.usual_columns or list(columns)
+        widths = {separator: _width(sample, len(names)) for separator, sample in self.samples.items()}
+        separator = min(widths, key=lambda separator: abs(widths[separator] - len(names)))
+        width = widths[separator]
+        sample = self.samples[separator]
+        first = sample[0] if sample else Record(0, 0, [])
+        rows = sample[1:] if config.header else sample
+
+        wanted = set(map(fold, columns))
+        unlabelled = [column for column in names if fold(column) in wanted]
+        may_lack_label = len(unlabelled) == len(names) - 1 and "label" not in columns.values()
+        if may_lack_label and _lacks_label(rows, names, unlabelled, config.pad_short_rows, self.name):
+            names = unlabelled
+        elif width != len(names) and not (config.pad_short_rows and 1 < width < len(names)):
+            raise UserError(
+                f"{self._place(first)}: expected a header that names {_brief(list(columns))}, or {len(names)} cells a "
+                f"line, but found {width}: {_brief(decoded(first))}. Set data.columns or data.separator if the file "
+                "is right, or data.pad_short_rows=true if empty cells were cut from the ends of its lines."
+            )
+        if config.header is None and _is_another_header(rows, columns):
+            raise UserError(
+                f"{self._place(first)}: {_brief(decoded(first))} looks like a header, but does not name "
+                f"{_brief(list(columns))}. Rename its columns; or set data.header=true to read them by position, or "
+                "data.header=false if it is a row."
+            )
+        return self._layout(separator, names, first.stop if config.header else 0)
+
+    def _layout(self, separator: str, names: list[str], start: int) -> Layout:
+        positions = find_columns(self.columns, names, self.name)
+        if separator != "," and not self.config.separator:
+            numbers = {column: at for column, at in positions.items() if self.columns[column] == "number"}
+            rows = [record for record in self.samples[separator] if record.start >= start]
+            _check_decimal_points(rows, numbers, separator, self.name)
+        return Layout(separator, self.config.quotes, names, positions, bom_bytes(self.head) + start)
+
+    def _place(self, record: Record) -> str:
+        line = len(self.head[: bom_bytes(self.head) + record.start].splitlines()) + 1
+        return f"{self.name}, line {line}"
 
 
 def _is_data(record: Record) -> bool:
-    """Unlike a title, it fills most of its cells, and one with a plain number."""
+    """Whether a record is a row and not a title: it fills most of its cells, and one with a plain number."""
     filled = [cell for cell in map(str.strip, record.cells) if cell]
     return 2 * len(filled) > len(record.cells) and any(re.fullmatch(r"-?\d+(\.\d+)?", cell) for cell in filled)
 
 
 def _is_another_header(sample: list[Record], columns: Columns) -> bool:
-    """Ids can be any text, so a header of other names would pass for a row, and shift every score by one."""
+    """Whether the first record seems to be a header with other names than the wanted ones.
+
+    Ids can be any text, so such a header would pass for a row, and shift every score by one.
+    """
     if len(sample) < 2 or {"text", "number", "label"} & set(columns.values()):  # no name passes for a number
         return False
     first, *others = (" ".join(decoded(record)).lower() for record in sample)
@@ -190,8 +234,11 @@ def _find_header(samples: dict[str, list[Record]], columns: Columns) -> tuple[st
     return lines[best] if scores[best] >= min(2, len(wanted) / 2) else None
 
 
-def _check_points(sample: list[Record], numbers: dict[str, int], separator: str, file: str) -> None:
-    """Where spreadsheets separate with semicolons, 4.407 is often four thousand. So it is among counts below 1000."""
+def _check_decimal_points(sample: list[Record], numbers: dict[str, int], separator: str, file: str) -> None:
+    """Refuse a column of numbers in which a point may mark thousands.
+
+    Where spreadsheets separate with semicolons, 4.407 is often four thousand. So it is among counts below 1000.
+    """
     for column, at in numbers.items():
         cells = [cell.strip() for record in sample for cell in record.cells[at : at + 1]]
         pointed = [cell for cell in cells if "." in cell]
@@ -223,7 +270,7 @@ def _lacks_label(sample: list[Record], names: list[str], unlabelled: list[str], 
 
 
 def _width(sample: list[Record], expected: int) -> int:
-    """The cells in a full line. One stray line, or a separator at the end of each, does not decide it."""
+    """The number of cells in a full line. One stray line, or a separator at the end of each, does not decide it."""
     widths = [len(record.cells) for record in sample]
     if any(width >= expected and not "".join(r.cells[expected:]) for width, r in zip(widths, sample, strict=True)):
         return expected
@@ -231,11 +278,12 @@ def _width(sample: list[Record], expected: int) -> int:
 
 
 def decoded(record: Record) -> list[str]:
+    """A record's cells as UTF-8 text."""
     return [cell.encode("latin-1").decode(errors="replace") for cell in record.cells]
 
 
 def _folded(record: Record) -> Iterator[str]:
-    """As `fold` of each cell, in one go: this runs on 150 lines of each of perhaps thousands of files."""
+    """A record's cells after `fold`, done in one go, as this runs on 150 lines of perhaps thousands of files."""
     return map(str.strip, "\0".join(record.cells).encode("latin-1").decode(errors="replace").casefold().split("\0"))
 
 

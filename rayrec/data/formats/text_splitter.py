@@ -1,4 +1,4 @@
-"""The quick way through the commonest log text: no quotes, full lines, and whole numbers.
+"""The fast parser of the commonest log text: no quotes, full lines, and whole numbers.
 
 It is twice as quick as Arrow's parser, which takes over for any chunk that is not so simple. Tests hold the two equal.
 """
@@ -47,14 +47,18 @@ def split_simple(
 
 @serial
 def _find_borders(data: np.ndarray, separator: int, width: int, borders: np.ndarray) -> int:
-    """Cell k lies between borders[k] and borders[k + 1]. Returns the rows, or 0 unless each has `width` cells."""
+    """Find the separators and line ends, so that cell k lies between borders[k] and borders[k + 1].
+
+    Returns the number of rows, or 0 unless each has `width` cells and every carriage return ends a line.
+    """
     count = lines = returns = 0
     for start in range(0, len(data) - PADDING, 64):
         ends = match64(data, start, _NEWLINE)
-        found, carriage_returns = ends | match64(data, start, separator), match64(data, start, _RETURN)
-        while found:
-            borders[uint64(count)] = start + trailing_zeros(found)
-            found &= found - uint64(1)
+        pending = ends | match64(data, start, separator)
+        carriage_returns = match64(data, start, _RETURN)
+        while pending:
+            borders[uint64(count)] = start + trailing_zeros(pending)
+            pending &= pending - uint64(1)
             count += 1
         lines += _count_bits(ends)
         returns += _count_bits(carriage_returns)
@@ -79,6 +83,7 @@ def _count_bits(bits: int) -> int:
 
 @inlined
 def _cell(data: np.ndarray, borders: np.ndarray, width: int, row: int, position: int) -> tuple[Any, Any]:
+    """The start and stop of a cell's text, without a carriage return at the end of its line."""
     at = uint64(row * width + position)
     start, end = np.intp(borders[at]) + 1, np.intp(borders[at + uint64(1)])
     if position == width - 1:
@@ -108,6 +113,10 @@ def _pick_columns(
     offsets: np.ndarray,
     cells: np.ndarray,
 ) -> bool:
+    """Parse the columns at the positions `numbers` into `values`, and copy those at `texts` into `cells`.
+
+    Returns False if a number is not whole or has more than 15 digits.
+    """
     num_rows = offsets.shape[1] - 1
     sums = np.zeros(width, np.int64)
     for row in range(num_rows):
@@ -119,7 +128,7 @@ def _pick_columns(
         free += sums[texts[column]] - num_rows + 16
     if free > len(cells):
         return False
-    signs = np.array([1.0, -1.0, np.nan, np.nan])
+    signs = np.array([1.0, -1.0, np.nan, np.nan])  # the factor for a positive, a negative and an empty cell
     wrong = uint64(0)
     for first in range(0, num_rows, _STRIPE_ROWS):
         last = min(first + _STRIPE_ROWS, num_rows)
@@ -131,7 +140,8 @@ def _pick_columns(
                 value, bits = _digits(data, start, min(end - start, 8))
                 if end - start > 8:
                     rest, more_bits = _digits(data, start + 8, min(end - start - 8, 8))
-                    value, bits = value * 10 ** (end - start - 8) + rest, bits | more_bits | uint64(end - start > 15)
+                    value = value * 10 ** (end - start - 8) + rest
+                    bits |= more_bits | uint64(end - start > 15)
                 values[column, uint64(row)] = value * signs[uint64(negative + 2 * (end == start))]
                 wrong |= bits
         if wrong:

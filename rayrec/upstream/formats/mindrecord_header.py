@@ -13,15 +13,23 @@ _NullIsEmpty = BeforeValidator(lambda value: value or [])
 _MAX_BYTES = 2**28  # of a header or a page, as MindSpore has it
 
 
-class Stretch(NamedTuple):
+class ByteRange(NamedTuple):
+    """A part of a file, after decompression."""
+
     start: int
     size: int
 
+    @property
+    def stop(self) -> int:
+        return self.start + self.size
+
 
 class RowGroup(NamedTuple):
+    """Rows that are stored together: their scalars in part of a raw page, and their arrays in a blob page."""
+
     num_rows: int
-    raw: Stretch
-    blob: Stretch
+    raw: ByteRange
+    blob: ByteRange
 
 
 class _GroupPlace(BaseModel):
@@ -49,6 +57,8 @@ class _Schema(BaseModel):
 
 
 class Header(BaseModel):
+    """The parts of a MindRecord header that reading needs, checked for consistency."""
+
     version: Literal["2.0", "3.0"]
     header_size: _Count
     page_size: Annotated[int, Field(gt=0, le=_MAX_BYTES)]
@@ -56,10 +66,11 @@ class Header(BaseModel):
     page: Annotated[list[_Page], _NullIsEmpty]
 
     @classmethod
-    def read(cls, read: Callable[[Stretch], bytes], source: str) -> "Header":
-        size = int.from_bytes(read(Stretch(0, 8)), "little")
+    def read(cls, read: Callable[[ByteRange], bytes], source: str) -> "Header":
+        """Parse the header of the file `source`, whose bytes `read` fetches."""
+        size = int.from_bytes(read(ByteRange(0, 8)), "little")
         try:
-            return cls.model_validate_json(read(Stretch(8, size)) if size <= _MAX_BYTES else b"")
+            return cls.model_validate_json(read(ByteRange(8, size)) if size <= _MAX_BYTES else b"")
         except ValidationError as error:
             first = error.errors()[0]
             reason = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
@@ -88,13 +99,15 @@ class Header(BaseModel):
         return {name: field.type for name, field in self.schemas[0].fields.items()}
 
     def groups(self) -> list[RowGroup]:
-        raws, blobs = {}, {}
+        """The row groups, in the order of their rows."""
+        raws = {}
+        blobs = {}
         for page in self.page:
             start = self.header_size + page.page_id * self.page_size
             if page.page_type == "BLOB_DATA":
-                blobs[page.page_type_id] = page.end_row_id - page.start_row_id, Stretch(start, page.page_size)
+                blobs[page.page_type_id] = page.end_row_id - page.start_row_id, ByteRange(start, page.page_size)
             else:
                 offsets = pairwise([*(group.offset for group in page.row_group_ids), page.page_size])
                 for group, (first, last) in zip(page.row_group_ids, offsets, strict=True):
-                    raws[group.id] = Stretch(start + first, last - first)
+                    raws[group.id] = ByteRange(start + first, last - first)
         return [RowGroup(num_rows, raws[number], blob) for number, (num_rows, blob) in sorted(blobs.items())]

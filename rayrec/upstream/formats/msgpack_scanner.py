@@ -1,4 +1,8 @@
-"""MessagePack maps from names to numbers, text or lists of them, as MindRecord has. A library is six times slower."""
+"""The scanner of MessagePack maps from names to numbers, text or lists of them, in which MindRecord keeps scalars.
+
+It is compiled because the msgpack library makes a Python object of each value, which is too slow to feed a training
+step. The fuzz tests hold the two equal.
+"""
 
 from typing import Any
 
@@ -14,6 +18,7 @@ _MAP, _LIST = int64(-2), int64(-3)
 
 @inlined
 def big_endian(data: np.ndarray, start: int, stop: int) -> Any:
+    """The unsigned big-endian number in a range of bytes."""
     value = ZERO
     for at in range(start, stop):
         value = value << 8 | int64(read8(data, at))
@@ -22,23 +27,37 @@ def big_endian(data: np.ndarray, start: int, stop: int) -> Any:
 
 @inlined
 def _token(data: np.ndarray, at: int, end: int) -> tuple[Any, Any, Any]:
-    """An encoding and the range of its bytes; or _MAP or _LIST, the number of items, and where they start."""
-    tag, start = int64(read8(data, at)), at + 1  # at the very end, padding is read
-    kind, size, size_bytes = FAULT, ZERO, 0
-    if tag < 0x80 or tag >= 0xE0:
-        kind, size, start = INT8, 1, at
-    elif tag < 0xA0:
-        kind, size = _MAP if tag < 0x90 else _LIST, tag & 15
-    elif tag <= 0xC0:
-        kind, size = CELL if tag < 0xC0 else NOTHING, tag & 31
-    elif 0xCA <= tag <= 0xD3:
+    """Read the item at `at`.
+
+    A value gives its encoding and the start and stop of its bytes. A map or list gives _MAP or _LIST, its number of
+    items, and where they start. An item that is unsupported or passes `end` gives FAULT.
+    """
+    tag = int64(read8(data, at))  # at the very end, padding is read
+    start = at + 1
+    kind = FAULT
+    size = ZERO
+    size_bytes = 0
+    if tag < 0x80 or tag >= 0xE0:  # fixint
+        kind = INT8
+        size = 1
+        start = at
+    elif tag < 0xA0:  # fixmap, fixarray
+        kind = _MAP if tag < 0x90 else _LIST
+        size = tag & 15
+    elif tag <= 0xC0:  # fixstr, nil
+        kind = CELL if tag < 0xC0 else NOTHING
+        size = tag & 31
+    elif 0xCA <= tag <= 0xD3:  # float, uint, int
         kind = BIG_FLOAT32 + tag - 0xCA  # the encodings are in the order of the tags
         size = WIDTHS[kind]
-    elif 0xC4 <= tag <= 0xC6 or 0xD9 <= tag <= 0xDB:
-        kind, size_bytes = CELL, 1 << (tag - (0xC4 if tag <= 0xC6 else 0xD9))
-    elif tag >= 0xDC:
-        kind, size_bytes = _LIST if tag < 0xDE else _MAP, 2 << (tag & 1)
-    size, start = size + big_endian(data, start, start + size_bytes), start + size_bytes
+    elif 0xC4 <= tag <= 0xC6 or 0xD9 <= tag <= 0xDB:  # bin, str
+        kind = CELL
+        size_bytes = 1 << (tag - (0xC4 if tag <= 0xC6 else 0xD9))
+    elif tag >= 0xDC:  # array, map
+        kind = _LIST if tag < 0xDE else _MAP
+        size_bytes = 2 << (tag & 1)
+    size = size + big_endian(data, start, start + size_bytes)
+    start += size_bytes
     if start + size > end:
         return FAULT, ZERO, end
     return (kind, size, start) if kind < FAULT else (kind, start, start + size)
@@ -48,15 +67,18 @@ def _token(data: np.ndarray, at: int, end: int) -> tuple[Any, Any, Any]:
 def scan_maps(
     data: np.ndarray, starts: np.ndarray, stops: np.ndarray, settings: np.ndarray, spans: np.ndarray, faults: np.ndarray
 ) -> int:
+    """The `Scanner` of records that are one map each. It takes no settings."""
     count = ZERO
     for row in range(len(starts)):
-        found = _map(data, starts[row], stops[row], spans, count, row)
-        count, faults[row] = max(count, found), found < 0
+        new_count = _scan_map(data, starts[row], stops[row], spans, count, row)
+        count = max(count, new_count)
+        faults[row] = new_count < 0
     return count
 
 
 @inlined
-def _map(data: np.ndarray, at: int, end: int, spans: np.ndarray, count: int, row: int) -> Any:
+def _scan_map(data: np.ndarray, at: int, end: int, spans: np.ndarray, count: int, row: int) -> Any:
+    """Add the spans of one map. Returns the new number of spans, or FAULT."""
     kind, length, at = _token(data, at, end)
     if kind != _MAP:
         return FAULT

@@ -1,4 +1,8 @@
-"""The protobuf files of PaddlePaddle v1: a header that lists the slots, then samples. A file is one split."""
+"""The protobuf files of PaddlePaddle v1: a header that lists the slots, then samples. A file is one split.
+
+The scanner is compiled because the protobuf library makes a Python object of each slot, which is far too slow to feed a
+training step.
+"""
 
 import re
 from collections.abc import Iterator
@@ -22,9 +26,10 @@ from rayrec.kernels.jit import inlined, serial
 OPENING = re.compile(rb"[\x80-\xff]{0,2}[\x00-\x7f]\x0a[\x04-\x08]\x08[\x00-\x06]\x10")
 SEQUENCE = "sequence"
 _SLOT_DEF = re.compile(rb"\x0a[\x04-\x08]\x08([\x00-\x06])\x10([\x80-\xff]{0,4}[\x00-\x7f])")
-_DENSE, _SPARSE, _WEIGHTED, _INDEX, _SHAPED_DENSE, _INDEXES, _STRING = range(7)
+_DENSE, _SPARSE, _WEIGHTED, _INDEX, _SHAPED_DENSE, _INDEXES, _STRING = range(7)  # the types of slot
 _VECTORS, _IDS, _ID_LISTS, _SUBSEQUENCES = 2, 3, 4, 5  # a sample's fields
-_VALUES, _MEMBERS, _DIMS, _TEXT, _LENGTHS = range(5)  # a slot's columns; all but the last are a VectorSlot's fields - 1
+# The parts of a slot, each of which can be a column. All but the last are a VectorSlot's field numbers less 1.
+_VALUES, _MEMBERS, _DIMS, _TEXT, _LENGTHS = range(5)
 _PARTS = 5
 _ENCODINGS = np.array([FLOAT32, VARINTS, VARINTS, BYTES])
 _SUFFIXES = {
@@ -36,71 +41,82 @@ _SUFFIXES = {
     _INDEXES: {_MEMBERS: "", _DIMS: "_shape"},
     _STRING: {_TEXT: ""},
 }
-_NO_ID = 2**32 - 1
+_NO_ID = 2**32 - 1  # -1 as a uint32
 
 
 class PaddleProtoReader(FramedReader):
+    """Reads a row for each sample, or for each sequence of samples if they are joined."""
+
     framing = Framing(header=0)
 
     def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
         super().__init__(file, config)
+        self.columns = columns
+        self.joins_sequences = config.join_sequences or "list" in columns.values()
+        self._read_header()
+        samples = next(self.first_records(), None)
+        if samples and not _beginnings(samples)[0]:
+            raise UserError(f"{self.name} is damaged: its first sample, at byte {self.data_start}, begins no sequence.")
+        slot_names = config.columns or numbered_slots(len(self.types))
+        if len(slot_names) != len(self.types):
+            raise UserError(f"{self.name} has {len(self.types)} slots, but data.columns names {len(slot_names)}.")
+        self.key_names = _key_names(slot_names, self.types)
+        available = [name for name in self.key_names if name]
+        if SEQUENCE not in slot_names:
+            available.append(SEQUENCE)
+        self.stored_names = {name: available[at] for name, at in find_columns(columns, available, self.name).items()}
+        if samples and not columns:  # of the columns that describe a slot or a sequence, only those in use are listed
+            used = {self.key_names[key] for key in np.unique(self._spans(samples).spans[:, KEY])} | set(slot_names)
+            if not _beginnings(samples).all():
+                used.add(SEQUENCE)
+            self.present = [name for name in available if name in used]
+
+    def _read_header(self) -> None:
+        """Take each slot's type and size from the first record, and move `data_start` past it."""
         first = next(self.first_records(), None)
         header = next(first.payloads()) if first else b""
         slots = _SLOT_DEF.findall(header)
         self.types = [kind[0] for kind, _ in slots]
-        in_order = self.types == sorted(self.types, key=lambda kind: kind in (_INDEX, _INDEXES))
-        if not first or not slots or _SLOT_DEF.sub(b"", header) or not in_order:
+        indexes_come_last = self.types == sorted(self.types, key=lambda kind: kind in (_INDEX, _INDEXES))
+        if not first or not slots or _SLOT_DEF.sub(b"", header) or not indexes_come_last:
             raise UserError(f"{self.name} is not Paddle's proto format, or its header at byte 0 is damaged.")
-        self.dims = [sum((byte & 127) << 7 * at for at, byte in enumerate(dim)) for _, dim in slots]
-        self.data_start, self.columns = int(first.bounds[1]), columns
-        if (samples := next(self.first_records(), None)) and not _beginnings(samples)[0]:
-            raise UserError(f"{self.name} is damaged: its first sample, at byte {self.data_start}, begins no sequence.")
-        self.joins = config.join_sequences or "list" in columns.values()
-        names = config.columns or numbered_slots(len(slots))
-        if len(names) != len(slots):
-            raise UserError(f"{self.name} has {len(slots)} slots, but data.columns names {len(names)}.")
-        self.names = [""] * (len(slots) * _PARTS)
-        for slot, (name, kind) in enumerate(zip(names, self.types, strict=True)):
-            for part, suffix in _SUFFIXES[kind].items():
-                self.names[slot * _PARTS + part] = name + suffix
-        known = [*filter(None, self.names), *[SEQUENCE] * (SEQUENCE not in names)]
-        self.stored = {name: known[at] for name, at in find_columns(columns, known, self.name).items()}
-        if samples and not columns:  # of the columns that describe a slot or a sequence, only those in use are listed
-            used = {self.names[key] for key in np.unique(self._spans(samples).spans[:, KEY])} | set(names)
-            self.present = [
-                name for name in known if name in used or (name == SEQUENCE and not _beginnings(samples).all())
-            ]
+        self.dims = [sum((byte & 127) << 7 * at for at, byte in enumerate(dim)) for _, dim in slots]  # varints
+        self.data_start = int(first.bounds[1])
 
     def chunks(self, split: int) -> Iterator[Chunk]:
-        begun = 0
-        for records in self._whole_sequences() if self.joins else self.records_of(split):
+        first_sequence = 0
+        blocks = self._whole_sequences() if self.joins_sequences else self.records_of(split)
+        for records in blocks:
             begins = _beginnings(records)
-            places = (records.places[begins] if self.joins else records.places).tolist()
-            yield LazyChunk(partial(self.table, records, begun), places, int(records.bounds[-1]))
-            begun += int(begins.sum())
+            places = records.places[begins] if self.joins_sequences else records.places
+            yield LazyChunk(partial(self.table, records, first_sequence), places.tolist(), int(records.bounds[-1]))
+            first_sequence += int(begins.sum())
 
-    def table(self, records: Records, begun: int = 0) -> pa.Table:
+    def table(self, records: Records, first_sequence: int = 0) -> pa.Table:
         spans = self._spans(records)
         sequences = np.cumsum(_beginnings(records)) - 1
-        if self.joins:
+        if self.joins_sequences:
             spans.spans[:, ROW] = sequences[spans.spans[:, ROW]]
             sequences = np.arange(sequences[-1] + 1)
             spans = replace(spans, faults=spans.faults[: len(sequences)])
-        slots = {name: stored for name, stored in self.stored.items() if stored in self.names}
-        found = spans.columns(self.names, slots, self.columns)
-        return pa.table({name: found[name] if name in slots else begun + sequences for name in self.columns})
+        slots = {name: stored for name, stored in self.stored_names.items() if stored in self.key_names}
+        arrays = spans.columns(self.key_names, slots, self.columns)
+        return pa.table({name: arrays[name] if name in slots else first_sequence + sequences for name in self.columns})
 
     def _spans(self, records: Records) -> Spans:
         return records.scan(_scan, [*self.types, *self.dims], "a sample of the slots that the header lists")
 
     def _whole_sequences(self) -> Iterator[Records]:
-        text, offset = b"", self.data_start
+        """The file's samples, in blocks that never cut a sequence."""
+        text = b""
+        offset = self.data_start
         for records in self.records_of(0):
             begins = np.flatnonzero(_beginnings(records))
             cut = int(records.bounds[begins[-1]]) if len(begins) else 0
             if len(begins) and (whole := text + records.text[:cut]):
                 yield Records.follow(whole, offset, self.framing, limit=len(whole))
-                text, offset = b"", offset + len(whole)
+                text = b""
+                offset += len(whole)
             text += records.text[cut : records.bounds[-1]]
             if len(text) > MAX_RECORD_BYTES:
                 raise UserError(f"{self.name}: the sequence at byte {offset} is over {MAX_RECORD_BYTES // 2**20} MiB.")
@@ -108,9 +124,19 @@ class PaddleProtoReader(FramedReader):
             yield Records.follow(text, offset, self.framing, limit=len(text))
 
 
+def _key_names(slot_names: list[str], types: list[int]) -> list[str]:
+    """The column for each key of a span, which is `slot * _PARTS + part`. Empty where a slot has no such part."""
+    names = [""] * (len(types) * _PARTS)
+    for slot, (name, kind) in enumerate(zip(slot_names, types, strict=True)):
+        for part, suffix in _SUFFIXES[kind].items():
+            names[slot * _PARTS + part] = name + suffix
+    return names
+
+
 def _beginnings(records: Records) -> np.ndarray:
-    """A sample begins a sequence unless it opens by setting field 1 to false."""
-    data, last = np.frombuffer(records.text, np.uint8), len(records.text) - 1
+    """Whether each sample begins a sequence. It does unless it opens by setting field 1 to false."""
+    data = np.frombuffer(records.text, np.uint8)
+    last = len(records.text) - 1
     return (data[np.minimum(records.starts, last)] != 8) | (data[np.minimum(records.starts + 1, last)] != 0)
 
 
@@ -118,21 +144,22 @@ def _beginnings(records: Records) -> np.ndarray:
 def _scan(
     data: np.ndarray, starts: np.ndarray, stops: np.ndarray, settings: np.ndarray, spans: np.ndarray, faults: np.ndarray
 ) -> int:
-    """`settings` are the slots' types, then their sizes."""
+    """The `Scanner` of samples. `settings` are the slots' types, then their sizes."""
     count = ZERO
     for row in range(len(starts)):
-        found = _sample(data, starts[row], stops[row], settings, spans, count, row)
-        if found < 0:  # the file will be refused, and each further sample could cost a search through all the slots
+        new_count = _scan_sample(data, starts[row], stops[row], settings, spans, count, row)
+        if new_count < 0:  # the file will be refused, and each further sample could cost a search through all the slots
             for later in range(row, len(starts)):
                 faults[later] = True
             break
-        count, faults[row] = found, False
+        count = new_count
+        faults[row] = False
     return count
 
 
 @inlined
 def _next_slot(slots: np.ndarray, slot: int, number: int) -> Any:
-    """The first from `slot` on that a sample keeps in field `number`; past the last if there is none."""
+    """The first slot from `slot` on that a sample keeps in field `number`; the number of slots if there is none."""
     while slot < len(slots) // 2 and number != (
         _IDS if slots[slot] == _INDEX else _ID_LISTS if slots[slot] == _INDEXES else _VECTORS
     ):
@@ -141,13 +168,21 @@ def _next_slot(slots: np.ndarray, slot: int, number: int) -> Any:
 
 
 @inlined
-def _sample(data: np.ndarray, at: int, end: int, slots: np.ndarray, spans: np.ndarray, count: int, row: int) -> Any:
-    num_slots, filled, slot, last_number = len(slots) // 2, 0, ZERO, ZERO
+def _scan_sample(
+    data: np.ndarray, at: int, end: int, slots: np.ndarray, spans: np.ndarray, count: int, row: int
+) -> Any:
+    """Add the spans of one sample, which must fill every slot. Returns the new number of spans, or FAULT."""
+    num_slots = len(slots) // 2
+    filled = 0
+    slot = ZERO
+    last_number = ZERO
     while at < end and count >= 0:
         number, wire, start, at = field(data, at, end)
         if not max(1, last_number) <= number <= _SUBSEQUENCES or wire not in (VARINT, DELIMITED):
             return FAULT
-        slot, last_number = slot if number == last_number else ZERO, number
+        if number != last_number:
+            slot = ZERO
+        last_number = number
         if number == _IDS:
             while start < at:
                 value, stop = varint(data, start, at)
@@ -156,7 +191,9 @@ def _sample(data: np.ndarray, at: int, end: int, slots: np.ndarray, spans: np.nd
                     return FAULT
                 if value != _NO_ID:
                     count = add(spans, count, row, slot * _PARTS + _MEMBERS, ZERO, VARINTS, start, stop)
-                start, slot, filled = stop, slot + 1, filled + 1
+                start = stop
+                slot += 1
+                filled += 1
         elif (wire == VARINT) != (number == 1):
             return FAULT
         elif number == _SUBSEQUENCES:
@@ -170,16 +207,17 @@ def _sample(data: np.ndarray, at: int, end: int, slots: np.ndarray, spans: np.nd
             slot = _next_slot(slots, slot, number)
             if slot == num_slots:
                 return FAULT
-            count = _vector(data, start, at, slots[slot], slots[num_slots + slot], spans, count, row, slot)
-            slot, filled = slot + 1, filled + 1
+            count = _scan_vector(data, start, at, slots[slot], slots[num_slots + slot], spans, count, row, slot)
+            slot += 1
+            filled += 1
     return count if filled == num_slots else FAULT
 
 
 @inlined
-def _vector(
+def _scan_vector(
     data: np.ndarray, at: int, end: int, kind: int, dim: int, spans: np.ndarray, count: int, row: int, slot: int
 ) -> Any:
-    """One VectorSlot, held to the rules of its type."""
+    """Add the spans of one VectorSlot message, checked against its type and size. Returns as `_scan_sample` does."""
     num_values = num_ids = num_texts = 0
     while at < end:
         number, _, start, stop = field(data, at, end)
@@ -189,7 +227,8 @@ def _vector(
         count = add_repeated(data, at, stop, number, _ENCODINGS[number - 1], spans, count, (row, key, ZERO))
         if count < 0:
             return FAULT
-        num_values += (stop - start) // 4 * (number - 1 == _VALUES)
+        if number - 1 == _VALUES:
+            num_values += (stop - start) // 4
         num_texts += number - 1 == _TEXT
         while number - 1 == _MEMBERS and start < stop:
             value, start = varint(data, start, stop)
@@ -200,5 +239,5 @@ def _vector(
     if kind in (_DENSE, _SHAPED_DENSE):
         fits = not num_ids and (num_values == dim or (kind == _SHAPED_DENSE and not dim))
     else:
-        fits = num_values == num_ids * (kind == _WEIGHTED)
+        fits = num_values == (num_ids if kind == _WEIGHTED else 0)
     return count if fits and num_texts == (kind == _STRING) else FAULT

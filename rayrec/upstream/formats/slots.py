@@ -19,9 +19,26 @@ from rayrec.kernels.jit import inlined, serial
 from rayrec.kernels.words import read8
 
 _SPACE, _COLON, _DIGIT_ZERO = b" :0"
+_SLOT_LINE = re.compile(rb"\s*[\w.-]+:[^\s,;|]*(\s+[\w.-]+:[^\s,;|]*)+\s*")
+
+
+def is_slot_text(lines: list[bytes], expected_columns: list[str]) -> bool:
+    """Whether most lines are `name:value` tokens. They name their own columns, so the expected ones do not matter."""
+    return 2 * sum(bool(_SLOT_LINE.fullmatch(line)) for line in lines) > len(lines)
+
+
+def is_multislot_text(lines: list[bytes], expected_columns: list[str]) -> bool:
+    """Whether nearly all lines parse into as many slots, none empty, and cannot be rows of one cell a column."""
+    widths_of_a_table = (len(expected_columns), len(expected_columns) - 1)  # with and without the label
+    if any(b"\t" in line for line in lines) or len(lines[0].split()) in widths_of_a_table:
+        return False
+    num_slots = [len(counts) if counts and all(counts) else 0 for counts in map(_slot_counts, lines)]
+    return max(num_slots) > 1 and num_slots.count(max(num_slots)) >= 0.75 * len(num_slots)
 
 
 class SlotReader(KeyedLinesReader):
+    """Reads lines of `name:value` tokens. A name that comes several times makes a list."""
+
     def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans:
         return Spans.scan(_scan_named, text, starts, stops)
 
@@ -31,38 +48,43 @@ class SlotReader(KeyedLinesReader):
 
 
 class MultiSlotReader(LinesReader):
+    """Reads MultiSlot lines. Slots have no names, so the first line is matched with the config's columns."""
+
     def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
         super().__init__(file, columns, config)
         lines = [line for line in self._head.splitlines() if line.strip()]
         del self._head
         if not lines:
             return
-        if not (counts := next(filter(None, map(slot_counts, lines)), None)):
+        if not (counts := next(filter(None, map(_slot_counts, lines)), None)):
             raise UserError(f"{self.name} is not MultiSlot: a line should give each slot's count, then its values.")
         numbered = numbered_slots(len(counts))
         if config.columns or set(map(fold, columns)) <= set(numbered):
             choices = [config.columns or numbered]
         else:
             choices = _paddlerec_orders(config.usual_columns or list(columns), columns, counts)
-        for self.present in choices:
-            if widths := _widths(counts, self.present, columns):
+        for names in choices:
+            if widths := _widths(counts, names, columns):
                 break
         else:
             raise UserError(
                 f"{self.name} has {len(counts)} slots with {sum(counts)} values in a line, and it is not clear which "
                 "columns they are. Name each slot, in order, in data.columns."
             )
+        self.present = names
         self.widths = widths
-        self.stored = {name: self.present[at] for name, at in find_columns(columns, self.present, self.name).items()}
+        self.stored_names = {
+            name: self.present[at] for name, at in find_columns(columns, self.present, self.name).items()
+        }
 
     def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans:
         return Spans.scan(_scan_counted, text, starts, stops, self.widths)
 
     def table(self, spans: Spans) -> pa.Table:
-        return pa.table(spans.columns(self.present, self.stored, self.columns))
+        return pa.table(spans.columns(self.present, self.stored_names, self.columns))
 
     def fault(self, line: bytes) -> str:
-        counts = slot_counts(line)
+        counts = _slot_counts(line)
         if not counts:
             return "the counts do not match the values that follow them"
         if len(counts) != len(self.widths):
@@ -71,9 +93,11 @@ class MultiSlotReader(LinesReader):
         return f"slot {slot + 1} has {counts[slot]} values, not {self.widths[slot]}"
 
 
-def slot_counts(line: bytes) -> list[int] | None:
-    """Of a MultiSlot line."""
-    tokens, counts, at = line.split(), [], 0
+def _slot_counts(line: bytes) -> list[int] | None:
+    """The number of values in each slot of a MultiSlot line. None if the line is not one."""
+    tokens = line.split()
+    counts = []
+    at = 0
     while at < len(tokens) and tokens[at].isdigit() and len(tokens[at]) < 10:
         counts.append(int(tokens[at]))
         at += 1 + counts[-1]
@@ -81,9 +105,10 @@ def slot_counts(line: bytes) -> list[int] | None:
 
 
 def _paddlerec_orders(usual: list[str], kinds: Columns, counts: list[int]) -> list[list[str]]:
-    """The label, the ids, and the dense values in one last slot. Rows to be scored may lack the label.
+    """The orders of columns that fit these slots, if PaddleRec's Criteo reader wrote them.
 
-    `usual` has the dense columns before the ids. Ready-made ids are read as numbers too, so kinds cannot part them.
+    It writes the label, the ids, and the dense values in one last slot. Rows to be scored may lack the label. `usual`
+    has the dense columns before the ids. Ready-made ids are read as numbers too, so kinds cannot tell the two apart.
     """
     labels = [name for name in usual if kinds.get(name, "label") == "label"]
     rest = [name for name in usual if name not in labels]
@@ -92,13 +117,16 @@ def _paddlerec_orders(usual: list[str], kinds: Columns, counts: list[int]) -> li
     if num_dense and (counts[-1] == 1 or any(kinds[name] != first_kind for name in rest[:num_dense])):
         return []
     order = rest[num_dense:] + rest[:num_dense]
-    choices = [labels + order, order][: 1 if "label" in kinds.values() else 2]
+    choices = [labels + order]
+    if "label" not in kinds.values():
+        choices.append(order)
     return [names for names in choices if len(names) - max(1, num_dense) == len(counts) - 1]
 
 
 def _widths(counts: list[int], names: Sequence[str], kinds: Columns) -> list[int] | None:
     """How many names each slot takes. With more names than slots, a slot of 13 values may be I1 to I13."""
-    widths, used = [], 0
+    widths = []
+    used = 0
     for count in counts:
         spread = len(names) > len(counts) and used < len(names) and kinds.get(names[used]) not in LIST_KINDS
         widths.append(max(1, count) if spread else 1)
@@ -108,6 +136,7 @@ def _widths(counts: list[int], names: Sequence[str], kinds: Columns) -> list[int
 
 @inlined
 def _token(data: np.ndarray, at: int, end: int) -> tuple[Any, Any]:
+    """The start and stop of the next token between white space. They are equal at the end of the line."""
     while at < end and read8(data, at) <= _SPACE:
         at += 1
     stop = at
@@ -120,17 +149,22 @@ def _token(data: np.ndarray, at: int, end: int) -> tuple[Any, Any]:
 def _scan_named(
     data: np.ndarray, starts: np.ndarray, stops: np.ndarray, settings: np.ndarray, spans: np.ndarray, faults: np.ndarray
 ) -> int:
+    """The `Scanner` of `name:value` lines."""
     count = ZERO
     for row in range(len(starts)):
-        found = count
+        new_count = count
         start, stop = _token(data, starts[row], stops[row])
-        while start < stop and found >= 0:
+        while start < stop and new_count >= 0:
             colon = start
             while colon < stop and read8(data, colon) != _COLON:
                 colon += 1
-            found = add(spans, found, row, start, colon, BYTES, colon + 1, stop) if start < colon < stop else FAULT
+            if start < colon < stop:
+                new_count = add(spans, new_count, row, start, colon, BYTES, colon + 1, stop)
+            else:
+                new_count = FAULT
             start, stop = _token(data, stop, stops[row])
-        count, faults[row] = max(count, found), found <= count
+        faults[row] = new_count <= count
+        count = max(count, new_count)
     return count
 
 
@@ -138,15 +172,20 @@ def _scan_named(
 def _scan_counted(
     data: np.ndarray, starts: np.ndarray, stops: np.ndarray, widths: np.ndarray, spans: np.ndarray, faults: np.ndarray
 ) -> int:
+    """The `Scanner` of MultiSlot lines. `widths` says how many columns each slot fills."""
     count = ZERO
     for row in range(len(starts)):
-        found = _counted(data, starts[row], stops[row], widths, spans, count, row)
-        count, faults[row] = max(count, found), found < 0
+        new_count = _scan_counted_line(data, starts[row], stops[row], widths, spans, count, row)
+        count = max(count, new_count)
+        faults[row] = new_count < 0
     return count
 
 
 @inlined
-def _counted(data: np.ndarray, at: int, end: int, widths: np.ndarray, spans: np.ndarray, count: int, row: int) -> Any:
+def _scan_counted_line(
+    data: np.ndarray, at: int, end: int, widths: np.ndarray, spans: np.ndarray, count: int, row: int
+) -> Any:
+    """Add the spans of one MultiSlot line. Returns the new number of spans, or FAULT."""
     key = ZERO
     for slot in range(len(widths)):
         start, at = _token(data, at, end)
