@@ -59,7 +59,7 @@ def ours(kind: str, layout: str) -> float:
     config, path = load_config("criteo-light", LAYOUTS[layout] | {"data.columns": names}), file_of(kind, layout)
 
     def read() -> None:
-        source = Source([str(path)], config.build_task().encoder(), config.data)
+        source = Source([str(path)], config.build_task().inputs.encoder(), config.data)
         (reader,) = source.readers
         chunks = (chunk for split in range(len(reader.split_sizes())) for chunk in reader.chunks(split))
         assert sum(len(encode_chunk(chunk, reader.name, source.encoder).table) for chunk in chunks) == ROWS

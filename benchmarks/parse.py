@@ -15,7 +15,7 @@ def main(rounds: int) -> None:
     from benchmarks.peers import polars_reader
 
     folder, config = criteo_files(ROWS), load_config("criteo-light")
-    encoder = config.build_task().encoder()
+    encoder = config.build_task().inputs.encoder()
 
     def ours() -> None:
         for reader in Source([str(folder)], encoder, config.data).readers:

@@ -58,7 +58,7 @@ def compare(corpus: Path, scratch: Path, precision: str, rounds: int) -> None:
     peer = TransformersProphetNet(task.model, len(task.vocabulary), precision == "bf16")
 
     sentences = (corpus / "valid.en").read_text().splitlines()[:SENTENCES]
-    rows = task.encoder("predict").encode(pa.table({"en": sentences}))[0]
+    rows = task.inputs.encoder("predict").encode(pa.table({"en": sentences}))[0]
     sources = sorted(lists(rows["source"], TOKEN), key=len)
     padded = [peer.prepare(sources[at : at + PEER_SENTENCES]) for at in range(0, SENTENCES, PEER_SENTENCES)]
 

@@ -20,7 +20,7 @@ BATCH = 2048
 
 def fresh_batches(config: Config) -> Iterator[Rows]:
     """No batch is used twice."""
-    encoder, size = config.build_task().encoder(), config.train.batch_size
+    encoder, size = config.build_task().inputs.encoder(), config.train.batch_size
     for seed in count():
         rows = encoder.encode(generate(encoder.columns, 16 * size, (seed,)))[0]
         yield from (slice_rows(rows, start, start + size) for start in range(0, 16 * size, size))
@@ -49,7 +49,9 @@ def torchrec(config: Config, steps: int) -> Callable[[], float]:
     from benchmarks.peers.torchrec_dlrm import TorchRecDLRM
 
     shape = config.embeddings.dim, config.model.bottom_mlp, config.model.top_mlp
-    peer = TorchRecDLRM(config.build_task().table_rows()["ids"], *shape, sgd=config.optimizer.name == "sgd")
+    peer = TorchRecDLRM(
+        [table.rows for table in config.build_task().tables()], *shape, sgd=config.optimizer.name == "sgd"
+    )
     return timed(config, steps, peer.step, lambda rows: peer.prepare(rows["label"], rows["dense"], rows["ids"]))
 
 

@@ -66,7 +66,7 @@ def reading(rounds: int, rows: int = 100_000) -> None:
         task = prepare(Plan.of(config), run_here, Location.of(scratch / "prepared")).task
 
         def read() -> None:
-            for group in task.open_all(config.data, 0)["train"].groups(0):
+            for group in task.inputs.open_all(config.data, 0)["train"].groups(0):
                 deque(read_group(group, 1), 0)
 
         return lambda: rows / seconds(read)

@@ -1,4 +1,4 @@
-"""A user's own models, readers and row transforms. Code runs only when the user names it, in a config or a command."""
+"""A user's own tasks, models, readers and transforms. Code runs only when a config or a command names it."""
 
 import sys
 import traceback
@@ -17,7 +17,7 @@ from rayrec.errors import UserError
 from rayrec.source_code import Sources, digest_of, file_of_module, own_sources
 
 T = TypeVar("T", bound=Callable[..., Any])
-Kind = Literal["model", "reader", "transform"]
+Kind = Literal["task", "model", "reader", "transform"]
 HINT = " If it is your own, name its file or module in `code`, or with --code for a trained model."
 
 
@@ -29,6 +29,7 @@ class Transform(NamedTuple):
 
 @dataclass
 class Registry:
+    tasks: dict[str, Any] = field(default_factory=dict)
     models: dict[str, Any] = field(default_factory=dict)
     readers: dict[str, Any] = field(default_factory=dict)
     transforms: dict[str, Transform] = field(default_factory=dict)
@@ -72,6 +73,16 @@ def model(config_type: T) -> T:
     name = config_type.model_fields["name"].default  # type: ignore[attr-defined]
     _register(Registry(models={name: config_type}), label("model", name), config_type)
     return config_type
+
+
+def task(name: str) -> Callable[[T], T]:
+    """Decorates a Task, which the config's `task` then calls `name`."""
+
+    def register(task_type: T) -> T:
+        _register(Registry(tasks={name: task_type}), label("task", name), task_type)
+        return task_type
+
+    return register
 
 
 def reader(name: str) -> Callable[[T], T]:

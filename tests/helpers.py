@@ -29,7 +29,7 @@ SMALL = {
     "eval.batch_size": 256,
     "run.tensorboard": False,
 }
-COLUMNS = load_config(SMALL).build_task().encoder().columns
+COLUMNS = load_config(SMALL).build_task().inputs.encoder().columns
 NAMES = list(COLUMNS)
 
 
@@ -53,7 +53,7 @@ def write(path, rows, ending="\n"):
 
 def source(path, overrides=(), seed=None):
     config = load_config(SMALL, overrides)
-    return Source([str(path)], config.build_task().encoder(), config.data, seed)
+    return Source([str(path)], config.build_task().inputs.encoder(), config.data, seed)
 
 
 def read(path, overrides=()):
@@ -73,6 +73,12 @@ def assert_same_arrays(first, second):
 def train(settings, **overrides):
     """In this process. `train__epochs=2` stands for train.epochs=2."""
     return rayrec.train(settings, {key.replace("__", "."): value for key, value in overrides.items()}, local=True)
+
+
+def loss_of(task, network, rows):
+    """The summed loss of encoded rows, and their number of targets."""
+    batch = task.collate(rows, (0, 0))
+    return task.loss(network, batch), batch.num_targets
 
 
 def scores(model, rows: pa.Table | None = None):

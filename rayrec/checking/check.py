@@ -60,7 +60,7 @@ class _Opened(NamedTuple):
 
 def _open_clicks(config: Config, task: ClickTask, report: Report) -> dict[str, _Opened]:
     inputs = {}
-    sources = open_sources(task.encoder(), config.data, config.seed, SampledSource, task.weighted_metrics)
+    sources = open_sources(task.inputs.encoder(), config.data, config.seed, SampledSource, task.weighted_metrics)
     for name, opened in sources.items():
         source = cast(SampledSource, opened)
         report.errors += sorted(source.errors)
@@ -129,7 +129,7 @@ def _open(config: Config, task: Task, report: Report) -> dict[str, _Opened]:
             report.add(_SAMPLE, role, f"not read: to line up {in_bytes(size)} of sentences takes a pass over them")
             continue
         try:
-            source = task.open(inputs if len(chosen) == len(files) else list(map(str, chosen)), data, role, None)
+            source = task.inputs.open(inputs if len(chosen) == len(files) else list(map(str, chosen)), data, role, None)
         except UserError as error:
             report.errors.append(str(error))
             continue

@@ -13,7 +13,6 @@ from rayrec.optim.dense import DenseParameters
 from rayrec.optim.row_optimizer import RowOptimizer
 from rayrec.tasks.base import Task
 from rayrec.tasks.click.activations import ListSizes, floats_per_row
-from rayrec.tasks.click.batch import has_leaders
 from rayrec.tasks.click.task import ClickTask
 
 PROCESS_BYTES = 700 * 2**20  # Python with torch, numba and Arrow on a CPU, and freed memory that the allocator keeps
@@ -75,7 +74,7 @@ def _tables(config: Config, task: ClickTask, distinct: dict[str, float], workers
     elif workers > 1:
         held += sum(size for size in sizes.values() if size < embeddings.replicate_below)
     state = sum(RowOptimizer(embeddings.optimizer, lazy=True).state_widths(embeddings.dim).values())
-    if has_leaders(fields):
+    if any(table.has_leader for table in task.tables()):
         state += 1
     parts = {
         "tables": (held * embeddings.dim * _FLOAT, f"{rows:,.0f} rows of {embeddings.dim} over all workers"),

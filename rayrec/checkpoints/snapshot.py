@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import safetensors.numpy
@@ -19,12 +19,14 @@ from rayrec.config.loading import validate
 from rayrec.config.own_code import code_digests
 from rayrec.config.schema import Config
 from rayrec.data.files import InputFile
+from rayrec.embeddings.sharded import ShardedTables
 from rayrec.embeddings.shards import Arrays
+from rayrec.embeddings.spec import collections_of
 from rayrec.errors import UserError
 from rayrec.optim.dense import DenseParameters
 from rayrec.storage import Location
-from rayrec.tasks.base import Network, Task
-from rayrec.training.step import TrainStep
+from rayrec.tasks.base import Task
+from rayrec.tasks.network import Network
 
 MANIFEST = "manifest.json"
 _VERSION = re.compile(r"version-(?P<generation>\d+)-\d+")
@@ -33,6 +35,15 @@ _DENSE, _LEARNED = "dense", "learned"
 
 class Damaged(UserError):
     """A stored file is missing, or is not what was written."""
+
+
+class Trainable(Protocol):
+    """What a checkpoint is taken of."""
+
+    config: Config
+    task: Task
+    network: Network[ShardedTables]
+    dense: DenseParameters
 
 
 @dataclass(frozen=True)
@@ -53,9 +64,9 @@ class Snapshot:
         return cls(folder, manifest)
 
     @classmethod
-    def write(cls, folder: Location, train_step: TrainStep, state: Mapping[str, Any]) -> None:
+    def write(cls, folder: Location, train_step: Trainable, state: Mapping[str, Any]) -> None:
         """Every rank calls this and writes its own rows. The snapshot exists once rank 0 has written the manifest."""
-        config, network, group, files = train_step.config, train_step.network, train_step.group, {}
+        config, network, group, files = train_step.config, train_step.network, train_step.network.group, {}
 
         def write_file(name: str, holder: str, role: str, arrays: Arrays) -> None:
             if arrays:
@@ -70,7 +81,7 @@ class Snapshot:
             write_file(_DENSE, _DENSE, "state", _as_arrays(train_step.dense.state()))
             write_file(_LEARNED, _LEARNED, "weights", train_step.task.fitted_state)
         group.all_gather(None)
-        for name, tables in network.tables.items():
+        for name, tables in network.tables.collections.items():
             for number, (weights, optimizer_state) in enumerate(tables.parts()):
                 write_file(f"{name}-{group.rank:03}-{number:05}", name, "weights", weights)
                 write_file(f"{name}-{group.rank:03}-{number:05}", name, "state", optimizer_state)
@@ -117,7 +128,9 @@ class Snapshot:
     def replace_state(self, state: Mapping[str, Any]) -> None:
         _commit(self.folder, self.manifest | {"state": state})
 
-    def load(self, network: Network, dense: DenseParameters | None = None, may_grow: bool = False) -> None:
+    def load(
+        self, network: Network[ShardedTables], dense: DenseParameters | None = None, may_grow: bool = False
+    ) -> None:
         """The weights, and with `dense` the optimizers' state too. Every rank calls this, and all raise or none.
 
         With `may_grow`, the network's vocabularies may have further entries, whose rows are left as they are.
@@ -125,23 +138,31 @@ class Snapshot:
         damage = []
         roles = ("weights", "state") if dense else ("weights",)
         own_rank = network.group.rank if self.manifest["ranks"] == network.group.size and not may_grow else None
-        stored_rows = self.build_task().table_rows() if may_grow else {}
-        for name, tables in network.tables.items():
+        stored = {each.name: each for each in collections_of(self.build_task().tables())} if may_grow else {}
+        for name, rows in network.tables.collections.items():
             try:
-                tables.load(self._parts(name, roles, own_rank), stored_rows.get(name))
+                rows.load(self._parts(name, roles, own_rank), stored.get(name))
             except Damaged as error:
                 damage.append(str(error))
         try:
-            for weights in self._parts(_DENSE, ("weights",)):
-                _fill(network.model.state_dict(), weights, may_grow)
-            for state in self._parts(_DENSE, roles[1:]):
-                assert dense
-                _fill(dense.state(), state, may_grow)
+            self.load_dense(network.model, may_grow)
+            if dense:
+                for state in self._parts(_DENSE, ("state",)):
+                    _fill(dense.state(), state, may_grow)
         except Damaged as error:
             damage.append(str(error))
         for found in network.group.all_gather(damage):
             if found:
                 raise Damaged(found[0])
+
+    def load_dense(self, model: torch.nn.Module, may_grow: bool = False) -> None:
+        """Fill the dense model with the stored weights."""
+        for weights in self._parts(_DENSE, ("weights",)):
+            _fill(model.state_dict(), weights, may_grow)
+
+    def weight_files_of(self, collection: str) -> list[str]:
+        """The names of the files that hold the rows of a collection of tables."""
+        return [name for name, entry in self._weight_files().items() if entry["of"] == collection]
 
     def check_weights(self, rank: int, num_ranks: int) -> None:
         """Read a share of the weight files, to know that they are whole."""

@@ -11,6 +11,7 @@ def code_digests(config: Config) -> dict[str, str]:
     """The digest of the code behind each plug-in that `config` uses, under labels such as `model gated`."""
     formats = [part.format for part in (config.data, *config.data.sources.values())]
     labels = [
+        plugins.label("task", config.task),
         plugins.label("model", getattr(config.model, "name", "")),
         *(plugins.label("transform", name) for name in getattr(config.features, "transforms", ())),
         *(plugins.label("reader", name) for name in formats if name),

@@ -22,6 +22,7 @@ from rayrec.data.cache import CacheConfig
 from rayrec.data.config import DataConfig
 from rayrec.data.preparation import FittedState
 from rayrec.embeddings.config import EmbeddingsConfig
+from rayrec.embeddings.spec import collections_of
 from rayrec.errors import did_you_mean
 from rayrec.optim.config import DenseOptimizerConfig
 from rayrec.optim.loss_scale import LossScaleConfig
@@ -202,7 +203,7 @@ class Config(Settings):
     @field_validator("task")
     @classmethod
     def _check_task(cls, name: str) -> str:
-        _choose(TASKS, name, "task")
+        _choose(TASKS, name, "task", plugins.HINT)
         return name
 
     @field_validator("features", "model", mode="before")
@@ -223,9 +224,10 @@ class Config(Settings):
     def _check(self) -> Self:
         task = self.build_task()
         _choose(task.higher_is_better, self.metric, "eval.metric")
-        task.check_data(self.data)
-        if self.train.accumulate > 1 and task.table_rows():
-            raise ValueError("train.accumulate is not for models with tables, which are looked up once a step")
+        task.inputs.check_data(self.data)
+        collections_of(task.tables())
+        if self.train.accumulate > 1 and task.tables():
+            raise ValueError("train.accumulate is not for models with tables")
         return self
 
     @property
@@ -233,9 +235,7 @@ class Config(Settings):
         return self.eval.metric or next(iter(self.build_task().higher_is_better))
 
     def build_task(self, fitted_state: FittedState | None = None) -> Task:
-        task = TASKS[self.task](self.features, self.model, self.embeddings, fitted_state or {})
-        task.weighted_metrics = self.eval.weighted
-        return task
+        return TASKS[self.task](self.features, self.model, self.embeddings, fitted_state or {}, self.eval.weighted)
 
     def __getstate__(self) -> dict[Any, Any]:
         """A worker that is sent a config gets the user's code with it."""

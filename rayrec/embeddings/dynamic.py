@@ -7,8 +7,8 @@ import torch
 
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.config import EmbeddingsConfig
-from rayrec.embeddings.initial_values import initial_values
 from rayrec.embeddings.shards import KEYS, SIGHTINGS_TO_READ, WAITING, Arrays, Shard
+from rayrec.embeddings.spec import Collection
 from rayrec.kernels.jit import inlined, mix64, serial
 from rayrec.kernels.simd import prefetch
 from rayrec.ops.gather_scatter import LOOKAHEAD
@@ -26,8 +26,15 @@ class DynamicShard(Shard):
     a free slot.
     """
 
-    def __init__(self, config: EmbeddingsConfig, widths: Mapping[str, int], group: ProcessGroup, seed: int) -> None:
-        super().__init__(1024, config, widths, group, seed)
+    def __init__(
+        self,
+        collection: Collection,
+        config: EmbeddingsConfig,
+        widths: Mapping[str, int],
+        group: ProcessGroup,
+        seed: int,
+    ) -> None:
+        super().__init__(1024, collection, config, widths, group, seed)
         self.needs_counts = config.min_count > 1
         self.sightings_to_read = max(config.min_count, SIGHTINGS_TO_READ)
         self.num_rows = 0
@@ -62,7 +69,7 @@ class DynamicShard(Shard):
             waiting = (self.sightings_to_read - earlier).astype(np.float32)[:, None]
             self.store.write(WAITING, torch.from_numpy(rows), torch.from_numpy(waiting))
         entries[due] = rows
-        values = initial_values(self.seed, 0, keys[due], self.config.dim, self.config.init_range)
+        values = self.initial_values(0, keys[due])
         self.store.weights[self.num_rows + 1 - len(rows) : self.num_rows + 1] = self.group.to_device(
             values, self.store.device
         )

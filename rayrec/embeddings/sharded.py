@@ -1,11 +1,11 @@
-"""A model's embedding tables, sharded over the ranks.
+"""Embedding tables for training, sharded by row over the ranks.
 
-A lookup sends each distinct key once to its owner and gets the vector back; gradients go the same way in reverse.
-Rows change only in `update`, after the whole backward pass, so a step can still be scaled or refused.
+A lookup sends each distinct key once to the rank that owns it, by an all-to-all, and gets the vector back. Gradients go
+the same way in reverse. Rows change only in `update`, after the whole backward pass, so a step can still be scaled or
+refused.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,205 +14,235 @@ import torch
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.dynamic import DynamicShard
+from rayrec.embeddings.lookup import NO_STAND_IN, Keys, Leading, Tables
+from rayrec.embeddings.replica import NOT_REPLICATED, Replica
 from rayrec.embeddings.routing import Route, deduplicate, owners, route
 from rayrec.embeddings.shards import KEYS, WAITING, Arrays, FixedShard, Shard
+from rayrec.embeddings.spec import Collection, TableSpec, collections_of
+from rayrec.errors import UserError
 from rayrec.ops.gather_scatter import sum_by_index, take
 from rayrec.optim.row_optimizer import RowOptimizer
-from rayrec.optim.row_store import WEIGHTS, RowStore
-
-NO_STAND_IN = -1
+from rayrec.optim.row_store import WEIGHTS
 
 
-class Leading(NamedTuple):
-    """The ids of a lookup whose field leads a shared table, by their places in the flattened ids."""
+class _Exchange(NamedTuple):
+    """The keys of one lookup on their way to their owners. Values can then travel along the same paths."""
 
-    places: np.ndarray
-    stand_ins: np.ndarray  # for each, the place of the id that it reads while it waits; NO_STAND_IN gives zeros
+    group: ProcessGroup
+    sent: Route
+    received_counts: list[int]
+    """How many keys each rank asked of this one."""
+    keys: np.ndarray
+    """The distinct keys that all ranks asked of this one."""
+    received_inverse: torch.Tensor | None
+    """For each key as it was received, its place in `keys`. None with one rank."""
+
+    @classmethod
+    def of(cls, sent: Route, group: ProcessGroup) -> "_Exchange":
+        received_counts = group.all_to_all_counts(sent.counts)
+        if group.size == 1:
+            return cls(group, sent, received_counts, sent.keys, None)
+        received = deduplicate(group.all_to_all(torch.from_numpy(sent.keys), sent.counts, received_counts).numpy())
+        return cls(group, sent, received_counts, received.keys, group.to_device(received.inverse))
+
+    def to_senders(self, values: torch.Tensor) -> torch.Tensor:
+        """From a row of values for each of `keys`, one for each of `sent.keys`."""
+        values = self.group.to_device(values)
+        if self.received_inverse is None:
+            return values
+        return self.group.all_to_all(take(values, self.received_inverse[:, 0]), self.received_counts, self.sent.counts)
+
+    def sum_at_owners(self, values: torch.Tensor) -> torch.Tensor:
+        """From a row of values for each of `sent.keys`, their sum over the ranks for each of `keys`."""
+        if self.received_inverse is None:
+            return values
+        received = self.group.all_to_all(values, self.sent.counts, self.received_counts)
+        return sum_by_index(received[:, None], self.received_inverse, len(self.keys))
+
+    def count_at_owners(self, places: np.ndarray) -> np.ndarray:
+        """How often each of `keys` occurs among all ranks' `places` in their `sent.keys`."""
+        counts = np.bincount(places.ravel(), minlength=len(self.sent.keys))
+        if self.received_inverse is None:
+            return counts
+        received = self.group.all_to_all(torch.from_numpy(counts), self.sent.counts, self.received_counts)
+        return np.bincount(self.received_inverse.cpu().numpy().ravel(), received.numpy()).astype(np.int64)
 
 
-class _Loans(NamedTuple):
-    """Leading on the device, and whether each id did read its stand-in."""
+class _StandInReads(NamedTuple):
+    """`Leading` on the device, with whether each id did read its stand-in."""
 
     places: torch.Tensor
     stand_ins: torch.Tensor
-    borrowed: torch.Tensor
+    was_read: torch.Tensor
 
 
-@dataclass
-class Lookup:
-    """What the update needs to know of the forward pass."""
+class _Lookup(NamedTuple):
+    """What the update needs to know of one lookup in the forward pass."""
 
     vectors: torch.Tensor
-    sent: Route
+    exchange: _Exchange
     inverse: torch.Tensor
-    received_counts: list[int]
-    received_inverse: torch.Tensor | None
+    """`exchange.sent.inverse` on the device."""
     rows: torch.Tensor
-    loans: _Loans | None
+    """For each of `exchange.keys`, its row in this rank's shard."""
+    stand_in_reads: _StandInReads | None
 
 
-class ShardedTables:
+class ShardedCollection:
+    """One rank's part of a collection. Its rows are zero until `initialize` or `load`."""
+
     def __init__(
-        self,
-        table_rows: Sequence[int] | None,
-        config: EmbeddingsConfig,
-        group: ProcessGroup,
-        seed: int,
-        trainable: bool,
-        has_leaders: bool = False,
+        self, collection: Collection, config: EmbeddingsConfig, group: ProcessGroup, seed: int, trainable: bool
     ) -> None:
-        """One table for each field, one for all fields, or with `table_rows` None a dynamic one.
+        self.collection, self.group = collection, group
+        self.optimizer = RowOptimizer(collection.optimizer, lazy=True)
+        self.lookups: list[_Lookup] = []
+        """Those of the current step."""
+        widths = {WEIGHTS: collection.dim}
+        if trainable:
+            widths |= self.optimizer.state_widths(collection.dim)
+            if collection.has_leaders:
+                widths[WAITING] = 1
+        shard_type = DynamicShard if collection.is_dynamic else FixedShard
+        self.shard: Shard = shard_type(collection, config, widths, group, seed)
+        self._replica = Replica(collection, config.replicate_below, widths, group)
 
-        The rows are zero until `initialize` or `load`. With `has_leaders`, training tells each lookup its `leading`.
-        """
-        self.group, self.dim = group, config.dim
-        self.optimizer = RowOptimizer(config.optimizer, lazy=True)
-        self.lookup: Lookup | None = None
-        widths = {WEIGHTS: config.dim} | (self.optimizer.state_widths(config.dim) if trainable else {})
-        if trainable and has_leaders:
-            widths[WAITING] = 1
-        self.shard: Shard
-        if table_rows is None:
-            self.shard = DynamicShard(config, widths, group, seed)
-        else:
-            self.shard = FixedShard(table_rows, config, widths, group, seed)
-        sizes = np.array(table_rows or [], np.int64)
-        self.offsets = np.cumsum(sizes) - sizes
-        # Replicated rows keep their place in the shards too, so that checkpoints need not know of them.
-        copied = sizes * (sizes < config.replicate_below) * (group.size > 1)
-        self._replica_starts = np.where(copied > 0, np.cumsum(copied) - copied, -1)
-        self._replica_keys = np.arange(copied.sum()) + np.repeat(self.offsets - self._replica_starts, copied)
-        self._replica = RowStore(len(self._replica_keys), widths, group.device)
-
-    def __call__(self, ids: np.ndarray, leading: Leading | None = None) -> torch.Tensor:
-        """ids [rows, fields] on the host -> [rows, fields, dim]. With gradients on, this is a step's one lookup.
-
-        A single column of ids counts through all tables, one after another. So fields can share tables, or be lists.
-        The `leading` ids read their stand-ins while their own rows are WAITING. Their gradients reach both.
-        """
-        group, store, training = self.group, self.shard.store, torch.is_grad_enabled()
-        sent = self._route(ids)
-        received_counts = group.all_to_all_counts(sent.counts)
-        keys, received_inverse = sent.keys, None
-        if group.size > 1:
-            received = deduplicate(group.all_to_all(torch.from_numpy(keys), sent.counts, received_counts).numpy())
-            keys, received_inverse = received.keys, group.to_device(received.inverse)
-        counts = leading_counts = loans = None
-        if training:
+    def vectors(self, keys: Keys) -> torch.Tensor:
+        """[rows, columns, dim]. With gradients on, the lookup is kept for `update`."""
+        group, store, is_training = self.group, self.shard.store, torch.is_grad_enabled()
+        exchange = _Exchange.of(self._route(keys), group)
+        counts = leading_counts = None
+        if is_training:
             if self.shard.needs_counts:
-                counts = self._sightings(sent.inverse, sent, received_counts, received_inverse)
-            if leading is not None:
-                leading_places = sent.inverse.ravel()[leading.places]
-                leading_counts = self._sightings(leading_places, sent, received_counts, received_inverse)
-            rows = group.to_device(self.shard.find_for_training(keys, counts, leading_counts), store.device)
+                counts = exchange.count_at_owners(exchange.sent.inverse)
+            if keys.leading is not None:
+                leading_counts = exchange.count_at_owners(exchange.sent.inverse.ravel()[keys.leading.places])
+            rows = group.to_device(self.shard.find_for_training(exchange.keys, counts, leading_counts), store.device)
         else:
-            rows = group.to_device(self.shard.find(keys), store.device)
+            rows = group.to_device(self.shard.find(exchange.keys), store.device)
 
-        def to_senders(values: torch.Tensor) -> torch.Tensor:
-            values = group.to_device(values)
-            if received_inverse is None:
-                return values
-            return group.all_to_all(take(values, received_inverse[:, 0]), received_counts, sent.counts)
-
-        distinct = to_senders(take(store.weights, rows))
+        distinct = exchange.to_senders(take(store.weights, rows))
         if len(self._replica):
-            distinct = torch.cat([self._replica.weights, distinct])
-        inverse = group.to_device(sent.inverse)
-        vectors = take(distinct, inverse).view(*ids.shape, self.dim)
-        if leading is not None and leading_counts is not None:
-            waiting = to_senders(self.shard.count_down(rows, group.to_device(leading_counts, store.device)))
-            loans = self._lend(vectors.view(-1, self.dim), leading, waiting[inverse.view(-1)] > 0)
-        if training:
-            self.lookup = Lookup(
-                vectors.requires_grad_(), sent, inverse, received_counts, received_inverse, rows, loans
-            )
+            distinct = torch.cat([self._replica.store.weights, distinct])
+        inverse = group.to_device(exchange.sent.inverse)
+        vectors = take(distinct, inverse)
+
+        stand_in_reads = None
+        if keys.leading is not None and leading_counts is not None:
+            waiting = exchange.to_senders(self.shard.count_down(rows, group.to_device(leading_counts, store.device)))
+            stand_in_reads = self._read_stand_ins(vectors.flatten(0, 1), keys.leading, waiting[inverse.view(-1)] > 0)
+        if is_training:
+            self.lookups.append(_Lookup(vectors.requires_grad_(), exchange, inverse, rows, stand_in_reads))
         return vectors
 
-    def update(self, gradient: torch.Tensor, scale: torch.Tensor, lr_scale: float, step: int) -> None:
-        """Apply the gradient of the last lookup's vectors. See RowOptimizer.update for the rest."""
-        lookup, self.lookup = self.lookup, None
-        assert lookup is not None
-        group, store, num_replicated = self.group, self.shard.store, len(self._replica)
-        if loans := lookup.loans:
-            gradient = gradient.reshape(-1, self.dim)
-            gradient = gradient.index_add(0, loans.stand_ins, gradient[loans.places] * loans.borrowed)
-        gradient = gradient.reshape(*lookup.inverse.shape, self.dim)
-        summed = sum_by_index(gradient, lookup.inverse, num_replicated + len(lookup.sent.keys))
+    def update(self, gradients: Sequence[torch.Tensor], scale: torch.Tensor, lr_scale: float, step: int) -> None:
+        """Apply a gradient for each of `lookups`. A row that several of them read is updated once, by their sum."""
+        lookups, self.lookups = self.lookups, []
+        if not lookups:
+            return
+        store, num_replicated = self.shard.store, len(self._replica)
+        by_key = [self._sum_by_key(lookup, gradient) for lookup, gradient in zip(lookups, gradients, strict=True)]
         if num_replicated:
-            uses = np.bincount(lookup.sent.inverse.ravel(), minlength=num_replicated)[:num_replicated]
-            used = group.to_device(group.all_reduce(torch.from_numpy(uses)).nonzero()[:, 0])
-            replicated = take(group.all_reduce(summed[:num_replicated]), used)
-            self.optimizer.update(self._replica, used, replicated, scale, lr_scale, step)
-            summed = summed[num_replicated:]
-        if lookup.received_inverse is not None:
-            received = group.all_to_all(summed, lookup.sent.counts, lookup.received_counts)
-            summed = sum_by_index(received[:, None], lookup.received_inverse, len(lookup.rows))
-        self.optimizer.update(store, lookup.rows, summed.to(store.device), scale, lr_scale, step)
+            self._update_replica(lookups, [summed[:num_replicated] for summed in by_key], scale, lr_scale, step)
+        by_row = [
+            lookup.exchange.sum_at_owners(summed[num_replicated:]).to(store.device)
+            for lookup, summed in zip(lookups, by_key, strict=True)
+        ]
+        rows, gradient = lookups[0].rows, by_row[0]
+        if len(lookups) > 1:
+            rows, places = torch.cat([lookup.rows for lookup in lookups]).unique(return_inverse=True)
+            gradient = sum_by_index(torch.cat(by_row)[:, None], places[:, None], len(rows))
+        self.optimizer.update(store, rows, gradient, scale, lr_scale, step)
         self.shard.after_update()
 
     def initialize(self) -> None:
         self.shard.initialize()
-        self._fill_replica()
+        self._replica.gather_from(self.shard)
 
     def parts(self) -> Iterator[tuple[Arrays, Arrays]]:
-        """This rank's rows, as Shard.parts."""
-        mine, rows = self._own_replicated_rows()
-        for name, array in self._replica.arrays.items():
-            self.shard.store.write(name, torch.from_numpy(rows), array[mine])
+        """This rank's rows, as `Shard.parts` gives them."""
+        self._replica.copy_to(self.shard)
         return self.shard.parts()
 
-    def load(self, parts: Iterator[Arrays], table_rows: Sequence[int] | None = None) -> None:
+    def load(self, parts: Iterable[Arrays], stored: Collection | None = None) -> None:
         """Take this rank's rows from parts that any number of ranks wrote: weights first, then state.
 
-        `table_rows` are the sizes that the tables had then, if they have grown since.
+        `stored` is the collection as it was then, if its tables have grown since.
         """
         try:
             for part in parts:
-                if table_rows:
-                    offsets = np.cumsum([0, *table_rows[:-1]])
-                    moves = (self.offsets - offsets)[offsets.searchsorted(part[KEYS], "right") - 1]
-                    part = part | {KEYS: part[KEYS] + moves}
+                if stored is not None:
+                    shifts = (self.collection.offsets - stored.offsets)[stored.tables_of(part[KEYS])]
+                    part = part | {KEYS: part[KEYS] + shifts}
                 if self.group.size > 1:
-                    mine = np.flatnonzero(owners(part[KEYS], self.group.size) == self.group.rank)
-                    part = {name: array.take(mine, axis=0) for name, array in part.items()}
+                    owned = np.flatnonzero(owners(part[KEYS], self.group.size) == self.group.rank)
+                    part = {name: array.take(owned, axis=0) for name, array in part.items()}
                 self.shard.load(part)
         finally:
-            self._fill_replica()  # the other ranks are waiting in it, even if this one met a damaged part
+            self._replica.gather_from(self.shard)  # the other ranks wait in it, even if this one met a damaged part
 
-    def _lend(self, vectors: torch.Tensor, leading: Leading, is_waiting: torch.Tensor) -> _Loans:
+    def _route(self, keys: Keys) -> Route:
+        if len(self._replica) and (keys.tables is None or keys.leading is not None):
+            raise UserError("embeddings.replicate_below is not for tables that are looked up as lists or shared.")
+        starts = np.full(1, NOT_REPLICATED) if keys.tables is None else self._replica.starts[keys.tables]
+        return route(keys.ids, keys.offsets, starts, len(self._replica), self.group.size)
+
+    def _read_stand_ins(self, vectors: torch.Tensor, leading: Leading, is_waiting: torch.Tensor) -> _StandInReads:
         """Overwrite the `vectors` [ids, dim] of the leading ids that are waiting with those of their stand-ins."""
         to_device = self.group.to_device
         places, stand_ins = to_device(leading.places), to_device(leading.stand_ins.clip(min=0))
         has_stand_in = to_device(leading.stand_ins != NO_STAND_IN)[:, None]
         vectors[places] = torch.where(is_waiting[places], vectors[stand_ins] * has_stand_in, vectors[places])
-        return _Loans(places, stand_ins, is_waiting[places] & has_stand_in)
+        return _StandInReads(places, stand_ins, is_waiting[places] & has_stand_in)
 
-    def _route(self, ids: np.ndarray) -> Route:
-        offsets, replica_starts = self.offsets, self._replica_starts
-        if len(offsets) == 1:
-            ids = ids.reshape(-1, 1)  # fields that share a table share its keys
-        elif len(offsets) != ids.shape[1]:
-            offsets, replica_starts = np.zeros(ids.shape[1], np.int64), np.full(ids.shape[1], -1)
-        return route(ids, offsets, replica_starts, len(self._replica), self.group.size)
+    def _sum_by_key(self, lookup: _Lookup, gradient: torch.Tensor) -> torch.Tensor:
+        """The gradient of each replicated row, followed by that of each key that this rank sent."""
+        if reads := lookup.stand_in_reads:  # the gradient of such an id reaches its own row and its stand-in
+            flat = gradient.reshape(-1, self.collection.dim)
+            gradient = flat.index_add(0, reads.stand_ins, flat[reads.places] * reads.was_read).view_as(gradient)
+        return sum_by_index(gradient, lookup.inverse, len(self._replica) + len(lookup.exchange.sent.keys))
 
-    def _sightings(
-        self, places: np.ndarray, sent: Route, received_counts: list[int], inverse: torch.Tensor | None
-    ) -> np.ndarray:
-        """How often each of this rank's distinct keys occurs among all ranks' `places` in their `sent.keys`."""
-        counts = np.bincount(places.ravel(), minlength=len(sent.keys))
-        if inverse is None:
-            return counts
-        received = self.group.all_to_all(torch.from_numpy(counts), sent.counts, received_counts)
-        return np.bincount(inverse.cpu().numpy().ravel(), received.numpy()).astype(np.int64)
+    def _update_replica(
+        self, lookups: list[_Lookup], gradients: list[torch.Tensor], scale: torch.Tensor, lr_scale: float, step: int
+    ) -> None:
+        """Every rank applies the same all-reduced gradient to the rows that any rank read."""
+        group, size = self.group, len(self._replica)
+        places = np.concatenate([lookup.exchange.sent.inverse.ravel() for lookup in lookups])
+        reads = torch.from_numpy(np.bincount(places, minlength=size)[:size])
+        rows = group.to_device(group.all_reduce(reads).nonzero()[:, 0])
+        gradient = take(group.all_reduce(sum(gradients[1:], gradients[0])), rows)
+        self.optimizer.update(self._replica.store, rows, gradient, scale, lr_scale, step)
 
-    def _own_replicated_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """Their places in the replica, and in this rank's shard."""
-        mine = np.flatnonzero(owners(self._replica_keys, self.group.size) == self.group.rank)
-        return mine, self.shard.find(self._replica_keys[mine])
 
-    def _fill_replica(self) -> None:
-        mine, rows = self._own_replicated_rows()
-        for name, array in self._replica.arrays.items() if len(self._replica) else ():
-            array.zero_()
-            self._replica.write(name, torch.from_numpy(mine), torch.from_numpy(self.shard.store.read(name, rows)))
-            self.group.all_reduce(array)
+class ShardedTables(Tables[ShardedCollection]):
+    """One rank's part of all the tables of a task."""
+
+    def __init__(
+        self, specs: Sequence[TableSpec], config: EmbeddingsConfig, group: ProcessGroup, seed: int, trainable: bool
+    ) -> None:
+        super().__init__(ShardedCollection(each, config, group, seed, trainable) for each in collections_of(specs))
+
+    def initialize(self) -> None:
+        """Give every row its initial value."""
+        for rows in self.collections.values():
+            rows.initialize()
+
+    def clear(self) -> None:
+        """Forget whatever loading a checkpoint would not overwrite."""
+        for rows in self.collections.values():
+            rows.shard.clear()
+
+    def begin_step(self) -> None:
+        """Forget the lookups that no update has followed."""
+        for rows in self.collections.values():
+            rows.lookups.clear()
+
+    def looked_up(self) -> list[torch.Tensor]:
+        """The vectors of each of this step's lookups, which are leaves of the autograd graph."""
+        return [lookup.vectors for rows in self.collections.values() for lookup in rows.lookups]
+
+    def update(self, gradients: Sequence[torch.Tensor], scale: torch.Tensor, lr_scale: float, step: int) -> None:
+        """Apply a gradient for each of `looked_up`. See `RowOptimizer.update` for the other arguments."""
+        remaining = iter(gradients)
+        for rows in self.collections.values():
+            rows.update([next(remaining) for _ in rows.lookups], scale, lr_scale, step)

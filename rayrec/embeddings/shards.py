@@ -1,7 +1,7 @@
 """One rank's share of a set of tables, with a fixed number of rows. Rank r of n owns the keys r, r + n, ..."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.initial_values import initial_values
+from rayrec.embeddings.spec import Collection
 from rayrec.optim.row_store import WEIGHTS, RowStore
 
 Arrays = dict[str, np.ndarray]
@@ -17,12 +18,8 @@ KEYS = "keys"
 PART_BYTES = 2**24
 
 WAITING = "waiting"
-"""Of a shared table's row: how often the leading field has yet to meet its id, before it reads the row in training.
-
-Training is shuffled, so the histories that follow a click may shape an item's row before the click itself comes up.
-A rare candidate's row would thus give its label away. It reads what a new item does in scoring instead: a vocabulary's
-unknown row, which is trained in this way, or zeros.
-"""
+"""An array beside the weights of a shared table: how often the leading feature has yet to meet each row's id before it
+reads that row in training. See `Ids.leading`."""
 SIGHTINGS_TO_READ = 3
 
 
@@ -32,17 +29,28 @@ class Shard(ABC):
     needs_counts = False
 
     def __init__(
-        self, num_rows: int, config: EmbeddingsConfig, widths: Mapping[str, int], group: ProcessGroup, seed: int
+        self,
+        num_rows: int,
+        collection: Collection,
+        config: EmbeddingsConfig,
+        widths: Mapping[str, int],
+        group: ProcessGroup,
+        seed: int,
     ) -> None:
-        self.config, self.group, self.seed = config, group, seed
+        self.collection, self.config, self.group, self.seed = collection, config, group, seed
         device = group.device if config.placement == "device" else torch.device("cpu")
         folder = Path(config.disk_dir or Path.home() / ".cache" / "rayrec") if config.placement == "disk" else None
         self.store = RowStore(num_rows, widths, device, folder)
-        self.part_rows = max(1, PART_BYTES // (4 * config.dim))
+        self.part_rows = max(1, PART_BYTES // (4 * collection.dim))
 
     @abstractmethod
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The rows of this rank's `keys`. Nothing is created."""
+
+    def initial_values(self, table: int, ids: np.ndarray) -> np.ndarray:
+        """The first vectors of some ids of the collection's table at the place `table`."""
+        number = self.collection.first_number + table
+        return initial_values(self.seed, number, ids, self.collection.dim, self.config.init_range)
 
     def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None) -> np.ndarray:
         """`counts` are the keys' sightings in the global batch, and `leading` those of them in leading fields."""
@@ -85,15 +93,15 @@ class Shard(ABC):
 class FixedShard(Shard):
     def __init__(
         self,
-        table_rows: Sequence[int],
+        collection: Collection,
         config: EmbeddingsConfig,
         widths: Mapping[str, int],
         group: ProcessGroup,
         seed: int,
     ) -> None:
-        self.offsets = np.cumsum([0, *table_rows])
+        self.offsets = np.cumsum([0, *collection.table_rows])
         self._keys = range(group.rank, self.offsets[-1], group.size)
-        super().__init__(len(self._keys), config, widths, group, seed)
+        super().__init__(len(self._keys), collection, config, widths, group, seed)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         return keys if self.group.size == 1 else keys // self.group.size
@@ -107,7 +115,7 @@ class FixedShard(Shard):
             for start in range(first_rows[table], first_rows[table + 1], step):
                 stop = min(start + step, first_rows[table + 1])
                 ids = _as_array(self._keys[start:stop]) - offset
-                values = initial_values(self.seed, table, ids, self.config.dim, self.config.init_range)
+                values = self.initial_values(table, ids)
                 self.store.weights[start:stop] = torch.from_numpy(values)
 
     def key_parts(self) -> Iterator[np.ndarray]:

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,8 @@ from numba import carray, types
 from numba.extending import intrinsic
 
 from rayrec.distributed.process_group import ProcessGroup
+from rayrec.embeddings.lookup import Keys
+from rayrec.embeddings.spec import Collection
 from rayrec.kernels.jit import inlined, serial
 from rayrec.kernels.simd import LANES, load, prefetch, store
 from rayrec.ops.gather_scatter import LOOKAHEAD
@@ -26,40 +27,42 @@ class StoredPart:
     weights: np.ndarray
 
 
-class StoredTables:
-    """Stands in for Tables. Nothing is copied or indexed, so its memory is the pages that lookups touch."""
+class StoredCollection:
+    """The rows of a collection for scoring. Nothing is copied or indexed, so its memory is the pages that are read."""
 
     def __init__(
-        self, parts: Iterable[StoredPart], num_ranks: int, table_rows: list[int] | None, dim: int, group: ProcessGroup
+        self, collection: Collection, parts: Iterable[StoredPart], num_ranks: int, group: ProcessGroup
     ) -> None:
-        self.dim, self.group, self.is_dynamic = dim, group, table_rows is None
-        self._num_ranks, self._table_rows = num_ranks, table_rows
-        self.offsets = np.cumsum([0, *(table_rows or [0])[:-1]])
+        """`num_ranks` wrote the `parts`."""
+        self.collection, self._num_ranks, self._group = collection, num_ranks, group
         self.parts = sorted(parts, key=lambda part: (part.rank, part.keys[0]))
         self._first_parts = np.searchsorted([part.rank for part in self.parts], np.arange(num_ranks + 1))
         places = [(p.keys[0], len(p.keys), p.keys.ctypes.data, p.weights.ctypes.data) for p in self.parts]
         self._directory = np.array(places, np.int64).reshape(-1, 4)
-        self.shard = SimpleNamespace(num_rows=sum(len(part.keys) for part in self.parts))
-        self._zeros = np.zeros(dim, np.float32)
+        self._zeros = np.zeros(collection.dim, np.float32)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The directory holds the addresses of this object's arrays, so a copy must make its own."""
-        return StoredTables, (self.parts, self._num_ranks, self._table_rows, self.dim, self.group)
+        return StoredCollection, (self.collection, self.parts, self._num_ranks, self._group)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "StoredTables":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StoredCollection":
         """The parts never change, so a copy shares them, and keeps them alive."""
         return copy.copy(self)
 
-    def __call__(self, ids: np.ndarray) -> torch.Tensor:
-        """ids [rows, fields] -> [rows, fields, dim]."""
-        return self.group.to_device(self.vectors(np.add(ids, self.offsets, order="C")))
+    @property
+    def num_rows(self) -> int:
+        return sum(len(part.keys) for part in self.parts)
 
-    def vectors(self, keys: np.ndarray) -> np.ndarray:
-        """Zeros for a key that has no row."""
-        addresses, vectors = np.full(keys.size, self._zeros.ctypes.data), np.empty((*keys.shape, self.dim), np.float32)
-        find = _find_sorted if self.is_dynamic else _find_fixed
-        find(keys.reshape(-1), self._directory, self._first_parts, 4 * self.dim, addresses)
-        _gather(addresses, self.dim, vectors.reshape(-1))
+    def vectors(self, keys: Keys) -> torch.Tensor:
+        return self._group.to_device(self.read(keys.as_array()))
+
+    def read(self, keys: np.ndarray) -> np.ndarray:
+        """The vector of each key, on the host. A key that has no row gets zeros."""
+        dim = self.collection.dim
+        addresses, vectors = np.full(keys.size, self._zeros.ctypes.data), np.empty((*keys.shape, dim), np.float32)
+        find = _find_sorted if self.collection.is_dynamic else _find_fixed
+        find(keys.reshape(-1), self._directory, self._first_parts, 4 * dim, addresses)
+        _gather(addresses, dim, vectors.reshape(-1))
         return vectors
 
 

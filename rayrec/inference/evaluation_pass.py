@@ -102,8 +102,8 @@ def _for_these_files(
         snapshot = snapshot.with_config(load_config(snapshot.config, _NO_GROUPS))
     task = snapshot.build_task()
     assert isinstance(task, ClickTask)
-    encoder, own = task.encoder("evaluate"), task.features.weight
-    data = data.expecting(task.usual_columns())  # without a header, the weights keep their place even if unread
+    encoder, own = task.inputs.encoder("evaluate"), task.features.weight
+    data = data.expecting(task.inputs.usual_columns())  # without a header, the weights keep their place even if unread
     if weight in task.features.constants:
         raise UserError(f"--weight {weight}: features.constants gives that column one value in every row.")
     if not weight and snapshot.config.eval.weighted and reads_weights(encoder):

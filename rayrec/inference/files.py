@@ -91,8 +91,8 @@ def open_files(
 ) -> Iterator[Opened]:
     with tempfile.TemporaryDirectory() as scratch:
         limit = None if purpose == "predict" else data.max_bad_rows
-        to_read, regrouped = task.regroup(absolute_inputs(inputs), data, Location.of(scratch), limit)
-        encoder = task.encoder(purpose)
+        to_read, regrouped = task.inputs.regroup(absolute_inputs(inputs), data, Location.of(scratch), limit)
+        encoder = task.inputs.encoder(purpose)
         known = {fold(name): name for name in encoder.columns}
         columns = {
             name: _session_column(name, regrouped[0], task) if regrouped else known.setdefault(fold(name), name)
@@ -102,8 +102,8 @@ def open_files(
         if regrouped:
             data = data.model_copy(update={"format": None})
         elif not data.usual_columns:
-            data = data.expecting(task.usual_columns())
-        source = task.source(to_read, encoder, data, columns=encoder.columns | extra)
+            data = data.expecting(task.inputs.usual_columns())
+        source = task.inputs.source(to_read, encoder, data, columns=encoder.columns | extra)
         files = [file for name in inputs for file in find_files(name)] if regrouped else source.files
         yield Opened(source, files, columns, regrouped)
 

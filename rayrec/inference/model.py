@@ -14,12 +14,14 @@ import torch
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.rows import Rows, concat_rows, count_rows, slice_rows
 from rayrec.distributed.process_group import ProcessGroup
+from rayrec.embeddings.lookup import EmbeddingLookup
 from rayrec.errors import UserError
 from rayrec.inference.frames import wanted_columns
 from rayrec.inference.network import open_network
 from rayrec.runtime.out_of_memory import LOADING, SCORING, explaining_lack_of_memory
 from rayrec.runtime.process import local_device
-from rayrec.tasks.base import Network, PredictOptions, Task
+from rayrec.tasks.base import PredictOptions, Task
+from rayrec.tasks.network import Network
 
 T = TypeVar("T")
 _FEW_ROWS = 1024  # waking a second thread would take longer than the kernels
@@ -39,7 +41,7 @@ class Model:
     def __init__(self, snapshot: Snapshot, device: str = "cpu", mmap: bool | None = None) -> None:
         self.config = snapshot.config
         self.task = snapshot.build_task()
-        self.encoder = self.task.encoder("predict")
+        self.encoder = self.task.inputs.encoder("predict")
         with explaining_lack_of_memory(LOADING):
             self.network = open_network(snapshot, self.task, ProcessGroup(device=local_device(device)), mmap)
         self._wanted = self.encoder.columns
@@ -55,7 +57,7 @@ class Model:
         from rayrec.inference.pickling import dumps_with_code
 
         dense_network = copy.copy(self.network)
-        dense_network.tables = {}
+        dense_network.tables = None
         return _unpickled, (dumps_with_code(self._state() | {"network": dense_network}), self.network.tables)
 
     def predict(self, table: Any, top_k: int | None = None, exclude_seen: bool = False) -> pa.Table:
@@ -106,7 +108,7 @@ def _assembled(state: dict[str, Any]) -> Model:
     return model
 
 
-def _unpickled(without_tables: bytes, tables: dict[str, Any]) -> Model:
+def _unpickled(without_tables: bytes, tables: EmbeddingLookup) -> Model:
     from rayrec.inference.pickling import loads_with_code
 
     model = _assembled(loads_with_code(without_tables))

@@ -15,8 +15,8 @@ from torch import nn
 
 from rayrec.config.schema import Config
 from rayrec.ops.matmul import Linear
-from rayrec.tasks.base import Network, Task
-from rayrec.tasks.click.task import ClickTask
+from rayrec.tasks.base import Task
+from rayrec.tasks.network import Network
 
 
 def apply_precision(network: Network, config: Config, task: Task) -> None:
@@ -26,8 +26,8 @@ def apply_precision(network: Network, config: Config, task: Task) -> None:
     if half is None:
         return
     full_output = config.train.output_precision == "fp32"
-    if full_output and isinstance(task, ClickTask):
-        _keep_output_layers_in_fp32(network.model, task.shape.num_labels)
+    if full_output and task.num_outputs:
+        _keep_output_layers_in_fp32(network.model, task.num_outputs)
     # A user's model may end in any operation, such as a product of two towers, so none of it is safe to round.
     is_plug_in = type(config.model) not in task.model_types.values()
     network.autocast = partial(torch.autocast, device.type, half)
@@ -66,8 +66,8 @@ class _Fp32Linear(nn.Linear):
             return super().forward(x.float())
 
 
-def _keep_output_layers_in_fp32(model: nn.Module, num_labels: int) -> None:
+def _keep_output_layers_in_fp32(model: nn.Module, num_outputs: int) -> None:
     """An output layer has a unit for each label, or one for each of two classes. So narrow a layer costs little."""
     for layer in model.modules():
-        if type(layer) in (nn.Linear, Linear) and len(layer.get_parameter("weight")) <= max(2, num_labels):
+        if type(layer) in (nn.Linear, Linear) and len(layer.get_parameter("weight")) <= max(2, num_outputs):
             layer.__class__ = _Fp32Linear  # in place, so that the weights keep their names

@@ -72,4 +72,4 @@ def caching(plan: Plan, root: Location) -> Iterator[None]:
 
 def reads_with_own_code(plan: Plan) -> bool:
     own_format = any(source.config.format in plugins.registry.readers for source in plan.sources.values())
-    return own_format or plan.task.reads_with_own_code()
+    return own_format or plan.task.inputs.reads_with_own_code()

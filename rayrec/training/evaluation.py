@@ -9,7 +9,8 @@ import torch
 from rayrec.data.batches import Batch
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import concat_rows
-from rayrec.tasks.base import Curves, Metrics, Network, Task
+from rayrec.tasks.base import Curves, Metrics, Task
+from rayrec.tasks.network import Network
 
 
 @contextmanager

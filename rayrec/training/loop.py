@@ -241,7 +241,7 @@ class _Loop:
             kept.snapshot.copy_weights(self.folder.model)
         if self.plan.parts("test"):
             if kept.step != state.step:
-                self.train_step.network.clear_tables()
+                self.train_step.network.tables.clear()
                 kept.snapshot.load(self.train_step.network)
             result["test_metrics"] = self._evaluate("test")[0]
         read = state.rows_trained + state.rows_rejected_in_training

@@ -49,7 +49,7 @@ class Plan:
         data, task = config.data, config.build_task()
         if not data.train and not data.sources:
             raise UserError("data.train is not set. Give it a file, folder, glob or URI: data.train=logs/")
-        inputs, files_left_out = without_scored_files(task.open_all(data, config.seed), data)
+        inputs, files_left_out = without_scored_files(task.inputs.open_all(data, config.seed), data)
         shares = {name: check_first_rows(source) for name, source in inputs.items()}
         return cls(config, task, inputs, inputs, shares, files_left_out=files_left_out)
 

@@ -53,7 +53,7 @@ def prepare(plan: Plan, run: RunWork, root: Location | None = None) -> Plan:
     if files := plan.files_left_out:
         more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
         note(f"Left out of training, as validation or test files: {files[0]}{more}.")
-    if plan.task.needs_preparing:
+    if plan.task.inputs.needs_preparing:
         plan = _prepare_task(plan, run, root, own)
     plan = ordering.evenly_ordered(plan, entry_key(_digests(plan.task.fitted_state)), root, run, note, is_shared)
     return replace(plan, is_prepared=True)
@@ -109,7 +109,7 @@ def _prepare_task(plan: Plan, run: RunWork, root: Location, own: RunFolder | Non
             if "test" in _read_done(current).folders:
                 folders["test"] = current / "test"
     task = config.build_task(resumed or _read_learned(folder))
-    sources, _ = without_scored_files(task.open_prepared(config.data, config.seed, folders), config.data)
+    sources, _ = without_scored_files(task.inputs.open_prepared(config.data, config.seed, folders), config.data)
     shares = {name: check_first_rows(source) for name, source in sources.items()}
     return replace(
         plan, task=task, sources=sources, encoded_share=shares, bad_rows=done.bad_rows, left_out=done.left_out
@@ -125,7 +125,7 @@ def _prepared_afresh(plan: Plan, inherited: FittedState, root: Location, run: Ru
     if not (folder / _DONE).exists():
         make_private(root)
         rejects = Rejects(plan.inputs.values(), config.data.max_bad_rows)
-        found = config.build_task(inherited).prepare(plan.inputs, config.data, folder, rejects, run)
+        found = config.build_task(inherited).inputs.prepare(plan.inputs, config.data, folder, rejects, run)
         (folder / _LEARNED).write(safetensors.numpy.save(found.fitted_state))
         bad_rows = list(map(astuple, rejects.rows))
         (folder / _DONE).write_json({"folders": found.folders, "left_out": found.left_out, "bad_rows": bad_rows})

@@ -27,7 +27,7 @@ def restore(config: Config, task: Task, group: ProcessGroup, note: Note) -> tupl
             checkpoint.load(train_step.network, train_step.dense)
         except Damaged as error:
             note(f"The checkpoint of step {step} cannot be used: {error}")
-            train_step.network.clear_tables()
+            train_step.network.tables.clear()
             continue
         state = RunState.model_validate(checkpoint.state)
         train_step.loss_scale, train_step.earlier_updates = state.loss_scale, state.earlier_updates
@@ -36,7 +36,7 @@ def restore(config: Config, task: Task, group: ProcessGroup, note: Note) -> tupl
         return train_step, state
     if checkpoints:
         raise Damaged(f"Every checkpoint in {folder.root} is damaged. Choose another run.dir to start again.")
-    train_step.network.initialize_tables()
+    train_step.network.tables.initialize()
     if first := warm_start_weights(config):
         first.load(train_step.network, train_step.dense if config.train.init_optimizers else None, may_grow=True)
         if config.train.init_optimizers:

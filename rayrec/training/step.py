@@ -11,11 +11,13 @@ import xxhash
 from rayrec.config.schema import Config
 from rayrec.data.rows import Rows, count_rows, slice_rows
 from rayrec.distributed.process_group import ProcessGroup
+from rayrec.embeddings.sharded import ShardedTables
 from rayrec.optim.dense import DenseParameters
 from rayrec.optim.loss_scale import MOST_SKIPS_IN_A_ROW, LossScale
 from rayrec.runtime.network import build_network
 from rayrec.runtime.out_of_memory import BUILDING, STEPPING, explaining_lack_of_memory
-from rayrec.tasks.base import Network, Task
+from rayrec.tasks.base import StepSeed, Task
+from rayrec.tasks.network import Network
 
 
 class Totals(NamedTuple):
@@ -29,7 +31,7 @@ class Totals(NamedTuple):
 
 
 class TrainStep:
-    def __init__(self, config: Config, task: Task, network: Network) -> None:
+    def __init__(self, config: Config, task: Task, network: Network[ShardedTables]) -> None:
         self.config, self.task, self.network, self.group = config, task, network, network.group
         with explaining_lack_of_memory(BUILDING):
             self.dense = DenseParameters(network.model, config.optimizer, self.group.device, len(Totals._fields))
@@ -42,7 +44,7 @@ class TrainStep:
     def fresh(cls, config: Config, group: ProcessGroup, task: Task | None = None) -> "TrainStep":
         task = task or config.build_task()
         network = build_network(config, task, group)
-        network.initialize_tables()
+        network.tables.initialize()
         return cls(config, task, network)
 
     @explaining_lack_of_memory(STEPPING)
@@ -56,10 +58,10 @@ class TrainStep:
         """
         network, group, train, extras = self.network, self.group, self.config.train, self.dense.extras
         self._seed_dropout(number)
-        network.step_seed = self.config.seed, number
+        network.tables.begin_step()
         # The count of targets is not known yet, so the backward pass divides by the batch size.
         factor = self.loss_scale.value / train.batch_size
-        loss, targets, table_gradients = self._backward(rows, factor)
+        loss, targets, table_gradients = self._backward(rows, (self.config.seed, number), factor)
         with group.watch.phase("backward"):
             extras.copy_(group.to_device(torch.tensor([0.0, targets, stop, save, 0.0])))
             extras[0] = loss
@@ -73,24 +75,24 @@ class TrainStep:
             if train.clip_norm:
                 self.dense.clip(train.clip_norm / unscale, train.clip_each)
             self.dense.update(scale, lr_scale, updates)
-            for tables, gradient in zip(network.tables.values(), table_gradients, strict=True):
-                tables.update(gradient, scale, lr_scale, updates)
+            network.tables.update(table_gradients, scale, lr_scale, updates)
             return self._fetch(torch.where(self._healthy, extras, math.nan))
 
-    def _backward(self, rows: Rows, factor: float) -> tuple[torch.Tensor, int, Sequence[torch.Tensor]]:
+    def _backward(self, rows: Rows, seed: StepSeed, factor: float) -> tuple[torch.Tensor, int, Sequence[torch.Tensor]]:
         """The summed loss, its count of targets, and the tables' gradients. The dense ones are left in `dense`."""
         network, watch, size = self.network, self.group.watch, count_rows(rows)
         part_size = -(-size // self.config.train.accumulate) or 1
         total, targets = torch.zeros((), device=self.group.device), 0
         for start in range(0, size or 1, part_size):
             with watch.phase("forward"):
-                loss, count = self.task.loss(network, slice_rows(rows, start, start + part_size))
+                batch = self.task.collate(slice_rows(rows, start, start + part_size), seed)
+                loss = self.task.loss(network, network.to_device(batch))
             with watch.phase("backward"):
-                lookups = [tables.lookup.vectors for tables in network.tables.values() if tables.lookup]
+                lookups = network.tables.looked_up()
                 inputs = [*lookups, *self.dense.parameters.values()]
                 gradients = torch.autograd.grad(loss, inputs, torch.full_like(loss, factor), materialize_grads=True)
                 self.dense.set_gradients(gradients[len(lookups) :], add=start > 0)
-                total, targets = total + loss.detach(), targets + count
+                total, targets = total + loss.detach(), targets + batch.num_targets
         return total, targets, gradients[: len(lookups)]
 
     def _may_update(self) -> torch.Tensor:

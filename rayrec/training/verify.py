@@ -1,10 +1,10 @@
 """`rayrec verify`: the real path, on the real workers, against `torch.optim` and against finite differences."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +15,12 @@ from rayrec.data.loader import Loader, LocalLoader
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Rows, as_plain_arrays, concat_rows, from_plain_arrays
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.embeddings.sharded import Leading
+from rayrec.embeddings.lookup import CollectionRows, Keys, Tables
+from rayrec.embeddings.sharded import ShardedTables
+from rayrec.embeddings.spec import Collection
 from rayrec.ops.backend import fused_kernels
-from rayrec.tasks.base import Network, Task
+from rayrec.tasks.base import StepSeed, Task
+from rayrec.tasks.network import Network
 from rayrec.training.plan import Plan, Reporter
 from rayrec.training.reference import Reference
 from rayrec.training.step import TrainStep
@@ -41,23 +44,39 @@ class Check(NamedTuple):
 
 
 class _Recorder:
-    """Stands in for a set of tables, and remembers the ids and vectors of each lookup."""
+    """The rows of a collection, with a record of the keys and the vectors of each lookup."""
 
-    def __init__(self, tables: Any) -> None:
-        self.tables = tables
-        self.ids: list[np.ndarray] = []
-        self.vectors: list[torch.Tensor] = []
+    def __init__(self, rows: CollectionRows) -> None:
+        self.collection, self._rows = rows.collection, rows
+        self.keys: list[np.ndarray] = []
+        self.results: list[torch.Tensor] = []
 
-    def __call__(self, ids: np.ndarray, *leading: Leading) -> torch.Tensor:
-        self.ids.append(ids)
-        self.vectors.append(self.tables(ids, *leading))
-        return self.vectors[-1]
+    def vectors(self, keys: Keys) -> torch.Tensor:
+        self.keys.append(keys.as_array().ravel())
+        self.results.append(self._rows.vectors(keys))
+        return self.results[-1]
+
+    def as_rows(self) -> Rows:
+        """Every key that was looked up, with its vector."""
+        vectors = torch.cat([result.flatten(0, 1) for result in self.results])
+        return {"keys": np.concatenate(self.keys), "vectors": vectors.cpu().numpy()}
 
 
-def _recording(network: Network) -> tuple[Network, dict[str, _Recorder]]:
-    recorded, recorders = copy.copy(network), {name: _Recorder(tables) for name, tables in network.tables.items()}
-    recorded.tables = recorders  # type: ignore[assignment]
-    return recorded, recorders
+class _Replay:
+    """The rows of a collection that answer the lookups of a step with given vectors, again and again."""
+
+    def __init__(self, collection: Collection, results: Sequence[torch.Tensor]) -> None:
+        self.collection, self._results = collection, cycle(results)
+
+    def vectors(self, keys: Keys) -> torch.Tensor:
+        return next(self._results)
+
+
+def _recording(network: Network[ShardedTables]) -> Network[Tables[_Recorder]]:
+    """The same network, with a record of its lookups."""
+    recorded = Network(network.model, Tables(map(_Recorder, network.tables.collections.values())), network.group)
+    recorded.forward, recorded.autocast = network.forward, network.autocast
+    return recorded
 
 
 def _first_batches(plan: Plan, loader: Loader, group: ProcessGroup, steps: int) -> list[Rows]:
@@ -81,15 +100,16 @@ class TrainBriefly:
         batches = _first_batches(plan, loader, group, self.steps)
         for step, rows in enumerate(batches):
             train_step.step(rows, step, plan.config.schedule.lr_scale(step))
-        recorded, recorders = _recording(network)
+        task, seed, recorded = plan.task, (plan.config.seed, 0), _recording(network)
         with torch.no_grad():
-            train_step.task.loss(recorded, concat_rows(batches))
+            task.loss(recorded, network.to_device(task.collate(concat_rows(batches), seed)))
         tables = {
-            name: concat_rows(group.all_gather({"ids": each.ids[0], "vectors": each.vectors[0].cpu().numpy()}))
-            for name, each in recorders.items()
+            name: concat_rows(group.all_gather(recorder.as_rows()))
+            for name, recorder in recorded.tables.collections.items()
+            if recorder.keys
         }
         weights = {name: value.detach().cpu().numpy().copy() for name, value in network.model.named_parameters()}
-        gradients = list(_check_gradients(train_step.task, network, batches[0]))
+        gradients = list(_check_gradients(task, network, batches[0], seed))
         where = f"{group.size} worker(s) on {group.device.type}"
         return {"weights": weights, "tables": tables, "gradients": gradients, "where": where}
 
@@ -99,12 +119,13 @@ def compare_with_reference(plan: Plan, steps: int, trained: dict[str, Any]) -> I
     batches = _first_batches(plan, LocalLoader(plan.sources), ProcessGroup(), steps)
     reference = Reference(plan.config, plan.task, batches)
     parameters = dict(reference.network.model.named_parameters())
-    parameters |= {f"tables.{name}": tables.weight for name, tables in reference.tables.items()}
+    collections = {name: reference.collections[name] for name in trained["tables"]}
+    parameters |= {f"tables.{name}": rows.weight for name, rows in collections.items()}
     before = {name: value.detach().numpy().copy() for name, value in parameters.items()}
     reference.train()
     after = {name: value.detach().numpy() for name, value in parameters.items()}
-    for name, tables in reference.tables.items():  # compared where the batches use them
-        used = tables.rows_of(trained["tables"][name]["ids"])
+    for name, rows in collections.items():  # compared where the batches use them
+        used = rows.rows_of(trained["tables"][name]["keys"])
         for values in (before, after):
             values[f"tables.{name}"] = values[f"tables.{name}"][used]
     theirs = trained["weights"] | {f"tables.{name}": part["vectors"] for name, part in trained["tables"].items()}
@@ -116,25 +137,38 @@ def compare_with_reference(plan: Plan, steps: int, trained: dict[str, Any]) -> I
     yield from trained["gradients"]
 
 
-def _check_gradients(task: Task, network: Network, rows: Rows) -> Iterator[Check]:
+def _check_gradients(task: Task, network: Network[ShardedTables], rows: Rows, seed: StepSeed) -> Iterator[Check]:
     """Along a direction near each gradient that the real path computes, the loss in float64 must change as it says."""
-    recorded, recorders = _recording(network)
-    loss, _ = task.loss(recorded, rows)
-    vectors = {f"tables.{name}": recorder.vectors[0] for name, recorder in recorders.items()}
+    recorded = _recording(network)
+    loss = task.loss(recorded, network.to_device(task.collate(rows, seed)))
+    lookups = {
+        recorder: {
+            f"tables.{name}{f' (lookup {at + 1})' if at else ''}": result for at, result in enumerate(recorder.results)
+        }
+        for name, recorder in recorded.tables.collections.items()
+    }
+    vectors = {name: result for results in lookups.values() for name, result in results.items()}
     real = dict(network.model.named_parameters()) | vectors
     gradients = torch.autograd.grad(loss, list(real.values()), materialize_grads=True)
 
-    model = copy.deepcopy(network.model).cpu().double()
+    model = copy.deepcopy(network.model).cpu().double().requires_grad_(False)
     exact = dict(model.named_parameters()) | {name: value.detach().cpu().double() for name, value in vectors.items()}
-    tables = {name: lambda ids, name=name: exact[f"tables.{name}"] for name in recorders}
-    plain = Network(model, tables, ProcessGroup(), network.step_seed)  # type: ignore[arg-type]
+    replays = [_Replay(recorder.collection, [exact[name] for name in names]) for recorder, names in lookups.items()]
+    plain = Network(model, Tables(replays), ProcessGroup())
+
+    def exact_loss() -> float:
+        # With gradients on, the lookups have the shapes that they had in training.
+        with torch.enable_grad():
+            return task.loss(plain, batch).item()
+
     arrays = as_plain_arrays(rows).items()
     rows = from_plain_arrays(
         {name: each.astype(np.float64) if each.dtype == np.float32 else each for name, each in arrays}
     )
+    batch = task.collate(rows, seed)
     random = torch.Generator().manual_seed(0)
     with torch.no_grad(), fused_kernels(False):
-        cost = task.loss(plain, rows)[0].item()
+        cost = exact_loss()
         for name, gradient in zip(real, gradients, strict=True):
             gradient, value = gradient.cpu().double(), exact[name]
             noise = torch.rand(gradient.shape, generator=random, dtype=torch.float64) * 2 - 1
@@ -144,7 +178,7 @@ def _check_gradients(task: Task, network: Network, rows: Rows) -> Iterator[Check
             original, costs = value.clone(), []
             for sign in (1, -1):
                 value.copy_(original + sign * step * direction)
-                costs.append(task.loss(plain, rows)[0].item())
+                costs.append(exact_loss())
             value.copy_(original)
             floor = 1e-13 * cost + 1e-30
             error = abs((floor + (costs[0] - costs[1]) / 2) / (floor + step * slope) - 1)

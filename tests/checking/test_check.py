@@ -44,7 +44,7 @@ def test_the_figures_match_a_plain_count(tmp_path):
     report = checked(save(tmp_path / "t.csv", train), {"data.valid": str(save(tmp_path / "v.csv", valid))})
     assert number(cells(report, "Features", "real")[0]) == pytest.approx(train["real"].count("") / 6, abs=0.06)
     known = sorted(set(train["article"]))
-    encoder = load_config({"features": FEATURES}).build_task().encoder("predict")
+    encoder = load_config({"features": FEATURES}).build_task().inputs.encoder("predict")
     rows = encoder.encode(pa.table({"article": known, "real": [0.0] * len(known)}))[0]["ids"][:, 0]
     colliding = sum(count for count in Counter(rows.tolist()).values() if count > 1) / len(known)
     unseen = np.mean([each not in known for each in valid["article"]])
@@ -155,7 +155,7 @@ def test_memory_is_what_a_run_allocates(sparse, dense):
     overrides = {"embeddings.optimizer.name": sparse, "optimizer.name": dense, "model.top_mlp": [1024, 1024]}
     config = load_config("demo", overrides | {"data.train": "synthetic:1000", "data.valid": None})
     report, network = check_config(config), build_network(config, config.build_task(), ProcessGroup())
-    weights, *state = (array.nbytes for array in network.tables["ids"].shard.store.arrays.values())
+    weights, *state = (array.nbytes for array in network.tables.collections["ids"].shard.store.arrays.values())
     flat = DenseParameters(network.model, config.optimizer, torch.device("cpu"), 1)
     expected = [weights, sum(state), 3 * flat.message.nbytes + sum(each.nbytes for each in flat.state().values())]
     found = [number(cells(report, "Memory", name)[0]) for name in ("tables", "optimizer state", "dense part")]

@@ -23,7 +23,7 @@ from tests.commands import cli
 from tests.docs.test_pages import PAGES
 from tests.helpers import ROOT, train, write
 
-CRITEO = load_config("criteo-light").build_task().encoder().columns
+CRITEO = load_config("criteo-light").build_task().inputs.encoder().columns
 SHORT = {"train.max_steps": 3, "run.tensorboard": False}
 SMALLER = {
     "criteo-": ["features.sparse.rows=101"],

@@ -12,8 +12,10 @@ import rayrec
 from rayrec.checkpoints.run_folder import find_model
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings import shards
-from rayrec.embeddings.stored import StoredPart, StoredTables
+from rayrec.embeddings.spec import TableSpec, collections_of
+from rayrec.embeddings.stored import StoredCollection, StoredPart
 from rayrec.inference.output import Output
+from rayrec.optim.config import TableOptimizerConfig
 from rayrec.runtime.network import build_network
 from tests.commands import cli
 from tests.helpers import scores, table, train
@@ -28,10 +30,11 @@ def test_lookups_equal_a_dictionary(dynamic, num_ranks):
     for rank in range(num_ranks):
         own = np.flatnonzero(keys.view(np.uint64) % np.uint64(num_ranks) == rank)
         parts += [StoredPart(rank, keys[rows], weights[rows]) for rows in np.split(own, range(30, len(own), 30))]
-    tables = StoredTables(parts[::-1], num_ranks, None if dynamic else [500], 19, ProcessGroup())
+    (collection,) = collections_of([TableSpec("ids", None if dynamic else 500, 19, TableOptimizerConfig())])
+    tables = StoredCollection(collection, parts[::-1], num_ranks, ProcessGroup())
     asked = np.concatenate([keys, keys + 1, keys - 1, [-(2**63), 2**63 - 1]])
     rows = dict(zip(keys.tolist(), weights, strict=True))
-    np.testing.assert_array_equal(tables(asked[:, None])[:, 0], [rows.get(key, np.zeros(19)) for key in asked.tolist()])
+    np.testing.assert_array_equal(tables.read(asked), [rows.get(key, np.zeros(19)) for key in asked.tolist()])
 
 
 @pytest.mark.parametrize("ids", ["hashed", "dynamic"])

@@ -113,7 +113,9 @@ def test_what_is_written_reads_back(tmp_path, dense, purpose):
     )
     task = config.build_task()
     source = Source(
-        [str(tmp_path / "slots")], task.encoder(purpose), config.data.expecting(list(task.encoder().columns))
+        [str(tmp_path / "slots")],
+        task.inputs.encoder(purpose),
+        config.data.expecting(list(task.inputs.encoder().columns)),
     )
     rows = concat_rows([piece.rows for group in source.groups(0) for piece in read_group(group, 1)])
     for name, expected in pq.read_table(tmp_path / "rows.parquet").to_pydict().items():

@@ -19,6 +19,7 @@ from rayrec.ops.backend import fused_kernels
 from rayrec.ops.dropout import dropout_factors
 from rayrec.runtime.network import build_network
 from rayrec.tasks.seq2seq import decoding as seq2seq_decoding
+from tests.helpers import loss_of
 
 TINY = {"dim": 24, "heads": 2, "feed_forward": 32, "encoder_layers": 2, "decoder_layers": 2, "init_range": 0.2}
 PUT = ProcessGroup().to_device
@@ -41,7 +42,7 @@ def random_pairs(lengths, num_tokens=30):
 def rows_of(task, pairs):
     sources, targets = zip(*pairs, strict=True)
     table = pa.table({"src": sources, "prev_opt": [[START, *each[:-1]] for each in targets], "target": targets})
-    return task.encoder("evaluate").encode(table)[0]
+    return task.inputs.encoder("evaluate").encode(table)[0]
 
 
 def bucket(distance):
@@ -113,7 +114,7 @@ def test_loss_gradients_and_perplexity_match_the_obvious_model(model, fused):
         expected, count = expected - (wanted * chances).sum(), count + len(chances) * len(target)
         surprise += (-(chances[0] * right).sum(1)).tolist()
     with fused_kernels(fused):
-        loss, targets = task.loss(network, rows_of(task, pairs))
+        loss, targets = loss_of(task, network, rows_of(task, pairs))
     assert (loss.item(), targets) == (pytest.approx(expected.item(), rel=1e-5), count)
     ours, theirs = (torch.autograd.grad(each, parameters, materialize_grads=True) for each in (loss, expected))
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
@@ -128,7 +129,7 @@ def test_large_products_in_each_precision_match_plain_torch(precision, tolerance
     for fused in (True, False):
         task, network = built(700, precision if fused else "fp32", dim=64, feed_forward=96, init_range=0.05)
         with fused_kernels(fused):
-            loss, _ = task.loss(network, rows_of(task, pairs))
+            loss, _ = loss_of(task, network, rows_of(task, pairs))
             gradients = torch.autograd.grad(loss, list(network.model.parameters()))
         found.append((loss.item(), torch.cat([each.flatten() for each in gradients])))
     (loss, gradient), (plain_loss, plain_gradient) = found

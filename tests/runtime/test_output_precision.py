@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rayrec
-from rayrec.tasks.click.batch import model_inputs
+from rayrec.tasks.click.batch import Collator, model_inputs
 from rayrec.tasks.click.task import ClickTask
 from tests.helpers import scores, table, train
 from tests.tasks.session.test_models import SESSIONS
@@ -58,7 +58,9 @@ def test_same_runs_the_whole_model_under_autocast(brief):
     rows, plain = table(ROWS, seed=1), model.task.build_model().eval()
     plain.load_state_dict(model.network.model.state_dict())
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        logits = plain(*model_inputs(model.task.fields, model.network, model.encoder.encode(rows)[0], False))
+        logits = plain(
+            *model_inputs(model.network.tables, Collator(model.task.fields, False)(model.encoder.encode(rows)[0]))
+        )
     found = model.predict(rows)["score"].to_numpy()
     np.testing.assert_allclose(found, logits.float().sigmoid(), atol=1e-6)
     assert distinct_share(found) < 0.3

@@ -36,7 +36,7 @@ def test_accumulated_parts_equal_the_whole_batch():
         config = load_config({"task": "session", "model": {"name": "srgnn", "dim": 8}, "train.accumulate": parts})
         items = {"offsets": np.arange(6, dtype=np.int32), "text": np.frombuffer(b"abcde", np.uint8)}
         task = config.build_task(items | {"clicks": np.ones(5, np.int64), "as_integers": np.array([False])})
-        rows = task.encoder().encode(pa.table({"items": [list("abc"), list("edcba"), list("ba")]}))[0]
+        rows = task.inputs.encoder().encode(pa.table({"items": [list("abc"), list("edcba"), list("ba")]}))[0]
         train_step = TrainStep.fresh(config, ProcessGroup(), task)
         assert train_step.step(rows, 0)().targets == 7
         return train_step.dense.message.numpy()
@@ -61,8 +61,8 @@ def test_the_scale_follows_the_overflows():
 
 
 def overflow_on_rank_one(plan, group, loader, link):
-    train_step, rows = TrainStep.fresh(plan.config, group), plan.task.encoder().encode(table(32))[0]
-    arrays = [*train_step.network.model.parameters(), train_step.network.tables["ids"].shard.store.weights]
+    train_step, rows = TrainStep.fresh(plan.config, group), plan.task.inputs.encoder().encode(table(32))[0]
+    arrays = [*train_step.network.model.parameters(), train_step.network.tables.collections["ids"].shard.store.weights]
     changed = []
     for step, label in enumerate([1e6 if group.rank else 1, 1]):
         before = [array.detach().clone() for array in arrays]

@@ -128,11 +128,11 @@ def test_compiled_equals_eager(settings, tmp_path, monkeypatch):
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_a_loss_that_is_not_finite_changes_no_weight(kernels):
     config = load_config(SMALL)
-    rows = config.build_task().encoder().encode(table(64))[0]
+    rows = config.build_task().inputs.encoder().encode(table(64))[0]
 
     def everything():
         arrays = (
-            train_step.network.tables["ids"].shard.store.arrays
+            train_step.network.tables.collections["ids"].shard.store.arrays
             | train_step.network.model.state_dict()
             | train_step.dense.state()
         )
@@ -184,7 +184,7 @@ def test_a_folder_of_the_users_is_not_overwritten(settings):
 def test_dynamic_tables_create_nothing_when_scoring(settings):
     train(settings, features__sparse__ids="dynamic")
     model = rayrec.load(settings["run.dir"])
-    shard = model.network.tables["ids"].shard
+    shard = model.network.tables.collections["ids"]
     assert shard.num_rows == sum(len(set(table(3000)[f"C{field}"].to_pylist())) for field in range(1, 6))
     before, row = shard.num_rows, table(1).to_pylist()[0]
     unseen = model.predict([row | {"C1": "never seen"}, row | {"C1": 2**64 - 5}, row])["score"].to_pylist()

@@ -3,7 +3,8 @@
 Layers start as in OneFlow's version. Unlike it, any number of fields works and the output is a logit.
 """
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from torch import nn
 from rayrec.models.click import ClickModelConfig, ClickShape, Widths
 from rayrec.models.mlp import MLP
 from rayrec.ops.interaction import dot_interaction, num_pairs
-from rayrec.settings import Dropout
+from rayrec.settings import Dropout, as_list
 
 
 class DLRMConfig(ClickModelConfig):
@@ -30,6 +31,19 @@ class DLRMConfig(ClickModelConfig):
     def check(self, shape: ClickShape) -> None:
         if self.interaction == "dot" and shape.num_dense and self.bottom_mlp[-1:] != [shape.dim]:
             raise ValueError(f"model.bottom_mlp must end in embeddings.dim ({shape.dim}) for the dot interaction")
+
+    @classmethod
+    def linked_values(cls, settings: Mapping[str, Any], searched: set[str], generated: set[str]) -> dict[str, Any]:
+        """In a sweep, the bottom MLP and the tables keep the one width that the dot interaction needs."""
+        bottom, dim = "model.bottom_mlp", "embeddings.dim"
+        widths = as_list(settings.get(bottom, cls().bottom_mlp))
+        if settings.get("model.interaction", "dot") != "dot":
+            return {}
+        if bottom in generated:
+            return {bottom: [*widths, settings[dim]]}
+        if dim in searched:
+            return {bottom: [*widths[:-1], settings[dim]]}
+        return {dim: widths[-1]} if bottom in searched and widths else {}
 
     def build(self, shape: ClickShape) -> nn.Module:
         return DLRM(self, shape)

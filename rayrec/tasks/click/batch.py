@@ -1,75 +1,107 @@
-"""Encoded click rows into a model's inputs: one lookup, then a vector for each field."""
+"""From encoded click rows to a model's inputs: the tables, the host's collating, and the lookup with its pooling."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from rayrec.data.rows import Rows
-from rayrec.embeddings.sharded import NO_STAND_IN, Leading, ShardedTables
+from rayrec.embeddings.config import EmbeddingsConfig
+from rayrec.embeddings.lookup import EmbeddingLookup, Ids
+from rayrec.embeddings.spec import TableSpec
 from rayrec.models.click import History
-from rayrec.tasks.base import Network
-from rayrec.tasks.click.features.fields import UNKNOWN_ROW, Field, Fields
+from rayrec.ops.pooling import Bags, Padding, pad, pool
+from rayrec.tasks.click.features.fields import UNKNOWN_ROW, Fields
 from rayrec.tasks.click.features.table_sharing import Role, roles_in_tables
+
+COLLECTION = "ids"
+"""All the tables of a click model form this one collection."""
+_SINGLES = "."  # names the fields that hold one id, side by side. No field's own name has a dot
+
+
+class Impressions(NamedTuple):
+    """The features of some rows."""
+
+    dense: torch.Tensor
+    ids: dict[str, Ids]
+    bags: dict[str, Bags]
+    """For each field that holds a bag or a history."""
+    histories: dict[str, Padding] | None
+    """For each history, if the model reads them unpooled."""
+
+
+class ClickBatch(NamedTuple):
+    """Impressions with their labels."""
+
+    impressions: Impressions
+    labels: torch.Tensor
+    """[rows, labels]"""
+    weights: torch.Tensor | None
+    """[rows, 1]"""
+    num_targets: int
+
+
+def table_specs(fields: Fields, config: EmbeddingsConfig) -> list[TableSpec]:
+    """A table for each field that uses no other's."""
+    roles = roles_in_tables(fields)
+    specs = []
+    for name in fields.table_numbers:
+        users = [field for field in fields.all if field.table == name]
+        id_mapper = users[-1].id_mapper
+        # In a dynamic table the unknown row would count as met once on each worker, so there zeros stand in.
+        has_unknown_row = id_mapper.config.ids == "vocabulary" and not fields.is_dynamic
+        specs.append(
+            TableSpec(
+                name,
+                rows=None if fields.is_dynamic else id_mapper.num_rows,
+                dim=config.dim,
+                optimizer=config.optimizer,
+                collection=COLLECTION,
+                has_leader=not fields.is_regular and any(roles[field.name] == Role.LEADER for field in users),
+                stand_in=UNKNOWN_ROW if has_unknown_row else None,
+            )
+        )
+    return specs
 
 
 def histories_of(fields: Fields) -> tuple[History, ...]:
-    singles = {field.name: at for at, field in enumerate(fields.singles)}
+    """Where each history lies among the fields, and the candidate whose table it uses."""
+    singles = {field.name: place for place, field in enumerate(fields.singles)}
     return tuple(
-        History(at, singles.get(field.config.table or ""))
-        for at, field in enumerate(fields.all)
+        History(place, singles.get(field.config.table or ""))
+        for place, field in enumerate(fields.all)
         if field.config.holds == "history"
     )
 
 
-def has_leaders(fields: Fields) -> bool:
-    """Whether lookups in training say which ids are those of a field that leads a shared table."""
-    return not fields.is_regular and Role.LEADER in roles_in_tables(fields).values()
+class Collator:
+    """Turns encoded rows into Impressions, on the host."""
+
+    def __init__(self, fields: Fields, with_histories: bool) -> None:
+        self._fields, self._with_histories = fields, with_histories
+        self._leaders = {name for name, role in roles_in_tables(fields).items() if role == Role.LEADER}
+        self._single_tables = tuple(field.table for field in fields.singles)
+        self._leading_singles = tuple(at for at, field in enumerate(fields.singles) if field.name in self._leaders)
+
+    def __call__(self, rows: Rows) -> Impressions:
+        ids, bags, histories = {}, {}, {}
+        if self._single_tables:
+            ids[_SINGLES] = Ids(self._single_tables, rows["ids"], self._leading_singles)
+        for field in self._fields.lists:
+            values = rows[f"ids/{field.name}"]
+            ids[field.name] = Ids(field.table, values, leading=(0,) if field.name in self._leaders else ())
+            bags[field.name] = Bags.of(rows[f"weights/{field.name}"])
+            if self._with_histories and field.config.holds == "history":
+                histories[field.name] = Padding.of(values.lengths)
+        return Impressions(torch.from_numpy(rows["dense"]), ids, bags, histories if self._with_histories else None)
 
 
-def model_inputs(fields: Fields, network: Network, rows: Rows, with_histories: bool) -> tuple[Any, ...]:
-    """dense [rows, width], embedded [rows, fields, dim], and if asked the histories, padded at the end."""
-    to_device, tables, ids = network.group.to_device, network.tables["ids"], rows["ids"]
-    if fields.is_regular:
-        return to_device(rows["dense"]), tables(ids), *[[]] * with_histories
-    keys = [(ids + np.array([fields.offset(field) for field in fields.singles], np.int64)).ravel()]
-    keys += [rows[f"ids/{field.name}"].values.astype(np.int64) + fields.offset(field) for field in fields.lists]
-    singles, *listed = _look_up(fields, tables, keys)
-    dim = singles.shape[1]
-    embedded, histories = [singles.view(*ids.shape, dim)], []
-    for field, vectors in zip(fields.lists, listed, strict=True):
-        weights = rows[f"weights/{field.name}"]
-        row_numbers, weighted = to_device(weights.row_numbers()), vectors * to_device(weights.values)[:, None]
-        embedded.append(vectors.new_zeros((len(ids), dim)).index_add(0, row_numbers, weighted)[:, None])
-        if with_histories and field.config.holds == "history":
-            mask = np.arange(weights.lengths.max(initial=1)) < weights.lengths[:, None]
-            padded = vectors.new_zeros((mask.size, dim)).index_copy(0, to_device(np.flatnonzero(mask)), vectors)
-            histories.append((padded.view(*mask.shape, dim), to_device(mask)))
-    return to_device(rows["dense"]), torch.cat(embedded, dim=1), *[histories] * with_histories
-
-
-def _look_up(fields: Fields, tables: ShardedTables, keys: list[np.ndarray]) -> tuple[torch.Tensor, ...]:
-    """Vectors for the keys of all single fields, row by row, and then for those of each list."""
-    sizes, parts = list(map(len, keys)), roles_in_tables(fields)
-    leaders = [field for field in fields.all if parts[field.name] == Role.LEADER]
-    # In a dynamic table the unknown row would count as met once on each worker, so there zeros stand in.
-    with_unknown_row = [
-        field for field in leaders if field.id_mapper.config.ids == "vocabulary" and not fields.is_dynamic
-    ]
-    unknown_keys = np.array([fields.offset(field) + UNKNOWN_ROW for field in with_unknown_row], np.int64)
-    column = np.concatenate([*keys, unknown_keys])[:, None]
-    if leaders and torch.is_grad_enabled():
-        stand_ins = {field: sum(sizes) + number for number, field in enumerate(with_unknown_row)}
-        places = [_places_of(field, fields, sizes) for field in leaders]
-        stand_in_of_each = np.repeat([stand_ins.get(field, NO_STAND_IN) for field in leaders], list(map(len, places)))
-        vectors = tables(column, Leading(np.concatenate(places), stand_in_of_each))
-    else:
-        vectors = tables(column)
-    return vectors[:, 0].split([*sizes, len(unknown_keys)])[:-1]
-
-
-def _places_of(field: Field, fields: Fields, sizes: list[int]) -> np.ndarray:
-    if field in fields.singles:
-        return np.arange(fields.singles.index(field), sizes[0], len(fields.singles))
-    number = 1 + fields.lists.index(field)
-    return sum(sizes[:number]) + np.arange(sizes[number])
+def model_inputs(tables: EmbeddingLookup, impressions: Impressions) -> tuple[Any, ...]:
+    """dense [rows, width], embedded [rows, fields, dim] and, if the model reads them, the padded histories."""
+    vectors = tables.lookup(impressions.ids)
+    by_field = [vectors[_SINGLES]] if _SINGLES in vectors else []
+    by_field += [pool(vectors[name], bags)[:, None] for name, bags in impressions.bags.items()]
+    embedded = by_field[0] if len(by_field) == 1 else torch.cat(by_field, dim=1)
+    if impressions.histories is None:
+        return impressions.dense, embedded
+    histories = [(pad(vectors[name], padding), padding.mask) for name, padding in impressions.histories.items()]
+    return impressions.dense, embedded, histories

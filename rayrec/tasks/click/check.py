@@ -118,9 +118,9 @@ def report_features(
         empty += [each.name] * (missing == 1)
         if kind == "buckets":
             if each.column not in sides[0].numbers:
-                report.add(title, each.name, percent(missing), "", f"{each.numbering.num_rows:,}", "")
+                report.add(title, each.name, percent(missing), "", f"{each.id_mapper.num_rows:,}", "")
             continue
-        size = {"vocabulary": "learned", "dynamic": "dynamic"}.get(kind, f"{each.numbering.num_rows:,}")
+        size = {"vocabulary": "learned", "dynamic": "dynamic"}.get(kind, f"{each.id_mapper.num_rows:,}")
         own = [f"{table.distinct:,.0f}", size, percent(table.colliding) if kind == "hashed" else ""]
         shares = {name: table.unseen(side.ids[each.name][1]) for name, side in validation.items()}
         about = own if each.name == each.table else ["", f"of {each.table}", ""]

@@ -12,6 +12,7 @@ from rayrec.data.rows import Rows
 from rayrec.embeddings.shards import PART_BYTES
 from rayrec.inference.model import Model
 from rayrec.tasks.base import PredictOptions
+from rayrec.tasks.click.batch import COLLECTION
 from rayrec.tasks.click.features.fields import Field
 from rayrec.tasks.click.task import ClickTask
 from rayrec.tasks.export import TOLERANCE, Arrays, Graph, padded
@@ -24,7 +25,7 @@ class ClickGraph(Graph):
         super().__init__()
         assert isinstance(model.task, ClickTask)
         self.original, self.task, self.fields = model, model.task, model.task.fields
-        self.stored: Any = model.network.tables["ids"]
+        self.stored: Any = model.network.tables.collections[COLLECTION]
         self.dense_part, self.outputs = model.network.model, [f"score{suffix}" for suffix in self.task.suffixes]
         self.keys: np.ndarray | None = None  # of a dynamic table; see `tables`
         widths = {"dense": self.task.shape.num_dense, "ids": len(self.fields.singles)}
@@ -66,11 +67,14 @@ class ClickGraph(Graph):
             # Key 0 keeps the table from being empty. If it has no row, it gets the zeros that it would get anyway.
             self.keys = np.concatenate([*(part.keys for part in self.stored.parts), np.zeros(1, np.int64)])
             self.keys.sort()
-        count, dim = sum(self.fields.table_rows or []) if self.keys is None else len(self.keys), self.stored.dim
+        count, dim = (
+            sum(self.fields.table_rows or []) if self.keys is None else len(self.keys),
+            self.stored.collection.dim,
+        )
         vectors, step = np.memmap(scratch / _VECTORS, np.float32, "w+", shape=(count, dim)), PART_BYTES // (4 * dim)
         for start in range(0, count, step):
             rows = np.arange(start, min(start + step, count))
-            vectors[start : start + step] = self.stored.vectors(rows if self.keys is None else self.keys[rows])
+            vectors[start : start + step] = self.stored.read(rows if self.keys is None else self.keys[rows])
         return {_VECTORS: np.asarray(vectors)} | ({} if self.keys is None else {_KEYS: self.keys[:, None]})
 
     def inputs(self, rows: Rows) -> Arrays:

@@ -43,7 +43,10 @@ def permutation_losses(model: Model, table: pa.Table) -> dict[str, Metrics]:
     """For each input column, by how much each metric gets worse. The most important comes first."""
     task, order = model.task, np.random.default_rng(0).permutation(len(table))
     assert isinstance(task, ClickTask)
-    encoder, weights = task.encoder("evaluate"), {field.column: field.config.weights for field in task.fields.lists}
+    encoder, weights = (
+        task.inputs.encoder("evaluate"),
+        {field.column: field.config.weights for field in task.fields.lists},
+    )
 
     def observe(*shuffled: str | None) -> Rows:
         columns = {name: table[name].take(order) if name in shuffled else table[name] for name in table.column_names}

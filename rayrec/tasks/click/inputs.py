@@ -1,18 +1,53 @@
 """Opening a click model's inputs: alone or mixed, each with the rows that it is to give."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import xxhash
 
 from rayrec.data.config import DataConfig
+from rayrec.data.preparation import FittedState, Prepared, RunWork
+from rayrec.data.rejects import Rejects
+from rayrec.data.rows import Purpose
 from rayrec.data.selection import Selection
 from rayrec.data.source import Source
 from rayrec.errors import did_you_mean
-from rayrec.tasks.base import order_seed
+from rayrec.storage import Location
 from rayrec.tasks.click.features.config import ClickFeatures
 from rayrec.tasks.click.features.encoder import ClickEncoder
+from rayrec.tasks.click.features.fitting import learn
 from rayrec.tasks.click.weights import all_have_weights, find_weights, reads_weights, without_weights
+from rayrec.tasks.inputs import TaskInputs, order_seed
+
+
+class ClickInputs(TaskInputs):
+    """Impressions, from one source or from several that are mixed."""
+
+    def __init__(self, features: ClickFeatures, fitted_state: FittedState, weighted_metrics: bool) -> None:
+        self.features, self.fitted_state, self.weighted_metrics = features, fitted_state, weighted_metrics
+        self.fields = self.encoder().fields
+        self.needs_preparing = not fitted_state and any(field.id_mapper.must_learn for field in self.fields.all)
+
+    def encoder(self, purpose: Purpose = "train") -> ClickEncoder:
+        return ClickEncoder(self.features, purpose, self.fitted_state)
+
+    def usual_columns(self) -> list[str]:
+        return self.encoder().usual_columns
+
+    def check_data(self, data: DataConfig) -> None:
+        check_sources(self.features, data)
+
+    def reads_with_own_code(self) -> bool:
+        return bool(self.features.transforms)
+
+    def open_all(self, data: DataConfig, seed: int) -> dict[str, Source]:
+        return open_sources(self.encoder(), data, seed, weighted_metrics=self.weighted_metrics)
+
+    def prepare(
+        self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: RunWork
+    ) -> Prepared:
+        training = [source for name, source in inputs.items() if name.startswith("train")]
+        return Prepared(learn(training, (field.id_mapper for field in self.fields.all), rejects, run), [])
 
 
 def check_sources(features: ClickFeatures, data: DataConfig) -> None:

@@ -1,19 +1,17 @@
 """Predicting whether an impression is clicked."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
 
-from rayrec.data.config import DataConfig
-from rayrec.data.preparation import FittedState, Prepared, RunWork
-from rayrec.data.rejects import Rejects
-from rayrec.data.rows import Purpose, Rows
-from rayrec.data.source import Source
+from rayrec.data.preparation import FittedState
+from rayrec.data.rows import Rows
 from rayrec.embeddings.config import EmbeddingsConfig
+from rayrec.embeddings.spec import TableSpec
 from rayrec.models.click import ClickModelConfig, ClickShape
 from rayrec.models.click.dcn import DCNConfig
 from rayrec.models.click.deepfm import DeepFMConfig
@@ -23,18 +21,18 @@ from rayrec.models.click.dnn import DNNConfig
 from rayrec.models.click.logistic import LogisticConfig
 from rayrec.models.click.mmoe import MMoEConfig
 from rayrec.models.click.wide_deep import WideDeepConfig
-from rayrec.settings import Settings, as_list
-from rayrec.storage import Location
-from rayrec.tasks.base import Curves, Metrics, Network, PredictOptions, Task
-from rayrec.tasks.click.batch import histories_of, model_inputs
+from rayrec.settings import Settings
+from rayrec.tasks.base import Curves, Metrics, PredictOptions, StepSeed, Task
+from rayrec.tasks.click.batch import ClickBatch, Collator, Impressions, histories_of, model_inputs, table_specs
 from rayrec.tasks.click.features.config import ClickFeatures
-from rayrec.tasks.click.features.encoder import ClickEncoder
-from rayrec.tasks.click.features.fitting import learn
-from rayrec.tasks.click.inputs import check_sources, open_sources
+from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.click.metrics import click_curves, click_metrics, gauc, probabilities
+from rayrec.tasks.network import Network
 
 
-class ClickTask(Task):
+class ClickTask(Task[ClickBatch]):
+    """Binary labels of an impression, from its dense values and its ids."""
+
     features_type = ClickFeatures
     model_types: ClassVar[Mapping[str, type[Settings]]] = {
         "dlrm": DLRMConfig,
@@ -53,13 +51,24 @@ class ClickTask(Task):
     )
     keys_for_scoring = ("features.constants.", "features.group", "features.padding", "eval.weighted")
 
+    features: ClickFeatures
+    model: ClickModelConfig
+    inputs: ClickInputs
+
     def __init__(
-        self, features: ClickFeatures, model: ClickModelConfig, embeddings: EmbeddingsConfig, fitted_state: FittedState
+        self,
+        features: ClickFeatures,
+        model: ClickModelConfig,
+        embeddings: EmbeddingsConfig,
+        fitted_state: FittedState,
+        weighted_metrics: bool = True,
     ) -> None:
-        self.features, self.model, self.fitted_state = features, model, fitted_state
-        encoder, labels = self.encoder(), features.labels
-        self.fields = fields = encoder.fields
-        self.needs_preparing = not fitted_state and any(field.id_mapper.must_learn for field in fields.all)
+        super().__init__(features, model, embeddings, fitted_state, weighted_metrics)
+        self.inputs = ClickInputs(features, fitted_state, weighted_metrics)
+        self.fields = fields = self.inputs.fields
+        self._collator = Collator(fields, model.reads_histories)
+        encoder, labels = self.inputs.encoder(), features.labels
+        self.num_outputs = len(labels)
         self.suffixes = ["", *(f"/{label.name}" for label in labels[1:])]  # of each label's arrays and metrics
         better = {"auc": True, "logloss": False, "ne": False} | ({"gauc": True} if features.group else {})
         self.higher_is_better = {name + suffix: each for suffix in self.suffixes for name, each in better.items()}
@@ -76,50 +85,21 @@ class ClickTask(Task):
         if embeddings.replicate_below and not fields.is_regular:
             raise ValueError("embeddings.replicate_below is not for bags, histories or fields that name a table")
 
-    @classmethod
-    def linked_values(cls, settings: Mapping[str, Any], searched: set[str], generated: set[str]) -> dict[str, Any]:
-        bottom, dim = "model.bottom_mlp", "embeddings.dim"
-        widths = as_list(settings.get(bottom, DLRMConfig().bottom_mlp))
-        if settings["model.name"] != "dlrm" or settings.get("model.interaction", "dot") != "dot":
-            return {}
-        if bottom in generated:
-            return {bottom: [*widths, settings[dim]]}
-        if dim in searched:
-            return {bottom: [*widths[:-1], settings[dim]]}
-        return {dim: widths[-1]} if bottom in searched and widths else {}
-
-    def encoder(self, purpose: Purpose = "train") -> ClickEncoder:
-        return ClickEncoder(self.features, purpose, self.fitted_state)
-
-    def usual_columns(self) -> list[str]:
-        return self.encoder().usual_columns
-
-    def check_data(self, data: DataConfig) -> None:
-        check_sources(self.features, data)
-
-    def reads_with_own_code(self) -> bool:
-        return bool(self.features.transforms)
-
-    def open_all(self, data: DataConfig, seed: int) -> dict[str, Source]:
-        return open_sources(self.encoder(), data, seed, weighted_metrics=self.weighted_metrics)
-
-    def prepare(
-        self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: RunWork
-    ) -> Prepared:
-        training = [source for name, source in inputs.items() if name.startswith("train")]
-        return Prepared(learn(training, (field.id_mapper for field in self.fields.all), rejects, run), [])
-
     def build_model(self) -> nn.Module:
         return self.model.build(self.shape)
 
-    def table_rows(self) -> dict[str, list[int] | None]:
-        return {"ids": self.fields.table_rows}
+    def tables(self) -> list[TableSpec]:
+        return table_specs(self.fields, self.embeddings)
 
-    def loss(self, network: Network, rows: Rows) -> tuple[torch.Tensor, int]:
-        logits, to_device = self._logits(network, rows), network.group.to_device
-        labels = to_device(np.stack([rows[f"label{suffix}"] for suffix in self.suffixes], axis=1)).to(logits)
-        weights = to_device(rows["weight"])[:, None].to(logits) if "weight" in rows else None
-        return nn.functional.binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum"), len(labels)
+    def collate(self, rows: Rows, seed: StepSeed) -> ClickBatch:
+        labels = np.stack([rows[f"label{suffix}"] for suffix in self.suffixes], axis=1)
+        weights = torch.from_numpy(rows["weight"][:, None]) if "weight" in rows else None
+        return ClickBatch(self._collator(rows), torch.from_numpy(labels), weights, len(labels))
+
+    def loss(self, network: Network, batch: ClickBatch) -> torch.Tensor:
+        logits = self._logits(network, batch.impressions)
+        weights = None if batch.weights is None else batch.weights.to(logits)
+        return nn.functional.binary_cross_entropy_with_logits(logits, batch.labels.to(logits), weights, reduction="sum")
 
     def eval_step(self, network: Network, rows: Rows) -> Rows:
         observed = {"group": rows["group"]} if "group" in rows else {}
@@ -147,9 +127,11 @@ class ClickTask(Task):
         return {f"score{suffix}": probabilities(logits) for suffix, logits in self._by_label(network, rows)}
 
     def _by_label(self, network: Network, rows: Rows) -> list[tuple[str, np.ndarray]]:
-        return list(zip(self.suffixes, np.ascontiguousarray(self._logits(network, rows).cpu().numpy().T), strict=True))
+        """For each label, its suffix and its logits."""
+        logits = self._logits(network, network.to_device(self._collator(rows)))
+        return list(zip(self.suffixes, np.ascontiguousarray(logits.cpu().numpy().T), strict=True))
 
-    def _logits(self, network: Network, rows: Rows) -> torch.Tensor:
+    def _logits(self, network: Network, impressions: Impressions) -> torch.Tensor:
         """[rows, labels]"""
-        logits = network.forward(*model_inputs(self.fields, network, rows, self.model.reads_histories))
-        return logits.view(len(rows["dense"]), len(self.suffixes))
+        logits = network.forward(*model_inputs(network.tables, impressions))
+        return logits.view(len(impressions.dense), len(self.suffixes))

@@ -1,43 +1,56 @@
 """Writing one sequence from another, and pre-training for that on plain text."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
 
-from rayrec.data.config import DataConfig
-from rayrec.data.preparation import FittedState, Prepared, RunWork
+from rayrec.data.preparation import FittedState
 from rayrec.data.ragged import Ragged
-from rayrec.data.rejects import Rejects
-from rayrec.data.rows import Columns, Encoder, Purpose, Rows, count_rows
-from rayrec.data.source import Source
+from rayrec.data.rows import Rows, count_rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.errors import UserError
 from rayrec.models.seq2seq.config import TransformerConfig
-from rayrec.models.seq2seq.packing import encoder_input, forced_input
+from rayrec.models.seq2seq.packing import DecoderInput, EncoderInput, encoder_input, forced_input
 from rayrec.models.seq2seq.tokens import NO_TARGET, TARGET, as_text, is_empty, only
 from rayrec.models.seq2seq.transformer import Transformer
 from rayrec.ops.softmax import full_softmax_loss, score_blocks
 from rayrec.settings import Settings
-from rayrec.storage import Location
-from rayrec.tasks.base import Metrics, Network, PredictOptions, Task
+from rayrec.tasks.base import Metrics, PredictOptions, StepSeed, Task
+from rayrec.tasks.network import Network
 from rayrec.tasks.seq2seq.decoding import in_parts, write
 from rayrec.tasks.seq2seq.features.config import TextFeatures
-from rayrec.tasks.seq2seq.features.encoder import TextEncoder
-from rayrec.tasks.seq2seq.features.layouts import open_text
 from rayrec.tasks.seq2seq.features.masking import mask_spans, mask_tokens
-from rayrec.tasks.seq2seq.features.survey import survey
-from rayrec.tasks.seq2seq.features.vocabulary import known_vocabulary
+from rayrec.tasks.seq2seq.inputs import TextInputs
 from rayrec.tasks.seq2seq.metrics import ROUGES, TextScorer
 
 _SCORING_SEED = (0, 0)  # validation hides the same spans every time
 
 
-class Seq2SeqTask(Task):
+class TeacherForced(NamedTuple):
+    """Examples whose decoder is given the right tokens."""
+
+    encoder: EncoderInput
+    decoder: DecoderInput
+    targets: torch.Tensor
+    """For each state that the decoder gives, its token or NO_TARGET."""
+
+
+class TextBatch(NamedTuple):
+    """A rank's examples of one step."""
+
+    forced: TeacherForced | None
+    """None if the rank has no rows."""
+    num_targets: int
+
+
+class Seq2SeqTask(Task[TextBatch]):
+    """A target text from a source text, or a hidden span from the rest of its sentence."""
+
     features_type = TextFeatures
     model_types: ClassVar[Mapping[str, type[Settings]]] = {"transformer": TransformerConfig}
     keys_for_scoring = (
@@ -51,62 +64,46 @@ class Seq2SeqTask(Task):
         *(f"model.{key}" for key in ("ngram_loss", "init_range", "label_smoothing")),
     )
 
+    features: TextFeatures
+    model: TransformerConfig
+    inputs: TextInputs
+
     def __init__(
-        self, features: TextFeatures, model: TransformerConfig, embeddings: EmbeddingsConfig, fitted_state: FittedState
+        self,
+        features: TextFeatures,
+        model: TransformerConfig,
+        embeddings: EmbeddingsConfig,
+        fitted_state: FittedState,
+        weighted_metrics: bool = True,
     ) -> None:
         if embeddings != EmbeddingsConfig():
             raise ValueError("a Transformer's tokens are dense weights: set model.dim and optimizer, not embeddings")
         if model.ngram and model.max_positions < features.max_length:
             raise ValueError(f"model.max_positions must be at least features.max_length, {features.max_length}")
-        self.features, self.model, self.fitted_state, self.needs_preparing = (
-            features,
-            model,
-            fitted_state,
-            not fitted_state,
-        )
-        self.vocabulary = known_vocabulary(features.vocabulary, fitted_state)
+        super().__init__(features, model, embeddings, fitted_state, weighted_metrics)
+        self.inputs = TextInputs(features, fitted_state)
+        self.vocabulary = self.inputs.vocabulary
         of_text = () if features.pretrain else ("bleu", *ROUGES)
         self.higher_is_better = dict.fromkeys(of_text, True) | {"perplexity": False}
-
-    def encoder(self, purpose: Purpose = "train") -> TextEncoder:
-        return TextEncoder(self.features, self.vocabulary, purpose)
-
-    def source(
-        self,
-        inputs: Sequence[str],
-        encoder: Encoder,
-        data: DataConfig,
-        seed: int | None = None,
-        columns: Columns | None = None,
-    ) -> Source:
-        if self.features.vocabulary.kind == "ids":
-            return Source(inputs, encoder, data, seed, columns)
-        data = data.expecting([self.features.source, self.features.target])
-        return Source(open_text(inputs, self.features, columns or encoder.columns, data), encoder, data, seed, columns)
-
-    def prepare(
-        self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: RunWork
-    ) -> Prepared:
-        if len(inputs) > 1 and not self.features.pretrain:
-            self._scorer()  # a missing library should not cost an epoch
-        return survey(inputs["train"], self.encoder(), rejects, run)
 
     def build_model(self) -> nn.Module:
         return Transformer(self.model, self._num_tokens)
 
-    def table_rows(self) -> dict[str, list[int] | None]:
-        return {}
-
-    def loss(self, network: Network, rows: Rows) -> tuple[torch.Tensor, int]:
-        """A target is a token in a stream."""
-        vectors, config = _model_of(network).tokens.weight, self.model
+    def collate(self, rows: Rows, seed: StepSeed) -> TextBatch:
+        """Each token counts as a target once in every stream that predicts it."""
         if not count_rows(rows):
-            return vectors[:0].sum(), 0
-        source, decoder = self._masked(rows, network.step_seed)
+            return TextBatch(None, 0)
+        source, decoder = self._masked(rows, seed)
         if self.features.masking.source_tokens and not self.features.pretrain:
-            source = mask_tokens(source, self.features.masking.source_tokens, network.step_seed)
-        states, numbers = _forced(network, source, decoder, config.trained_streams)
-        targets = network.group.to_device(numbers)
+            source = mask_tokens(source, self.features.masking.source_tokens, seed)
+        forced = _teacher_forced(source, decoder, self.model.trained_streams)
+        return TextBatch(forced, int((forced.targets != NO_TARGET).sum()))
+
+    def loss(self, network: Network, batch: TextBatch) -> torch.Tensor:
+        vectors, config = _model_of(network).tokens.weight, self.model
+        if batch.forced is None:
+            return vectors[:0].sum()
+        states, targets = network.forward(batch.forced.encoder, batch.forced.decoder), batch.forced.targets
         with network.autocast():
             loss = full_softmax_loss(states, vectors, targets)
         if config.label_smoothing:
@@ -114,7 +111,7 @@ class Seq2SeqTask(Task):
             share = config.label_smoothing / (len(vectors) - (config.ngram == 0))
             gaps = len(vectors) * vectors.index_select(0, targets.clamp(min=0)) - vectors.sum(0)
             loss = loss + share * (states * gaps).sum(1).where(targets != NO_TARGET, 0).sum()
-        return loss, int((numbers != NO_TARGET).sum())
+        return loss
 
     def eval_step(self, network: Network, rows: Rows) -> Rows:
         """Perplexity is that of the stream that decodes, without smoothing."""
@@ -162,17 +159,16 @@ class Seq2SeqTask(Task):
         return texts
 
 
-def _forced(network: Network, source: Ragged, decoder: Ragged, streams: int) -> tuple[torch.Tensor, np.ndarray]:
-    """The decoder's states when it is given the right tokens, and the target of each."""
-    target, numbers = forced_input(source, decoder, streams, network.group.to_device)
-    return network.forward(encoder_input(source, network.group.to_device), target), numbers
+def _teacher_forced(source: Ragged, decoder: Ragged, streams: int) -> TeacherForced:
+    decoder_input, targets = forced_input(source, decoder, streams, torch.from_numpy)
+    return TeacherForced(encoder_input(source, torch.from_numpy), decoder_input, torch.from_numpy(targets))
 
 
 def _surprise(network: Network, source: Ragged, decoder: Ragged) -> np.ndarray:
     """Each row's negative log-likelihood."""
     model = _model_of(network)
-    states, numbers = _forced(network, source, decoder, model.config.decoding_streams)
-    targets = network.group.to_device(numbers)
+    forced = network.to_device(_teacher_forced(source, decoder, model.config.decoding_streams))
+    states, targets = network.forward(forced.encoder, forced.decoder), forced.targets
     losses = [
         nn.functional.cross_entropy(logits, targets[block], ignore_index=NO_TARGET, reduction="none")
         for block, logits in score_blocks(states, model.tokens.weight)

@@ -197,8 +197,8 @@ def test_real_files_as_people_saved_them(tmp_path, criteo):
 
     def encoded(path, purpose="train", **reading):
         task = load_config("criteo-light").build_task()
-        data = DataConfig(**reading).expecting(list(task.encoder().columns))
-        opened = Source([str(path)], task.encoder(purpose), data)
+        data = DataConfig(**reading).expecting(list(task.inputs.encoder().columns))
+        opened = Source([str(path)], task.inputs.encoder(purpose), data)
         pieces = [piece for group in opened.groups(0) for piece in read_group(group, 1)]
         Rejects([opened], 0).add(row for piece in pieces for row in piece.bad_rows)
         return concat_rows([piece.rows for piece in pieces])

@@ -128,7 +128,7 @@ def test_names_stay_text(tmp_path, label):
     amounts = {f"n {name}": random.random(200) for name in names} | {"b1..b3": random.random(200)}
     pq.write_table(pa.table(columns | amounts | {"gone\nseed: 5": [1] * 200}), tmp_path / "log.parquet")
     config = drafted(tmp_path / "log.parquet", tmp_path, label)
-    assert {name.strip() for name in config.build_task().encoder().columns} == {*columns, *amounts}
+    assert {name.strip() for name in config.build_task().inputs.encoder().columns} == {*columns, *amounts}
     assert (config.seed, config.run.dir) == (0, None)
     report = check_config(config)
     assert not report.errors and "\x1b" not in str(report) + (tmp_path / "draft.yaml").read_text()
@@ -206,7 +206,7 @@ def test_columns_of_only_some_files_are_left_out(tmp_path):
     rows = pa.table(only(log(50), "y", "article")).to_pylist()
     (tmp_path / "logs/day=2/b.jsonl").write_text("\n".join(map(json.dumps, rows)))
     config = drafted(tmp_path / "logs", tmp_path)
-    assert set(config.build_task().encoder().columns) == {"y", "article", "day"}
+    assert set(config.build_task().inputs.encoder().columns) == {"y", "article", "day"}
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from rayrec.training.plan import Plan
 from rayrec.training.preparation import prepare
 from rayrec.training.step import TrainStep
 from rayrec.training.verify import TrainBriefly, compare_with_reference
-from tests.helpers import assert_same_arrays, scores, train
+from tests.helpers import assert_same_arrays, loss_of, scores, train
 from tests.shop import DIN, SHOP, shop_table, write_shop
 
 
@@ -41,7 +41,7 @@ def fitted_state(tmp_path, field, values, **settings):
     pq.write_table(pa.table({"label": [0] * len(values), "x": values}), tmp_path / "rows.parquet")
     config = load_config({"features.fields.x": field, "data.train": str(tmp_path / "rows.parquet")} | settings)
     task = prepare(Plan.of(config), run_here, Location.of(tmp_path / "prepared")).task
-    return lambda cells: task.encoder("predict").encode(pa.table({"x": cells}))[0]["ids"][:, 0].tolist()
+    return lambda cells: task.inputs.encoder("predict").encode(pa.table({"x": cells}))[0]["ids"][:, 0].tolist()
 
 
 def test_text_and_lists_encode_alike(shop, tmp_path):
@@ -50,7 +50,7 @@ def test_text_and_lists_encode_alike(shop, tmp_path):
         Plan.of(load_config(shop, {"data.test": str(tmp_path / "valid.parquet"), "data.block_mb": 32})), run_here
     )
     text, listed = (next(plan.sources[name].readers[0].chunks(0)).table() for name in ("valid", "test"))
-    encoder = plan.task.encoder("evaluate")
+    encoder = plan.task.inputs.encoder("evaluate")
     assert_same_arrays(as_plain_arrays(encoder.encode(text)[0]), as_plain_arrays(encoder.encode(listed)[0]))
 
 
@@ -186,9 +186,11 @@ def test_a_weight_counts_a_row_again():
     task = config.build_task()
     network, rows = TrainStep.fresh(config, ProcessGroup()).network, shop_table(20)
     repeated = rows.take(np.repeat(np.arange(20), rows["importance"]))
-    weighted, plain = task.encoder().encode(rows)[0], task.encoder().encode(repeated)[0]
+    weighted, plain = task.inputs.encoder().encode(rows)[0], task.inputs.encoder().encode(repeated)[0]
     del plain["weight"]
-    assert task.loss(network, weighted)[0].item() == pytest.approx(task.loss(network, plain)[0].item(), rel=1e-5)
+    assert loss_of(task, network, weighted)[0].item() == pytest.approx(
+        loss_of(task, network, plain)[0].item(), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -72,7 +72,7 @@ def paddlerec_row(line):
 
 def assert_reads_as_paddlerec(path):
     config = load_config("criteo-dnn")
-    (reader,) = Source([str(path)], encoder := config.build_task().encoder(), config.data).readers
+    (reader,) = Source([str(path)], encoder := config.build_task().inputs.encoder(), config.data).readers
     rows = encode_chunk(next(reader.chunks(0)), "", encoder).rows
     dense, ids = zip(*map(paddlerec_row, path.read_text().splitlines()), strict=True)
     np.testing.assert_array_equal(rows["dense"], np.array(dense, np.float32))

@@ -83,7 +83,7 @@ def session_vectors(tmp_path, model, sessions):
     network = build_network(plan.config, plan.task, ProcessGroup())
     for weight in network.model.eval().parameters():
         torch.nn.init.normal_(weight, std=0.3)
-    rows = plan.task.encoder("predict").encode(pa.table({"items": sessions}))[0]
+    rows = plan.task.inputs.encoder("predict").encode(pa.table({"items": sessions}))[0]
     return network.model, lambda wanted=None: plan.task._sessions(network, rows, wanted)
 
 
