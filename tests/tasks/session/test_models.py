@@ -19,6 +19,7 @@ from rayrec.ops.backend import fused_kernels
 from rayrec.optim.schedule import ScheduleConfig
 from rayrec.runtime.network import build_network
 from rayrec.storage import Location
+from rayrec.tasks.session.task import _collate_clicks
 from rayrec.training.launch import without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.preparation import prepare
@@ -84,7 +85,7 @@ def session_vectors(tmp_path, model, sessions):
     for weight in network.model.eval().parameters():
         torch.nn.init.normal_(weight, std=0.3)
     rows = plan.task.inputs.encoder("predict").encode(pa.table({"items": sessions}))[0]
-    return network.model, lambda wanted=None: plan.task._sessions(network, rows, wanted)
+    return network.model, lambda wanted=None: network.forward(_collate_clicks(rows, wanted))
 
 
 def test_srgnn_equals_the_papers_matrices(tmp_path):
