@@ -1,28 +1,63 @@
-"""The choice between a compiled CPU kernel and the device-neutral torch operations that a GPU runs."""
+"""The one place that chooses which form of an operation runs.
+
+An operation asks `backend_for`, runs its own form for that backend if it has one, and otherwise runs its torch form.
+So a new backend, such as Triton, is a member of `Backend`, a case in `backend_for`, and a branch in those operations
+that gain a form for it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import Enum, auto
 
 import torch
 
-_allowed = ContextVar("fused_kernels", default=True)
+from rayrec.ops import torch_compat
+
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_MIN_ONEDNN_MULTIPLICATIONS = 2**20  # in a smaller product, the call costs more than it saves
+
+_fused_allowed = ContextVar("fused_kernels", default=True)
+
+
+class Backend(Enum):
+    """The forms that an operation can have."""
+
+    TORCH = auto()  # plain torch: any device and precision, and torch.compile and torch.export can trace it
+    NUMBA = auto()  # a compiled kernel for float32 on a CPU
+    ONEDNN = auto()  # a matrix product by oneDNN, for float32 on a CPU
 
 
 @contextmanager
 def fused_kernels(allowed: bool) -> Iterator[None]:
-    token = _allowed.set(allowed)
+    """Allow or forbid every backend but TORCH in the calling thread. `train.kernels=torch` forbids them."""
+    token = _fused_allowed.set(allowed)
     try:
         yield
     finally:
-        _allowed.reset(token)
+        _fused_allowed.reset(token)
 
 
-def runs_fused(tensor: torch.Tensor) -> bool:
-    return (
-        not torch.compiler.is_compiling()
-        and tensor.is_cpu
-        and tensor.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-        and _allowed.get()
-    )
+def backend_for(*tensors: torch.Tensor) -> Backend:
+    """The backend for an operation, other than a matrix product, on these floating-point inputs."""
+    if torch.compiler.is_compiling() or not _fused_allowed.get():
+        return Backend.TORCH
+    for tensor in tensors:
+        if not tensor.is_cpu or tensor.dtype != torch.float32:
+            return Backend.TORCH
+    return Backend.TORCH if torch.is_autocast_enabled("cpu") else Backend.NUMBA
+
+
+def backend_for_product(x: torch.Tensor, weight: torch.Tensor) -> Backend:
+    """The backend for the matrix product `x @ weight.T`."""
+    if backend_for(x) is Backend.NUMBA and len(x) * weight.numel() >= _MIN_ONEDNN_MULTIPLICATIONS and uses_onednn():
+        return Backend.ONEDNN
+    return Backend.TORCH
+
+
+def uses_onednn() -> bool:
+    """Whether large products go to oneDNN on this machine.
+
+    torch's own products go to MKL, which leaves AVX-512 unused on AMD and so takes twice as long there.
+    """
+    return _HAS_AVX512 and torch_compat.onednn_works()

@@ -1,4 +1,4 @@
-"""Reading and summing rows by index: a fused CPU kernel and the device-neutral operation for each."""
+"""Gathering rows by index, and its gradient, which sums rows by index."""
 
 import numpy as np
 import torch
@@ -6,39 +6,44 @@ from numba import get_num_threads, prange
 
 from rayrec.kernels.jit import parallel
 from rayrec.kernels.simd import LANES, load, prefetch, store
-from rayrec.ops.backend import runs_fused
+from rayrec.ops.backend import Backend, backend_for
 
 LOOKAHEAD = 16  # rows fetched ahead, to hide the latency of memory
 
 
 def take(source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """source [rows, width], index [...] -> [..., width]."""
-    if not runs_fused(source):
-        return torch.nn.functional.embedding(index, source)
-    result = source.new_empty((*index.shape, source.shape[1]))
-    _take(source.numpy(), index.numpy().reshape(-1), result.numpy().reshape(-1))
-    return result
+    """Gather rows, without gradients: source [rows, width], index [...] -> [..., width]."""
+    if backend_for(source) is Backend.NUMBA:
+        result = source.new_empty((*index.shape, source.shape[1]))
+        _take(source.numpy(), index.numpy().reshape(-1), result.numpy().reshape(-1))
+        return result
+    return torch.nn.functional.embedding(index, source)
 
 
 def sum_by_index(values: torch.Tensor, index: torch.Tensor, num_rows: int) -> torch.Tensor:
-    """values [n, fields, width], index [n, fields] -> [num_rows, width]. No two fields may share an index."""
+    """Sum the vectors that share an index: values [n, fields, width], index [n, fields] -> [num_rows, width].
+
+    No two fields may share an index, because different threads sum them.
+    """
     width = values.shape[-1]
     result = values.new_zeros((num_rows, width))
-    if not runs_fused(values):
-        return result.index_add_(0, index.reshape(-1), values.reshape(-1, width))
-    _sum_by_index(values.contiguous().numpy(), index.numpy(), result.numpy(), get_num_threads())
-    return result
+    if backend_for(values) is Backend.NUMBA:
+        _sum_by_index(values.contiguous().numpy(), index.numpy(), result.numpy(), get_num_threads())
+        return result
+    return result.index_add_(0, index.reshape(-1), values.reshape(-1, width))
 
 
 @parallel
 def _take(source: np.ndarray, index: np.ndarray, result: np.ndarray) -> None:
-    width, count = source.shape[1], len(index)
+    width = source.shape[1]
+    count = len(index)
     for position in prange(count):
         at = int(np.intp(position))
-        ahead, row = index[min(at + LOOKAHEAD, count - 1)] * width, index[at] * width
+        start = index[at] * width
+        ahead = index[min(at + LOOKAHEAD, count - 1)] * width
         for column in range(0, width, LANES):
             prefetch(source, ahead + column)
-            store(result, at * width + column, width - column, load(source, row + column, width - column))
+            store(result, at * width + column, width - column, load(source, start + column, width - column))
 
 
 @parallel

@@ -1,4 +1,8 @@
-"""DLRM's dot interaction: a fused CPU kernel, and the device-neutral operations."""
+"""DLRM's dot interaction: the dot product of every pair of a row's vectors.
+
+The torch form computes the whole square of products and then picks the lower triangle. The CPU kernels compute little
+more than the triangle, one row of the batch at a time, while its vectors are in the cache.
+"""
 
 from typing import Any
 
@@ -9,27 +13,28 @@ from torch.autograd.function import once_differentiable
 
 from rayrec.kernels.jit import inlined, parallel, serial
 from rayrec.kernels.simd import LANES, load, prefetch, splat, splat_at, store, transpose
-from rayrec.ops.backend import runs_fused
+from rayrec.ops.backend import Backend, backend_for
 
 
 def num_pairs(num_vectors: int, itself: bool) -> int:
+    """How many dot products there are. With `itself`, each vector is also paired with itself."""
     return num_vectors * (num_vectors + (1 if itself else -1)) // 2
 
 
 def dot_interaction(first: torch.Tensor, others: torch.Tensor, itself: bool) -> torch.Tensor:
-    """first [rows, dim], others [rows, fields, dim] -> [rows, dim + pairs].
+    """`first` and the pairs' dot products: first [rows, dim], others [rows, fields, dim] -> [rows, dim + pairs].
 
-    `first`, then v_i . v_j for ascending i and j < i (j <= i with `itself`), where v_0 is `first`.
+    The products are v_i . v_j for ascending i and j < i (j <= i with `itself`), where v_0 is `first`.
     """
-    if runs_fused(first) and runs_fused(others):
-        return _FusedDots.apply(first.contiguous(), others.contiguous(), itself)
+    if backend_for(first, others) is Backend.NUMBA:
+        return _NumbaDots.apply(first.contiguous(), others.contiguous(), itself)
     vectors = torch.cat([first[:, None], others.to(first.dtype)], dim=1)
     count = vectors.shape[1]
     i, j = torch.tril_indices(count, count, 0 if itself else -1, device=first.device)
     return torch.cat([first, (vectors @ vectors.mT).flatten(1).index_select(1, i * count + j)], dim=1)
 
 
-class _FusedDots(torch.autograd.Function):
+class _NumbaDots(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, first: torch.Tensor, others: torch.Tensor, itself: bool) -> torch.Tensor:
         rows, fields, dim = others.shape
@@ -70,6 +75,7 @@ def _backward(
 
 @serial
 def _forward_rows(first: np.ndarray, others: np.ndarray, itself: int, start: int, stop: int, out: np.ndarray) -> None:
+    """Write the result for rows `start` to `stop`: the lower triangle of V V^T, where V stacks a row's vectors."""
     count, dim = others.shape[1] + 1, others.shape[2]
     padded = -(-count // LANES) * LANES
     vectors, columns = np.zeros(padded * dim, np.float32), np.zeros(dim * padded, np.float32)
@@ -100,11 +106,11 @@ def _backward_rows(
     first_gradient: np.ndarray,
     others_gradient: np.ndarray,
 ) -> None:
-    """With the pairs' gradients as a lower triangle L, the vectors' gradient is (L + L^T) V."""
+    """Write the gradients for rows `start` to `stop`: (L + L^T) V, where the triangle L has the pairs' gradients."""
     count, dim = others.shape[1] + 1, others.shape[2]
     padded = -(-count // LANES) * LANES
     vectors = np.zeros(padded * dim, np.float32)
-    lower, both = np.zeros(padded * padded, np.float32), np.zeros(padded * padded, np.float32)
+    lower, symmetric = np.zeros(padded * padded, np.float32), np.zeros(padded * padded, np.float32)
     for row in range(start, stop):
         _fetch_ahead(others, row, stop)
         _fetch_ahead(gradient, row, stop)
@@ -117,12 +123,12 @@ def _backward_rows(
             pairs += i + itself
         for i in range(0, padded, LANES):
             for j in range(0, padded, LANES):
-                transpose(lower, i * padded + j, padded, (LANES, LANES), both, j * padded + i, padded)
+                transpose(lower, i * padded + j, padded, (LANES, LANES), symmetric, j * padded + i, padded)
         for at in range(0, count * padded, LANES):
-            store(both, at, LANES, load(both, at, LANES) + load(lower, at, LANES))
+            store(symmetric, at, LANES, load(symmetric, at, LANES) + load(lower, at, LANES))
         for i in range(0, count, 4):
             for k in range(0, dim, LANES):
-                sums = _four_rows(both, i * padded, padded, count, vectors, k, dim, dim - k)
+                sums = _four_rows(symmetric, i * padded, padded, count, vectors, k, dim, dim - k)
                 if i == 0:
                     direct = load(gradient, row * gradient.shape[1] + k, dim - k)
                     store(first_gradient, row * dim + k, dim - k, sums[0] + direct)
@@ -134,7 +140,11 @@ def _backward_rows(
 def _four_rows(
     left: np.ndarray, corner: int, stride: int, depth: int, right: np.ndarray, column: int, step: int, lanes: int
 ) -> tuple[Any, Any, Any, Any]:
-    """Four rows of `left` times up to 16 columns of `right`, held in registers."""
+    """Multiply four rows of `left` by up to 16 columns of `right`, in registers.
+
+    The rows start at `corner`, are `stride` apart and `depth` long. The `lanes` columns start at `column`, and the
+    rows of `right` are `step` apart.
+    """
     even = odd = (splat(0), splat(0), splat(0), splat(0))  # two sets, so that no addition waits for the one before
     for k in range(0, depth - 1, 2):
         even = _add_products(even, left, corner + k, stride, load(right, k * step + column, lanes))
@@ -146,6 +156,7 @@ def _four_rows(
 
 @inlined
 def _add_products(sums: tuple, left: np.ndarray, at: int, stride: int, line: Any) -> tuple[Any, Any, Any, Any]:
+    """Add to each of four sums one element of its row of `left` times `line`."""
     return (
         sums[0] + splat_at(left, at) * line,
         sums[1] + splat_at(left, at + stride) * line,
@@ -156,6 +167,7 @@ def _add_products(sums: tuple, left: np.ndarray, at: int, stride: int, line: Any
 
 @inlined
 def _fetch_ahead(array: np.ndarray, row: int, stop: int) -> None:
+    """Prefetch the row after the next."""
     size = array.strides[0] // 4
     for at in range((row + 2) * size, min(row + 3, stop) * size, LANES):
         prefetch(array, at)
@@ -163,6 +175,7 @@ def _fetch_ahead(array: np.ndarray, row: int, stop: int) -> None:
 
 @inlined
 def _stack(first: np.ndarray, others: np.ndarray, row: int, vectors: np.ndarray) -> None:
+    """Copy all vectors of one row into `vectors`, end to end."""
     dim, size = others.shape[2], others.shape[1] * others.shape[2]
     _copy(first, row * dim, vectors, 0, dim)
     _copy(others, row * size, vectors, dim, size)

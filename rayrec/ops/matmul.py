@@ -1,8 +1,4 @@
-"""Matrix products by the quickest library.
-
-torch's own go to MKL, which leaves AVX-512 unused on AMD. oneDNN uses it everywhere, and can add a bias and a ReLU in
-the same pass.
-"""
+"""Matrix products and a linear layer, by oneDNN where that is quicker than torch's own."""
 
 from typing import Any
 
@@ -10,55 +6,57 @@ import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 
-from rayrec.ops.backend import runs_fused
+from rayrec.ops.backend import Backend, backend_for_product
+from rayrec.ops.torch_compat import onednn_linear, onednn_weight_gradient
 
-_USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_SMALLEST_PRODUCT = 2**20  # multiplications; below it the call costs more than it saves
-_LONG_SUM = 256
-
-
-def suits_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    return _USE_ONEDNN and runs_fused(x) and len(x) * weight.numel() >= _SMALLEST_PRODUCT
-
-
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, then: str = "none") -> Any:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, then, [], "")
+_MIN_ROWS_FOR_LINEAR = 256  # from here on, `transposed_times` is quicker as a linear layer than as a weight gradient
 
 
 def times_transposed(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """a @ b.T, without gradients."""
-    return onednn_linear(a, b) if suits_onednn(a, b) else a @ b.T
+    """`a @ b.T`, without gradients."""
+    if backend_for_product(a, b) is Backend.ONEDNN:
+        return onednn_linear(a, b)
+    return a @ b.T
 
 
 def transposed_times(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """a.T @ b, without gradients."""
-    if not suits_onednn(a.T, b):
+    """`a.T @ b`, without gradients."""
+    if backend_for_product(a.T, b) is not Backend.ONEDNN:
         return a.T @ b
-    if len(a) >= _LONG_SUM:  # the first factor is copied, so it should be the narrower
-        return onednn_linear(a.T, b.T) if a.shape[1] <= b.shape[1] else onednn_linear(b.T, a.T).T
-    like = a.new_empty((a.shape[1], b.shape[1]))
-    return torch.ops.aten.mkldnn_linear_backward_weights(a.to_mkldnn(), b.to_mkldnn(), like, False)[0]
+    if len(a) < _MIN_ROWS_FOR_LINEAR:
+        return onednn_weight_gradient(a, b)
+    # oneDNN copies the first factor, so that should be the narrower one.
+    if a.shape[1] <= b.shape[1]:
+        return onednn_linear(a.T, b.T)
+    return onednn_linear(b.T, a.T).T
 
 
 def for_products(x: torch.Tensor) -> torch.Tensor:
-    """In autocast's type if it is on, so that several products share one conversion."""
-    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+    """`x` in autocast's type if autocast is on, so that several products share one conversion."""
+    if torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
 
 
 def usual_rows(count: int) -> int:
-    """`count` rounded up to one of eight sizes an octave. oneDNN compiles for each shape, in a millisecond or two."""
+    """A number of rows rounded up to one of eight sizes between a power of two and the next.
+
+    oneDNN compiles a product for each new shape, in a millisecond or two, so batches are padded to few shapes.
+    """
     step = 2 ** max(3, count.bit_length() - 4)
     return -(-count // step) * step
 
 
 class Linear(nn.Linear):
-    """For inputs of two dimensions."""
+    """An `nn.Linear` for inputs [rows, features] whose products, forward and backward, may go to oneDNN."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _Linear.apply(x, self.weight, self.bias) if suits_onednn(x, self.weight) else super().forward(x)
+        if backend_for_product(x, self.weight) is Backend.ONEDNN:
+            return _OneDnnLinear.apply(x, self.weight, self.bias)
+        return super().forward(x)
 
 
-class _Linear(torch.autograd.Function):
+class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         context.save_for_backward(x, weight)

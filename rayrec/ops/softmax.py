@@ -1,4 +1,8 @@
-"""The states of sessions or of a decoder against all items or tokens: losses and ranks, a block of rows at a time."""
+"""Softmax losses and ranks over a large catalogue of items or tokens.
+
+A logit is the dot product of a state, which a session model or a decoder gives, and an item's vector. The logits of a
+whole batch may not fit in memory, so they are computed for one block of states at a time.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,24 +13,27 @@ from numba import prange
 from torch.autograd.function import once_differentiable
 
 from rayrec.kernels.jit import parallel
-from rayrec.ops.backend import runs_fused
+from rayrec.ops.backend import Backend, backend_for
 from rayrec.ops.matmul import for_products, times_transposed, transposed_times
 
-_CACHED_LOGITS, _MOST_LOGITS = 2**22, 2**26
+_CACHED_LOGITS = 2**22  # a block of this size stays in a CPU's cache
+_MAX_LOGITS = 2**26
+_MIN_EFFICIENT_ROWS = 128  # with fewer, reading the items takes longer than multiplying by them
 
 
 def score_blocks(states: torch.Tensor, items: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Logits [rows, items] for one block of states after another: at most 256 MB, unless one row is more."""
-    size = max(1, _CACHED_LOGITS // len(items), min(128, _MOST_LOGITS // len(items)))
-    size = size if items.is_cpu else max(1, _MOST_LOGITS // len(items))
+    """Yield each block's slice of `states` and its logits [rows, items]: at most 256 MB, unless one row is more."""
+    size = max(1, _MAX_LOGITS // len(items))
+    if items.is_cpu:
+        size = max(_CACHED_LOGITS // len(items), min(_MIN_EFFICIENT_ROWS, size))
     for start in range(0, len(states), size):
         yield slice(start, start + size), times_transposed(states[start : start + size], items)
 
 
 def full_softmax_loss(states: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Cross-entropy, summed. states [n, dim], items [all, dim], targets [n]; a row with target -1 does not count.
+    """The summed cross-entropy over all items: states [n, dim], items [all, dim], targets [n].
 
-    Under autocast the products take its precision.
+    A row with target -1 does not count. Under autocast the products take its precision.
     """
     return _SoftmaxLoss.apply(states, items, targets, None, None)
 
@@ -38,61 +45,82 @@ def sampled_softmax_loss(
     accidental_hits: torch.Tensor,
     num_items: int,
 ) -> torch.Tensor:
-    """Each state against its own positive and the shared, uniformly drawn negatives, which stand in for all items.
+    """The summed cross-entropy of each state's positive against shared negatives, which stand in for all items.
 
-    `accidental_hits` [n] is the negative that is the state's own target, or -1.
+    `states` and `positives` are [n, dim], and `negatives` [samples, dim] are drawn uniformly. `accidental_hits` [n] is
+    the number of the negative that is the state's target, or -1.
     """
-    own = (states * positives).sum(1) - np.log(num_items / len(negatives))
+    positive_logits = (states * positives).sum(1) - np.log(num_items / len(negatives))
     items = torch.cat([negatives.new_zeros((1, negatives.shape[1])), negatives])  # column 0 is for the positive
-    return _SoftmaxLoss.apply(states, items, torch.zeros_like(accidental_hits), own, accidental_hits + 1)
+    return _SoftmaxLoss.apply(states, items, torch.zeros_like(accidental_hits), positive_logits, accidental_hits + 1)
 
 
 class _SoftmaxLoss(torch.autograd.Function):
-    """Finds the gradients with the loss, while each block of logits is still in the cache, and keeps no logits."""
+    """Cross-entropy that finds its gradients in the forward pass, while a block is in the cache, and keeps no logits.
+
+    For a sampled softmax, `positive_logits` [n] replace column 0 and `masked_columns` [n] are left out.
+    """
 
     @staticmethod
-    def forward(context: Any, states: Any, items: Any, targets: Any, own: Any, masked: Any) -> torch.Tensor:
-        state_gradient, item_gradient = torch.empty_like(states), None
-        likelihoods, counted = states.new_empty((len(states), 1)), targets[:, None] >= 0
-        states, items, targets = for_products(states * counted), for_products(items), targets[:, None].clamp(min=0)
+    def forward(
+        context: Any,
+        states: torch.Tensor,
+        items: torch.Tensor,
+        targets: torch.Tensor,
+        positive_logits: torch.Tensor | None,
+        masked_columns: torch.Tensor | None,
+    ) -> torch.Tensor:
+        state_gradient = torch.empty_like(states)
+        item_gradient = None
+        likelihoods = states.new_empty((len(states), 1))
+        counted = targets[:, None] >= 0
+        targets = targets[:, None].clamp(min=0)
+        states, items = for_products(states * counted), for_products(items)
         for rows, logits in score_blocks(states, items):
             if logits.dtype == torch.float16:  # in which a likelihood soon rounds to zero
                 logits = logits.float()
-            if own is not None:
-                logits.scatter_(1, masked[rows, None], -torch.inf)[:, 0] = own[rows]
-            errors = torch.softmax(logits, 1, out=logits)
-            likelihoods[rows] = right = errors.gather(1, targets[rows])
-            errors = errors.scatter_(1, targets[rows], right - 1).to(items.dtype)
-            state_gradient[rows] = times_transposed(errors, items.T)
-            part = transposed_times(errors, states[rows]).to(likelihoods.dtype)
-            item_gradient = part if item_gradient is None else item_gradient.add_(part)
-        own_gradient = None if own is None else likelihoods[:, 0] - 1
-        context.gradients = state_gradient.mul_(counted), item_gradient, None, own_gradient, None
+            if masked_columns is not None:
+                logits.scatter_(1, masked_columns[rows, None], -torch.inf)
+            if positive_logits is not None:
+                logits[:, 0] = positive_logits[rows]
+            probabilities = torch.softmax(logits, 1, out=logits)
+            likelihoods[rows] = of_targets = probabilities.gather(1, targets[rows])
+            logit_gradient = probabilities.scatter_(1, targets[rows], of_targets - 1).to(items.dtype)
+            state_gradient[rows] = times_transposed(logit_gradient, items.T)
+            from_block = transposed_times(logit_gradient, states[rows]).to(likelihoods.dtype)
+            item_gradient = from_block if item_gradient is None else item_gradient.add_(from_block)
+        positive_gradient = None if positive_logits is None else likelihoods[:, 0] - 1
+        context.gradients = state_gradient.mul_(counted), item_gradient, None, positive_gradient, None
         return -likelihoods.where(counted, 1).clamp(min=torch.finfo(likelihoods.dtype).tiny).log().sum()
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients, context.gradients = context.gradients, None
+        gradients = context.gradients
+        context.gradients = None  # they are scaled in place, so they serve only once
         return tuple(None if gradient is None else gradient.mul_(scale) for gradient in gradients)
 
 
 def target_ranks(states: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
-    """From 1. Every item that does not score below the target ranks before it, so a tie or a NaN cannot help."""
+    """The rank of each state's target among all items, from 1.
+
+    Every item that does not score below the target ranks before it, so a tie or a NaN cannot help.
+    """
     ranks = np.empty(len(states), np.int32)
     for rows, logits in score_blocks(states, items):
-        own = logits.gather(1, targets[rows, None])
-        if runs_fused(logits):
-            _count_not_below(logits.numpy(), own.numpy(), ranks[rows])
+        target_logits = logits.gather(1, targets[rows, None])
+        if backend_for(logits) is Backend.NUMBA:
+            _count_not_below(logits.numpy(), target_logits.numpy(), ranks[rows])
         else:
-            ranks[rows] = len(items) - (logits < own).sum(1).cpu().numpy()
+            ranks[rows] = len(items) - (logits < target_logits).sum(1).cpu().numpy()
     return ranks
 
 
 @parallel
-def _count_not_below(logits: np.ndarray, own: np.ndarray, counts: np.ndarray) -> None:
+def _count_not_below(logits: np.ndarray, target_logits: np.ndarray, counts: np.ndarray) -> None:
     for row in prange(len(logits)):
-        below, bar = np.int32(0), own[row, 0]
+        threshold = target_logits[row, 0]
+        below = np.int32(0)
         for item in range(logits.shape[1]):
-            below = np.int32(below + np.int32(logits[row, item] < bar))
+            below = np.int32(below + np.int32(logits[row, item] < threshold))
         counts[row] = logits.shape[1] - below

@@ -10,23 +10,30 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerConfig(Settings):
+    """The settings that the dense optimizer and the tables' optimizer share."""
+
     name: str
     lr: Annotated[PositiveFloat, Field(le=1e30)] = 1e-3
     """The peak learning rate."""
     weight_decay: NonNegativeFloat = 0
-    """Adds this multiple of a weight to its gradient. LAMB adds it to the update, and spares biases and norms."""
+    """Adds this multiple of a weight to its gradient. AdamW and LAMB add it to the update instead, and LAMB spares
+    biases and norms."""
     eps: Annotated[float, Field(ge=1e-30)] = 1e-8
-    """Added to the root in the divisor of Adagrad, Adam and LAMB."""
+    """Added to the root in the divisor of Adagrad, Adam, AdamW and LAMB."""
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
-    """The decay rates of Adam and LAMB. The first is also `momentum`'s."""
+    """The decay rates of Adam, AdamW and LAMB. The first is also `momentum`'s."""
 
 
 class DenseOptimizerConfig(OptimizerConfig):
-    name: Literal["sgd", "momentum", "adagrad", "adam", "lamb"] = "adam"
-    """For everything but the tables."""
+    """The `optimizer` section."""
+
+    name: Literal["sgd", "momentum", "adagrad", "adam", "adamw", "lamb"] = "adam"
+    """The optimizer of everything but the tables."""
 
 
 class TableOptimizerConfig(OptimizerConfig):
+    """The `embeddings.optimizer` section."""
+
     name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "rowwise_adagrad"
-    """Rows are updated only when a batch uses them."""
+    """The optimizer of the tables. A row is updated only when a batch uses it."""
     lr: Annotated[PositiveFloat, Field(le=1e30)] = 0.02

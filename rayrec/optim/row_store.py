@@ -12,19 +12,25 @@ import torch
 
 from rayrec.errors import UserError
 
+# The names of a store's arrays. Checkpoints hold them, so they cannot change.
 WEIGHTS = "weights"
+MEAN = "mean"  # the running mean of the gradient, or the momentum buffer
+SQUARES = "squares"  # the running mean or the sum of the squared gradient
 
 
 class NoRoom(UserError):
-    """The arrays of a Store do not fit where they are to be."""
+    """The arrays of a RowStore do not fit in the memory or on the disk that was chosen for them."""
 
 
 class RowStore:
+    """Named float32 arrays [rows, width] with the same number of rows: the weights, and an optimizer's state."""
+
     def __init__(
         self, num_rows: int, widths: Mapping[str, int], device: torch.device, folder: Path | None = None
     ) -> None:
         """`widths` names the arrays: WEIGHTS and the optimizer's. All start at zero. With `folder` they are files."""
-        self.device, self._folder = device, folder
+        self.device = device
+        self._folder = folder
         self.arrays = {name: self._zeros(num_rows, width) for name, width in widths.items()}
 
     def __len__(self) -> int:
@@ -35,6 +41,7 @@ class RowStore:
         return self.arrays[WEIGHTS]
 
     def reserve(self, num_rows: int) -> None:
+        """Grow to at least `num_rows` rows. The size at least doubles, and `arrays` then holds new tensors."""
         if num_rows > len(self):
             capacity = max(num_rows, 2 * len(self))
             for name, old in self.arrays.items():
@@ -42,9 +49,11 @@ class RowStore:
                 self.arrays[name][: len(old)] = old
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """A copy on the host of some rows of one array."""
         return self.arrays[name].index_select(0, torch.from_numpy(rows).to(self.device)).cpu().numpy()
 
     def write(self, name: str, rows: torch.Tensor, values: torch.Tensor) -> None:
+        """Overwrite distinct rows of one array. `rows` and `values` may be on any device."""
         self.arrays[name].index_copy_(0, rows.to(self.device), values.to(self.device))
 
     def _zeros(self, *shape: int) -> torch.Tensor:
@@ -52,7 +61,7 @@ class RowStore:
         try:
             if self.device.type != "cpu" or not nbytes:
                 return torch.zeros(shape, device=self.device)
-            memory = self._map_file(self._folder, nbytes) if self._folder else _map_memory(nbytes)
+            memory = _map_file(self._folder, nbytes) if self._folder else _map_memory(nbytes)
         except (OSError, OverflowError, torch.OutOfMemoryError):
             raise NoRoom(
                 f"No room for {nbytes / 2**30:,.1f} GiB of table rows in {self._folder or f'{self.device} memory'}. "
@@ -60,16 +69,17 @@ class RowStore:
             ) from None
         return torch.frombuffer(memory, dtype=torch.float32).view(shape)
 
-    @staticmethod
-    def _map_file(folder: Path, nbytes: int) -> mmap.mmap:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as file:  # nameless, so no crash leaves it behind
-            file.truncate(nbytes)
-            if hasattr(os, "posix_fallocate"):  # a full disk should be an error now, not a SIGBUS later
-                os.posix_fallocate(file.fileno(), 0, nbytes)
-            memory = mmap.mmap(file.fileno(), nbytes)
-        memory.madvise(mmap.MADV_RANDOM)
-        return memory
+
+def _map_file(folder: Path, nbytes: int) -> mmap.mmap:
+    """Zero pages that a temporary file in `folder` backs."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as file:  # nameless, so no crash leaves it behind
+        file.truncate(nbytes)
+        if hasattr(os, "posix_fallocate"):  # a full disk should be an error now, not a SIGBUS later
+            os.posix_fallocate(file.fileno(), 0, nbytes)
+        memory = mmap.mmap(file.fileno(), nbytes)
+    memory.madvise(mmap.MADV_RANDOM)
+    return memory
 
 
 def _map_memory(nbytes: int) -> mmap.mmap:

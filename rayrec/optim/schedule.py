@@ -1,4 +1,7 @@
-"""The learning rate at each step, as a multiple of each optimizer's own."""
+"""The learning rate at each step, as a multiple of each optimizer's `lr`.
+
+It is a plain function of the run's progress rather than an `lr_scheduler`, so a checkpoint needs no state for it.
+"""
 
 import math
 from typing import Annotated, Literal, Self
@@ -9,11 +12,13 @@ from rayrec.settings import Settings
 
 
 class ScheduleConfig(Settings):
+    """The `schedule` section: a warm-up, a hold at the peak, and a decay."""
+
     warmup_steps: NonNegativeInt = 0
     """The rate rises in a line from zero over these steps."""
-    decay: Literal["polynomial", "exponential", "step", "inverse_sqrt"] = "polynomial"
-    """Polynomial reaches `floor` after one period. Exponential and step multiply by `factor` each period, smoothly or
-    at once. `inverse_sqrt` is the root of `warmup_steps` over the step, and has no period."""
+    decay: Literal["polynomial", "cosine", "exponential", "step", "inverse_sqrt"] = "polynomial"
+    """Polynomial and cosine reach `floor` after one period. Exponential and step multiply by `factor` each period,
+    smoothly or at once. `inverse_sqrt` is the root of `warmup_steps` over the step, and has no period."""
     decay_start: NonNegativeInt = 0
     """The step until which the peak is held, if that is after the warm-up. It does not count for `decay_epochs`."""
     decay_steps: PositiveInt | None = None
@@ -21,11 +26,11 @@ class ScheduleConfig(Settings):
     decay_epochs: PositiveFloat | None = None
     """The period in epochs, from the start of the run. Within an epoch it goes by the share of the input read."""
     power: PositiveFloat = 2
-    """Of the polynomial; 1 is a straight line."""
+    """The exponent of polynomial decay; 1 is a straight line."""
     cycle: bool = False
-    """The polynomial rises again after each period, and decays towards the end of the next."""
+    """Polynomial or cosine decay rises again after each period, and decays towards the end of the next."""
     factor: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """Of exponential and step decay."""
+    """What exponential and step decay multiply the rate by in each period."""
     floor: Annotated[float, Field(ge=0, le=1)] = 0
     """The fraction of the peak at which the decay ends and stays."""
 
@@ -36,17 +41,35 @@ class ScheduleConfig(Settings):
         return self
 
     def lr_scale(self, step: int, epochs_done: float = 0) -> float:
-        """Steps count from 0."""
-        if self.decay_steps:
-            periods = max(0, step - max(self.decay_start, self.warmup_steps)) / self.decay_steps
-        else:
-            periods = epochs_done / (self.decay_epochs or math.inf)
+        """The multiple of the peak learning rate for a step. Steps count from 0."""
+        scale = self._decayed(step, epochs_done)
+        if step < self.warmup_steps:
+            scale *= step / self.warmup_steps
+        return scale
+
+    def _decayed(self, step: int, epochs_done: float) -> float:
+        """The multiple of the peak that the decay alone gives."""
         if self.decay == "inverse_sqrt":
-            held = step < max(self.decay_start, self.warmup_steps, 1)
-            decayed = 1 if held else max(self.floor, math.sqrt(max(1, self.warmup_steps) / step))
-        elif self.decay == "polynomial":
-            periods /= max(1, math.ceil(periods)) if self.cycle else 1
-            decayed = self.floor + (1 - self.floor) * (1 - min(1, periods)) ** self.power
-        else:
-            decayed = max(self.floor, self.factor ** (math.floor(periods) if self.decay == "step" else periods))
-        return decayed * (step / self.warmup_steps if step < self.warmup_steps else 1)
+            if step < max(self.decay_start, self.warmup_steps, 1):
+                return 1
+            return max(self.floor, math.sqrt(max(1, self.warmup_steps) / step))
+
+        periods = self._periods_done(step, epochs_done)
+        if self.decay == "exponential":
+            return max(self.floor, self.factor**periods)
+        if self.decay == "step":
+            return max(self.floor, self.factor ** math.floor(periods))
+
+        if self.cycle and periods > 1:
+            periods /= math.ceil(periods)
+        progress = min(1, periods)
+        height = (1 + math.cos(math.pi * progress)) / 2 if self.decay == "cosine" else (1 - progress) ** self.power
+        return self.floor + (1 - self.floor) * height
+
+    def _periods_done(self, step: int, epochs_done: float) -> float:
+        """How many periods of the decay have passed; none if no period is set."""
+        if self.decay_steps:
+            return max(0, step - max(self.decay_start, self.warmup_steps)) / self.decay_steps
+        if self.decay_epochs:
+            return epochs_done / self.decay_epochs
+        return 0

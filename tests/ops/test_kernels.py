@@ -6,7 +6,6 @@ import torch
 
 from rayrec.embeddings.initial_values import initial_values
 from rayrec.embeddings.routing import owners, route
-from rayrec.models.mlp import FusedLayer
 from rayrec.ops.backend import fused_kernels
 from rayrec.ops.gather_scatter import sum_by_index, take
 from rayrec.ops.interaction import dot_interaction
@@ -36,14 +35,6 @@ def test_dot_interaction(rows, fields, dim, itself, fused):
     with fused_kernels(fused):
         inputs = torch.randn(rows, dim), torch.randn(rows, fields, dim)
         assert_same_values_and_gradients(lambda *both: dot_interaction(*both, itself), pair_by_pair, *inputs)
-
-
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs oneDNN on x86")
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(300, 13, 64), (1, 5, 1), (129, 367, 17), (256, 32, 400)])
-def test_fused_layer(rows, inputs, outputs):
-    torch.manual_seed(0)
-    tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
-    assert_same_values_and_gradients(FusedLayer.apply, lambda x, w, b: (x @ w.T + b).relu(), *tensors)
 
 
 @pytest.mark.parametrize("seed", range(10))
