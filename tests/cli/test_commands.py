@@ -1,3 +1,5 @@
+"""The commands, run as a user runs them, on a small click model."""
+
 import csv
 import json
 import subprocess
@@ -54,7 +56,8 @@ def test_eval_and_predict_agree_with_scikit_learn(cli, model, logs, tmp_path):
 
 @pytest.mark.parametrize(("header", "ending", "pad"), [(1, "", False), (0, "", False), (0, "\t", False), (0, "", True)])
 def test_predict_needs_no_label(cli, model, tmp_path, header, ending, pad):
-    rows = [row.partition("\t")[2] + ending for row in ["\t".join(NAMES)] * header + lines(700, seed=1)]
+    header_lines = ["\t".join(NAMES)] if header else []
+    rows = [row.partition("\t")[2] + ending for row in header_lines + lines(700, seed=1)]
     cli(
         "predict",
         model,

@@ -1,1 +1,1 @@
-"""A fuzzer for the compiled scanners. tests/test_fuzz.py says how to run it."""
+"""A fuzzer for the compiled scanners. tests/data/formats/test_fuzz.py says how to run it."""

@@ -46,15 +46,18 @@ def opened(path, content, columns=COLUMNS, **settings):
 
 
 def piped(content, columns=COLUMNS):
-    pieces = (content.encode()[at : at + 700] for at in range(0, len(content), 700))
-    return PipeReader(next(pieces), pieces, columns, DataConfig())
+    fragments = (content.encode()[at : at + 700] for at in range(0, len(content), 700))
+    return PipeReader(next(fragments), fragments, columns, DataConfig())
 
 
 @pytest.mark.parametrize("writer", [as_spark, as_rfc])
 @pytest.mark.parametrize("seed", range(6))
 def test_either_escape_gives_the_cells_that_were_written(tmp_path, writer, seed):
-    rng, pieces = random.Random(seed), ["a", "bc", "de", ",", '"', "\\", "\\", *["\n", "\r\n"] * (seed % 2)]
-    rows = [["".join(rng.choices(pieces, k=rng.randrange(least, 7))) for least in (0, 1)] for _ in range(400)]
+    rng = random.Random(seed)
+    fragments = ["a", "bc", "de", ",", '"', "\\", "\\"]
+    if seed % 2:
+        fragments += ["\n", "\r\n"]
+    rows = [["".join(rng.choices(fragments, k=rng.randrange(least, 7))) for least in (0, 1)] for _ in range(400)]
     rows = [row for row in rows if "".join(row).strip()]
     content = writer([list(COLUMNS), *rows])
     for name, quickly in (("a.csv", True), ("a.csv", False), ("a.csv.gz", True)):

@@ -1,3 +1,5 @@
+"""Each format against an independent writer, and folders, partitions and lists of files."""
+
 import json
 import pickle
 import random
@@ -31,7 +33,7 @@ def saved(folder, content, name="part-00000"):
 
 
 def names_for(kind, rows=ROWS):
-    return [f"data.columns={json.dumps(list(rows[0]))}"] * (kind in NAMELESS)
+    return [f"data.columns={json.dumps(list(rows[0]))}"] if kind in NAMELESS else []
 
 
 def stored_rows(path, kinds, **settings):
@@ -39,9 +41,9 @@ def stored_rows(path, kinds, **settings):
     (file,) = find_files(str(path))
     reader = pickle.loads(pickle.dumps(open_reader(file, kinds, DataConfig(**settings))))
     tables = [chunk.table() for split in range(len(reader.split_sizes())) for chunk in reader.chunks(split)]
-    for each in tables:
-        each.validate(full=True)
-    return [row for each in tables for row in each.to_pylist()]
+    for chunk_table in tables:
+        chunk_table.validate(full=True)
+    return [row for chunk_table in tables for row in chunk_table.to_pylist()]
 
 
 def sample(path, max_rows=10**6, **settings):

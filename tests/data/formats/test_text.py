@@ -1,3 +1,5 @@
+"""Delimited text: layouts, quoting, chunk borders and the fast parser."""
+
 import csv
 import io
 import random
@@ -39,7 +41,7 @@ AS_SAVED = {
     "other letter case": [HEADER.swapcase(), *ROWS],
     "byte order mark": ["\ufeff" + HEADER, *ROWS],
     "title": ["Clicks by label, March", "", HEADER, *ROWS],
-    "empty rows": [row for at, line in enumerate(ROWS) for row in [line, *["", "\t" * 8, "  "] * (at % 100 == 0)]],
+    "empty rows": [row for at, line in enumerate(ROWS) for row in ([line] if at % 100 else [line, "", "\t" * 8, "  "])],
     "all quoted": with_cells(lambda cells: [f'"{cell}"' for cell in cells], [HEADER, *ROWS], ","),
     "reordered, with an index": with_cells(lambda cells: ["x", *reversed(cells)], [HEADER, *ROWS]),
     "floats": with_cells(lambda cells: [cell and f"{cell}.0" for cell in cells[:4]] + cells[4:]),

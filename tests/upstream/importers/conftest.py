@@ -30,26 +30,25 @@ def rayrec_import(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def short(value):
-        return (
-            list(map(short, value))
-            if isinstance(value, list)
-            else value.replace(str(tmp_path), "~")
-            if isinstance(value, str)
-            else value
-        )
+        if isinstance(value, list):
+            return list(map(short, value))
+        return value.replace(str(tmp_path), "~") if isinstance(value, str) else value
 
     def call(*arguments, code=0, force=True):
         capsys.readouterr()
+        words = ["import", *map(str, arguments)]
+        if force:
+            words.append("--force")
         with pytest.raises(SystemExit) as stop:
-            main(["import", *map(str, arguments), *["--force"] * force])
+            main(words)
         shown = capsys.readouterr()
         assert stop.value.code == code, shown.err[-500:]
         if code:
             return short(shown.err)
         lines, settings = short(shown.out).splitlines(), {}
         for path in (Path(line.removeprefix("# Wrote ")) for line in lines if line.startswith("# Wrote ")):
-            own = yaml.safe_load(path.read_text())
-            resolved = load_config(path).as_dict() if "run" in own else own
+            written = yaml.safe_load(path.read_text())
+            resolved = load_config(path).as_dict() if "run" in written else written
             settings |= {f"{path.stem}:{key}": short(value) for key, value in flatten(resolved)}
         commands = [shlex.split(line)[1:] for line in lines if line.startswith("rayrec ")]
         return Imported(settings, commands, "\n".join(line for line in lines if not line.startswith("rayrec ")))

@@ -1,3 +1,5 @@
+"""What each key of MindSpore's JSON becomes, and imported jobs that run."""
+
 import json
 import math
 import re

@@ -1,3 +1,5 @@
+"""What each flag of OneFlow's DLRM becomes, and imported jobs that run."""
+
 import json
 import re
 import subprocess
@@ -125,7 +127,7 @@ def write_parts(form, random):
             {"labels": int(own[1] % 2), "dense_fields": values, "deep_sparse_fields": own, "wide_sparse_fields": [1, 2]}
             for own, values in zip(ids.tolist(), dense, strict=True)
         ]
-        path = Path("d", name + f".{form}" * (form != "ofrecord"))
+        path = Path("d", name if form == "ofrecord" else f"{name}.{form}")
         path.parent.mkdir(parents=True, exist_ok=True)
         if form == "parquet":
             pq.write_table(pa.Table.from_pylist(rows), path)

@@ -1,3 +1,5 @@
+"""What each key of PaddleRec's YAML becomes, and imported jobs that run."""
+
 import copy
 import json
 from pathlib import Path
@@ -262,7 +264,8 @@ def test_the_dnn_learns_from_slot_text(rayrec_import):
     for seed, name in enumerate("ab"):
         ids = np.random.default_rng(seed).integers(1, 25, (400, 2)).tolist()
         lines = (
-            f"click:{a % 2} dense_feature:0.5 dense_feature:0.{b} x:9 1:{a}" + f" 2:{b + 25}" * (b > 3) for a, b in ids
+            f"click:{a % 2} dense_feature:0.5 dense_feature:0.{b} x:9 1:{a}" + (f" 2:{b + 25}" if b > 3 else "")
+            for a, b in ids
         )
         Path("w", name).write_text("\n".join(lines))
     keys = {"runner.score.runner_result_dump_path": "score.json", "runner.score.init_model_path": "increment/3"}

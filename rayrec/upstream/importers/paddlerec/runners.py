@@ -91,6 +91,12 @@ class _RunnerImporter:
             "run.dir": self._run_dir(name),
         }
         self.job.add_training(name, settings, dump, left_out)
+        self._report_saving(name, runner)
+        if runner.save_inference_path:
+            self._add_exports(name, runner, left_out)
+
+    def _report_saving(self, name: str, runner: Runner) -> None:
+        """Report intervals that have no path to save to, and a path for steps that is not used."""
         for kind in ("checkpoint", "inference", "step"):
             if not getattr(runner, f"save_{kind}_path"):
                 reason = f"save_{kind}_path is empty"
@@ -99,8 +105,6 @@ class _RunnerImporter:
             self.job.notes.append(
                 f"{name} keeps the checkpoints of steps with those of epochs, in {self._run_dir(name)}."
             )
-        if runner.save_inference_path:
-            self._add_exports(name, runner, left_out)
 
     def _add_exports(self, name: str, runner: Runner, left_out: str) -> None:
         """Add an `export` command for each epoch at which PaddleRec would save a model for inference."""
