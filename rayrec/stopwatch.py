@@ -1,4 +1,4 @@
-"""Where a worker's time goes."""
+"""Measuring how a worker's time divides among the phases of training."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -7,34 +7,39 @@ from time import perf_counter
 
 
 class Stopwatch:
-    """Seconds by phase. Phases may nest; time counts for the innermost alone."""
+    """Wall-clock seconds by phase. Phases may nest, and time counts for the innermost one alone."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self.settle: Callable[[], None] = lambda: None  # set to wait for a GPU at each boundary
-        self._phase, self._whole = "other", False
+        # Called whenever the phase changes. Set it to wait for a GPU, so that kernels count where they were launched.
+        self.settle: Callable[[], None] = lambda: None
+        self._phase = "other"
+        self._ignoring_inner_phases = False
         self._since = perf_counter()
 
     @contextmanager
     def phase(self, name: str, whole: bool = False) -> Iterator[None]:
-        """With `whole`, the phases inside this one count for it."""
-        if self._whole:
+        """Count the time inside this block for `name`. With `whole`, that includes the phases nested in it."""
+        if self._ignoring_inner_phases:
             yield
             return
-        outer, self._whole = self._switch(name), whole
+        outer = self._phase
+        self._switch_to(name)
+        self._ignoring_inner_phases = whole
         try:
             yield
         finally:
-            self._whole = False
-            self._switch(outer)
+            self._ignoring_inner_phases = False
+            self._switch_to(outer)
 
     def reset(self) -> None:
-        self._switch(self._phase)
+        """Forget the time so far, and stay in the current phase."""
+        self._switch_to(self._phase)
         self.seconds.clear()
 
-    def _switch(self, name: str) -> str:
+    def _switch_to(self, name: str) -> None:
         self.settle()
         now = perf_counter()
         self.seconds[self._phase] += now - self._since
-        outer, self._phase, self._since = self._phase, name, now
-        return outer
+        self._phase = name
+        self._since = now

@@ -1,4 +1,4 @@
-"""The workers of a run, as one of them sees them."""
+"""The process group: the collective operations between the workers of a run, each of which has a rank."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from rayrec.distributed.device_copies import DeviceCopier
 from rayrec.distributed.shared_memory import SharedMemory
 from rayrec.errors import PeerLost
 from rayrec.stopwatch import Stopwatch
@@ -15,51 +16,48 @@ from rayrec.stopwatch import Stopwatch
 T = TypeVar("T")
 ALLOCATION_FAILURES = ("out of memory", "DefaultCPUAllocator", "std::bad_alloc", "_ALLOC_FAILED")
 """How torch and the libraries under it word a RuntimeError for lack of memory."""
-# A retry would meet these again.
-_OWN_FAULTS = (*ALLOCATION_FAILURES, "CUDA error", "invalid usage", "invalid argument")
+# Errors of a collective that do not mean a lost peer. A retry would meet them again.
+_LOCAL_FAULTS = (*ALLOCATION_FAILURES, "CUDA error", "invalid usage", "invalid argument")
 
 
 class ProcessGroup:
-    """Collectives over torch's default process group: gloo for host tensors, NCCL for a GPU's.
+    """One worker's handle on all workers: its `rank`, their number `size`, and collectives that all must call.
 
-    On `one_machine`, host tensors go through shared memory.
+    The collectives use torch's default process group: gloo for host tensors and NCCL for a GPU's. If all workers are
+    on `one_machine`, host tensors go through shared memory instead. In a group of one, each collective returns its
+    input, so one code path serves any number of workers. A collective raises PeerLost if another worker has died.
 
-    Alone, each of them returns its input, so one code path serves any number of workers.
+    The group also carries the worker's `device` and its stopwatch, `watch`, in which collectives count as "exchange".
     """
 
     def __init__(
         self, rank: int = 0, size: int = 1, device: torch.device | str = "cpu", one_machine: bool = False
     ) -> None:
-        self.rank, self.size, self.device = rank, size, torch.device(device)
+        self.rank = rank
+        self.size = size
+        self.device = torch.device(device)
         self.watch = Stopwatch()
-        self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self._nearby = SharedMemory.connect(rank, size, self.all_gather) if one_machine and size > 1 else None
+        self._copier = DeviceCopier(self.device)
+        self._shared_memory = None
+        if one_machine and size > 1:
+            self._shared_memory = SharedMemory.connect(rank, size, self.all_gather)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy gets a CUDA stream of its own."""
+        """Copy or pickle a group of one by making a new group, since a CUDA stream cannot be copied."""
         if self.size > 1:
             raise TypeError("A group of several workers cannot be copied or pickled.")
         return ProcessGroup, (self.rank, self.size, self.device)
 
     def to_device(self, array: np.ndarray | torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-        """On the device. To a GPU the copy goes from pinned memory, beside the kernels that are still running."""
-        tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
-        device = device or self.device
-        if self._copy_stream is None or not tensor.is_cpu or device.type == "cpu":
-            return tensor.to(device)
-        compute_stream = torch.cuda.current_stream(device)
-        with torch.cuda.stream(self._copy_stream):
-            tensor = tensor.pin_memory().to(device, non_blocking=True)
-        compute_stream.wait_stream(self._copy_stream)
-        tensor.record_stream(compute_stream)
-        return tensor
+        """`array` as a tensor on this worker's device, or on `device`. The host does not wait for a GPU."""
+        return self._copier.to_device(array, device)
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Replace `tensor` by its sum over the ranks."""
         if self.size > 1:
-            with self._talking():
-                if self._nearby and tensor.is_cpu:
-                    self._nearby.all_reduce(tensor.numpy())
+            with self._communicating():
+                if self._shared_memory and tensor.is_cpu:
+                    self._shared_memory.all_reduce(tensor.numpy())
                 else:
                     dist.all_reduce(tensor)
         return tensor
@@ -69,40 +67,42 @@ class ProcessGroup:
         if self.size == 1:
             return rows
         result = rows.new_empty((sum(received), *rows.shape[1:]))
-        with self._talking():
-            if self._nearby and rows.is_cpu:
-                self._nearby.all_to_all(rows.numpy(), sent, result.numpy())
+        with self._communicating():
+            if self._shared_memory and rows.is_cpu:
+                self._shared_memory.all_to_all(rows.numpy(), sent, result.numpy())
             else:
                 dist.all_to_all_single(result, rows, list(received), list(sent))
         return result
 
     def all_to_all_counts(self, sent: Sequence[int]) -> list[int]:
+        """Tell rank r that it will get `sent[r]` rows, and return how many rows each rank will send here."""
         if self.size == 1:
             return list(sent)
         return self.all_to_all(torch.tensor(sent), [1] * self.size, [1] * self.size).tolist()
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. It is also a barrier."""
+        """Return every rank's value, which may be any picklable object, on every rank. It is also a barrier."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            with self._talking():
+            with self._communicating():
                 dist.all_gather_object(values, value)
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value on rank 0; nothing on the others."""
+        """Return every rank's value on rank 0, and an empty list on the others."""
         values: list[Any] = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
-            with self._talking():
+            with self._communicating():
                 dist.gather_object(value, values or None)
         return values
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _communicating(self) -> Iterator[None]:
+        """Time a collective, and turn torch's error for a broken connection into PeerLost."""
         with self.watch.phase("exchange"):
             try:
                 yield
             except RuntimeError as error:
-                if any(words in str(error) for words in _OWN_FAULTS):
+                if any(words in str(error) for words in _LOCAL_FAULTS):
                     raise
                 raise PeerLost(str(error)) from error

@@ -1,4 +1,4 @@
-"""Looking at the run folder once for all workers, who might each see it at another moment."""
+"""Doing something on rank 0 for all ranks, such as listing a folder that each might see in another state."""
 
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -9,5 +9,5 @@ T = TypeVar("T")
 
 
 def on_first_rank(group: ProcessGroup, function: Callable[[], T]) -> T:
-    """Every rank calls this. Rank 0 alone runs `function`, and all get its result."""
+    """Run `function` on rank 0 alone, and return its result on every rank. All ranks must call this."""
     return cast(T, group.all_gather(function() if group.rank == 0 else None)[0])

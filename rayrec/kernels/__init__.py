@@ -1,5 +1,8 @@
-"""What the compiled CPU kernels share. Each kernel lives beside the code that it serves."""
+"""The tools with which CPU kernels are written and compiled.
 
-# Training threads share their cores with readers. By default a thread spins for milliseconds while it waits for a
-# teammate that needs its core. OpenMP reads this when torch is imported.
+The kernels themselves are elsewhere: those for tensors in `rayrec.ops`, and the others beside the code that they serve.
+"""
+
+# Training threads share their cores with readers. By default a thread spins for milliseconds while it waits for
+# another thread that needs its core. OpenMP reads this setting when torch is imported.
 THREADING_ENVIRONMENT = {"GOMP_SPINCOUNT": "10000"}

@@ -4,12 +4,17 @@ import ctypes
 import platform
 from functools import cache
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Parameters of mallopt, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 @cache
 def keep_freed_memory() -> None:
-    """Otherwise glibc hands each step's or chunk's arrays back to the system, and faults them in again."""
+    """Make glibc keep freed memory for reuse: blocks of up to 32 MiB, and 256 MiB at the top of the heap.
+
+    Otherwise it hands each step's or chunk's arrays back to the system, and faults them in again.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)

@@ -2,6 +2,9 @@
 
 LLVM's own vectoriser does badly on rows as short as an embedding. These map onto AVX-512, AVX2 or NEON alike.
 Arrays are C-contiguous and addressed by flat element offset, without bounds checks.
+
+Vectors have the operators + - * /. Each public function is a numba intrinsic: a kernel calls it without the first
+argument, `typing`, and its `build` emits the LLVM instructions.
 """
 
 import math
@@ -11,8 +14,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+
+from rayrec.kernels.numba_compat import array_struct
 
 LANES = 16
 
@@ -21,6 +25,8 @@ _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
 class _Lanes(types.Type):
+    """numba's type for a vector."""
+
     def __init__(self) -> None:
         super().__init__(name="Lanes")
 
@@ -30,13 +36,16 @@ _lanes = _Lanes()
 
 @register_model(_Lanes)
 class _LanesModel(models.PrimitiveModel):
+    """Tells numba that a vector is one LLVM value."""
+
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, _VECTOR)
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any, fastmath: tuple[str, ...] = ()) -> Any:
+    """Emit a call to one of LLVM's own intrinsics, which returns the type `result`."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments, fastmath=fastmath)
+    return builder.call(builder.module.declare_intrinsic(name, fnty=signature), arguments, fastmath=fastmath)
 
 
 def _broadcast(builder: Any, scalar: Any) -> Any:
@@ -46,11 +55,12 @@ def _broadcast(builder: Any, scalar: Any) -> Any:
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
+    data = array_struct(context, builder, array_type, array).data
     return builder.bitcast(builder.gep(data, [offset]), _VECTOR.as_pointer())
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
+    """A mask that is true in the first `count` lanes."""
     numbers = ir.Constant(ir.VectorType(_INT, LANES), list(range(LANES)))
     return builder.icmp_signed("<", numbers, _broadcast(builder, builder.trunc(count, _INT)))
 
@@ -72,7 +82,7 @@ def _store(builder: Any, address: Any, count: Any, value: Any) -> None:
 
 @intrinsic
 def load(typing: Any, array: Any, offset: Any, count: Any) -> Any:
-    """The first min(count, 16) lanes from `offset` on; the other lanes are zero."""
+    """Read min(count, 16) elements from `offset` on. The other lanes are zero."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _load(builder, _address(context, builder, array, *arguments[:2]), arguments[2])
@@ -82,7 +92,7 @@ def load(typing: Any, array: Any, offset: Any, count: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, offset: Any, count: Any, value: Any) -> Any:
-    """Write the first min(count, 16) lanes."""
+    """Write the first min(count, 16) lanes of `value`, from `offset` on."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         _store(builder, _address(context, builder, array, *arguments[:2]), *arguments[2:])
@@ -92,7 +102,7 @@ def store(typing: Any, array: Any, offset: Any, count: Any, value: Any) -> Any:
 
 @intrinsic
 def splat_at(typing: Any, array: Any, offset: Any) -> Any:
-    """One element in every lane."""
+    """A vector with the element at `offset` in every lane."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address = builder.bitcast(_address(context, builder, array, *arguments), ir.FloatType().as_pointer())
@@ -103,6 +113,8 @@ def splat_at(typing: Any, array: Any, offset: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    """Start to bring the element at `offset` into the cache. An offset outside the array does no harm."""
+
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address = _address(context, builder, array, *arguments)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
@@ -112,11 +124,14 @@ def prefetch(typing: Any, array: Any, offset: Any) -> Any:
 
 @intrinsic
 def splat(typing: Any, value: Any) -> Any:
+    """A vector with `value` in every lane."""
     return _lanes(types.float32), lambda context, builder, signature, arguments: _broadcast(builder, arguments[0])
 
 
 @intrinsic
 def sqrt(typing: Any, value: Any) -> Any:
+    """The square root of each lane."""
+
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _call(builder, "llvm.sqrt.v16f32", _VECTOR, arguments[0])
 
@@ -125,7 +140,7 @@ def sqrt(typing: Any, value: Any) -> Any:
 
 @intrinsic
 def exp(typing: Any, value: Any) -> Any:
-    """For values up to zero. LLVM's own calls the C library for each lane."""
+    """The exponential of each lane, for values up to zero. LLVM's own would call the C library for each lane."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         def constant(number: float) -> Any:
@@ -135,7 +150,8 @@ def exp(typing: Any, value: Any) -> Any:
         power = builder.fmul(arguments[0], constant(1 / math.log(2)))
         power = builder.select(builder.fcmp_ordered("<", power, constant(-127)), constant(-127), power)
         whole = _call(builder, "llvm.rint.v16f32", _VECTOR, power)
-        rest, series = builder.fsub(power, whole), constant(0)
+        rest = builder.fsub(power, whole)
+        series = constant(0)
         for order in reversed(range(7)):
             term = constant(math.log(2) ** order / math.factorial(order))
             series = _call(builder, "llvm.fmuladd.v16f32", _VECTOR, series, rest, term)
@@ -169,13 +185,18 @@ def where_positive(typing: Any, test: Any, value: Any) -> Any:
 
 @intrinsic
 def transpose(typing: Any, source: Any, corner: Any, stride: Any, shape: Any, target: Any, to: Any, step: Any) -> Any:
-    """Transpose a block of up to 16 x 16 at `corner` of `source` to `to` of `target`, whose rows are `step` apart."""
+    """Write the transpose of a block of `source`, whose `shape` is at most 16 x 16, into `target`.
+
+    The block starts at offset `corner` and its rows are `stride` apart. The result starts at offset `to` and its rows
+    are `step` apart.
+    """
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         source, corner, stride, shape, target, to, step = arguments
-        height, width = cgutils.unpack_tuple(builder, shape)
+        height, width = builder.extract_value(shape, 0), builder.extract_value(shape, 1)
 
         def line(array_type: Any, array: Any, first: Any, stride: Any, number: int, lines: Any, count: Any) -> Any:
+            """The address and length of one row of a block. Rows past the last have length zero."""
             offset = builder.add(first, builder.mul(stride, stride.type(number)))
             count = builder.select(builder.icmp_signed(">", lines, lines.type(number)), count, count.type(0))
             return _address(context, builder, array_type, array, offset), count
@@ -198,10 +219,13 @@ def transpose(typing: Any, source: Any, corner: Any, stride: Any, shape: Any, ta
 
 
 def _interleave(first: int) -> Any:
+    """The shuffle that takes lanes from two vectors in turn, starting at lane `first` of each."""
     return ir.Constant(ir.VectorType(_INT, LANES), [first + at // 2 + at % 2 * LANES for at in range(LANES)])
 
 
 def _define_operator(python_operator: Callable[..., Any], instruction: str) -> None:
+    """Make a Python operator on two vectors compile to an LLVM instruction, which may fuse into a multiply-add."""
+
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
