@@ -14,6 +14,8 @@ def _labelled_tokens(key: bytes) -> re.Pattern[bytes]:
     return re.compile(rb"%b(?:\s++qid:\S++)?(?:\s++%b:%b)++\s*+(?:#.*)?" % (_LABEL, key, _NUMBER))
 
 
+# PaddleRec's older order. The label is a token like the others, which would pass for a label with a weight.
+_ID_SLOT = re.compile(rb"\d++:\d++(?:\s++\d++:\d++)++")
 _LIBSVM = _labelled_tokens(rb"\d++")
 _LIBFFM = _labelled_tokens(rb"\w++:\w++")
 _NAMED_LIBSVM = _labelled_tokens(rb"[\w.-]++")
@@ -42,6 +44,8 @@ def _format_of(rows: list[bytes]) -> str | None:
 
     if not rows or all(map(_TIMES_OF_DAY.fullmatch, rows)):
         return None
+    if all(map(_ID_SLOT.fullmatch, rows)):
+        return "PaddleRec id:slot"
     if holds_for_most(_LIBSVM):
         return "libsvm"
     if holds_for_most(_LIBFFM):

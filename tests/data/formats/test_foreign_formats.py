@@ -64,6 +64,7 @@ SPARSE = [
     ("libsvm", ["# written by scikit-learn", "2 qid:1 1:1 2:0 # doc 1"]),
     ("libsvm", ["1,3\t4:1\t9:1"]),
     ("libsvm", ["1 price:0.5 age:3"]),
+    ("PaddleRec id:slot", ["1:1 9000000000000000001:20 801:21", "0:1 9000000000000000002:20 802:21"]),
     ("libffm", ["1 0:12:1 1:30:0.5"]),
     ("Vowpal Wabbit", ["1 |u id1 |n price:0.638", "-1 |u id2"]),
     ("Vowpal Wabbit", ["0 | price:.23 sqft:.25", "1 2 'second | price:.18"]),
