@@ -1,4 +1,4 @@
-# GPU nodes on AWS with Ray's cluster launcher. Replace the image and the instance profile, then:
+# GPU nodes on AWS with Ray's cluster launcher. Replace every value that starts with "my-" (docs/clusters.md), then:
 #   ray up deploy/cluster.yaml
 #   ray dashboard deploy/cluster.yaml   # forwards the Jobs API to 127.0.0.1:8265, where `rayrec submit` looks
 cluster_name: rayrec
@@ -16,6 +16,11 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      # Without an ImageId, Ray takes an Ubuntu 18.04 image whose driver is too old for torch's CUDA.
+      ImageId: &image my-ami-with-docker-and-a-current-nvidia-driver
+      # The role that Ray would create for the head may not pass a role on, so it could not start a worker.
+      IamInstanceProfile: {Name: my-head-profile}
+      BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}]
   gpu:
     min_workers: 0
     max_workers: 2
@@ -23,8 +28,9 @@ available_node_types:
     node_config:
       InstanceType: g6e.12xlarge
       InstanceMarketOptions: {MarketType: spot}
-      IamInstanceProfile: {Name: my-profile-with-access-to-the-bucket}
-      BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}]
+      ImageId: *image
+      IamInstanceProfile: {Name: my-worker-profile}
+      BlockDeviceMappings: *disk
 cluster_synced_files: []
 setup_commands: []
 head_setup_commands: []

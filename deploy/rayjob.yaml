@@ -1,4 +1,5 @@
-# Criteo Terabyte on 8 GPUs with KubeRay. Replace the image and the bucket, then: kubectl apply -f deploy/rayjob.yaml
+# Criteo Terabyte on 8 GPUs with KubeRay 1.5.1 or newer, which has authOptions.
+# Replace the image and the bucket, then: kubectl apply -f deploy/rayjob.yaml
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -18,7 +19,9 @@ spec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
-    autoscalerOptions: {version: v2}
+    autoscalerOptions:
+      version: v2
+      env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
@@ -26,6 +29,8 @@ spec:
           containers:
             - name: head
               image: my-registry/rayrec
+              # The image asks for all GPUs, and this pod is given none.
+              env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]
               envFrom: [{secretRef: {name: storage-credentials}}]
               resources:
                 limits: {cpu: "4", memory: 16Gi}

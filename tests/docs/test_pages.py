@@ -38,5 +38,9 @@ def test_the_deployment_files_fit_their_job():
     _, _, name, *overrides = yaml.safe_load((ROOT / "deploy" / "rayjob.yaml").read_text())["spec"]["entrypoint"].split()
     gpus = launcher["available_node_types"]["gpu"]
     assert allocate(load_config(name, overrides).cluster, [gpus["resources"]] * gpus["max_workers"]).on_gpu
+    for node_type in launcher["available_node_types"].values():
+        assert {"ImageId", "IamInstanceProfile"} <= node_type["node_config"].keys()  # Ray's defaults start no worker
+    cluster = yaml.safe_load((ROOT / "deploy" / "rayjob.yaml").read_text())["spec"]["rayClusterSpec"]
+    assert f"ARG RAY_VERSION={cluster['rayVersion']}\n" in (ROOT / "deploy" / "Dockerfile").read_text()
     copied = re.findall(r"^COPY (.*) \S+$", (ROOT / "deploy" / "Dockerfile").read_text(), re.MULTILINE)
     assert all((ROOT / name).exists() for names in copied for name in names.split())
