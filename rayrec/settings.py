@@ -5,27 +5,37 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from rayrec.key_policy import FREE_ON_WARM_START
+
 MAX_COLUMNS = 10_000
-"""In one range."""
+"""The most columns in one range."""
 MAX_RANGED_COLUMNS = 100_000
-"""In all the ranges of one list."""
+"""The most columns in all the ranges of one list."""
 PLACES = r"(.+\[)(\d{1,18})\.\.(\d{1,18})(])"
+"""Matches a range over the places of a vector, such as `v[0..3]`."""
 _NUMBERED = r"(.*?)(\d{1,18})\.\.\1(\d{1,18})()"
 _MAX_RANGE_LENGTH = 1000  # characters; matching _NUMBERED can take quadratic time
 
 
 class Settings(BaseModel):
+    """A config section, which is immutable and refuses unknown keys.
+
+    The docstring under a field is its entry in docs/config-reference.md. Markers from `rayrec.key_policy` say when its
+    value may change.
+    """
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, hide_input_in_errors=True
     )
 
 
 def as_list(value: Any) -> Any:
+    """A list or tuple as it is, and any other value as a list of one."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 class ColumnRange(NamedTuple):
-    """`I1..I3` stands for I1, I2, I3, and `v[0..1]` for v[0], v[1]."""
+    """A range of column names: `I1..I3` stands for I1, I2, I3, and `v[0..1]` for v[0], v[1]."""
 
     prefix: str
     first: str  # as it was written, since leading zeros are kept
@@ -34,10 +44,11 @@ class ColumnRange(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "ColumnRange | None":
+        """The range that `text` spells, or None if it is an ordinary name."""
         if ".." not in text or len(text) > _MAX_RANGE_LENGTH:
             return None
-        found = re.fullmatch(_NUMBERED, text) or re.fullmatch(PLACES, text)
-        return cls(*found.groups()) if found else None
+        match = re.fullmatch(_NUMBERED, text) or re.fullmatch(PLACES, text)
+        return cls(*match.groups()) if match else None
 
     @property
     def size(self) -> int:
@@ -72,5 +83,5 @@ def expand_ranges(value: Any) -> list[str]:
     return names
 
 
-Dropout = Annotated[float, Field(ge=0, lt=1)]
+Dropout = Annotated[float, Field(ge=0, lt=1), FREE_ON_WARM_START]
 ColumnNames = Annotated[list[str], BeforeValidator(expand_ranges)]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rayrec import plugins
 from rayrec.checkpoints.snapshot import MANIFEST, Damaged, Snapshot, committed_model
 from rayrec.checkpoints.stored_format import FORMAT_VERSION, migrated
+from rayrec.config.keys import may_change_on_resume
 from rayrec.config.loading import flatten, to_yaml, validate
 from rayrec.config.own_code import check_same_code, code_digests
 from rayrec.config.schema import Config
@@ -17,11 +18,6 @@ from rayrec.data.batches import Position
 from rayrec.errors import UserError
 from rayrec.storage import Location
 
-# Keys that may differ between starts of one run: none changes the rows of a batch or what a step does with them.
-_FREE_KEYS = re.compile(
-    r"(cache|checkpoint|cluster|run)\..*|train\.(epochs|max_steps|log_every|accumulate|compile|kernels)|data\.(max_bad_rows|(sources\..*\.)?test)"
-    r"|code|eval\.(at|patience|every|each_epoch)|embeddings\.(placement|disk_dir|replicate_below)"
-)
 _OUTPUTS = (
     "config.yaml",
     "metrics.jsonl",
@@ -206,12 +202,10 @@ def check_same_run(
     held = migrated(held, root, for_resuming=True)
     before = dict(flatten(validate(held["config"]).as_dict() | {name: held[name] for name in more}))
     now = dict(flatten(config.as_dict() | dict(more)))
-    if config.eval.max_batches is None and not also_fixed:  # then it does not decide which rows validate
-        before["eval.batch_size"] = config.eval.batch_size
     changes = [
         f"  {key}: {before.get(key)} there, {now.get(key)} here"
         for key in now | before
-        if before.get(key) != now.get(key) and (re.fullmatch(also_fixed, key) or not _FREE_KEYS.fullmatch(key))
+        if before.get(key) != now.get(key) and (re.fullmatch(also_fixed, key) or not may_change_on_resume(config, key))
     ]
     if changes:
         raise UserError("\n".join([f"{root} holds a different run. Choose another run.dir.", *changes[:10]]))

@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from rayrec.config.keys import names_input
+from rayrec.config.loading import flatten
 from rayrec.config.schema import Config
 from rayrec.errors import UserError
 from rayrec.storage import Location
@@ -24,8 +26,10 @@ def would_read(source: Location, file: Location) -> bool:
 
 def check_run_is_outside_inputs(config: Config, folder: Location) -> None:
     """A run's own files would be read as rows when it resumes, and by every later run."""
-    for part in (config.data, *config.data.sources.values()):
-        for name in [*(part.train or ()), *(part.valid or ()), *(part.test or ())]:
+    for key, names in flatten(config.data.model_dump(), "data."):
+        if not names or not names_input(config, key):
+            continue
+        for name in names:
             if would_read(Location.of(name), folder / "metrics.jsonl"):
                 raise UserError(f"{folder} lies within the input {name}. Choose a run.dir outside it.")
 

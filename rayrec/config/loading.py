@@ -14,10 +14,8 @@ from pydantic_core import ErrorDetails
 
 from rayrec import plugins
 from rayrec.config.limits import MAX_CONFIG_BYTES, MAX_DEPTH, check_size, parse_yaml
-from rayrec.data.config import SourceConfig
 from rayrec.errors import UserError, did_you_mean
 from rayrec.settings import Settings, as_list
-from rayrec.tasks.click.features.config import FieldConfig
 
 if TYPE_CHECKING:  # the schema imports torch, which reading a file does not need
     from rayrec.config.schema import Config
@@ -201,6 +199,8 @@ def _explain(key: str, details: ErrorDetails, known_keys: Callable[[], list[str]
 
 
 def _known_keys(settings: Mapping[str, Any]) -> list[str]:
+    """The keys that a misspelt one may have meant, given the task, the model and the names in `settings`."""
+    from rayrec.config.keys import schema_fields
     from rayrec.config.schema import Config
     from rayrec.tasks.registry import TASKS
 
@@ -208,8 +208,11 @@ def _known_keys(settings: Mapping[str, Any]) -> list[str]:
     model = settings.get("model")
     name = str(model.get("name")) if isinstance(model, dict) else ""
     defaults = Config.model_validate({"task": task, "model": {"name": name} if name in TASKS[task].model_types else {}})
-    keys, given = [key for key, _ in flatten(defaults.as_dict())], dict(flatten(settings))
-    for section, schema in (("features.fields", FieldConfig), ("data.sources", SourceConfig)):
-        names = {key.split(".")[2] for key in given if key.startswith(f"{section}.")}
-        keys += [f"{section}.{name}.{key}" for name in names for key in schema.model_fields]
+    keys = [key for key, _ in flatten(defaults.as_dict())]
+    given = [key for key, _ in flatten(settings)]
+    for field in schema_fields(defaults):
+        if field.is_mapping and field.subsection:
+            prefix = f"{field.key}."
+            entries = {key.removeprefix(prefix).partition(".")[0] for key in given if key.startswith(prefix)}
+            keys += [f"{prefix}{entry}.{key}" for entry in entries for key in field.subsection.model_fields]
     return [*keys, "tune.trials", "tune.space"]

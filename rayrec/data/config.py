@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 
 from rayrec.data.columns import times
 from rayrec.data.formats.config import ReadingConfig
+from rayrec.key_policy import FREE_ON_RESUME, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE
 from rayrec.settings import as_list, expand_ranges
 from rayrec.storage import absolute
 
@@ -20,6 +21,7 @@ _Share = Annotated[float, Field(gt=0, le=1)]
 
 
 def absolute_inputs(value: Any) -> list[str]:
+    """One input name or several as a list, with local paths made absolute."""
     names = [os.fspath(name) if isinstance(name, os.PathLike) else name for name in as_list(value)]
     if not names or not all(isinstance(name, str | int) and name != "" for name in names):
         raise ValueError("expected a file, folder, glob or URI, or a list of them")
@@ -40,6 +42,7 @@ class Holdout(NamedTuple):
 
     @classmethod
     def of(cls, inputs: list[str]) -> "Holdout | None":
+        """The hold-out that `inputs` spell, or None if they name files."""
         if not any(name.startswith(_HOLDOUTS) for name in inputs):
             return None
         text = "\n".join(inputs)
@@ -57,6 +60,7 @@ class Holdout(NamedTuple):
 
     @property
     def is_latest(self) -> bool:
+        """Whether the latest sessions are held out, as with `last:7d`."""
         return self.text.startswith("last:")
 
     def __str__(self) -> str:
@@ -64,17 +68,20 @@ class Holdout(NamedTuple):
 
 
 class InputsConfig(ReadingConfig):
-    train: Inputs | None = None
-    """Files, folders, globs or URIs. `synthetic:ROWS[:SEED]` generates clicks."""
-    valid: Inputs | None = None
-    """Validation rows, null for none, or a part of `train`: for clicks `random:10%` or `after:2016-05-09`, for
-    sessions `last:7d` or `last:10%`."""
-    test: Inputs | None = None
+    """The keys that the `data` section and each of its sources share."""
+
+    train: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY] = None
+    """The training rows, as files, folders, globs or URIs. `synthetic:ROWS[:SEED]` generates clicks."""
+    valid: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE] = None
+    """The validation rows, or null for none. They may be a part of `train`: `random:10%` or `after:2016-05-09` for
+    clicks, and `last:7d` or `last:10%` for sessions."""
+    test: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE, FREE_ON_RESUME] = None
     """Rows that are scored once, with the kept model."""
-    sample: _Share = 1
-    """Clicks: each epoch trains on this share of the rows, drawn afresh."""
-    keep_negatives: _Share = 1
-    """Clicks: likewise of the rows without a click, which then weigh more, so that scores stay calibrated."""
+    sample: Annotated[_Share, NOT_IN_CACHE_KEY] = 1
+    """Each epoch of a click model trains on this fraction of the rows, drawn afresh."""
+    keep_negatives: Annotated[_Share, NOT_IN_CACHE_KEY] = 1
+    """Each epoch of a click model keeps this fraction of the rows without a click. They then weigh more, so that
+    scores stay calibrated."""
 
     @field_validator("valid")
     @classmethod
@@ -88,17 +95,19 @@ class InputsConfig(ReadingConfig):
 
 
 class SourceConfig(InputsConfig):
+    """An entry of `data.sources`."""
+
     ratio: Annotated[PositiveInt, Field(le=10**6)] = 1
-    """Its rows in each batch, relative to the other sources'."""
+    """This source's rows in each batch, relative to those of the other sources."""
     rename: dict[str, str] = {}
-    """From the features' names to this source's own, as in `{label: clicked}`."""
+    """A mapping from the features' column names to this source's own, as in `{label: clicked}`."""
     constants: Constants = {}
     """Values for columns that this source lacks."""
 
     @field_validator("rename", mode="before")
     @classmethod
     def _pair_lists(cls, value: Any) -> Any:
-        """As `{names: I1..I3, stored: 'v[0..2]'}` too, since a key cannot hold the dots of a range."""
+        """Also accept `{names: I1..I3, stored: 'v[0..2]'}`, since a key cannot hold the dots of a range."""
         if not isinstance(value, dict) or value.keys() != {"names", "stored"}:
             return value
         names, stored = expand_ranges(value["names"]), expand_ranges(value["stored"])
@@ -108,25 +117,27 @@ class SourceConfig(InputsConfig):
 
 
 class DataConfig(InputsConfig):
-    sources: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], SourceConfig] = {}
-    """Clicks: in place of `train`, several sources by name, which are mixed in every batch. Each takes
-    the keys above, and these."""
-    main: str | None = None
-    """The source with which an epoch ends, while the others start again. By default the first."""
-    max_bad_rows: Annotated[NonNegativeInt, Field(le=100_000)] = 0
+    """The `data` section."""
+
+    sources: Annotated[dict[Annotated[str, Field(pattern=r"^[\w-]+$")], SourceConfig], NOT_IN_CACHE_KEY] = {}
+    """Several named sources for a click model, in place of `train`, which are mixed in every batch. Each takes the
+    keys above, and those that follow."""
+    main: Annotated[str | None, NOT_IN_CACHE_KEY] = None
+    """The source with which an epoch ends, while the others start again. By default it is the first."""
+    max_bad_rows: Annotated[NonNegativeInt, Field(le=100_000), FREE_ON_RESUME, NOT_IN_CACHE_KEY] = 0
     """How many unreadable rows are skipped, and listed in `rejected.jsonl`, before the run stops."""
-    shuffle: bool = True
-    """False trains in file order."""
+    shuffle: Annotated[bool, NOT_IN_CACHE_KEY] = True
+    """Whether training rows are shuffled. With false they come in file order."""
     order: Literal["even", "streamed"] = "even"
     """`even` trains on sorted input as well as on shuffled input, through a shuffled copy where that is needed.
     `streamed` reads nothing ahead of training: it mixes only within a block, and guesses sizes."""
-    overlap: Literal["exclude", "allow"] = "exclude"
+    overlap: Annotated[Literal["exclude", "allow"], NOT_IN_CACHE_KEY] = "exclude"
     """`exclude` leaves validation and test files out of training, and reads a file once however often it is named.
     `allow` reads the inputs as they are given."""
-    held_back: Inputs | None = None
+    held_back: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY] = None
     """Files that are kept out of training as `test` files are, but are not scored."""
     block_mb: Annotated[float, Field(ge=0.01, le=1024)] = 32
-    """How much input is shuffled together. A block is drawn from 16 random places."""
+    """How many MiB of input are shuffled together. A block is drawn from 16 random places."""
 
     @model_validator(mode="before")
     @classmethod
@@ -147,7 +158,7 @@ class DataConfig(InputsConfig):
 
     @property
     def inputs(self) -> dict[str, list[str]]:
-        """Those of `train`, `valid` and `test` that name files."""
+        """The names of the input files by role, for those of `train`, `valid` and `test` that name files."""
         given = {"train": self.train, "valid": None if self.holdout else self.valid, "test": self.test}
         return {role: names for role, names in given.items() if names}
 
@@ -156,9 +167,9 @@ class DataConfig(InputsConfig):
         return any(part.valid for part in (self, *self.sources.values()))
 
     def of_source(self, name: str) -> "DataConfig":
-        """As if it were the only one."""
-        own = {key: getattr(self.sources[name], key) for key in InputsConfig.model_fields}
-        return self.model_copy(update=own | {"sources": {}, "main": None})
+        """The `data` section that the source `name` would have if it were the only one."""
+        source_settings = {key: getattr(self.sources[name], key) for key in InputsConfig.model_fields}
+        return self.model_copy(update=source_settings | {"sources": {}, "main": None})
 
     @property
     def block_bytes(self) -> int:
@@ -166,4 +177,5 @@ class DataConfig(InputsConfig):
 
     @property
     def chunk_bytes(self) -> int:
+        """The size of the stretches of input that a block is drawn from."""
         return min(self.block_bytes // 16, 2 * 2**20)

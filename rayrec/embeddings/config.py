@@ -4,27 +4,30 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
 
+from rayrec.key_policy import FREE_ON_RESUME, FREE_ON_WARM_START
 from rayrec.optim.config import TableOptimizerConfig
 from rayrec.settings import Settings
 from rayrec.storage import absolute_output
 
 
 class EmbeddingsConfig(Settings):
+    """The width, the optimizer and the placement of the embedding tables."""
+
     dim: Annotated[PositiveInt, Field(le=4096)] = 16
-    """The width of a row."""
-    init_range: NonNegativeFloat = 0.05
-    """Rows start uniform between minus and plus this."""
-    optimizer: TableOptimizerConfig = TableOptimizerConfig()
-    placement: Literal["device", "host", "disk"] = "device"
-    """Beside the dense part, in host memory, or in a memory-mapped file."""
-    disk_dir: str | None = None
-    """A local folder on every node for `placement: disk`. By default `~/.cache/rayrec`."""
-    replicate_below: NonNegativeInt = 0
-    """Hashed tables with fewer rows are copied to every worker and all-reduced, not sharded."""
-    min_count: PositiveInt = 1
-    """Dynamic tables: an id gets its row when training has met it this often."""
-    max_rows: PositiveInt | None = None
-    """Dynamic tables: no row is made past this many, over all workers."""
+    """The width of a table's rows."""
+    init_range: Annotated[NonNegativeFloat, FREE_ON_WARM_START] = 0.05
+    """The values of a row start uniform between minus and plus this."""
+    optimizer: Annotated[TableOptimizerConfig, FREE_ON_WARM_START] = TableOptimizerConfig()
+    placement: Annotated[Literal["device", "host", "disk"], FREE_ON_RESUME, FREE_ON_WARM_START] = "device"
+    """Where the tables are kept: on the device of the dense part, in host memory, or in a memory-mapped file."""
+    disk_dir: Annotated[str | None, FREE_ON_RESUME, FREE_ON_WARM_START] = None
+    """A local folder on every node for `placement: disk`. By default it is `~/.cache/rayrec`."""
+    replicate_below: Annotated[NonNegativeInt, FREE_ON_RESUME, FREE_ON_WARM_START] = 0
+    """Hashed tables with fewer rows than this are copied to every worker and all-reduced, not sharded."""
+    min_count: Annotated[PositiveInt, FREE_ON_WARM_START] = 1
+    """An id gets its row in a dynamic table when training has met it this often."""
+    max_rows: Annotated[PositiveInt | None, FREE_ON_WARM_START] = None
+    """Dynamic tables make no more rows than this, over all workers."""
 
     @field_validator("disk_dir")
     @classmethod

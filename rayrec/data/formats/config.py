@@ -8,14 +8,18 @@ from rayrec.settings import ColumnNames, Settings
 
 
 class ReadingConfig(Settings):
+    """The settings that a reader is given."""
+
     format: str | None = None
     """One of the [formats](formats.md). By default each file's first bytes decide."""
     separator: Annotated[str, Field(pattern=r"^[\x01-\x09\x1f-!#-~]$")] | None = None
-    """By default a tab, comma, semicolon, bar or space, whichever fits the file."""
+    """The character between cells. By default it is a tab, comma, semicolon, bar or space, whichever fits the file."""
     header: bool | None = None
-    """By default a line that names the needed columns is the header. With true, an unrecognised one is skipped."""
+    """Whether text files start with a header. By default a line that names the needed columns is one. With true, an
+    unrecognised first line is skipped."""
     columns: ColumnNames | None = None
-    """The columns of files that do not name them. By default the label, the dense and then the sparse columns."""
+    """The columns of files that do not name them. By default they are the label, the dense and then the sparse
+    columns."""
     optional_columns: ColumnNames = []
     """Columns that a whole file may leave out, in formats whose rows name their columns. They are read as empty."""
     quotes: bool = True
@@ -24,18 +28,19 @@ class ReadingConfig(Settings):
     """What stands before a quote inside a quoted cell: a second quote, or a backslash as Spark writes it. By default
     each file's cells show it."""
     pad_short_rows: bool = False
-    """Read cells missing from the end of a line as empty."""
+    """Whether cells that are missing from the end of a line are read as empty."""
     join_sequences: bool = False
-    """Make one row of each sequence in Paddle's proto files, not of each sample."""
+    """Whether each sequence in Paddle's proto files makes one row. Otherwise each sample does."""
 
     _usual_columns: list[str] = PrivateAttr([])
 
     @property
     def usual_columns(self) -> list[str]:
-        """What the model was trained on, if that is not what is being read: scoring asks for no label."""
+        """The columns that the model was trained on, where fewer are being read, as when scoring needs no label."""
         return self._usual_columns
 
     def expecting(self, usual_columns: list[str]) -> Self:
+        """A copy with these `usual_columns`."""
         copy = self.model_copy()
         copy._usual_columns = usual_columns
         return copy

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from rayrec.key_policy import FREE_ON_WARM_START, FREE_WHEN_SCORING
 from rayrec.settings import Settings
 
 AUTO = "auto"
@@ -19,9 +20,11 @@ Padding = Annotated[str | None, BeforeValidator(_as_text)]
 
 
 class IdSettings(Settings):
+    """The base of the `features` sections of tasks that read ids."""
+
     spelling: Spelling = "canonical"
     """`canonical` makes one value one id, however it was stored. `verbatim` keeps `1.10` and `1.1`, or `NULL` and a
     missing value, apart."""
-    padding: Padding = AUTO
-    """The id that fills lists up to one length, and is left out of them; null if there is none. `auto` refuses lists
-    that look padded."""
+    padding: Annotated[Padding, FREE_ON_WARM_START, FREE_WHEN_SCORING] = AUTO
+    """The id that fills lists up to one length, and is left out of them, or null if there is none. `auto` refuses
+    lists that look padded."""

@@ -7,6 +7,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import nn
 
+from rayrec.key_policy import FREE_ON_WARM_START
 from rayrec.settings import Settings
 
 
@@ -51,8 +52,9 @@ class SessionModelConfig(Settings):
     name: str
     dim: Annotated[PositiveInt, Field(le=4096)] = 100
     """The width of item and session vectors."""
-    negatives: NonNegativeInt = 0
-    """Train against this many random items, shared by a batch. 0 is the softmax over all items."""
+    negatives: Annotated[NonNegativeInt, FREE_ON_WARM_START] = 0
+    """Training ranks the next item against this many random ones, which a batch shares. 0 is the softmax over all
+    items."""
 
     @abstractmethod
     def build(self, num_items: int, max_length: int) -> SessionModel: ...

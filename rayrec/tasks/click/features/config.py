@@ -15,6 +15,7 @@ from pydantic import (
 
 from rayrec.data.config import Constants
 from rayrec.data.ids.config import IdSettings, Padding, Spelling
+from rayrec.key_policy import FREE_ON_WARM_START, FREE_WHEN_SCORING
 from rayrec.settings import PLACES, ColumnNames, Settings, as_list, expand_ranges
 
 DEFAULT_ROWS = 100_003
@@ -28,16 +29,20 @@ def _check_per_column(name: str, values: list, columns: list[str]) -> None:
 
 
 class DenseFeatures(Settings):
+    """The `features.dense` section: numeric columns and their scaling."""
+
     columns: ColumnNames = expand_ranges("I1..I13")
-    """Numeric columns. `I1..I13` stands for thirteen names, and `v[0..12]` for thirteen places of the vector `v`."""
+    """The numeric columns. `I1..I13` stands for thirteen names, and `v[0..12]` for thirteen places of the vector
+    `v`."""
     scale: Literal["log", "minmax", "none"] = "log"
-    """`log` is sign(x) ln(1 + abs(x)); `minmax` is (x - min) / (max - min), unclipped. A missing value gives 0."""
+    """How values are scaled. `log` is sign(x) ln(1 + abs(x)), and `minmax` is (x - min) / (max - min), unclipped. A
+    missing value gives 0."""
     min: Annotated[list[float], _PerColumn] = [0]
-    """For `minmax`: one value, or one for each column."""
+    """The value that `minmax` maps to 0. Give one, or one for each column."""
     max: Annotated[list[float], _PerColumn] = [1]
-    """As `min`."""
+    """The value that `minmax` maps to 1. Give one, or one for each column."""
     flag_missing: bool = False
-    """Add an input for each column that is 1 where the value is missing."""
+    """Whether each column gets a second input that is 1 where the value is missing."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -49,10 +54,13 @@ class DenseFeatures(Settings):
 
     @property
     def width(self) -> int:
+        """The number of dense inputs to the model."""
         return len(self.columns) * (2 if self.flag_missing else 1)
 
     def scaled(self, values: np.ndarray, exact: bool = False) -> np.ndarray:
-        """[columns, rows] with NaN for missing values -> [rows, width], as float64 if `exact` or else float32."""
+        """Scale values [columns, rows], NaN where missing, to inputs [rows, width]: float64 if `exact`, else
+        float32.
+        """
         missing = np.isnan(values)
         if self.scale == "minmax":
             low, high = np.array(self.min)[:, None], np.array(self.max)[:, None]
@@ -65,14 +73,17 @@ class DenseFeatures(Settings):
 
 
 class SparseFeatures(Settings):
+    """The `features.sparse` section: columns that hold one id each and are all treated alike."""
+
     columns: ColumnNames = expand_ranges("C1..C26")
-    """Id columns, of any type. An empty cell is an id like any other."""
+    """The id columns, of any type. An empty cell is an id like any other."""
     ids: Literal["hashed", "paddlerec", "dynamic", "integer"] = "hashed"
-    """`hashed` into `rows` rows, or as PaddleRec's reader does; `dynamic` gives every id a row; an `integer` is one."""
+    """How an id finds its row. `hashed` hashes it into `rows` rows, and `paddlerec` does so as PaddleRec's reader
+    does. `dynamic` gives every id a row. With `integer` the id is the row's number."""
     rows: Annotated[list[_TableRows], _PerColumn] = [DEFAULT_ROWS]
-    """Rows of each field's table: one value, or one for each column."""
+    """The size of each column's table. Give one value, or one for each column."""
     shared: bool = False
-    """One table for all these fields."""
+    """Whether all these columns share one table."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -83,19 +94,21 @@ class SparseFeatures(Settings):
 
 
 class FieldConfig(Settings):
+    """An entry of `features.fields`: one id feature with settings of its own."""
+
     columns: ColumnNames = []
-    """By default the column of the field's name. Several give a field each, named `COLUMN`, or
-    `NAME/COLUMN` where that would be ambiguous."""
+    """The columns to read. By default it is the column of the field's name. Several give a field each, named
+    `COLUMN`, or `NAME/COLUMN` where that would be ambiguous."""
     ids: Literal["hashed", "vocabulary", "integer", "buckets", "dynamic"] = "hashed"
     """How a cell becomes a row of the field's table."""
     rows: _TableRows | None = None
-    """The table's size: by default 100,003 if `hashed`, and no limit for a `vocabulary`. `integer` needs it."""
+    """The table's size. By default it is 100,003 if `hashed`, and a `vocabulary` has no limit. `integer` needs it."""
     min_count: PositiveInt = 1
-    """Rarer ids stay out of a `vocabulary`, and share row 0 with unknown ones."""
+    """Ids that are rarer than this stay out of a `vocabulary`, and share row 0 with unknown ones."""
     bounds: Annotated[list[float], Field(max_length=10_000)] = []
-    """Of `buckets`, ascending. A bound belongs to the bucket above it."""
+    """The bounds between `buckets`, ascending. A bound belongs to the bucket above it."""
     quantiles: Annotated[int, Field(ge=2, le=10_000)] | None = None
-    """In place of `bounds`: this many buckets, with equal shares of the training rows."""
+    """In place of `bounds`, this many buckets are made, with equal shares of the training rows."""
     cross: ColumnNames = []
     """Columns, or other fields, whose combination is hashed."""
     table: str | None = None
@@ -103,47 +116,59 @@ class FieldConfig(Settings):
     holds: Literal["one", "bag", "history"] = "one"
     """What a cell holds: one id, a bag of them, or a history with the oldest first."""
     separator: Annotated[str, Field(min_length=1)] | None = None
-    """Between the ids of a bag or history that is stored as text."""
+    """The text between the ids of a bag or history that is stored as text."""
     weights: str | None = None
     """A column with a number for each id of the bag or history."""
     pooling: Literal["mean", "sum"] = "mean"
     """How the weighted rows of a bag or history become one vector."""
     max_length: Annotated[PositiveInt, Field(le=10_000)] | None = None
-    """Keep only the last so many ids: by default 100 of a history, and all of a bag."""
+    """Only this many of the last ids are kept. By default a history keeps 100, and a bag keeps all."""
     padding: Padding = None
     """The id that fills up this field's lists, in place of `features.padding`."""
     spelling: Spelling | None = None
-    """For this field's ids, in place of `features.spelling`."""
+    """The spelling of this field's ids, in place of `features.spelling`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        has_buckets, is_list = self.ids == "buckets", self.holds != "one"
-        faults = {
-            "ids: buckets needs either bounds or quantiles": has_buckets and bool(self.bounds) == bool(self.quantiles),
-            "bounds and quantiles need ids: buckets": not has_buckets and (self.bounds or self.quantiles),
-            "bounds must ascend": (np.diff(self.bounds) <= 0).any(),
-            "ids: integer needs rows": self.ids == "integer" and not self.rows,
-            f"ids: {self.ids} takes no rows": self.rows and self.ids in ("buckets", "dynamic"),
-            "min_count needs ids: vocabulary": self.min_count > 1 and self.ids != "vocabulary",
-            "a cross takes two parts or more, hashed, and no columns, table or list": self.cross
-            and (len(self.cross) < 2 or self.ids != "hashed" or self.columns or self.table or is_list),
-            "ids and rows belong to the field that table names": self.table and (self.ids != "hashed" or self.rows),
-            "spelling belongs to the field that table names": self.table and self.spelling,
-            "separator, weights and max_length need holds: bag or history": not is_list
-            and (self.separator or self.weights or self.max_length),
-            "padding needs holds: bag or history": not is_list and self.padding is not None,
-        }
-        if fault := next((text for text, found in faults.items() if found), None):
-            raise ValueError(fault)
+        self._check_buckets()
+        self._check_table()
+        if self.holds == "one" and (self.separator or self.weights or self.max_length):
+            raise ValueError("separator, weights and max_length need holds: bag or history")
+        if self.holds == "one" and self.padding is not None:
+            raise ValueError("padding needs holds: bag or history")
         return self
+
+    def _check_buckets(self) -> None:
+        if self.ids == "buckets" and bool(self.bounds) == bool(self.quantiles):
+            raise ValueError("ids: buckets needs either bounds or quantiles")
+        if self.ids != "buckets" and (self.bounds or self.quantiles):
+            raise ValueError("bounds and quantiles need ids: buckets")
+        if (np.diff(self.bounds) <= 0).any():
+            raise ValueError("bounds must ascend")
+
+    def _check_table(self) -> None:
+        if self.ids == "integer" and not self.rows:
+            raise ValueError("ids: integer needs rows")
+        if self.rows and self.ids in ("buckets", "dynamic"):
+            raise ValueError(f"ids: {self.ids} takes no rows")
+        if self.min_count > 1 and self.ids != "vocabulary":
+            raise ValueError("min_count needs ids: vocabulary")
+        is_plain = self.ids == "hashed" and self.holds == "one" and not self.columns and not self.table
+        if self.cross and (len(self.cross) < 2 or not is_plain):
+            raise ValueError("a cross takes two parts or more, hashed, and no columns, table or list")
+        if self.table and (self.ids != "hashed" or self.rows):
+            raise ValueError("ids and rows belong to the field that table names")
+        if self.table and self.spelling:
+            raise ValueError("spelling belongs to the field that table names")
 
     @model_serializer(mode="wrap")
     def _in_brief(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out the keys that are not set, of which most fields have many."""
         return {key: value for key, value in dump(self).items() if value not in (None, [])}
 
 
 class Label(NamedTuple):
-    """`click`, or `rating>=4`."""
+    """An entry of `features.label`: a column such as `click`, or a threshold on one such as `rating>=4`."""
 
     name: str
     column: str
@@ -152,24 +177,26 @@ class Label(NamedTuple):
 
     @classmethod
     def of(cls, name: str) -> "Label":
-        found = re.fullmatch(r"(.+?)\s*([<>]=?|==)\s*(-?\d+\.?\d*)", name)
-        return cls(name, found[1], found[2], float(found[3])) if found else cls(name, name, None, 0)
+        match = re.fullmatch(r"(.+?)\s*([<>]=?|==)\s*(-?\d+\.?\d*)", name)
+        return cls(name, match[1], match[2], float(match[3])) if match else cls(name, name, None, 0)
 
 
 class ClickFeatures(IdSettings):
-    label: str | Annotated[list[str], Field(min_length=1)] = "label"
-    """A column of 0/1, -1/1 or false/true, or a threshold as in `rating>=4`. Several for `mmoe`."""
+    """The columns that a click model reads, and how they become its inputs."""
+
+    label: Annotated[str | Annotated[list[str], Field(min_length=1)], FREE_ON_WARM_START] = "label"
+    """A column of 0/1, -1/1 or false/true, or a threshold as in `rating>=4`. `mmoe` takes a list of several."""
     dense: DenseFeatures = DenseFeatures()
     sparse: SparseFeatures = SparseFeatures()
     fields: dict[Annotated[str, Field(pattern=r"^[^.]+$")], FieldConfig] = {}
     """Further id features, by name. With these, `dense` and `sparse` have no columns but those that you name."""
-    weight: str | None = None
+    weight: Annotated[str | None, FREE_ON_WARM_START] = None
     """A column that multiplies each row's loss in training."""
-    group: str | None = None
+    group: Annotated[str | None, FREE_ON_WARM_START, FREE_WHEN_SCORING] = None
     """A column, such as the user, within which `gauc` is measured."""
-    time: str | None = None
+    time: Annotated[str | None, FREE_ON_WARM_START] = None
     """The column of dates or Unix times for `data.valid=after:TIME`."""
-    constants: Constants = {}
+    constants: Annotated[Constants, FREE_ON_WARM_START, FREE_WHEN_SCORING] = {}
     """Columns that are not read but have this value in every row."""
     vectors: ColumnNames = []
     """Columns of which `NAME[3]` is one place. A range, as in `NAME[0..3]`, adds its column by itself."""
@@ -179,19 +206,20 @@ class ClickFeatures(IdSettings):
     @model_validator(mode="before")
     @classmethod
     def _with_vectors(cls, given: Any) -> Any:
-        """Otherwise `v[3]` is a name like any other."""
+        """Add the column of each range such as `v[0..3]` to `vectors`. Otherwise `v[3]` is a name like any other."""
         if not isinstance(given, dict):
             return given
-        ranged = [found[1][:-1] for text in _texts_in(given) if (found := re.fullmatch(PLACES, text))]
+        ranged = [match[1][:-1] for text in _texts_in(given) if (match := re.fullmatch(PLACES, text))]
         return given | {"vectors": list(dict.fromkeys([*expand_ranges(given.get("vectors")), *ranged]))}
 
     @model_validator(mode="before")
     @classmethod
     def _without_default_columns(cls, given: Any) -> Any:
+        """Drop Criteo's default columns from a config that has `fields`."""
         if not isinstance(given, dict) or not isinstance(given.get("fields"), dict) or not given["fields"]:
             return given
         sections = {name: given.get(name, {}) for name in ("dense", "sparse")}
-        return given | {name: {"columns": []} | each for name, each in sections.items() if isinstance(each, dict)}
+        return given | {name: {"columns": []} | keys for name, keys in sections.items() if isinstance(keys, dict)}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -209,6 +237,9 @@ class ClickFeatures(IdSettings):
 
 
 def _texts_in(value: Any) -> list[str]:
-    if isinstance(value, dict | list | tuple):
-        return [text for each in (value.values() if isinstance(value, dict) else value) for text in _texts_in(each)]
+    """All the strings in nested settings."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [text for member in value for text in _texts_in(member)]
     return [value] if isinstance(value, str) else []

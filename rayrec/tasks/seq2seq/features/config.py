@@ -4,55 +4,67 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from rayrec.key_policy import FREE_ON_WARM_START, FREE_WHEN_SCORING
+from rayrec.models.seq2seq.config import MAX_TOKENS
 from rayrec.settings import Settings
 
-MAX_TOKENS = 4096  # in a sequence that is scored; attention takes time with the square of it
-
-_Chance = Annotated[float, Field(ge=0, le=1)]
+_Probability = Annotated[float, Field(ge=0, le=1)]
+_BleuTokenizer = Literal["13a", "none", "intl", "char", "zh"]
 _Name = Annotated[str, Field(min_length=1)]
 
 
 class VocabularyConfig(Settings):
+    """The `features.vocabulary` section: how text becomes tokens."""
+
     kind: Literal["sentencepiece", "words", "ids"] = "sentencepiece"
-    """Pieces of words (BPE), whole words, or none: with `ids`, rows hold the six token-id features."""
+    """Tokens are pieces of words (BPE) or whole words. With `ids` there is no vocabulary, and rows hold the six
+    token-id features."""
     size: Annotated[int, Field(gt=5, le=2**22)] = 8000
-    """The most tokens, for both sides together and with the five special ones. With `ids`, one more than the last."""
+    """The most tokens, for both sides together and with the five special ones. With `ids` it is one more than the
+    highest id."""
     min_count: PositiveInt = 1
-    """Rarer words get no token of their own."""
+    """Words that are rarer than this get no token of their own."""
     character_coverage: Annotated[float, Field(ge=0.98, le=1)] = 1
-    """SentencePiece: the share of the text whose characters are known. 0.9995 suits Chinese and Japanese."""
+    """The fraction of the text whose characters SentencePiece must know. 0.9995 suits Chinese and Japanese."""
 
 
 class MaskingConfig(Settings):
+    """The `features.masking` section: which tokens are hidden from the encoder in training."""
+
     style: Literal["loose", "strict", "mass"] = "loose"
-    """The decoder writes the hidden span: from one token earlier, exactly, or exactly and with noise on both sides."""
+    """How the decoder writes the hidden span: `loose` from one token earlier, `strict` exactly, and `mass` exactly
+    and with noise on both sides."""
     ratio: Annotated[float, Field(gt=0, le=1)] = 0.4
-    """The share of a sentence that the span hides."""
+    """The fraction of a sentence that the span hides."""
     length: PositiveInt | None = None
-    """A span of this many tokens, in place of `ratio`."""
-    whole_sentence: _Chance = 0
-    """The chance that the span is the whole sentence."""
+    """The number of tokens in the span, in place of `ratio`."""
+    whole_sentence: _Probability = 0
+    """The probability that the span is the whole sentence."""
     min_length: PositiveInt = 10
     """Sentences of fewer tokens are left out of pre-training."""
     source_tokens: Annotated[float, Field(ge=0, lt=1)] = 0
-    """In training on pairs, the chance that each source token is hidden."""
+    """The probability that each source token is hidden, in training on pairs."""
 
 
 class TextFeatures(Settings):
-    source: _Name = "source"
+    """Where the two sides of an example are read from, and how they become tokens."""
+
+    source: Annotated[_Name, FREE_ON_WARM_START, FREE_WHEN_SCORING] = "source"
     """The column that is read, or the ending of its file: with `en`, the input `data/train` is `data/train.en`."""
-    target: _Name = "target"
-    """Likewise, what is to be written."""
-    max_length: Annotated[int, Field(ge=2, le=MAX_TOKENS)] = 128
+    target: Annotated[_Name, FREE_ON_WARM_START, FREE_WHEN_SCORING] = "target"
+    """The column that the model learns to write, or the ending of its file."""
+    max_length: Annotated[int, Field(ge=2, le=MAX_TOKENS), FREE_ON_WARM_START] = 128
     """Examples with more tokens on either side, counting `</s>`, are left out of training, but still scored."""
     vocabulary: VocabularyConfig = VocabularyConfig()
-    pretrain: bool = False
-    """Train on plain text, by hiding a span of each sentence. See `masking`."""
-    masking: MaskingConfig = MaskingConfig()
-    read_masks: bool = True
-    """With `ids`: whether the three `_padding` features say which tokens are real. If not, all but `<pad>` are."""
-    bleu_tokenizer: Literal["13a", "none", "intl", "char", "zh"] = "13a"
-    """sacrebleu's; `none` is for text that is tokenised already."""
+    pretrain: Annotated[bool, FREE_ON_WARM_START] = False
+    """Whether the model trains on plain text, by hiding a span of each sentence. See `masking`."""
+    masking: Annotated[MaskingConfig, FREE_ON_WARM_START] = MaskingConfig()
+    read_masks: Annotated[bool, FREE_ON_WARM_START, FREE_WHEN_SCORING] = True
+    """Whether the three `_padding` features of `ids` say which tokens are real. If not, all but `<pad>` are."""
+    bleu_tokenizer: Annotated[_BleuTokenizer, FREE_ON_WARM_START, FREE_WHEN_SCORING] = (
+        "13a"
+    )
+    """The tokenizer with which sacrebleu measures BLEU. `none` is for text that is tokenised already."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
