@@ -1,4 +1,7 @@
-"""ray job submit -- python jobs/train.py [CONFIG] [KEY=VALUE ...]"""
+"""Train a model as a Ray job, from a checkout. CONFIG is `demo` unless one is named.
+
+ray job submit --working-dir . -- python jobs/train.py [CONFIG] [KEY=VALUE ...]
+"""
 
 import sys
 from pathlib import Path

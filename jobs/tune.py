@@ -1,4 +1,7 @@
-"""ray job submit -- python jobs/tune.py [CONFIG] [KEY=VALUE ...]"""
+"""Run a sweep as a Ray job, from a checkout. CONFIG is `criteo-sweep` unless one is named.
+
+ray job submit --working-dir . -- python jobs/tune.py [CONFIG] [KEY=VALUE ...]
+"""
 
 import sys
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Everything that touches Ray."""
+"""Everything that touches Ray. `ray_compat.py` holds all that relies on Ray's private names."""

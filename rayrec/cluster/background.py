@@ -7,7 +7,7 @@ from typing import Any
 
 
 def in_background(function: Callable[[], Any]) -> Future:
-    """Unlike an executor's thread, this one may be abandoned."""
+    """Call `function` in a daemon thread, which unlike an executor's thread may be abandoned."""
     future: Future = Future()
 
     def run() -> None:

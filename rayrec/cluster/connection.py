@@ -9,41 +9,35 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TextIO
-from unittest.mock import patch
+from typing import TextIO
 
 import ray
-from ray._private import node, ray_constants, ray_logging, utils
 
 from rayrec import plugins
+from rayrec.cluster import ray_compat
+from rayrec.cluster.environment import environment_variables
 from rayrec.errors import UserError
 from rayrec.signals import keeping_sigterm_handler
 from rayrec.storage import Location
 
-
-def _private_environment() -> dict[str, str]:
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    return {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes 127.0.0.1 the node's address
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-    }
+_RAY_LOGGERS = ("ray", "ray.data", "ray.train", "ray.tune")
 
 
 @contextmanager
 def connected(address: str | None, log: Location | None = None) -> Iterator[bool]:
-    """Yields whether the cluster is a private one. A connection that the caller made is used, and left, as it is."""
-    for name, module in plugins.loaded.items():
-        if plugins.is_file(name) or Path(module.__file__ or "/").is_relative_to(Path.cwd()):
-            # Workers could not import it, so its code is sent along.
-            ray.cloudpickle.register_pickle_by_value(sys.modules[module.__name__.partition(".")[0]])
+    """Connect to Ray for the length of the block, and yield whether the cluster is a private one.
+
+    A private cluster is one that rayrec starts on this machine when it finds no other. A connection that the caller
+    made is used, and left, as it is. Otherwise Ray's messages and the workers' output go to the file `log`.
+    """
+    ray_compat.check_private_names("core", "data")
+    _ship_local_plugins()
     if ray.is_initialized():
         yield False
         return
     address = find_cluster(address)
     with ExitStack() as stack:
-        log_file = stack.enter_context(_chatter_to(log))
+        log_file = stack.enter_context(_ray_logging_to(log))
         stack.callback(_shut_down)
         try:
             with keeping_sigterm_handler():
@@ -53,13 +47,15 @@ def connected(address: str | None, log: Location | None = None) -> Iterator[bool
                     _start_private_cluster(stack)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise UserError(f"Cannot join the Ray cluster at {address}: {error}") from None
-
-        def log_worker_output(batch: dict[str, Any], ignore_prefix: bool = False) -> None:
-            log_file.writelines(f"({batch.get('pid')}) {line}\n" for line in batch.get("lines", []))
-
-        ray_logging.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
-        ray_logging.global_worker_stdstream_dispatcher.add_handler("ray_print_logs", log_worker_output)
+        ray_compat.redirect_worker_output(log_file.write)
         yield address is None
+
+
+def _ship_local_plugins() -> None:
+    """Have the code of plug-ins that workers could not import sent along with whatever refers to it."""
+    for name, module in plugins.loaded.items():
+        if plugins.is_file(name) or Path(module.__file__ or "/").is_relative_to(Path.cwd()):
+            ray.cloudpickle.register_pickle_by_value(sys.modules[module.__name__.partition(".")[0]])
 
 
 def _shut_down() -> None:
@@ -68,28 +64,28 @@ def _shut_down() -> None:
 
 
 def find_cluster(address: str | None) -> str | None:
-    """The named cluster, the job's own, or one from `ray start`; None if there is none."""
+    """The address of the cluster to join: the named one, the job's own, or one from `ray start`. None if none runs."""
     address = address or os.environ.get("RAY_ADDRESS") or None
     if address in (None, "auto"):
-        started = utils.read_ray_address()
-        if started and answers(started):
+        started = ray_compat.address_from_ray_start()
+        if started and is_listening(started):
             return started
         if address == "auto":
             raise UserError("No Ray cluster is running on this machine. Start one with `ray start --head`.")
-    if address in (None, "local"):
+    if address is None or address == "local":
         return None
-    assert address
     if "://" in address:
         raise UserError(
             f"{address} is not a cluster's own address (HOST:6379). From outside a cluster, use "
             "`rayrec submit` with its Jobs API (http://HOST:8265)."
         )
-    if not answers(address):
+    if not is_listening(address):
         raise UserError(f"No Ray cluster answers at {address}. The address of a cluster reads HOST:6379.")
     return address
 
 
-def answers(address: str) -> bool:
+def is_listening(address: str) -> bool:
+    """Whether something accepts connections at HOST:PORT."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
@@ -99,16 +95,23 @@ def answers(address: str) -> bool:
 
 
 def _start_private_cluster(stack: ExitStack) -> None:
-    stack.enter_context(patch.dict(os.environ, _private_environment()))
-    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-    # Even without a dashboard, Ray's API server would ask the cloud metadata addresses where it runs and post a
-    # usage report. Nothing here needs it, nor the autoscaler's monitor.
-    with patch.object(node.Node, "start_api_server"), patch.object(node.Node, "start_monitor"):
+    """Start a cluster that listens on loopback alone and calls no other host. `stack` undoes its settings."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    for_child_processes = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes 127.0.0.1 the node's address
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    stack.enter_context(environment_variables(for_child_processes))
+    stack.enter_context(ray_compat.loopback_node_address())
+    with ray_compat.without_api_server():
         ray.init(address="local", include_dashboard=False, configure_logging=False)
 
 
 @contextmanager
-def _chatter_to(log: Location | None) -> Iterator[TextIO]:
+def _ray_logging_to(log: Location | None) -> Iterator[TextIO]:
+    """Send Ray's log messages to a file, and yield that file. A remote `log` is uploaded at the end."""
     with ExitStack() as stack:
         if log and log.is_local:
             path = log.path
@@ -119,9 +122,22 @@ def _chatter_to(log: Location | None) -> Iterator[TextIO]:
         file = stack.enter_context(open(path, "a", buffering=1))
         handler = logging.StreamHandler(file)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-        for logger in map(logging.getLogger, ("ray", "ray.data", "ray.train", "ray.tune")):
-            stack.enter_context(patch.object(logger, "handlers", [handler]))
-            stack.enter_context(patch.object(logger, "propagate", False))
+        for name in _RAY_LOGGERS:
+            stack.enter_context(_only_handler(logging.getLogger(name), handler))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"ray\b")
         yield file
+
+
+@contextmanager
+def _only_handler(logger: logging.Logger, handler: logging.Handler) -> Iterator[None]:
+    """Let `handler` alone see the logger's messages for the length of the block."""
+    handlers_before = logger.handlers
+    propagated_before = logger.propagate
+    logger.handlers = [handler]
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.handlers = handlers_before
+        logger.propagate = propagated_before

@@ -1,6 +1,7 @@
 """The actor between a run's driver and its workers. It deals out the data, and carries events and the stop flag.
 
-It lives on the driver's node, so it outlives any worker, and it never imports torch.
+It lives on the driver's node, so it outlives any worker, and it never imports torch. It stands in for Ray Data's
+`streaming_split`, which deals blocks by arrival, so that a batch would depend on timing and on the number of workers.
 """
 
 import threading
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from rayrec.cluster.heartbeats import Heartbeat
 from rayrec.cluster.pipeline import ReaderPool
 from rayrec.data.batches import Position
 from rayrec.data.blocks import read_group
@@ -23,46 +25,63 @@ from rayrec.errors import Interrupted, PeerLost
 
 
 class StreamKey(NamedTuple):
-    attempt: str
-    name: str
+    """Names one pass over a source, in the same way on every rank."""
+
+    attempt: str  # names one set of workers; Ray Train starts another after a failure or a resize
+    name: str  # of the source
     serial: int  # how many times this attempt has opened the source before
     start: Position
     num_ranks: int
 
 
-class News(NamedTuple):
-    events: list[dict[str, Any]]
+class RunStatus(NamedTuple):
+    """What the driver learns each time it polls."""
+
+    events: list[Any]  # the loop's, since the last poll
+    heartbeats: list[Heartbeat]
     outcome: Any  # a result or an exception, once there is one
     attempt: str | None
     silent_seconds: float  # since a worker last reported; live ones do so every second
 
 
+class Instructions(NamedTuple):
+    """What a worker learns each time it reports."""
+
+    save_and_stop: bool
+    run_is_over: bool
+
+
 class _Stream:
-    """One Ray Data execution. It yields each block's pieces rank by rank, and only references pass through here."""
+    """One pass over a source, dealt out to the ranks. Only references go through here, never the rows.
+
+    The readers yield one shard of each block for each rank, in the order of the ranks.
+    """
 
     def __init__(self, references: Generator[ray.ObjectRef, None, None], num_ranks: int) -> None:
-        self._references, self._lock = references, threading.Lock()
+        self._references = references
+        self._lock = threading.Lock()
         self._queues: list[deque[ray.ObjectRef]] = [deque() for _ in range(num_ranks)]
         self._error: Exception | None = None
         self.open_ranks = set(range(num_ranks))
 
     def next(self, rank: int) -> list[ray.ObjectRef]:
+        """A list with the reference to the rank's next shard, or an empty one at the end."""
         if not self._queues[rank]:
             with self._lock:
                 if not self._queues[rank]:
-                    self._deal()
+                    self._deal_block()
         return [self._queues[rank].popleft()] if self._queues[rank] else []
 
     def read_ahead(self) -> None:
         with self._lock, suppress(Exception):  # an error is kept for the ranks
             if not any(self._queues):
-                self._deal()
+                self._deal_block()
 
     def close(self) -> None:
         with self._lock:
             self._references.close()
 
-    def _deal(self) -> None:
+    def _deal_block(self) -> None:
         if self._error:  # every rank must meet it, and none mistake it for the end of the data
             raise self._error
         try:
@@ -75,43 +94,51 @@ class _Stream:
 
 
 class Coordinator:
+    """The actor's state. Its methods run in several threads at once."""
+
     def __init__(self, sources: Mapping[str, Source], readers: ReaderPool) -> None:
-        self._sources, self._readers = sources, readers
+        self._sources = sources
+        self._readers = readers
         self._lock = threading.Lock()
         self._streams: dict[StreamKey, _Stream] = {}
-        self._prepared: dict[tuple[str, Position, int], _Stream] = {}
-        self._events: list[dict[str, Any]] = []
+        self._prefetched: dict[tuple[str, Position, int], _Stream] = {}
+        self._events: list[Any] = []
+        self._heartbeats: list[Heartbeat] = []
         self._outcome: Any = None
         self._attempt: str | None = None
         self._controller: Any = None
         self._stopping = False
-        self._heard_at = time.monotonic()
+        self._last_report_at = time.monotonic()
 
-    def prepare(self, name: str, start: Position, num_ranks: int) -> None:
+    def prefetch(self, name: str, start: Position, num_ranks: int) -> None:
         """Start reading what the workers are expected to ask for, while they are still starting."""
         with self._lock:
-            stream = self._prepared[name, start, num_ranks] = self._open(name, start, num_ranks)
+            stream = self._prefetched[name, start, num_ranks] = self._open(name, start, num_ranks)
         stream.read_ahead()
 
     def begin_attempt(self, attempt: str) -> None:
+        """Serve a new set of workers from now on, and close the streams of the set before."""
         with self._lock:
-            self._attempt, stale, self._streams = attempt, self._streams, {}
+            self._attempt = attempt
+            stale, self._streams = self._streams, {}
         _close_later(stale.values())
 
     def next_shard(self, key: StreamKey, rank: int) -> list[ray.ObjectRef]:
-        """One reference, or none at the end of the epoch."""
+        """A list with the reference to the rank's next shard, or an empty one at the end of the epoch."""
         with self._lock:
             if key.attempt != self._attempt:
                 raise PeerLost("Newer workers have taken over.")
             if key not in self._streams:
                 wanted = (key.name, key.start, key.num_ranks)
-                self._streams[key] = self._prepared.pop(wanted) if wanted in self._prepared else self._open(*wanted)
-                _close_later(self._prepared.values())
-                self._prepared = {}
+                prefetched = self._prefetched.pop(wanted, None)
+                self._streams[key] = prefetched or self._open(*wanted)
+                _close_later(self._prefetched.values())
+                self._prefetched = {}
             stream = self._streams[key]
         return stream.next(rank)
 
     def close_stream(self, key: StreamKey, rank: int) -> None:
+        """Note that a rank has left a stream. Its execution ends when the last one has."""
         with self._lock:
             if (stream := self._streams.get(key)) is None:
                 return
@@ -121,22 +148,31 @@ class Coordinator:
             del self._streams[key]
         stream.close()
 
-    def report(self, events: list[dict[str, Any]], outcome: Any = None) -> tuple[bool, bool]:
-        """For workers. Returns whether to save and stop, and whether the run is over. The first outcome stands."""
+    def report(self, events: list[Any], outcome: Any = None) -> Instructions:
+        """Take a worker's events and, if it has one, the run's outcome. The first outcome stands."""
         with self._lock:
             self._events += events
-            self._heard_at = time.monotonic()
-            self._outcome = outcome if self._outcome is None else self._outcome
-            return self._stopping, self._outcome is not None
+            self._last_report_at = time.monotonic()
+            if self._outcome is None:
+                self._outcome = outcome
+            return Instructions(self._stopping, run_is_over=self._outcome is not None)
 
-    def news(self, stopping: bool) -> News:
-        """For the driver."""
+    def add_heartbeat(self, heartbeat: Heartbeat) -> None:
+        with self._lock:
+            self._heartbeats.append(heartbeat)
+            self._last_report_at = time.monotonic()
+
+    def poll(self, stopping: bool) -> RunStatus:
+        """Give the driver what has been reported since it last asked, and take its wish to stop."""
         with self._lock:
             self._stopping = stopping
             events, self._events = self._events, []
-            return News(events, self._outcome, self._attempt, time.monotonic() - self._heard_at)
+            heartbeats, self._heartbeats = self._heartbeats, []
+            silent_seconds = time.monotonic() - self._last_report_at
+            return RunStatus(events, heartbeats, self._outcome, self._attempt, silent_seconds)
 
     def set_controller(self, controller: Any) -> None:
+        """Keep the handle of Ray Train's controller, so that the driver can end a run that still waits for workers."""
         self._controller = controller
 
     def finish(self) -> Any:
@@ -151,5 +187,6 @@ class Coordinator:
 
 
 def _close_later(streams: Iterable[_Stream]) -> None:
+    """Close streams without waiting, since one may be in the middle of a slow read."""
     for stream in streams:
         threading.Thread(target=stream.close, daemon=True).start()

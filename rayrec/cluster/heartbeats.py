@@ -23,10 +23,11 @@ BEAT_SECONDS = 2.0
 SILENT_SECONDS = 20.0  # after which a worker's process is examined
 SILENT_SECONDS_WHEN_STOPPING = 5.0
 STUCK_SECONDS = 600.0  # after which a silent process is killed even though it runs
-_MENTION_SECONDS = 90.0  # after which the user hears of a silent process that runs
+_TELL_USER_SECONDS = 90.0  # after which the user hears of a silent process that runs
 _EXAMINE_SECONDS = 3.0
 
 Finding = Literal["running", "killed", "gone"]
+"""What came of examining a silent process."""
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,25 @@ class WorkerProcess:
 
     @classmethod
     def current(cls) -> "WorkerProcess":
-        node_id, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-        return cls(node_id, host, os.getpid(), psutil.Process().create_time())
+        node_id = ray.get_runtime_context().get_node_id()
+        return cls(node_id, ray.util.get_node_ip_address(), os.getpid(), psutil.Process().create_time())
 
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """A sign of life from a process."""
+
     name: str  # as the user knows it: "Worker 1", "Trial 007"
     process: WorkerProcess
 
 
-class Heart:
-    """Sends heartbeats for the rest of the process's life, or until `stop`."""
+class HeartbeatSender:
+    """A thread that sends heartbeats for the rest of the process's life, or until `stop`."""
 
     def __init__(self, name: str, send: Callable[[Heartbeat], ray.ObjectRef]) -> None:
-        self._beat, self._send, self._stopped = Heartbeat(name, WorkerProcess.current()), send, threading.Event()
+        self._beat = Heartbeat(name, WorkerProcess.current())
+        self._send = send
+        self._stopped = threading.Event()
         in_background(self._keep_beating)
 
     def stop(self) -> None:
@@ -67,7 +72,7 @@ class Heart:
                 self._stopped.wait(BEAT_SECONDS)
 
 
-class Inbox:
+class HeartbeatInbox:
     """An actor that collects heartbeats, for processes that have no other way to their driver."""
 
     def __init__(self) -> None:
@@ -82,7 +87,7 @@ class Inbox:
 
 
 def kill_if_frozen(worker: WorkerProcess, even_if_running: bool) -> Finding:
-    """Runs on the worker's node."""
+    """Kill the worker's process if none of its threads runs. This must be called on the worker's node."""
     try:
         process = psutil.Process(worker.pid)
         # The time of creation is derived from the time of boot, which moves when the clock is set.
@@ -104,7 +109,7 @@ def _shows_life(process: psutil.Process) -> bool:
             threads.append(psutil.Process(thread.id))
 
     def progress() -> tuple[object, ...]:
-        """CPU time alone is counted too coarsely for an idle process."""
+        """Counters that grow while the process runs. CPU time alone is too coarse for an idle one."""
         return process.cpu_times(), *(thread.num_ctx_switches() for thread in threads)
 
     with suppress(psutil.NoSuchProcess):  # a thread that ends has run
@@ -115,22 +120,22 @@ def _shows_life(process: psutil.Process) -> bool:
 
 
 def _examine_on_its_node(worker: WorkerProcess, even_if_running: bool) -> Future:
-    there = NodeAffinitySchedulingStrategy(worker.node_id, soft=False)
-    task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=there)(kill_if_frozen)
+    its_node = NodeAffinitySchedulingStrategy(worker.node_id, soft=False)
+    task = ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=its_node)(kill_if_frozen)
     return task.remote(worker, even_if_running).future()
 
 
 @dataclass
-class _Watched:
+class _WatchedProcess:
     name: str
-    heard_at: float
+    last_heartbeat_at: float
     examined_at: float = 0
     examination: Future | None = None
-    mentioned: bool = False
+    user_was_told: bool = False
 
 
 class Watchdog:
-    """The driver's record of when it last heard each process."""
+    """Keeps the time of each process's last heartbeat, on the driver, and has the silent ones examined."""
 
     def __init__(
         self,
@@ -138,26 +143,29 @@ class Watchdog:
         examine: Callable[[WorkerProcess, bool], Future] = _examine_on_its_node,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._note, self._examine, self._clock = note, examine, clock
-        self._watched: dict[WorkerProcess, _Watched] = {}
+        self._note = note
+        self._examine = examine
+        self._clock = clock
+        self._watched: dict[WorkerProcess, _WatchedProcess] = {}
 
     @property
     def knows_workers(self) -> bool:
         return bool(self._watched)
 
-    def hear(self, beats: Iterable[Heartbeat]) -> None:
+    def record(self, beats: Iterable[Heartbeat]) -> None:
         for beat in beats:
-            self._watched[beat.process] = _Watched(beat.name, self._clock())
+            self._watched[beat.process] = _WatchedProcess(beat.name, self._clock())
 
     def check(self, stopping: bool = False) -> bool:
         """Examine the silent processes, without waiting for the findings. Returns whether one has been killed."""
-        now, killed = self._clock(), False
+        now = self._clock()
+        killed = False
         allowed = SILENT_SECONDS_WHEN_STOPPING if stopping else SILENT_SECONDS
         for process, watched in list(self._watched.items()):
             if watched.examination is None:
-                if now - max(watched.heard_at, watched.examined_at) > allowed:
+                if now - max(watched.last_heartbeat_at, watched.examined_at) > allowed:
                     # Only after an earlier examination: the driver itself may have been suspended for that long.
-                    stuck = watched.examined_at - watched.heard_at > STUCK_SECONDS and watched.mentioned
+                    stuck = watched.examined_at - watched.last_heartbeat_at > STUCK_SECONDS and watched.user_was_told
                     watched.examination = self._examine(process, stuck)
             elif watched.examination.done():
                 # An examination fails if the node is gone, which Ray notices by itself.
@@ -167,14 +175,16 @@ class Watchdog:
         return killed
 
     def _conclude(self, process: WorkerProcess, finding: Finding) -> None:
+        """Act on a finished examination: forget a process that has ended, and tell the user what matters."""
         watched = self._watched[process]
-        watched.examination, watched.examined_at = None, self._clock()
-        seconds = watched.examined_at - watched.heard_at
+        watched.examination = None
+        watched.examined_at = self._clock()
+        seconds = watched.examined_at - watched.last_heartbeat_at
         silence = f"{watched.name} (process {process.pid} on {process.host}) has been silent for {seconds:.0f} s"
         if finding != "running":
             del self._watched[process]
         if finding == "killed":
             self._note(f"{silence} and is frozen. It was killed, and counts against cluster.max_failures.")
-        elif finding == "running" and seconds > _MENTION_SECONDS and not watched.mentioned:
-            watched.mentioned = True
+        elif finding == "running" and seconds > _TELL_USER_SECONDS and not watched.user_was_told:
+            watched.user_was_told = True
             self._note(f"{silence}, but still runs. It is replaced after {STUCK_SECONDS / 60:.0f} silent minutes.")

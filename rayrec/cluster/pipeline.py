@@ -1,4 +1,8 @@
-"""Running reading tasks on Ray Data, with their results in order and a bounded number of them waiting."""
+"""Running reading tasks on Ray Data, with their results in order and a bounded number of them waiting.
+
+Ray Data serves as an ordered pool of tasks here. A result is a record of arrays that belongs to one rank, which Ray
+Data must not cut or merge, so it travels pickled in a table of one row.
+"""
 
 import math
 import pickle
@@ -12,111 +16,107 @@ from typing import Any
 import pyarrow as pa
 import ray
 import ray.data
-from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data.block import BlockMetadata
 
+from rayrec.cluster import ray_compat
 from rayrec.data.preparation import Work
 from rayrec.data.source import SplitGroup
 from rayrec.errors import UserError
 from rayrec.kernels.allocator import keep_freed_memory
 
 _TASKS_PER_EXECUTION = 512  # Ray Data stores every task of an execution before it starts one
-_context_in_use = threading.Lock()  # Ray Data's is one for the process, and several threads open streams
+_context_lock = threading.Lock()  # a process has one current DataContext, and several threads open streams
 
 
 @dataclass(frozen=True)
 class ReaderPool:
+    """The Ray Data tasks that read and encode input: how many run at once, and what each reserves."""
+
     count: int
     cpus: float
     block_bytes: int
 
     @classmethod
     def everywhere(cls, block_bytes: int, memory: int = 0) -> "ReaderPool":
-        """One on each CPU of the cluster, or on as many CPUs as it takes to have `memory` bytes for each."""
+        """A pool that fills the cluster: a reader for each CPU, or for as many CPUs as come with `memory` bytes."""
         total = ray.cluster_resources()
-        largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-        cpus = max(1, min(math.ceil(total.get("CPU", 1) * memory / total.get("memory", math.inf)), int(largest)))
+        cpus_for_memory = math.ceil(total.get("CPU", 1) * memory / total.get("memory", math.inf))
+        largest_node = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
+        cpus = max(1, min(cpus_for_memory, int(largest_node)))
         return cls(max(1, int(total.get("CPU", 1)) // cpus), cpus, block_bytes)
 
+    @property
+    def max_waiting_bytes(self) -> int:
+        """How much output may wait in the object store before the readers are paused."""
+        return (self.count + 1) * self.block_bytes
+
     def results(self, work: Sequence[Work]) -> Iterator[Any]:
+        """Run the work, and yield everything that it yields, in order."""
         with closing(self.run(work)) as references:
             yield from map(fetch, references)
 
     def run(self, work: Sequence[Work]) -> Generator[ray.ObjectRef, None, None]:
-        """A reference for each thing that the work yields, to pass to `fetch`."""
-        with _context_in_use:
+        """As `results`, but yield references, to pass to `fetch`."""
+        context = self._data_context()
+        work = _with_stored_encoders(work)
+        for start in range(0, len(work), _TASKS_PER_EXECUTION):
+            tasks = work[start : start + _TASKS_PER_EXECUTION]
+            with _context_lock, ray.data.DataContext.current(context):
+                dataset = ray.data.read_datasource(
+                    _WorkDatasource(tasks), override_num_blocks=len(tasks), concurrency=self.count, num_cpus=self.cpus
+                )
+            with _unwrapping_user_errors():
+                yield from ray_compat.block_references(dataset, self.max_waiting_bytes)
+
+    def _data_context(self) -> ray.data.DataContext:
+        with _context_lock:
             context = ray.data.DataContext.get_current().copy()
-        context.enable_progress_bars = context.enable_operator_progress_bars = False
+        context.enable_progress_bars = False
+        context.enable_operator_progress_bars = False
         context.execution_options.preserve_order = True
         context.execution_no_progress_timeout_s = -1  # a slow step, a validation or a checkpoint holds the stream up
         context.target_max_block_size = 1  # so that every result leaves its task at once, as a block of its own
-        taken = threading.Event()
-        context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _RestWhileAhead]
-        waiting = ray.data.ExecutionResources.for_limits(object_store_memory=(self.count + 1) * self.block_bytes)
-        context.execution_options.resource_limits = waiting
-        work = _sharing_encoders(work)
-        for start in range(0, len(work), _TASKS_PER_EXECUTION):
-            some = work[start : start + _TASKS_PER_EXECUTION]
-            with _context_in_use, ray.data.DataContext.current(context):
-                dataset = ray.data.read_datasource(
-                    _Tasks(some), override_num_blocks=len(some), concurrency=self.count, num_cpus=self.cpus
-                )
-            with _own_errors():
-                # The public iterator gives no way to end an execution early.
-                bundles, _, executor = dataset._execute_to_iterator()
-                executor.result_taken, executor.most_waiting = taken, waiting.object_store_memory
-                try:
-                    for bundle in bundles:
-                        taken.set()
-                        yield from (block.ref for block in bundle.blocks if block.metadata.num_rows)
-                finally:
-                    taken.set()
-                    executor.shutdown(force=False)
+        limits = ray.data.ExecutionResources.for_limits(object_store_memory=self.max_waiting_bytes)
+        context.execution_options.resource_limits = limits
+        ray_compat.add_scheduler_pause(context)
+        return context
 
 
-def _sharing_encoders(work: Sequence[Work]) -> list[Work]:
-    """An encoder may hold large vocabularies. Each is stored once, not once for every task."""
+def _with_stored_encoders(work: Sequence[Work]) -> list[Work]:
+    """The same work, with each encoder put in the object store once, since it may hold large vocabularies."""
     stored: dict[int, ray.ObjectRef] = {}
 
-    def slim(argument: Any) -> Any:
+    def store_encoder(argument: Any) -> Any:
         if not isinstance(argument, SplitGroup):
             return argument
         if id(argument.encoder) not in stored:
             stored[id(argument.encoder)] = ray.put(argument.encoder)
         return replace(argument, encoder=stored[id(argument.encoder)])
 
-    return [partial(_with_encoders, partial(task.func, **task.keywords), *map(slim, task.args)) for task in work]
+    return [
+        partial(_call_with_fetched_encoders, partial(task.func, **task.keywords), *map(store_encoder, task.args))
+        for task in work
+    ]
 
 
-def _with_encoders(function: Callable[..., Iterator[Any]], *arguments: Any) -> Iterator[Any]:
-    return function(
-        *(replace(each, encoder=ray.get(each.encoder)) if isinstance(each, SplitGroup) else each for each in arguments)
-    )
+def _call_with_fetched_encoders(function: Callable[..., Iterator[Any]], *arguments: Any) -> Iterator[Any]:
+    def fetch_encoder(argument: Any) -> Any:
+        if not isinstance(argument, SplitGroup):
+            return argument
+        return replace(argument, encoder=ray.get(argument.encoder))
 
-
-class _RestWhileAhead(ExecutionCallback):
-    """With its output full, Ray Data's scheduler polls without pause, which takes half a core from training.
-
-    Each poll also lets a running task pass one more result, so a long compressed file would fill the object store.
-    """
-
-    def on_execution_step(self, executor: Any) -> None:
-        taken, (operator, state) = getattr(executor, "result_taken", None), executor._output_node
-        while taken and state.output_queue.has_next(None) and not executor._shutdown:
-            taken.wait(0.5)
-            taken.clear()
-            if operator.metrics.num_external_outqueue_bytes < executor.most_waiting:
-                return
+    return function(*map(fetch_encoder, arguments))
 
 
 def fetch(reference: ray.ObjectRef) -> Any:
-    """Arrays in the result are read-only views of the object store."""
-    first, *buffers = (column[0].as_buffer() for column in ray.get(reference).columns)
-    return pickle.loads(first, buffers=buffers)
+    """The result behind a reference from `ReaderPool.run`. Its arrays are read-only views of the object store."""
+    pickled, *buffers = (column[0].as_buffer() for column in ray.get(reference).columns)
+    return pickle.loads(pickled, buffers=buffers)
 
 
 @contextmanager
-def _own_errors() -> Iterator[None]:
+def _unwrapping_user_errors() -> Iterator[None]:
+    """Raise a task's UserError as itself, without Ray's traceback in its message."""
     try:
         yield
     except ray.exceptions.RayTaskError as error:
@@ -125,7 +125,9 @@ def _own_errors() -> Iterator[None]:
         raise
 
 
-class _Tasks(ray.data.Datasource):
+class _WorkDatasource(ray.data.Datasource):
+    """A datasource with one read task for each item of the work."""
+
     def __init__(self, work: Sequence[Work]) -> None:
         super().__init__()
         self._work = work
@@ -142,12 +144,12 @@ class _Tasks(ray.data.Datasource):
 
 
 def _as_blocks(work: Work) -> Iterator[pa.Table]:
-    """Each result as a table of one row, which Ray Data cannot cut, with its arrays uncopied in binary cells."""
+    """Run the work, and yield each result as a table of one row, with its arrays uncopied in binary cells."""
     keep_freed_memory()
     for result in work():
         buffers: list[pickle.PickleBuffer] = []
-        first = pickle.dumps(result, protocol=5, buffer_callback=buffers.append)
-        cells = [pa.py_buffer(first), *(pa.py_buffer(buffer.raw()) for buffer in buffers)]
+        pickled = pickle.dumps(result, protocol=5, buffer_callback=buffers.append)
+        cells = [pa.py_buffer(pickled), *(pa.py_buffer(buffer.raw()) for buffer in buffers)]
         yield pa.table({str(number): _binary_cell(cell) for number, cell in enumerate(cells)})
 
 

@@ -4,27 +4,33 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-import psutil
 import ray
 
+from rayrec.cluster import ray_compat
 from rayrec.config.schema import ClusterConfig
 from rayrec.errors import UserError
 
 Resources = dict[str, float]
+"""Amounts by Ray's names for them, such as CPU and GPU."""
 
-_TRAINING_SHARE = 0.75  # of the CPUs; reading gets the rest
-_MAX_THREADS = {False: 16, True: 4}  # for a worker without and with a GPU
+_TRAINING_FRACTION = 0.75  # of the CPUs; reading gets the rest
+_MAX_THREADS = 16
+_MAX_THREADS_BESIDE_GPU = 4
 _READERS_PER_WORKER = 8
-_GUESSED_CPUS = {False: 2, True: 4}  # for each worker, on nodes that an autoscaler has yet to add
+# For each worker, on nodes that an autoscaler has yet to add.
+_GUESSED_CPUS = 2
+_GUESSED_CPUS_BESIDE_GPU = 4
 
 
 @dataclass(frozen=True)
 class Allocation:
+    """What the workers and the readers of one run get."""
+
     per_worker: Resources
-    threads: int
+    threads: int  # for each worker
     readers: int
-    reader_cpus: float
-    fits_now: bool
+    reader_cpus: float  # for each reader
+    fits_now: bool  # otherwise an autoscaler must add nodes first
     one_machine: bool
 
     @property
@@ -37,49 +43,62 @@ def live_nodes() -> list[Resources]:
 
 
 def can_grow(config: ClusterConfig) -> bool:
-    """Ray's autoscalers publish neither that they run nor their limits, so this goes by their traces."""
-    if config.autoscaling != "auto":
-        return config.autoscaling
-    if any("ray.io/node-group" in node["Labels"] for node in ray.nodes()):
-        return True
-    ours = f"--gcs-address={ray.get_runtime_context().gcs_address}"
-    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
-    return any(ours in words and any(word.startswith("--autoscaling-config") for word in words) for words in commands)
+    """Whether nodes may be added to the cluster, so that a request which does not fit now is worth waiting for."""
+    if config.autoscaling == "auto":
+        return ray_compat.has_autoscaler()
+    return config.autoscaling
 
 
 def allocate(config: ClusterConfig, nodes: list[Resources], growing: bool = False, streams: int = 1) -> Allocation:
-    """`streams` is the number of sources that are trained on."""
-    fewest, most = config.worker_range
-    needs = dict(config.resources_per_worker)
-    if config.gpu_type:
-        needs[f"accelerator_type:{config.gpu_type}"] = 0.001
-    if config.device == "cuda" or config.gpu_type or (config.device == "auto" and any(n.get("GPU") for n in nodes)):
-        needs["GPU"] = config.gpus_per_worker
+    """Divide the cluster between a run's workers and its readers. Refuses workers that can never fit.
 
-    hosts = [node for node in nodes if _capacity([node], needs | {"CPU": 0.01})]
-    # Sized so that the workers still fit when one node is gone.
-    per_host = math.ceil(most / max(1, len(hosts) - 1))
-    cpus = min(min((node["CPU"] for node in hosts), default=1) / per_host, _MAX_THREADS["GPU" in needs])
-    if growing:  # then a small share would only keep the cluster from growing
-        cpus = max(cpus, min([_GUESSED_CPUS["GPU" in needs], *(node["CPU"] for node in hosts)]))
+    `growing` says that the cluster autoscales. `streams` is the number of sources that are trained on.
+    """
+    fewest, most = config.worker_range
+    needs = _needs_beside_cpus(config, nodes)
     if config.cpus_per_worker is None:
-        needs["CPU"] = _whole_if_over_one(cpus * _TRAINING_SHARE)
+        cpus = _cpus_for_each_worker(needs, nodes, most, growing)
+        needs["CPU"] = _reservable(cpus * _TRAINING_FRACTION)
     else:
         needs["CPU"] = cpus = config.cpus_per_worker
 
-    room, held = _capacity(nodes, needs), sum(map(Counter, nodes), Counter[str]())
-    if room < fewest and not growing:
+    capacity = _capacity(nodes, needs)
+    fits_now = capacity >= fewest
+    total = sum(map(Counter, nodes), Counter[str]())
+    if not fits_now and not growing:
         raise UserError(
             f"{fewest} worker(s) with {describe(needs)} each do not fit: the cluster has "
-            f"{describe({name: held[name] for name in needs})} in all, with room for {room}. Change the `cluster` "
+            f"{describe({name: total[name] for name in needs})} in all, with room for {capacity}. Change the `cluster` "
             "settings, add nodes, or set cluster.autoscaling=true to wait for them."
         )
-    spare = max(0, held["CPU"] - needs["CPU"] * min(most, room)) if room >= fewest else most
-    readers = config.readers or max(1, min(int(spare), _READERS_PER_WORKER * most))
+    spare_cpus = max(0, total["CPU"] - needs["CPU"] * min(most, capacity)) if fits_now else most
+    readers = config.readers or max(1, min(int(spare_cpus), _READERS_PER_WORKER * most))
     # Training's readers hold their CPUs while they wait for it, so validation's must fit beside them.
-    reader_cpus = _whole_if_over_one(min(1, spare / ((streams + 1) * readers + 1)))
+    reader_cpus = _reservable(min(1, spare_cpus / ((streams + 1) * readers + 1)))
     threads = config.threads or max(1, int(cpus))
-    return Allocation(needs, threads, readers, reader_cpus, room >= fewest, one_machine=len(nodes) == 1 and not growing)
+    return Allocation(needs, threads, readers, reader_cpus, fits_now, one_machine=len(nodes) == 1 and not growing)
+
+
+def _needs_beside_cpus(config: ClusterConfig, nodes: list[Resources]) -> Resources:
+    needs = dict(config.resources_per_worker)
+    if config.gpu_type:
+        needs[f"accelerator_type:{config.gpu_type}"] = 0.001
+    has_gpus = any(node.get("GPU") for node in nodes)
+    if config.device == "cuda" or config.gpu_type or (config.device == "auto" and has_gpus):
+        needs["GPU"] = config.gpus_per_worker
+    return needs
+
+
+def _cpus_for_each_worker(needs: Resources, nodes: list[Resources], workers: int, growing: bool) -> float:
+    """A worker's part of a node's CPUs, its readers' included, such that all workers still fit with one node gone."""
+    on_gpu = "GPU" in needs
+    host_cpus = [node["CPU"] for node in nodes if _capacity([node], needs | {"CPU": 0.01})]
+    workers_per_host = math.ceil(workers / max(1, len(host_cpus) - 1))
+    cpus = min(min(host_cpus, default=1) / workers_per_host, _MAX_THREADS_BESIDE_GPU if on_gpu else _MAX_THREADS)
+    if growing:  # then a small request would only keep the cluster from growing
+        guess = _GUESSED_CPUS_BESIDE_GPU if on_gpu else _GUESSED_CPUS
+        cpus = max(cpus, min([guess, *host_cpus]))
+    return cpus
 
 
 def allocate_trials(
@@ -89,20 +108,23 @@ def allocate_trials(
 
     Many narrow trials do more than few wide ones, so a worker gets one thread unless the config says otherwise.
     """
-    alone, workers = allocate(config, nodes, growing, streams), config.worker_range[1]
+    alone = allocate(config, nodes, growing, streams)
+    workers = config.worker_range[1]
     threads = config.threads or 1
     cpus = min(config.cpus_per_worker or threads, max(node.get("CPU", 0) for node in nodes) or math.inf)
     needs = alone.per_worker | {"CPU": cpus}
     fitting = max(1, _capacity(nodes, needs) // workers)
-    count = (at_most or fitting) if growing else min(fitting, at_most or fitting)
+    concurrency = at_most or fitting
+    if not growing:
+        concurrency = min(concurrency, fitting)
     if workers == 1:  # such a trial reads the cache by itself, so no Ray Data task needs room
-        return replace(alone, per_worker=needs, threads=threads), count
+        return replace(alone, per_worker=needs, threads=threads), concurrency
     # Sized as one run of all the trials' workers, which leaves room for their readers.
-    as_one = config.model_copy(update={"workers": count * workers})
-    together = allocate(as_one, nodes, growing, streams) if count > 1 else alone
-    readers = config.readers or max(1, together.readers // count)
-    reader_cpus = _whole_if_over_one(together.reader_cpus * min(1, together.readers / (readers * count)))
-    return replace(together, threads=threads, readers=readers, reader_cpus=reader_cpus), count
+    as_one_run = config.model_copy(update={"workers": concurrency * workers})
+    together = allocate(as_one_run, nodes, growing, streams) if concurrency > 1 else alone
+    readers = config.readers or max(1, together.readers // concurrency)
+    reader_cpus = _reservable(together.reader_cpus * min(1, together.readers / (readers * concurrency)))
+    return replace(together, threads=threads, readers=readers, reader_cpus=reader_cpus), concurrency
 
 
 def describe(resources: Resources) -> str:
@@ -110,13 +132,13 @@ def describe(resources: Resources) -> str:
 
 
 def _capacity(nodes: list[Resources], needs: Resources) -> int:
-    """How many workers fit."""
+    """How many workers with these needs fit on the nodes."""
     return sum(
         min((int(node.get(name, 0) / amount + 1e-9) for name, amount in needs.items() if amount), default=2**20)
         for node in nodes
     )
 
 
-def _whole_if_over_one(cpus: float) -> float:
-    """Ray takes fractions only below one."""
+def _reservable(cpus: float) -> float:
+    """Round a number of CPUs down to one that Ray accepts: it takes fractions only below one."""
     return math.floor(cpus) if cpus >= 1 else math.floor(cpus * 1000) / 1000

@@ -12,6 +12,10 @@ from rayrec.data.source import Source
 
 
 def run_on_ray(address: str | None, work: Sequence[Work], source: Source, model: Snapshot | None) -> Iterator[Any]:
+    """Run work over `source` on every CPU of a cluster, and yield its results in order.
+
+    `model` is the one that the work loads, if any. Each task then reserves enough of a node to hold it.
+    """
     with connected(address):
         check_visible([model.manifest_file(), *source.files] if model else source.files)
         readers = ReaderPool.everywhere(source.config.block_bytes, memory=model.weight_bytes() if model else 0)

@@ -11,11 +11,16 @@ STOP_SECONDS = 60.0
 
 
 class StopDeadline:
-    """It is put off for as long as checkpoint files keep appearing, so that a large checkpoint is never cut short."""
+    """The time by which a stopping run must have saved.
+
+    It is put off for as long as checkpoint files keep appearing, so that a large checkpoint is never cut short.
+    """
 
     def __init__(self, checkpoints: Location | None, clock: Callable[[], float] = time.monotonic) -> None:
-        self._checkpoints, self._clock = checkpoints, clock
-        self._files, self._end = self._list_files(), clock() + STOP_SECONDS
+        self._checkpoints = checkpoints
+        self._clock = clock
+        self._files = self._list_files()
+        self._end = clock() + STOP_SECONDS
 
     def has_passed(self) -> bool:
         if self._clock() < self._end:
@@ -23,7 +28,8 @@ class StopDeadline:
         files = self._list_files()
         if files <= self._files:
             return True
-        self._files, self._end = self._files | files, self._clock() + STOP_SECONDS
+        self._files |= files
+        self._end = self._clock() + STOP_SECONDS
         return False
 
     def _list_files(self) -> set[Location]:

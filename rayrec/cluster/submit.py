@@ -12,13 +12,13 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-from rayrec.cluster.connection import answers
+from rayrec.cluster.connection import is_listening
+from rayrec.cluster.environment import environment_variables
 from rayrec.config.loading import SHIPPED, parse_yaml, to_yaml
 from rayrec.errors import UserError
 
@@ -35,11 +35,15 @@ def submit(
     runtime_env: str | None = None,
     wait: bool = True,
 ) -> int:
-    """Returns the exit code: the job's own, if `wait`."""
+    """Run `rayrec VERB` on `settings` as a Ray job, with this rayrec and the user's `code` shipped along.
+
+    `name` becomes the name of the job's config file. Returns the exit code, which is the job's own if `wait`.
+    """
     environment = _read_runtime_env(runtime_env)
     client = _connect(address)
     with tempfile.TemporaryDirectory() as scratch:
-        package, working_dir = Path(scratch, "rayrec"), Path(scratch, "job")
+        package = Path(scratch, "rayrec")
+        working_dir = Path(scratch, "job")
         shutil.copytree(Path(__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copytree(SHIPPED, package / "configs", dirs_exist_ok=True)
         working_dir.mkdir()
@@ -60,29 +64,39 @@ def submit(
     return _follow(client, job) if wait else 0
 
 
-def _connect(address: str | None) -> JobSubmissionClient:
-    for narrator in ("dashboard_sdk", "job.sdk"):  # the client tells of each upload and connection
-        logging.getLogger(f"ray.dashboard.modules.{narrator}").setLevel(logging.WARNING)
+def _jobs_api_url(address: str | None) -> str:
+    """The URL of the Jobs API, from a URL, a HOST:PORT, the cluster's own address, or Ray's environment variables."""
     address = address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS")
-    if address in (None, "auto"):
-        address = DEFAULT_ADDRESS
-    assert address
-    if "://" not in address:
-        address = f"http://{address.removesuffix(':6379') + ':8265' if address.endswith(':6379') else address}"
-    nobody = UserError(f"No Ray Jobs API answers at {address}. Start one with `ray start --head`, or give --address.")
+    if address is None or address == "auto":
+        return DEFAULT_ADDRESS
+    if "://" in address:
+        return address
+    if address.endswith(":6379"):
+        return f"http://{address.removesuffix(':6379')}:8265"
+    return f"http://{address}"
+
+
+def _connect(address: str | None) -> JobSubmissionClient:
+    for module in ("dashboard_sdk", "job.sdk"):  # the client tells of each upload and connection
+        logging.getLogger(f"ray.dashboard.modules.{module}").setLevel(logging.WARNING)
+    address = _jobs_api_url(address)
+    no_server = UserError(
+        f"No Ray Jobs API answers at {address}. Start one with `ray start --head`, or give --address."
+    )
     url = urlsplit(address)
-    if re.search(r":\d+$", url.netloc) and not answers(url.netloc):
-        raise nobody
+    if re.search(r":\d+$", url.netloc) and not is_listening(url.netloc):
+        raise no_server
     try:
-        with patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):  # the client prefers this to its argument
+        with environment_variables({"RAY_API_SERVER_ADDRESS": address}):  # the client prefers this to its argument
             return JobSubmissionClient(address)
     except AuthenticationError:
         raise UserError(f"The cluster at {address} wants its token. Set RAY_AUTH_TOKEN to it.") from None
     except (OSError, RuntimeError, ValueError):
-        raise nobody from None
+        raise no_server from None
 
 
 def _read_runtime_env(source: str | None) -> dict[str, Any]:
+    """Parse `--runtime-env`, which is a JSON object or the name of a YAML file."""
     if source is None:
         return {}
     if not source.lstrip().startswith("{") and not os.path.isfile(source):
@@ -94,7 +108,7 @@ def _read_runtime_env(source: str | None) -> dict[str, Any]:
 
 
 def _copy_code(source: Path, target: Path) -> None:
-    """Python files alone, so that data beside them stays at home."""
+    """Copy the Python files at `source` and nothing else, so that data beside them is not uploaded."""
     files = [file for file in ([source] if source.is_file() else source.rglob("*")) if file.suffix == ".py"]
     files = [file for file in files if not any(part.startswith(".") for part in file.relative_to(source).parts)]
     if not files:
@@ -106,6 +120,8 @@ def _copy_code(source: Path, target: Path) -> None:
 
 
 def _follow(client: JobSubmissionClient, job: str) -> int:
+    """Print the job's log until it ends, and return its exit code."""
+
     async def print_log() -> None:
         async for text in client.tail_job_logs(job):
             print(text, end="", file=sys.stderr, flush=True)

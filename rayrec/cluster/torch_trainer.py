@@ -5,8 +5,9 @@ from typing import Any
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
+from rayrec.cluster import ray_compat
 from rayrec.cluster.resources import Allocation
-from rayrec.cluster.train_hooks import NoDatasets, OwnProcessGroup, RegisterController
+from rayrec.cluster.train_backend import SelfJoiningBackend
 from rayrec.cluster.worker import run_worker
 from rayrec.kernels import THREADING_ENVIRONMENT
 from rayrec.training.launch import WorkerJob
@@ -16,17 +17,15 @@ from rayrec.training.plan import Plan
 def build_trainer(
     job: WorkerJob, plan: Plan, allocation: Allocation, coordinator: Any, scratch: str, private: bool
 ) -> TorchTrainer:
+    """A trainer that places the workers, runs `job` on each, and replaces them when one is lost.
+
+    `scratch` is a folder for Ray Train's own files, and `private` says that the cluster ends with this run.
+    """
+    ray_compat.check_private_names("train")
     cluster = plan.config.cluster
-    # Each of these starts a process. Data comes through the coordinator, and a private cluster ends with its run.
-    unneeded = {"DatasetsCallback", *["PlacementGroupCleanerCallback"] * private}
-
-    class LeanTrainer(TorchTrainer):
-        def _create_default_callbacks(self) -> list[Any]:
-            return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unneeded]
-
-    return LeanTrainer(
+    return ray_compat.lean_trainer_class(TorchTrainer, private)(
         lambda: run_worker(job, plan, allocation, coordinator),
-        torch_config=OwnProcessGroup(),
+        torch_config=SelfJoiningBackend(),
         scaling_config=ScalingConfig(
             num_workers=cluster.workers,
             use_gpu=allocation.on_gpu,
@@ -38,6 +37,6 @@ def build_trainer(
             storage_path=scratch,
             worker_runtime_env={"env_vars": THREADING_ENVIRONMENT},
             failure_config=FailureConfig(max_failures=cluster.max_failures),
-            callbacks=[RegisterController(coordinator), NoDatasets()],
+            callbacks=ray_compat.controller_callbacks(coordinator),
         ),
     )

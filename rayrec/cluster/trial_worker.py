@@ -1,12 +1,12 @@
 """What runs in a trial actor. Actors are reused, so imports and compiled kernels are paid for once."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import ray.tune
 
 from rayrec.checkpoints.run_folder import RunFolder
-from rayrec.cluster.heartbeats import Heart
+from rayrec.cluster.heartbeats import HeartbeatSender
 from rayrec.cluster.resources import Allocation
 from rayrec.cluster.trainer import run_on_workers
 from rayrec.config.loading import load_config
@@ -14,7 +14,7 @@ from rayrec.config.schema import Config
 from rayrec.data.preparation import run_here
 from rayrec.errors import Interrupted, Unavailable
 from rayrec.sweeps.attempts import run_to_verdict
-from rayrec.sweeps.surroundings import Surroundings
+from rayrec.sweeps.outages import OutageGuard
 from rayrec.sweeps.trial import Trial
 from rayrec.training.caching import cache_root, caching
 from rayrec.training.launch import Driver, WorkerJob, run_alone
@@ -24,52 +24,70 @@ from rayrec.training.preparation import prepare
 
 @dataclass(frozen=True)
 class Assignment:
+    """Everything that an actor needs to run one trial. It is the only entry of the trial's config in Tune."""
+
     trial: Trial
     config: Config
     allocation: Allocation
-    surroundings: Surroundings
-    inbox: Any  # the actor that takes heartbeats
+    guard: OutageGuard
+    heartbeat_inbox: Any  # an actor handle
     nested: bool  # the trial starts a TorchTrainer, and this actor is only its driver
 
 
-_hearts: list[Heart] = []  # the last trial's beats on between trials, since an idle actor can freeze too
+class TrialReport(TypedDict, total=False):
+    """What a trial passes to `ray.tune.report`. Exactly one key is set."""
+
+    trial: str  # the trial's record, as JSON
+    note: str  # for the user
+    outage: str  # one that has outlasted all waiting, and ends the sweep
+
+
+_heartbeats: HeartbeatSender | None = None  # they go on between trials, since an idle actor can freeze too
 
 
 def trainable(parameters: dict[str, Assignment]) -> None:
-    """Each report to Tune has one of `trial`, a record; `note`, for the user; and `fault`, which ends the sweep."""
+    """Run one trial through the ordinary training loop. This is the function that Tune calls."""
     assignment = parameters["assignment"]
     allocation = assignment.allocation
-    if _hearts:
-        _hearts.pop().stop()
-    _hearts.append(Heart(f"Trial {assignment.trial.name}", assignment.inbox.put.remote))
+    _restart_heartbeats(assignment)
+    placement = {"cluster.threads": allocation.threads, "cluster.device": "cuda" if allocation.on_gpu else "cpu"}
+    config = load_config(assignment.config, placement)
+    folder = RunFolder.of(config)
 
     def execute(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
-        plan = prepare(plan, run_here, folder.root.parent.parent / "prepared")
+        plan = prepare(plan, run_here, assignment.guard.root / "prepared")
         with caching(plan, cache_root(plan.config, allocation.one_machine)):
             if assignment.nested:
                 return run_on_workers(job, plan, allocation, driver)
             return run_alone(job, plan, driver)
 
-    placed = {"cluster.threads": allocation.threads, "cluster.device": "cuda" if allocation.on_gpu else "cpu"}
-    config = load_config(assignment.config, placed)
-    folder = RunFolder.of(config)
-
     def report(trial: Trial) -> bool:
-        """Tune would stop a trial by killing it, which leaks a TorchTrainer's reservation. So the scheduler only
-        writes its verdict into the trial's record before this call returns, and the trial ends itself."""
-        ray.tune.report({"trial": trial.model_dump_json()})
+        """Report a validation, and return whether the trial may go on.
+
+        Tune would stop a trial by killing it, which leaks a TorchTrainer's reservation. So the scheduler only writes
+        its decision into the trial's record before Tune's `report` returns, and the trial ends itself.
+        """
+        ray.tune.report(TrialReport(trial=trial.model_dump_json()))
         return Trial.read(folder.root).status == "running"
 
     def note(text: str) -> None:
-        ray.tune.report({"note": text})
+        ray.tune.report(TrialReport(note=text))
 
     try:
-        trial = run_to_verdict(assignment.trial, config, execute, report, assignment.surroundings, note)
-    except Unavailable as fault:
-        ray.tune.report({"fault": f"Trial {assignment.trial.name} could not run: {fault}"})
+        trial = run_to_verdict(assignment.trial, config, execute, report, assignment.guard, note)
+    except Unavailable as outage:
+        ray.tune.report(TrialReport(outage=f"Trial {assignment.trial.name} could not run: {outage}"))
     except Interrupted:
         # With any other status, this process is left over from an earlier start, and the weights are not its own.
         if Trial.read(folder.root).status == "stopped":
             folder.delete_weights()
     else:
-        ray.tune.report({"trial": trial.model_dump_json()})
+        ray.tune.report(TrialReport(trial=trial.model_dump_json()))
+
+
+def _restart_heartbeats(assignment: Assignment) -> None:
+    """Send this process's heartbeats under the new trial's name."""
+    global _heartbeats
+    if _heartbeats:
+        _heartbeats.stop()
+    _heartbeats = HeartbeatSender(f"Trial {assignment.trial.name}", assignment.heartbeat_inbox.put.remote)

@@ -4,7 +4,7 @@ import os
 import socket
 import traceback
 from collections import Counter, deque
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 from uuid import uuid4
@@ -18,7 +18,7 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from rayrec.cluster.background import in_background
 from rayrec.cluster.coordinator import StreamKey
-from rayrec.cluster.heartbeats import Heart
+from rayrec.cluster.heartbeats import HeartbeatSender
 from rayrec.cluster.pipeline import fetch
 from rayrec.cluster.resources import Allocation
 from rayrec.data.batches import BlockShards, Position
@@ -33,8 +33,12 @@ _COLLECTIVE_TIMEOUT = timedelta(hours=2)  # a peer may be decompressing its way 
 
 
 class RayLoader:
+    """A worker's loader on Ray: it asks the coordinator for this rank's shard of each block."""
+
     def __init__(self, coordinator: Any, attempt: str, group: ProcessGroup) -> None:
-        self._coordinator, self._attempt, self._group = coordinator, attempt, group
+        self._coordinator = coordinator
+        self._attempt = attempt
+        self._group = group
         self._opened: Counter[str] = Counter()
 
     def shards(self, name: str, start: Position) -> BlockShards:
@@ -51,15 +55,15 @@ class RayLoader:
                 raise Unavailable(str(cause)) from None
             if isinstance(cause, UserError):
                 raise UserError(str(cause)) from None
-            if isinstance(cause, ray.exceptions.RayError):  # a reader, or the node that held a piece, is gone
+            if isinstance(cause, ray.exceptions.RayError):  # a reader, or the node that held a shard, is gone
                 raise PeerLost(str(cause)) from error
             raise
         finally:
             self._coordinator.close_stream.remote(key, self._group.rank)
 
 
-class _Mailbox:
-    """The worker's end of the Link. The loop only touches memory; another thread talks to the coordinator."""
+class _BufferedReporter:
+    """A worker's reporter on Ray. The loop only touches memory; another thread talks to the coordinator."""
 
     def __init__(self) -> None:
         self._events: deque[Event] = deque()
@@ -74,40 +78,49 @@ class _Mailbox:
 
 
 def run_worker(job: WorkerJob, plan: Plan, allocation: Allocation, coordinator: Any) -> None:
-    """Ray Train retries whatever this raises, so only a lost peer is raised. Any other end goes to the coordinator."""
-    context, mailbox = ray.train.get_context(), _Mailbox()
+    """Join the other workers, run `job`, and report its events and its outcome to the coordinator.
+
+    Ray Train retries whatever this raises, so only a lost peer is raised.
+    """
+    context = ray.train.get_context()
+    reporter = _BufferedReporter()
     rank, size = context.get_world_rank(), context.get_world_size()
-    Heart(f"Worker {rank}", lambda beat: coordinator.report.remote([{"kind": "heartbeat", "beat": beat}]))
-    attempt, store = _meet(coordinator, rank, size)
+    HeartbeatSender(f"Worker {rank}", coordinator.add_heartbeat.remote)
+    attempt, store = _rendezvous(coordinator, rank, size)
 
     def work() -> Any:
         device = _device(allocation)
         if store:
-            _join(store, rank, size, device)
+            _init_process_group(store, rank, size, device)
         group = ProcessGroup(rank, size, device, allocation.one_machine and context.get_local_world_size() == size)
         with computing(allocation.threads, plan.config.train.kernels):
-            return job(plan, group, RayLoader(coordinator, attempt, group), mailbox)
+            return job(plan, group, RayLoader(coordinator, attempt, group), reporter)
 
     # The loop gets a thread of its own, so that this one can leave it waiting for a peer that has failed.
     running = in_background(work)
     while not wait([running], timeout=0.3 if rank == 0 else 1).done:
-        mailbox.stopping, over = ray.get(coordinator.report.remote(mailbox.take()))
-        if over:
+        instructions = ray.get(coordinator.report.remote(reporter.take()))
+        reporter.stopping = instructions.save_and_stop
+        if instructions.run_is_over:
             return
+    instructions = ray.get(coordinator.report.remote(reporter.take(), _outcome(running, rank)))
     error = running.exception()
-    if error is None or isinstance(error, Interrupted):
-        outcome = (error or running.result()) if rank == 0 else None
-    elif isinstance(error, UserError | OSError) and is_outage(error):
-        outcome = Unavailable(str(error))  # the errors behind it would not survive the way to the driver
-    elif isinstance(error, UserError):
-        outcome = error
-    elif isinstance(error, PeerLost):
-        outcome = None
-    else:
-        outcome = RunFailed(f"Worker {rank} failed:\n{''.join(traceback.format_exception(error))}")
-    _, over = ray.get(coordinator.report.remote(mailbox.take(), outcome))
-    if isinstance(error, PeerLost) and not over:
+    if isinstance(error, PeerLost) and not instructions.run_is_over:
         raise error
+
+
+def _outcome(finished: Future, rank: int) -> Any:
+    """The result or exception with which this worker's job ends the run, or None if that is for another to say."""
+    error = finished.exception()
+    if error is None or isinstance(error, Interrupted):
+        return (error or finished.result()) if rank == 0 else None
+    if isinstance(error, UserError | OSError) and is_outage(error):
+        return Unavailable(str(error))  # the errors behind it would not survive the way to the driver
+    if isinstance(error, UserError):
+        return error
+    if isinstance(error, PeerLost):
+        return None
+    return RunFailed(f"Worker {rank} failed:\n{''.join(traceback.format_exception(error))}")
 
 
 def _device(allocation: Allocation) -> torch.device:
@@ -124,9 +137,15 @@ def _device(allocation: Allocation) -> torch.device:
     return device
 
 
-def _meet(coordinator: Any, rank: int, size: int) -> tuple[str, Any]:
-    """A name for this set of workers, and the store through which they find each other."""
-    attempt, host, port, store = uuid4().hex, ray.util.get_node_ip_address(), 0, None
+def _rendezvous(coordinator: Any, rank: int, size: int) -> tuple[str, Any]:
+    """Agree on a name for this set of workers, and open the store through which they find each other.
+
+    The store listens on the node's own address alone. A single worker needs none.
+    """
+    attempt = uuid4().hex
+    host = ray.util.get_node_ip_address()
+    port = 0
+    store = None
     if rank == 0:
         ray.get(coordinator.begin_attempt.remote(attempt))
     if size == 1:
@@ -141,11 +160,11 @@ def _meet(coordinator: Any, rank: int, size: int) -> tuple[str, Any]:
     return attempt, store or dist.TCPStore(host, port, size, False, _RENDEZVOUS_TIMEOUT)
 
 
-def _join(store: Any, rank: int, size: int, device: torch.device) -> None:
+def _init_process_group(store: Any, rank: int, size: int, device: torch.device) -> None:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     # Left alone, gloo goes by the host name, which often leads to an address that other nodes cannot reach.
     for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == ray.util.get_node_ip_address() for each in addresses):
+        if any(entry.address == ray.util.get_node_ip_address() for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     try:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_COLLECTIVE_TIMEOUT)

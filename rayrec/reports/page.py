@@ -12,6 +12,8 @@ from rayrec.reports.charts import Chart
 
 
 class Section(NamedTuple):
+    """A part of a page under one heading. It is left out if it has neither charts nor a table."""
+
     title: str
     text: str = ""
     charts: Sequence[Chart] = ()
@@ -19,6 +21,7 @@ class Section(NamedTuple):
 
 
 def render(title: str, subtitle: str, facts: Mapping[str, str], sections: Sequence[Section], config: str) -> bytes:
+    """An HTML page with `facts` as its headline figures, and the YAML text `config` folded away at the end."""
     page = _template().render(
         title=title, subtitle=subtitle, facts=facts, sections=sections, config=config, frame=charts
     )
@@ -32,6 +35,7 @@ def _template() -> Template:
 
 
 def as_text(value: Any) -> str:
+    """A metric or a config value, short enough for a cell of a table."""
     if value is None:
         return "-"
     if isinstance(value, list):

@@ -10,7 +10,10 @@ from rayrec.reports.page import Section, as_text, render
 def run_report(
     name: str, result: Mapping[str, Any], lines: Sequence[Mapping[str, Any]], curves: Any, config: str
 ) -> bytes:
-    """`lines` are those of metrics.jsonl; `curves` are the task's, for the kept model."""
+    """The report.html of a finished run.
+
+    `lines` are those of metrics.jsonl. `curves` are the task's own for the kept model, such as a ROC curve, by title.
+    """
 
     def over_steps(title: str, key: str, mark_kept: bool = False) -> Chart:
         points = [(line["step"], line[key]) for line in lines if line.get(key) is not None]
@@ -33,8 +36,15 @@ def run_report(
     training = {"Loss": "loss", "Rows a second": "rows_per_second", "Learning rate": "lr"}
     sections = [
         Section("Training", charts=[over_steps(title, key) for title, key in training.items()]),
-        Section("Validation", "Orange is the kept model.", [over_steps(key, key, True) for key in result["metrics"]]),
-        Section("The kept model on the validation rows", charts=[against_diagonal(*each) for each in curves.items()]),
+        Section(
+            "Validation",
+            "Orange is the kept model.",
+            [over_steps(key, key, mark_kept=True) for key in result["metrics"]],
+        ),
+        Section(
+            "The kept model on the validation rows",
+            charts=[against_diagonal(title, curve) for title, curve in curves.items()],
+        ),
     ]
     where = f"{result['workers']} worker(s) on {result['device']}"
     return render(name, f"{where}. The model of step {result['model_step']:,} is kept.", facts, sections, config)

@@ -21,6 +21,8 @@ _Values = Annotated[list[Any], Field(min_length=1)]
 
 
 class Shape(Settings):
+    """A search over the widths of layers: `depth` of them, from `width` on, each `taper` times the one before."""
+
     depth: Annotated[list[Annotated[int, Field(ge=0, le=64)]], BeforeValidator(as_list), Field(min_length=1)]
     width: Annotated[list[PositiveInt], BeforeValidator(as_list), Field(min_length=1)]
     taper: Annotated[list[Annotated[PositiveFloat, Field(le=16)]], BeforeValidator(as_list), Field(min_length=1)] = [1]
@@ -36,16 +38,28 @@ class Dimension(Settings):
     grid: _Values | None = None
     shape: Shape | None = None
 
+    @property
+    def real_bounds(self) -> tuple[float, float] | None:
+        """The ends of a range of real numbers, or None for any other kind."""
+        return self.uniform or self.log_uniform
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """The ends of a range of real or whole numbers, or None for a list or a shape."""
+        return self.real_bounds or self.integer
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
             raise ValueError(f"give exactly one of {', '.join(KINDS)}")
-        if (bounds := self.uniform or self.log_uniform or self.integer) and bounds[0] >= bounds[1]:
+        if self.bounds and self.bounds[0] >= self.bounds[1]:
             raise ValueError("a range should read [low, high]")
         return self
 
 
 class TuneConfig(Settings):
+    """The settings of a sweep."""
+
     space: Annotated[dict[str, Dimension], Field(min_length=1)]
     """For each dotted key, how it is searched."""
     search: Literal["random", "grid", "optuna"] = "random"
@@ -70,12 +84,12 @@ class TuneConfig(Settings):
     @field_validator("space", mode="before")
     @classmethod
     def _flatten(cls, space: Any) -> Any:
-        """Keys may be nested as in the rest of a config, and null takes one out."""
+        """Give the space dotted keys. They may be nested as in the rest of a config, and null takes one out."""
         if not isinstance(space, Mapping):
             return space
         flat: dict[str, Any] = {}
         for key, value in space.items():
-            nested = isinstance(value, Mapping) and value and all(isinstance(each, Mapping) for each in value.values())
+            nested = isinstance(value, Mapping) and value and all(isinstance(item, Mapping) for item in value.values())
             if nested and not value.keys() & KINDS:
                 flat |= {f"{key}.{rest}": dimension for rest, dimension in cls._flatten(value).items()}
             elif value is not None:
@@ -83,6 +97,6 @@ class TuneConfig(Settings):
         return flat
 
     @property
-    def rung_shares(self) -> list[float]:
-        """The parts of a trial after which ASHA compares."""
+    def rung_fractions(self) -> list[float]:
+        """The fractions of a trial after which ASHA compares."""
         return [self.reduction**-rung for rung in range(self.rungs, 0, -1)] if self.scheduler == "asha" else []

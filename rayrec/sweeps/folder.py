@@ -17,10 +17,13 @@ _OUTPUTS = ("config.yaml", "best.yaml", "trials", "trials.csv", "model", "result
 
 @dataclass(frozen=True)
 class SweepFolder:
+    """The files of a sweep's folder."""
+
     root: Location
 
     @property
     def identity(self) -> Location:
+        """The file that says which sweep the folder belongs to."""
         return self.root / "sweep.json"
 
     @property
@@ -32,13 +35,14 @@ class SweepFolder:
         RunFolder(self.root).check_is_ours(self.identity.name, _OUTPUTS)
         if not self.identity.exists():
             return None
-        held = self.identity.read_json()
-        migrated(held, self.root)  # refuses a later format
-        return held
+        identity = self.identity.read_json()
+        migrated(identity, self.root)  # refuses a later format
+        return identity
 
     def read_trials(self) -> tuple[dict[str, Trial], list[Location]]:
         """The trials by name, and the folders whose record is missing or damaged."""
-        trials, unrecorded = {}, []
+        trials = {}
+        unrecorded = []
         for folder, info in (self.root / "trials").children().items():
             if info.is_file:
                 continue

@@ -19,15 +19,10 @@ Draws = dict[str, float]
 
 _DEFAULT_TRIALS = 20
 _ATTEMPTS = 50
-# Scores are comparable only if every trial is judged the same way.
-_FIXED_KEYS = re.compile(
-    r"(run|tune|cache)(\..*)?|task|data|data\.(sources\.[^.]+\.)?(valid|test)"
-    r"|eval|eval\.(metric|max_batches|at|weighted)|cluster(\.(?!workers$).*)?"
-)
 
 
 class Sampler(Protocol):
-    """As Optuna's trials have it."""
+    """A source of draws. An Optuna trial is one."""
 
     def suggest_float(self, name: str, low: float, high: float, *, log: bool = False) -> float: ...
 
@@ -37,11 +32,15 @@ class Sampler(Protocol):
 
 
 class RandomSampler:
+    """Draws uniformly from a seeded generator."""
+
     def __init__(self, *seed: int) -> None:
         self._random = np.random.default_rng(seed)
 
     def suggest_float(self, name: str, low: float, high: float, *, log: bool = False) -> float:
-        return math.exp(self._random.uniform(math.log(low), math.log(high))) if log else self._random.uniform(low, high)
+        if log:
+            return math.exp(self._random.uniform(math.log(low), math.log(high)))
+        return self._random.uniform(low, high)
 
     def suggest_int(self, name: str, low: int, high: int) -> int:
         return int(self._random.integers(low, high, endpoint=True))
@@ -51,22 +50,19 @@ class RandomSampler:
 
 
 class Space:
+    """A checked search space over a base config: it makes draws, and turns them into values and configs."""
+
     def __init__(self, tune: TuneConfig, settings: Mapping[str, Any]) -> None:
-        """`settings` are the config's own, without `tune`. Raises if a key or a value could never be tried."""
-        self.tune, self.settings, self.base = tune, settings, validate(settings)
+        """Raises if a key or a value could never be tried. `settings` are the base config's, without `tune`."""
+        self.tune = tune
+        self.settings = settings
+        self.base = validate(settings)
+        # Both are by the name of a draw: a key, or for a shape KEY/depth, KEY/width and KEY/taper.
         self._lists = {name: values for key in tune.space for name, values in _lists(key, tune.space[key]).items()}
         self._grid = {name: range(len(self._lists[name])) for name in self._lists if self._is_on_grid(name)}
         for key, dimension in tune.space.items():
-            if _FIXED_KEYS.fullmatch(key):
-                raise UserError(
-                    f"tune.space: {key} cannot be searched, since all trials must be placed and judged alike."
-                )
-            if key == "features.weight" and self.base.eval.weighted:
-                raise UserError(
-                    "tune.space: each trial would be judged by its own features.weight. To search it, set "
-                    "eval.weighted=false and validate on rows that need no weights."
-                )
-            if tune.search == "grid" and (dimension.uniform or dimension.log_uniform):
+            _check_searchable(key, self.base)
+            if tune.search == "grid" and dimension.real_bounds:
                 raise UserError(f"tune.space.{key}: a grid search needs lists, not a range of real numbers.")
             if tune.search == "grid" and dimension.integer:
                 self._grid[key] = range(dimension.integer[0], dimension.integer[1] + 1)
@@ -75,14 +71,17 @@ class Space:
             self._check_possible(name, value)
 
     def draw(self, number: int, sampler: Sampler) -> Draws:
-        """Trials count from 1 here: trial 0 is the config itself. Grid values come in turn, the rest from `sampler`."""
+        """The draws of a trial. Those on the grid come in turn, and the others from `sampler`.
+
+        `number` is at least 1, since trial 0 is the base config itself.
+        """
         draws: Draws = {}
         turn = number - 1
         for name, values in self._grid.items():
-            turn, at = divmod(turn, len(values))
-            draws[name] = values[at]
+            turn, index = divmod(turn, len(values))
+            draws[name] = values[index]
         for key, dimension in self.tune.space.items():
-            if bounds := dimension.uniform or dimension.log_uniform:
+            if bounds := dimension.real_bounds:
                 draws[key] = sampler.suggest_float(key, *bounds, log=dimension.log_uniform is not None)
             elif dimension.integer and key not in draws:
                 draws[key] = sampler.suggest_int(key, *dimension.integer)
@@ -91,7 +90,7 @@ class Space:
         return draws
 
     def values(self, draws: Draws) -> dict[str, Any]:
-        """The keys that a trial changes, linked ones included."""
+        """The config keys that a trial with these draws changes, and those that must change with them."""
         picked: dict[str, Any] = {
             name: self._lists[name][int(draw)] if name in self._lists else draw for name, draw in draws.items()
         }
@@ -106,15 +105,17 @@ class Space:
         everything = dict(flatten(merge(self.base.as_dict(), values)))
         return values | TASKS[self.base.task].linked_values(everything, set(values), generated)
 
-    def own_values(self) -> dict[str, Any]:
+    def base_values(self) -> dict[str, Any]:
+        """The base config's value for each searched key."""
         settings = dict(flatten(self.base.as_dict()))
         return {key: settings.get(key) for key in self.tune.space}
 
     def config(self, values: Mapping[str, Any]) -> Config:
+        """The base config with `values` put in."""
         return validate(merge(self.settings, values))
 
     def possible_configs(self) -> Iterator[Config]:
-        """A sample that takes in the ends of every range and every value of every list."""
+        """A sample of the trials' configs that takes in the ends of every range and every value of every list."""
         yield self.base
         for name, value in self._extremes():
             yield self._check_possible(name, value)
@@ -123,24 +124,34 @@ class Space:
         return self.tune.search == "grid" or self.tune.space[name.partition("/")[0]].grid is not None
 
     def _count_trials(self) -> int:
-        tune, whole_grid = self.tune, 1 + math.prod(map(len, self._grid.values()))
+        tune = self.tune
+        whole_grid = 1 + math.prod(map(len, self._grid.values()))  # with trial 0
         if tune.search == "grid":
             if min(whole_grid, tune.trials or whole_grid) > MAX_TRIALS and not tune.minutes:
                 raise UserError(
                     f"tune.space has {whole_grid - 1:,} combinations; a sweep may have {MAX_TRIALS:,} trials."
                 )
             return min(whole_grid, tune.trials or MAX_TRIALS)
-        return tune.trials or (MAX_TRIALS if tune.minutes else min(max(_DEFAULT_TRIALS, whole_grid), MAX_TRIALS))
+        if tune.trials:
+            return tune.trials
+        if tune.minutes:
+            return MAX_TRIALS
+        return min(max(_DEFAULT_TRIALS, whole_grid), MAX_TRIALS)
 
     def _extremes(self) -> Iterator[tuple[str, float]]:
+        """The ends of every range and every index of every list, each with the name of its draw."""
         for key, dimension in self.tune.space.items():
-            yield from ((key, bound) for bound in dimension.uniform or dimension.log_uniform or dimension.integer or ())
-        yield from ((name, at) for name, values in self._lists.items() for at in range(len(values)))
+            yield from ((key, bound) for bound in dimension.bounds or ())
+        yield from ((name, index) for name, values in self._lists.items() for index in range(len(values)))
 
     def _check_possible(self, name: str, draw: float) -> Config:
-        """A value may be valid only beside certain others, so several draws of the rest are tried."""
-        key, dimension = name.partition("/")[0], self.tune.space[name.partition("/")[0]]
-        if bounds := dimension.uniform or dimension.log_uniform:
+        """A valid config with this draw, or a refusal if there seems to be none.
+
+        A value may be valid only beside certain others, so several draws of the rest are tried.
+        """
+        key = name.partition("/")[0]
+        dimension = self.tune.space[key]
+        if bounds := dimension.real_bounds:
             draw += (sum(bounds) / 2 - draw) * 1e-9  # the ends themselves are never drawn
         for attempt in range(1, _ATTEMPTS):
             with suppress(UserError):
@@ -151,7 +162,28 @@ class Space:
             raise UserError(f"tune.space holds values that no trial could use. While checking {key}: {error}") from None
 
 
+def _is_fixed(key: str) -> bool:
+    """Whether a key decides how trials are placed, stored or judged, and so must be the same in all of them."""
+    fixed_keys = (
+        r"(run|tune|cache)(\..*)?|task|data|data\.(sources\.[^.]+\.)?(valid|test)"
+        r"|eval|eval\.(metric|max_batches|at|weighted)|cluster(\.(?!workers$).*)?"
+    )
+    return re.fullmatch(fixed_keys, key) is not None
+
+
+def _check_searchable(key: str, base: Config) -> None:
+    """Refuse a key whose search would leave the trials' scores incomparable."""
+    if _is_fixed(key):
+        raise UserError(f"tune.space: {key} cannot be searched, since all trials must be placed and judged alike.")
+    if key == "features.weight" and base.eval.weighted:
+        raise UserError(
+            "tune.space: each trial would be judged by its own features.weight. To search it, set "
+            "eval.weighted=false and validate on rows that need no weights."
+        )
+
+
 def _lists(key: str, dimension: Dimension) -> dict[str, list[Any]]:
+    """The lists that a dimension draws from, by the name of the draw."""
     if dimension.shape:
         return {f"{key}/{part}": values for part, values in dimension.shape.model_dump().items()}
     values = dimension.choice or dimension.grid

@@ -1,4 +1,4 @@
-"""A sweep's books: which trials have run, which comes next, and what is kept of each."""
+"""A sweep's state: which trials have run, which comes next, and what is kept of each."""
 
 import math
 import time
@@ -13,74 +13,95 @@ from rayrec.config.schema import Config
 from rayrec.errors import UserError
 from rayrec.settings import Settings
 from rayrec.storage import Location
-from rayrec.sweeps import surroundings
+from rayrec.sweeps import outages
+from rayrec.sweeps.asha import Asha
 from rayrec.sweeps.config import TuneConfig
 from rayrec.sweeps.folder import SweepFolder, whole_model
-from rayrec.sweeps.searching import OptunaSearch, RandomSearch
+from rayrec.sweeps.search import OptunaSearch, RandomSearch
 from rayrec.sweeps.space import Space
 from rayrec.sweeps.trial import Trial
+from rayrec.tasks.base import Metrics
 from rayrec.training.plan import Plan
 
-_BUDGET_KEYS = ("trials", "minutes", "concurrency", "rerun_top", "rerun_seeds")
+_BUDGET_KEYS = ("trials", "minutes", "concurrency", "rerun_top", "rerun_seeds")  # may change when a sweep resumes
 
 
 class _WithTune(Settings):
+    """Holds the section under its name, so that its errors name keys as `tune.KEY`."""
+
     tune: TuneConfig
 
 
 def read_space(settings: Mapping[str, Any]) -> Space:
+    """The checked search space of a config's settings. Its base config validates at each of ASHA's rungs."""
     if not settings.get("tune"):
         raise UserError("The config has no `tune` section. The shipped criteo-sweep shows one.")
     known = [f"tune.{name}" for name in TuneConfig.model_fields]
     tune = check_section(_WithTune, {"tune": settings["tune"]}, lambda: known).tune
-    own = {key: value for key, value in settings.items() if key != "tune"}
-    return Space(tune, merge(own, {"eval.at": tune.rung_shares}) if tune.rung_shares else own)
+    base = {key: value for key, value in settings.items() if key != "tune"}
+    if tune.rung_fractions:
+        base = merge(base, {"eval.at": tune.rung_fractions})
+    return Space(tune, base)
 
 
 class Sweep:
+    """The trials of one sweep, kept in step with its folder. It runs none of them, and knows nothing of Ray.
+
+    After `claim`, the caller takes trials from `next_trial` and gives their records back to `update`, until `is_over`.
+    """
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.space = read_space(settings)
-        self.tune, self.base = self.space.tune, self.space.base
+        self.tune = self.space.tune
+        self.base = self.space.base
         if not self.base.data.has_validation:
             raise UserError("A sweep chooses on validation rows. Set data.valid.")
-        self.root, self.metric = RunFolder.of(self.base).root, self.base.metric
+        self.root = RunFolder.of(self.base).root
+        self.metric = self.base.metric
         self.sign = 1 if self.base.build_task().higher_is_better[self.metric] else -1
         self.plan = Plan.of(self.base)
         self.plan.check_warm_start()
         if any(key.startswith(("data.train", "data.sources")) for key in self.tune.space):
             for config in self.space.possible_configs():  # so that a wrong path is never taken for an outage
-                surroundings.check_inputs_exist(config)
+                outages.check_inputs_exist(config)
         self.folder = SweepFolder(self.root)
         # Trials score no test rows, and must not train on them either.
         self.without_test: dict[str, Any] = {"data.test": None}
         if self.plan.files_left_out:
             self.without_test["data.held_back"] = sorted(map(str, self.plan.files_left_out))
-        self.surroundings = surroundings.Surroundings(
-            self.root, self.space.config(self.without_test), self.plan.fingerprints(), surroundings.PAUSES
+        self.guard = outages.OutageGuard(
+            self.root, self.space.config(self.without_test), self.plan.fingerprints(), outages.PAUSES
         )
         self.trials: dict[str, Trial] = {}
-        self.fault: str | None = None  # of the surroundings, that has outlasted all waiting: no more trials start
-        self.deadline, self._clock_zero = math.inf, time.time()
+        self.outage: str | None = None  # one that has outlasted all waiting: no more trials start
+        self._deadline = math.inf
+        self._clock_zero = time.time()
+        self._asha = Asha(self.tune.rung_fractions, self.tune.reduction)
         self._search = self._new_search()  # now, so that a missing Optuna is refused before anything is written
         self._running: set[str] = set()
-        self._weighed: set[str] = set()  # winners whose weights have been seen, or are being made again
+        self._winners_with_weights: set[str] = set()  # their weights have been seen, or are being made again
 
     def as_dict(self) -> dict[str, Any]:
+        """The whole config, with its `tune` section."""
         tune = self.tune.model_dump(mode="json")
-        tune["space"] = {key: each.model_dump(mode="json", exclude_none=True) for key, each in self.tune.space.items()}
+        tune["space"] = {
+            key: dimension.model_dump(mode="json", exclude_none=True) for key, dimension in self.tune.space.items()
+        }
         return self.base.as_dict() | {"tune": tune}
 
     def check_folder(self) -> None:
+        """Refuse a folder that holds anything other than a sweep, before a lock is put in it."""
         self.folder.read_identity()
 
     def claim(self) -> None:
         """Take up the trials that the folder holds, unless they are another sweep's."""
-        held, inputs = self.folder.read_identity(), self.surroundings.inputs
+        stored = self.folder.read_identity()
+        inputs = self.guard.fingerprints
         search = {key: value for key, value in self.as_dict()["tune"].items() if key not in _BUDGET_KEYS}
         self.trials, unrecorded = self.folder.read_trials()
-        if held:
-            self._check_same_sweep(held, search, unrecorded)
-        if held and held["format"] == 1:
+        if stored:
+            self._check_same_sweep(stored, search, unrecorded)
+        if stored and stored["format"] == 1:
             # Format 1 took any outage for a failed trial. One that fails by its own settings will do so again.
             for trial in [trial for trial in self.trials.values() if trial.status == "failed"]:
                 trial.status, trial.reason = "running", ""
@@ -92,109 +113,156 @@ class Sweep:
         self.folder.identity.write_json(identity)
         (self.root / "config.yaml").write(to_yaml(self.as_dict()).encode())
         self._search = self._new_search()
-        for trial in self.finished():
-            self._search.tell(trial, self.gain(trial))
+        for trial in self.finished():  # a resumed sweep searches and stops by the trials before it, too
+            self._search.tell(trial, self.signed_score(trial))
+            for fraction_done, score in trial.curve:
+                self._asha.passes(trial.name, fraction_done, self.sign * score)
 
     def start_clock(self) -> None:
-        """Earlier starts count against the budget."""
+        """Start counting against `tune.minutes`, from the time that earlier starts have used."""
         self._clock_zero = time.time() - max((trial.sweep_seconds for trial in self.trials.values()), default=0)
-        self.deadline = self._clock_zero + 60 * (self.tune.minutes or math.inf)
+        self._deadline = self._clock_zero + 60 * (self.tune.minutes or math.inf)
 
     def next_trial(self) -> Trial | None:
-        """None if no trial can start now."""
-        trial = None if self.fault else next(self._startable(), None)
-        if trial:
-            if trial.number and not trial.values:
-                trial.draws = self._search.ask(trial.number)
-                trial.values = self.space.values(trial.draws)
-            if trial.trained_again:
-                self._weighed.add(trial.name)
-                self.surroundings.patiently(RunFolder(self.folder_of(trial)).delete_weights)
-            self._running.add(trial.name)
-            self._store(trial)
+        """Record the next trial as running, and return it. None if no trial can start now."""
+        trial = None if self.outage else next(self._startable(), None)
+        if trial is None:
+            return None
+        if trial.number and not trial.values:
+            trial.draws = self._search.ask(trial.number)
+            trial.values = self.space.values(trial.draws)
+        if trial.trained_again:
+            self._winners_with_weights.add(trial.name)
+            self._delete_weights(trial)
+        self._running.add(trial.name)
+        self._store(trial)
         return trial
 
     def is_over(self) -> bool:
         return not self._running and next(self._startable(), None) is None
 
     def config_of(self, trial: Trial) -> Config:
-        """As the user would run it."""
-        return self.space.config(trial.values | ({} if trial.rerun_seed is None else {"seed": trial.rerun_seed}))
+        """A trial's config as the user would run it, without the settings that place it in the sweep."""
+        if trial.rerun_seed is None:
+            return self.space.config(trial.values)
+        return self.space.config(trial.values | {"seed": trial.rerun_seed})
+
+    def searched_values(self, trial: Trial) -> dict[str, Any]:
+        """A trial's value for each key of the space."""
+        values = self.space.base_values() | trial.values
+        return {key: values[key] for key in self.tune.space}
 
     def folder_of(self, trial: Trial) -> Location:
         return self.root / "trials" / trial.name
 
+    def stop_if_due(self, trial: Trial) -> None:
+        """Mark a trial that has just validated as stopped, if ASHA finds it weak or the sweep's time is up."""
+        if trial.status != "running" or trial.rerun_seed is not None:
+            return
+        fraction_done, score = trial.curve[-1]
+        if fraction_done >= 1:
+            return
+        passes = self._asha.passes(trial.name, fraction_done, self.sign * score)
+        if not trial.may_be_stopped:
+            return
+        if time.time() >= self._deadline:
+            trial.status = "stopped"
+            trial.reason = "Out of time."
+        elif not passes:
+            trial.status = "stopped"
+
     def update(self, trial: Trial) -> None:
+        """Store a trial's new record. If it has ended, tell the search, and keep only the best trial's weights."""
         best_before = self.ranking()[:1]
         self._store(trial)
         if trial.status == "running":
             return
         self._running.discard(trial.name)
         if trial.rerun_seed is None and not trial.trained_again:
-            self._search.tell(trial, self.gain(trial))
-        # Only the best keeps its weights. A stopped trial is still winding down, and deletes its own.
-        for loser in [] if trial.status == "stopped" else [trial, *best_before]:
-            if loser not in self.ranking()[:1]:
-                self.surroundings.patiently(RunFolder(self.folder_of(loser)).delete_weights)
+            self._search.tell(trial, self.signed_score(trial))
+        if trial.status == "stopped":  # it is still winding down, and deletes its own
+            return
+        for candidate in [trial, *best_before]:
+            if candidate not in self.ranking()[:1]:
+                self._delete_weights(candidate)
 
     def exported_model(self, trial: Trial) -> Snapshot | None:
         """The sweep's own model/, if it is whole and has the values of this trial."""
         model = whole_model(self.folder.model)
-        if model and self._searched_values(model.config) == self._searched_values(self.config_of(trial)):
+        if model and self._searched_settings(model.config) == self._searched_settings(self.config_of(trial)):
             return model
         return None
 
-    def gain(self, trial: Trial) -> float | None:
+    def signed_score(self, trial: Trial) -> float | None:
+        """A trial's score, negated if need be so that higher is better. None if it has none."""
         score = trial.metrics.get(self.metric)
         return None if score is None else self.sign * score
 
+    def baseline_metrics(self) -> Metrics | None:
+        """The metrics of trial 0, which has the base config's values. None unless it has completed."""
+        baseline = self.trials["000"]
+        return baseline.metrics if baseline.status == "completed" else None
+
     def finished(self) -> list[Trial]:
-        """Of the search, without reruns."""
+        """The trials of the search that have ended in any way. Reruns are not among them."""
         return [trial for trial in self.trials.values() if trial.status != "running" and trial.rerun_seed is None]
 
     def ranking(self) -> list[Trial]:
+        """The completed trials of the search, best first."""
         completed = [trial for trial in self.finished() if trial.status == "completed"]
-        return sorted(completed, key=lambda trial: (-(self.gain(trial) or 0), trial.number))
+        return sorted(completed, key=lambda trial: (-(self.signed_score(trial) or 0), trial.number))
 
     def _startable(self) -> Iterator[Trial]:
-        for number in range(self.space.num_trials if time.time() < self.deadline else 1):
+        """The trials that could start now: new ones, then those an earlier start left, then what follows the search."""
+        budget = self.space.num_trials if time.time() < self._deadline else 1  # trial 0 runs in any case
+        for number in range(budget):
             if f"{number:03}" not in self.trials:
                 yield Trial(name=f"{number:03}", number=number)
         unfinished = [trial for trial in self.trials.values() if trial.status == "running"]
         yield from (trial for trial in unfinished if trial.name not in self._running)
         if all(trial.rerun_seed is not None for trial in unfinished):
-            for winner in self.ranking()[:1]:
-                if not self._has_weights(winner):
-                    yield winner.model_copy(update={"status": "running", "trained_again": True})
-            for trial in self.ranking()[: self.tune.rerun_top]:
-                for offset in range(1, self.tune.rerun_seeds + 1):
-                    if (name := f"{trial.name}-rerun-{offset}") not in self.trials:
-                        yield Trial(
-                            name=name, number=trial.number, values=trial.values, rerun_seed=self.base.seed + offset
-                        )
+            yield from self._after_the_search()
+
+    def _after_the_search(self) -> Iterator[Trial]:
+        """The winner again if its weights are gone, and the reruns of the top trials on fresh seeds."""
+        ranking = self.ranking()
+        if ranking and not self._has_weights(ranking[0]):
+            yield ranking[0].model_copy(update={"status": "running", "trained_again": True})
+        for trial in ranking[: self.tune.rerun_top]:
+            for offset in range(1, self.tune.rerun_seeds + 1):
+                name = f"{trial.name}-rerun-{offset}"
+                if name not in self.trials:
+                    yield Trial(name=name, number=trial.number, values=trial.values, rerun_seed=self.base.seed + offset)
+
+    def _delete_weights(self, trial: Trial) -> None:
+        self.guard.retry(RunFolder(self.folder_of(trial)).delete_weights)
 
     def _has_weights(self, winner: Trial) -> bool:
-        """They are missing if they were deleted by hand, or if a better trial's record was lost."""
-        if winner.name not in self._weighed:
-            own = RunFolder(self.folder_of(winner)).model
-            if not self.surroundings.patiently(lambda: whole_model(own) or self.exported_model(winner)):
+        """Whether the winner's model exists. It is gone if deleted by hand, or if a better trial's record was lost."""
+        if winner.name not in self._winners_with_weights:
+            model_folder = RunFolder(self.folder_of(winner)).model
+            if not self.guard.retry(lambda: whole_model(model_folder) or self.exported_model(winner)):
                 return False
-            self._weighed.add(winner.name)
+            self._winners_with_weights.add(winner.name)
         return True
 
-    def _searched_values(self, config: Config) -> dict[str, Any]:
+    def _searched_settings(self, config: Config) -> dict[str, Any]:
+        """The config's settings at and below the keys of the space."""
         searched = tuple(f"{key}." for key in self.tune.space)
         return {key: value for key, value in flatten(config.as_dict()) if f"{key}.".startswith(searched)}
 
-    def _check_same_sweep(self, held: Mapping[str, Any], search: Mapping[str, Any], unrecorded: list[Location]) -> None:
-        """A sweep of which nothing came gives way to one whose config has been mended since."""
+    def _check_same_sweep(
+        self, stored: Mapping[str, Any], search: Mapping[str, Any], unrecorded: list[Location]
+    ) -> None:
+        """Refuse a folder that holds another sweep. If nothing came of that one, its trials are deleted instead."""
         has_model = self.folder.model.exists()
         if has_model and not self.trials:
             raise UserError(f"{self.root} holds a model, but no trials to go on from. Choose another run.dir.")
         try:
             # Unlike a run, a sweep cannot be given more epochs: its finished trials would not get them.
-            inputs, more = self.surroundings.inputs, {"tune": search}
-            check_same_run(self.root, held, self.base, inputs, more, also_fixed=r"train\..*|eval\..*")
+            inputs = self.guard.fingerprints
+            more = {"tune": search}
+            check_same_run(self.root, stored, self.base, inputs, more, also_fixed=r"train\..*|eval\..*")
         except UserError:
             if has_model or unrecorded or any(map(self._holds_work, self.trials.values())):
                 raise
@@ -203,6 +271,7 @@ class Sweep:
             self.trials.clear()
 
     def _holds_work(self, trial: Trial) -> bool:
+        """Whether a trial has a score or a checkpoint that would be lost with it."""
         if trial.status == "running":
             return bool(RunFolder(self.folder_of(trial)).checkpoint_steps())
         return trial.status in ("completed", "stopped")
@@ -210,7 +279,7 @@ class Sweep:
     def _store(self, trial: Trial) -> None:
         trial.sweep_seconds = time.time() - self._clock_zero
         self.trials[trial.name] = trial
-        self.surroundings.patiently(lambda: trial.write(self.folder_of(trial)))
+        self.guard.retry(lambda: trial.write(self.folder_of(trial)))
 
     def _new_search(self) -> RandomSearch:
         return OptunaSearch(self.space, len(self.trials)) if self.tune.search == "optuna" else RandomSearch(self.space)

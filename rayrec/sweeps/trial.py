@@ -20,24 +20,27 @@ Status = Literal["running", "completed", "stopped", "diverged", "failed"]
 
 
 class Trial(BaseModel):
+    """The record of one trial, as its trial.json holds it."""
+
     name: str
     number: int
-    """Of the search; a rerun has its original's."""
+    """Its place in the search, where 0 is the base config. A rerun has its original's."""
     rerun_seed: int | None = None
     draws: Draws = {}
     values: dict[str, Any] = {}
+    """The config keys that it changes."""
     status: Status = "running"
     reason: str = ""
     metrics: Metrics = {}
-    """Of the kept model, or of the last validation if the trial did not complete."""
+    """The validation metrics of the kept model, or of the last validation if the trial did not complete."""
     curve: list[tuple[float, float]] = []
-    """The part of the trial done, and the score, at each validation."""
+    """The fraction of the trial done, and the score, at each validation."""
     steps: int = 0
     seconds: float = 0
     sweep_seconds: float = 0
     """How long the sweep had run when this was recorded."""
     trained_again: bool = False
-    """It had completed, and won, but its weights were gone."""
+    """Whether it runs a second time because it had won, but its weights were gone."""
 
     @classmethod
     def read(cls, folder: Location) -> "Trial":
@@ -52,19 +55,21 @@ class Trial(BaseModel):
 
 
 class Attempt(NamedTuple):
+    """How one attempt at a trial ended."""
+
     trial: Trial
     error: Exception | None
     """What ended it early. The trial then has the status and reason that it keeps if the error is its own fault."""
 
 
-def run_trial(trial: Trial, config: Config, execute: Executor, report: Callable[[Trial], bool]) -> Trial:
-    """A single attempt, with any error taken as the trial's own."""
-    return attempt_trial(trial, config, execute, report).trial
-
-
 def attempt_trial(trial: Trial, config: Config, execute: Executor, report: Callable[[Trial], bool]) -> Attempt:
-    """`report` is called after each validation. If it says not to go on, Interrupted is raised."""
-    trial, began, done = trial.model_copy(deep=True), time.time(), 0.0
+    """Train a trial once, from its last checkpoint, and return its new record.
+
+    `report` is called after each validation. If it says not to go on, Interrupted is raised.
+    """
+    trial = trial.model_copy(deep=True)
+    began = time.time()
+    done = 0.0
 
     def follow(event: Event) -> None:
         nonlocal done
@@ -74,7 +79,8 @@ def attempt_trial(trial: Trial, config: Config, execute: Executor, report: Calla
             done = event["done"]
         elif event["kind"] == "line" and config.metric in (line := event["line"]):
             trial.metrics = {name: value for name, value in line.items() if name not in ("step", "epoch")}
-            trial.steps, trial.seconds = line["step"], time.time() - began
+            trial.steps = line["step"]
+            trial.seconds = time.time() - began
             if line[config.metric] is not None:
                 trial.curve = [*(point for point in trial.curve if point[0] < done), (done, line[config.metric])]
                 if not report(trial.model_copy()):
@@ -83,9 +89,12 @@ def attempt_trial(trial: Trial, config: Config, execute: Executor, report: Calla
     failure = None
     try:
         result = run_in_folder(Plan.of(config), execute, Driver(follow), began)
-        trial.status, trial.metrics, trial.steps = "completed", result["metrics"], result["steps"]
+        trial.status = "completed"
+        trial.metrics = result["metrics"]
+        trial.steps = result["steps"]
         if trial.metrics[config.metric] is None:
-            trial.status, trial.reason = "failed", f"Its validation {config.metric} is undefined."
+            trial.status = "failed"
+            trial.reason = f"Its validation {config.metric} is undefined."
     except Interrupted:
         raise
     except Exception as error:

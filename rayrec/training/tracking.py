@@ -1,4 +1,8 @@
-"""Logging a run to MLflow. A thread does all the talking, so a slow or absent server never holds training up."""
+"""Logging a run to MLflow. A thread does all the talking, so a slow or absent server never holds training up.
+
+MLflow's own asynchronous logging cannot stand in for that thread. It creates and ends a run synchronously, drops a
+batch that fails rather than send it again, and waits for its queue without limit when the program exits.
+"""
 
 import json
 import os
@@ -6,10 +10,10 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from rayrec.checkpoints.history import Line, read_lines
 from rayrec.config.loading import flatten
@@ -18,20 +22,36 @@ from rayrec.errors import Interrupted, UserError, import_extra
 from rayrec.storage import Location
 from rayrec.training.monitor import say
 
-_RECORD = "mlflow.json"
-_PAUSE_SECONDS, _PATIENCE_SECONDS = 5, 30
+_RUN_ID_FILE = "mlflow.json"
+_SEND_EVERY_SECONDS = 5
+_LONGEST_WAIT_SECONDS = 30
+# Within MLflow's limits.
+_METRICS_PER_BATCH = 1000
+_PARAMS_PER_BATCH = 100
+_LONGEST_NAME = 230
 _LONGEST_VALUE = 5000
-_QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
-_PROMPT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}  # the thread retries
+_FORCED_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
+# Requests fail promptly, since the thread tries again by itself.
+_DEFAULT_ENVIRONMENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+
+
+class _MetricPoint(NamedTuple):
+    """The arguments of MLflow's Metric."""
+
+    name: str
+    value: float
+    milliseconds: int
+    step: int
 
 
 @contextmanager
 def tracked(run: RunConfig, settings: Mapping[str, Any], resumed: bool) -> Iterator["Tracker | None"]:
-    """A run or a sweep, whose folder this process holds. None unless `run.mlflow` is set."""
+    """Track a run or a sweep, whose folder this process holds. Yields None unless `run.mlflow` is set."""
     if not run.mlflow:
         yield None
         return
-    tracker, status = Tracker(run, settings, resumed), "FAILED"
+    tracker = Tracker(run, settings, resumed)
+    status = "FAILED"
     try:
         yield tracker
         status = "FINISHED"
@@ -43,93 +63,135 @@ def tracked(run: RunConfig, settings: Mapping[str, Any], resumed: bool) -> Itera
 
 
 class Tracker:
+    """Queues a run's metrics, and sends them to MLflow from a thread that outlasts failures of the server."""
+
     def __init__(self, run: RunConfig, settings: Mapping[str, Any], resumed: bool) -> None:
         assert run.dir
-        self._uri = os.environ.get("MLFLOW_TRACKING_URI") if run.mlflow == "env" else run.mlflow
-        if not self._uri:
+        uri = os.environ.get("MLFLOW_TRACKING_URI") if run.mlflow == "env" else run.mlflow
+        if not uri:
             raise UserError("run.mlflow is env, but MLFLOW_TRACKING_URI is not set.")
-        os.environ.update(_PROMPT | dict(os.environ) | _QUIET)
-        self._mlflow, self._experiment = import_extra("mlflow", "mlflow"), run.mlflow_experiment
-        self._folder, self._settings = Location.of(run.dir), settings
-        if not resumed:
-            (self._folder / _RECORD).delete()
-        # An earlier start may have failed to send some of its lines.
-        earlier = read_lines(self._folder / "metrics.jsonl") if resumed else []
-        self._waiting = deque(point for line in earlier for point in _points(line))
-        self._sent: set[tuple[str, int]] = set()  # the sections and steps that MLflow has from earlier starts
-        self._client: Any = None
-        self._run_id, self._status, self._failing = "", "", False
-        self._ending, self._tried = threading.Event(), threading.Event()
+        folder = Location.of(run.dir)
+        self._run = _MlflowRun(uri, run.mlflow_experiment, folder, settings)
+        self._queue: deque[_MetricPoint] = deque()
+        if resumed:  # an earlier start may have failed to send some of its lines
+            for line in read_lines(folder / "metrics.jsonl"):
+                self.add_line(line)
+        else:
+            (folder / _RUN_ID_FILE).delete()
+        self._final_status: str | None = None
+        self._failing = False
+        self._ending = threading.Event()
+        self._tried_once = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, name="rayrec-mlflow", daemon=True)
         self._thread.start()
 
     def wait_until_open(self) -> None:
-        self._tried.wait(_PATIENCE_SECONDS)
+        """Wait, for a limited time, until the run exists in MLflow or the first try to create it has failed."""
+        self._tried_once.wait(_LONGEST_WAIT_SECONDS)
 
     def add_line(self, line: Line) -> None:
-        self._waiting.extend(_points(line))
+        """Queue a line of metrics.jsonl, under `train/` or `valid/`."""
+        section = "train" if "loss" in line else "valid"
+        self._add({f"{section}/{name}": value for name, value in line.items() if name != "step"}, line["step"])
 
     def add_result(self, result: Mapping[str, Any]) -> None:
-        """The kept model's metrics go under their bare names."""
-        values = result["metrics"] | {f"test/{name}": value for name, value in result.get("test_metrics", {}).items()}
-        self._waiting.extend(_named(values, result["steps"]))
+        """Queue the kept model's metrics: those of validation under their bare names, and the others under `test/`."""
+        test_metrics = {f"test/{name}": value for name, value in result.get("test_metrics", {}).items()}
+        self._add(result["metrics"] | test_metrics, result["steps"])
 
     def end(self, status: str) -> None:
-        self._status = status
+        """Send what is left and the run's final status, waiting only for a limited time."""
+        self._final_status = status
         self._ending.set()
-        self._thread.join(_PAUSE_SECONDS if self._failing else _PATIENCE_SECONDS)
+        self._thread.join(_SEND_EVERY_SECONDS if self._failing else _LONGEST_WAIT_SECONDS)
         if self._failing or self._thread.is_alive():
             say("MLflow lacks some of this run. Repeat the command with the same run.dir to send the rest.")
 
+    def _add(self, values: Mapping[str, Any], step: int) -> None:
+        now = int(time.time() * 1000)
+        for name, value in values.items():
+            if value is not None:
+                self._queue.append(_MetricPoint(_as_name(name), value, now, step))
+
     def _keep_sending(self) -> None:
         while True:
-            status = self._status
+            final_status = self._final_status  # read first, so that all that was queued before the end is sent
             try:
-                self._send(status)
+                self._send(final_status)
                 self._failing = False
             except Exception as error:  # whatever a store or its driver raises, training goes on
                 if not self._failing:
-                    reason = re.sub(r"(?<=://)\S*@|\?\S*", "", str(error).partition("\n")[0])[:200]
-                    say(f"MLflow cannot be written to, and the run goes on without it: {reason}")
+                    say(f"MLflow cannot be written to, and the run goes on without it: {_without_secrets(error)}")
                 self._failing = True
-            self._tried.set()
-            if status:
+            self._tried_once.set()
+            if final_status:
                 return
-            self._ending.wait(_PAUSE_SECONDS)
+            self._ending.wait(_SEND_EVERY_SECONDS)
 
-    def _send(self, status: str) -> None:
-        if not self._run_id:
-            self._open()
-        while points := [self._waiting[at] for at in range(min(1000, len(self._waiting)))]:
-            new = [
-                self._mlflow.entities.Metric(name, value, when, step)
-                for name, value, when, step in points
-                if (name.partition("/")[0], step) not in self._sent
-            ]
-            self._client.log_batch(self._run_id, metrics=new)
-            for _ in points:
-                self._waiting.popleft()
-        if status:
-            self._client.set_terminated(self._run_id, status)
+    def _send(self, final_status: str | None) -> None:
+        """Empty the queue. A point leaves it only once MLflow has taken it."""
+        if not self._run.is_open:
+            self._run.open()
+        while count := min(_METRICS_PER_BATCH, len(self._queue)):
+            self._run.log([self._queue[index] for index in range(count)])
+            for _ in range(count):
+                self._queue.popleft()
+        if final_status:
+            self._run.close(final_status)
 
-    def _open(self) -> None:
-        client = self._client = self._mlflow.MlflowClient(self._uri)
+
+class _MlflowRun:
+    """The run in MLflow that belongs to a run folder. Every method but the constructor may block or raise."""
+
+    def __init__(self, uri: str, experiment: str, folder: Location, settings: Mapping[str, Any]) -> None:
+        os.environ.update(_DEFAULT_ENVIRONMENT | dict(os.environ) | _FORCED_ENVIRONMENT)
+        self._mlflow = import_extra("mlflow", "mlflow")
+        self._uri = uri
+        self._experiment = experiment
+        self._folder = folder
+        self._settings = settings
+        self._client: Any = None
+        self._run_id: str | None = None
+        self._logged_before: set[tuple[str, int]] = set()  # the sections and steps that earlier starts have sent
+
+    @property
+    def is_open(self) -> bool:
+        return self._run_id is not None
+
+    def open(self) -> None:
+        """Take up the run that the folder names, or create one, and log the config to it."""
+        self._client = self._mlflow.MlflowClient(self._uri)
         run = self._recorded_run(self._folder) or self._new_run()
-        run_id, known, entities = run.info.run_id, run.data.params, self._mlflow.entities
-        client.update_run(run_id, "RUNNING")
-        values = ((_as_name(key), _as_text(value)) for key, value in flatten(self._settings))
-        changed = ((key, text) for key, text in values if known.get(key) != text)
-        while some := list(islice(changed, 100)):  # a parameter cannot change, so its new value becomes a tag
-            params = [entities.Param(key, text) for key, text in some if key not in known]
-            tags = [entities.RunTag(f"resumed_with.{key}", text) for key, text in some if key in known]
-            client.log_batch(run_id, params=params, tags=tags)
+        run_id = run.info.run_id
+        self._client.update_run(run_id, "RUNNING")
+        self._log_settings(run_id, run.data.params)
         for section in ("train", "valid"):
-            self._sent |= {(section, point.step) for point in client.get_metric_history(run_id, f"{section}/epoch")}
+            history = self._client.get_metric_history(run_id, f"{section}/epoch")
+            self._logged_before |= {(section, point.step) for point in history}
         self._run_id = run_id
 
+    def log(self, points: Sequence[_MetricPoint]) -> None:
+        """Log the points that no earlier start has."""
+        new = [point for point in points if (point.name.partition("/")[0], point.step) not in self._logged_before]
+        self._client.log_batch(self._run_id, metrics=[self._mlflow.entities.Metric(*point) for point in new])
+
+    def close(self, status: str) -> None:
+        self._client.set_terminated(self._run_id, status)
+
+    def _log_settings(self, run_id: str, known: Mapping[str, str]) -> None:
+        """Log each config key as a parameter. A parameter cannot change, so the new value of a known one is a tag."""
+        entities = self._mlflow.entities
+        values = ((_as_name(key), _as_text(value)) for key, value in flatten(self._settings))
+        changed = ((key, text) for key, text in values if known.get(key) != text)
+        while batch := list(islice(changed, _PARAMS_PER_BATCH)):
+            params = [entities.Param(key, text) for key, text in batch if key not in known]
+            tags = [entities.RunTag(f"resumed_with.{key}", text) for key, text in batch if key in known]
+            self._client.log_batch(run_id, params=params, tags=tags)
+
     def _recorded_run(self, folder: Location) -> Any:
+        """The run whose id `folder` holds. None if it holds none, or if that run has been deleted."""
         try:
-            run = self._client.get_run((folder / _RECORD).read_json()["run_id"])
+            run = self._client.get_run((folder / _RUN_ID_FILE).read_json()["run_id"])
         except (FileNotFoundError, ValueError, KeyError):
             return None
         except self._mlflow.MlflowException as error:
@@ -139,32 +201,30 @@ class Tracker:
         return run if run.info.lifecycle_stage == "active" else None
 
     def _new_run(self) -> Any:
-        client, tags = self._client, {"rayrec.run_dir": str(self._folder)}
+        """Create a run, under its sweep's if it is a trial, and record its id in the folder."""
+        client = self._client
         if client.get_experiment_by_name(self._experiment) is None:
             with suppress(self._mlflow.MlflowException):  # another run made it meanwhile
                 client.create_experiment(self._experiment)
+        tags = {"rayrec.run_dir": str(self._folder)}
         if (self._folder / "trial.json").exists() and (sweep := self._recorded_run(self._folder.parent.parent)):
             tags["mlflow.parentRunId"] = sweep.info.run_id
         if (experiment := client.get_experiment_by_name(self._experiment)) is None:
             raise UserError(f"the experiment {self._experiment} cannot be made")
         run = client.create_run(experiment.experiment_id, tags=tags, run_name=self._folder.name)
-        (self._folder / _RECORD).write_json({"run_id": run.info.run_id})
+        (self._folder / _RUN_ID_FILE).write_json({"run_id": run.info.run_id})
         return run
 
 
-def _points(line: Line) -> list[tuple[str, float, int, int]]:
-    section = "train" if "loss" in line else "valid"
-    return _named({f"{section}/{name}": value for name, value in line.items() if name != "step"}, line["step"])
-
-
-def _named(values: Mapping[str, Any], step: int) -> list[tuple[str, float, int, int]]:
-    now = int(time.time() * 1000)
-    return [(_as_name(name), value, now, step) for name, value in values.items() if value is not None]
+def _without_secrets(error: Exception) -> str:
+    """The start of an error's message, without the credentials and the options of any URI in it."""
+    first_line = str(error).partition("\n")[0]
+    return re.sub(r"(?<=://)\S*@|\?\S*", "", first_line)[:200]
 
 
 def _as_name(key: str) -> str:
-    """In the characters that MLflow allows."""
-    return re.sub(r"[^\w\-. /]", "_", key.replace("@", "_at_"))[:230]
+    """A key in the characters that MLflow allows in a name."""
+    return re.sub(r"[^\w\-. /]", "_", key.replace("@", "_at_"))[:_LONGEST_NAME]
 
 
 def _as_text(value: Any) -> str:

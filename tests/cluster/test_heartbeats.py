@@ -47,9 +47,9 @@ def watch(seconds, frozen):
         return finding
 
     watchdog = Watchdog(lambda text: notes.setdefault(clock.now, text), examine, lambda: clock.now)
-    watchdog.hear([SECOND])
+    watchdog.record([SECOND])
     for clock.now in range(seconds):
-        watchdog.hear([FIRST])
+        watchdog.record([FIRST])
         watchdog.check()
     return notes
 

@@ -4,10 +4,10 @@ import json
 import os
 import signal
 import subprocess
-import time
 from contextlib import suppress
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 
@@ -30,11 +30,25 @@ sys.addaudithook(refuse)
 """
 
 
+def answer_to_a_client(family, token):
+    """The status with which the run's own cluster answers a request for its nodes."""
+    (raylet,) = [process for process in family if process.is_running() and process.name() == "raylet"]
+    (address,) = [word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--gcs-address=")]
+    assert address.startswith("127.0.0.1:")
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        list_nodes = channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetAllNodeInfo")
+        return list_nodes.future(
+            b"", timeout=30, metadata=[("authorization", f"Bearer {token}")] if token else []
+        ).code()
+
+
 def test_three_workers_on_loopback_until_ctrl_c(settings, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(GUARD)
     (tmp_path / "config.yaml").write_text(to_yaml(settings | {"train.max_steps": 10**6, "train.log_every": 5}))
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_"))}
-    environment |= {"HOME": str(tmp_path), "PYTHONPATH": str(tmp_path), "OUTSIDE_REQUESTS": str(tmp_path / "outside")}
+    environment |= {"HOME": str(tmp_path), "OUTSIDE_REQUESTS": str(tmp_path / "outside")}
+    # What is on the path already may be another release of Ray.
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     environment["RAY_TMPDIR"] = os.environ["RAY_TMPDIR"] + "/own"
     arguments = command("train", tmp_path / "config.yaml", "cluster.workers=3", "cluster.device=cpu")
     history = Path(settings["run.dir"], "metrics.jsonl")
@@ -47,14 +61,15 @@ def test_three_workers_on_loopback_until_ctrl_c(settings, tmp_path):
             for process in [psutil.Process(driver.pid), *family]:
                 with suppress(psutil.NoSuchProcess):
                     listening |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
-            modes = [each.environ().get("RAY_AUTH_MODE", "token") for each in family if "gcs_server" in each.name()]
+            token = (tmp_path / ".ray" / "auth_token").read_text().strip()
+            answers = [answer_to_a_client(family, offered) for offered in (token, None)]
             os.killpg(driver.pid, signal.SIGINT)  # as a terminal does
             shown = driver.communicate(timeout=60)[1]
         finally:
             driver.kill()
     assert listening
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert (modes, (tmp_path / ".ray" / "auth_token").exists()) == (["token"], True)
+    assert answers == [grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED]
     assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
     assert (driver.returncode, "Traceback" in shown, "pid=" in shown) == (130, False, False), shown
 
@@ -62,7 +77,6 @@ def test_three_workers_on_loopback_until_ctrl_c(settings, tmp_path):
         with suppress(psutil.NoSuchProcess):
             return process.status() != psutil.STATUS_ZOMBIE
 
-    time.sleep(1)
     wait_for(lambda: not any(map(is_alive, family)), 10)
     saved = int(shown.partition("saved after step ")[2].partition(".")[0])
     assert max(json.loads(line)["step"] for line in history.read_text().splitlines()) <= saved

@@ -9,9 +9,10 @@ import ray
 import rayrec
 from rayrec.cluster import tuner
 from rayrec.cluster.resources import allocate_trials
+from rayrec.cluster.tune_hooks import RunningSweep
 from rayrec.config.loading import to_yaml
 from rayrec.config.schema import ClusterConfig
-from rayrec.sweeps import surroundings
+from rayrec.sweeps import outages
 from tests.cluster.conftest import ON_THE_CLUSTER
 from tests.helpers import command, lines, train, wait_for, write
 from tests.tasks.session.test_models import SESSIONS
@@ -88,15 +89,15 @@ def test_a_stopped_and_then_killed_sweep_resumes(cluster, on_cluster, tmp_path):
 def test_a_lasting_outage_ends_a_sweep_with_its_cause(cluster, on_cluster, tmp_path, monkeypatch, capsys):
     data = write(tmp_path / "rows.tsv", lines(400))
     space = {"search": "grid", "scheduler": "none", "concurrency": 1, "space": {"seed": {"grid": [1, 2]}}}
-    settings, assign = on_cluster | {"data.train": str(data), "tune": space}, tuner._SweepState.assign
+    settings, assign = on_cluster | {"data.train": str(data), "tune": space}, RunningSweep.assign
 
     def assign_and_take_the_input_away(sweep_state, trial_id):
         if ended(settings):
             data.unlink(missing_ok=True)
         return assign(sweep_state, trial_id)
 
-    monkeypatch.setattr(tuner._SweepState, "assign", assign_and_take_the_input_away)
-    monkeypatch.setattr(surroundings, "PAUSES", [0.1])
+    monkeypatch.setattr(RunningSweep, "assign", assign_and_take_the_input_away)
+    monkeypatch.setattr(outages, "PAUSES", [0.1])
     with pytest.raises(rayrec.RunFailed, match=r"not finished. Trial 001 could not run: .*rows.tsv does not exist"):
         rayrec.tune(settings, address=cluster.address)
     assert "Trial 001 waits and tries again" in capsys.readouterr().err

@@ -11,7 +11,7 @@ import pytest
 from rayrec import UserError
 from rayrec.config.loading import read_settings
 from rayrec.errors import Unavailable, WorkersLost
-from rayrec.sweeps import attempts, surroundings
+from rayrec.sweeps import attempts, outages
 from rayrec.sweeps.sweep import Sweep
 from rayrec.training.launch import run_alone
 from tests.helpers import lines, weight_bytes, write
@@ -34,7 +34,7 @@ def pauses(monkeypatch):
         found.taken.append(seconds)
         found.then()
 
-    for module in (attempts, surroundings):
+    for module in (attempts, outages):
         monkeypatch.setattr(module, "time", SimpleNamespace(sleep=sleep))
     return found
 
@@ -122,7 +122,7 @@ def test_lost_workers_and_a_full_disk_stop_the_sweep(sweep, pauses, error):
     assert run_one_by_one(sweep, **{"optimizer.lr": 0.02})[0]["trials"] == {"completed": 3}  # nothing had come of it
 
 
-def test_the_books_wait_for_their_folder(sweep, pauses, tmp_path):
+def test_a_sweep_waits_for_its_folder(sweep, pauses, tmp_path):
     sweep_state, folder = Sweep(read_settings(sweep)), Path(sweep["run.dir"])
     sweep_state.claim()
     folder.rename(tmp_path / "away")

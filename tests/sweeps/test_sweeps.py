@@ -11,7 +11,7 @@ from rayrec.checkpoints.inherited import with_inherited_settings
 from rayrec.config.loading import load_config, read_settings
 from rayrec.sweeps.attempts import run_to_verdict
 from rayrec.sweeps.outputs import write_outputs
-from rayrec.sweeps.searching import OptunaSearch, RandomSearch
+from rayrec.sweeps.search import OptunaSearch, RandomSearch
 from rayrec.sweeps.sweep import Sweep, read_space
 from rayrec.sweeps.trial import Trial
 from rayrec.training.launch import run_alone
@@ -109,7 +109,7 @@ def run_one_by_one(settings, execute=run_alone, **overrides):
     ran = []
     while trial := sweep.next_trial():
         config = load_config(sweep.config_of(trial), {"run.dir": str(sweep.folder_of(trial))} | sweep.without_test)
-        sweep.update(run_to_verdict(trial, config, execute, lambda reported: True, sweep.surroundings, print))
+        sweep.update(run_to_verdict(trial, config, execute, lambda reported: True, sweep.guard, print))
         ran.append(trial.name)
     return write_outputs(sweep, 0), ran
 

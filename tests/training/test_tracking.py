@@ -1,4 +1,6 @@
 import os
+import socket
+import threading
 from pathlib import Path
 
 import pytest
@@ -6,7 +8,8 @@ import pytest
 from rayrec import UserError
 from rayrec.config.loading import load_config
 from rayrec.storage import Location
-from rayrec.sweeps.trial import Trial, run_trial
+from rayrec.sweeps.trial import Trial, attempt_trial
+from rayrec.training import tracking
 from rayrec.training.launch import execute_locally
 from rayrec.training.tracking import tracked
 from tests.helpers import free_port, read_jsonl, train
@@ -46,7 +49,7 @@ def test_trials_hang_under_their_sweep(store, tmp_path):
         folder, trial = Location.of(tmp_path / "trials" / "000"), Trial(name="000", number=0)
         trial.write(folder)
         config = load_config(sweep, {"run.dir": str(folder), "train.max_steps": 2, "model.dim": 8})
-        trial = run_trial(trial, config, execute_locally, lambda trial: True)
+        trial = attempt_trial(trial, config, execute_locally, lambda trial: True).trial
     child, parent = runs_of(store, "sweep")[1]
     assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
     assert child.data.metrics["valid/hr_at_20"] == trial.metrics["hr@20"]
@@ -66,3 +69,15 @@ def test_an_absent_server_costs_nothing_and_no_password_is_kept(settings, store,
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
     train(settings)
     assert runs_of(store, "late")[1][0].data.metrics["train/loss"] == result["loss"]
+
+
+def test_a_server_that_never_answers_holds_up_neither_training_nor_its_end(settings, monkeypatch, capsys):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
+    monkeypatch.setattr(tracking, "_LONGEST_WAIT_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        result = train(settings, run__mlflow=f"http://127.0.0.1:{silent.getsockname()[1]}", train__max_steps=3)
+        (sender,) = [thread for thread in threading.enumerate() if thread.name == "rayrec-mlflow"]
+        assert (result["steps"], sender.daemon) == (3, True)
+        assert "MLflow lacks some of this run" in capsys.readouterr().err
+    sender.join(30)

@@ -1,4 +1,4 @@
-"""What every trial of a sweep relies on, and how long the sweep waits when that fails."""
+"""Noticing and waiting out an outage: a time in which a sweep's input or folder is missing, changed or failing."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -20,32 +20,41 @@ PAUSES: Sequence[float] = (1, 2, 4, 8, 15, 15, 15)
 
 
 @dataclass(frozen=True)
-class Surroundings:
-    """The input and the folder of a sweep, as they were when it started. No fault of theirs is a verdict on a trial."""
+class OutageGuard:
+    """Checks that a sweep's input and folder are as they were at its start, so that no outage fails a trial."""
 
     root: Location
     base: Config  # the sweep's own config, which could be planned at the start
-    inputs: dict[str, str]  # its fingerprints
+    fingerprints: dict[str, str]  # of that config's input files
     pauses: Sequence[float]
 
     def check_folder(self) -> None:
-        """Without this, a write would make a new folder where shared storage has gone away."""
+        """Raise if the sweep's folder is gone. A write would make a new one where shared storage has gone away."""
         if not (self.root / "sweep.json").exists():
             raise Unavailable(
                 f"{self.root / 'sweep.json'} cannot be seen. On several nodes, run.dir must be on shared storage."
             )
 
     def check_inputs(self, plan: Plan) -> None:
-        """Scores compare only if all trials read the same files, unless the files are what is searched."""
-        searched = training_inputs(plan.config) != training_inputs(self.base)
-        found = (Plan.of(self.base) if searched else plan).fingerprints()
-        for name in sorted(found.keys() | self.inputs.keys()):
-            if found.get(name) != self.inputs.get(name):
-                change = "is new" if name not in self.inputs else "is gone" if name not in found else "has changed"
-                raise Unavailable(f"The input is not as it was when the sweep began: {name} {change}.")
+        """Raise if the input has changed, since scores compare only if all trials read the same files.
 
-    def fault(self, config: Config) -> str | None:
-        """What is wrong, at this moment, around the trial that has `config`."""
+        Where the files are what is searched, those of the sweep's own config are checked.
+        """
+        input_is_searched = training_inputs(plan.config) != training_inputs(self.base)
+        now = (Plan.of(self.base) if input_is_searched else plan).fingerprints()
+        for name in sorted(now.keys() | self.fingerprints.keys()):
+            if now.get(name) == self.fingerprints.get(name):
+                continue
+            if name not in self.fingerprints:
+                change = "is new"
+            elif name not in now:
+                change = "is gone"
+            else:
+                change = "has changed"
+            raise Unavailable(f"The input is not as it was when the sweep began: {name} {change}.")
+
+    def current_outage(self, config: Config) -> str | None:
+        """Describe what is wrong, at this moment, with the input or the folder of a trial. None if nothing is."""
         try:
             self.check_folder()
             plan = Plan.of(self.base)
@@ -56,7 +65,7 @@ class Surroundings:
             return str(error)
         return None
 
-    def patiently(self, use_folder: Callable[[], T]) -> T:
+    def retry(self, use_folder: Callable[[], T]) -> T:
         """Call a function that reads or writes the sweep's folder, again and again while storage fails."""
         pauses = iter(self.pauses)
         while True:
@@ -70,6 +79,7 @@ class Surroundings:
 
 
 def training_inputs(config: Config) -> list[str]:
+    """The files, folders and globs that a config trains on, as it names them."""
     return [name for data in (config.data, *config.data.sources.values()) for name in data.train or []]
 
 

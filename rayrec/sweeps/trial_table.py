@@ -18,20 +18,15 @@ _LIVE_ROWS = 16
 _STYLES = {"running": "cyan", "stopped": "dim", "diverged": "red", "failed": "red"}
 
 
-def values_of(sweep: Sweep, trial: Trial) -> list[object]:
-    values = sweep.space.own_values() | trial.values
-    return [values[key] for key in sweep.tune.space]
-
-
-def in_order(sweep: Sweep) -> list[Trial]:
-    """Completed trials from best to worst, then the others."""
+def display_order(sweep: Sweep) -> list[Trial]:
+    """Completed trials from best to worst, then the others, and reruns last."""
     order = ["completed", "running", "stopped", "diverged", "failed"]
     return sorted(
         sweep.trials.values(),
         key=lambda trial: (
             trial.rerun_seed is not None,
             order.index(trial.status),
-            -(sweep.gain(trial) or 0),
+            -(sweep.signed_score(trial) or 0),
             trial.name,
         ),
     )
@@ -46,21 +41,24 @@ def table_rows(sweep: Sweep, trials: Iterable[Trial]) -> list[list[str]]:
             trial.name,
             trial.status,
             "-" if score is None else f"{score:.4f}",
-            *map(as_text, values_of(sweep, trial)),
+            *map(as_text, sweep.searched_values(trial).values()),
         ]
         rows.append([*cells, str(trial.steps), f"{trial.seconds:.1f}"])
     return rows
 
 
 def short_reason(trial: Trial) -> str:
-    """Of a traceback, the last line."""
+    """Why a trial ended early, in one line. Of a traceback, that is the last."""
     return trial.reason.strip().rpartition("\n")[2]
 
 
-class Board(ExitStack):
+class TrialTable(ExitStack):
+    """Shows a sweep's progress on standard error, for the length of a `with` block."""
+
     def __init__(self, sweep: Sweep) -> None:
         super().__init__()
-        self._sweep, console = sweep, Console(stderr=True)
+        self._sweep = sweep
+        console = Console(stderr=True)
         self._live = Live(console=console, auto_refresh=False, redirect_stdout=False) if console.is_terminal else None
 
     def __enter__(self) -> Self:
@@ -69,6 +67,7 @@ class Board(ExitStack):
         return self
 
     def show(self, changed: Trial) -> None:
+        """Bring the display up to date after a trial has started, validated or ended."""
         if changed.status in ("diverged", "failed"):
             say(f"trial {changed.name} {changed.status}: {short_reason(changed)}")
         elif changed.status != "running" and not self._live:
@@ -79,10 +78,10 @@ class Board(ExitStack):
 
     def _table(self) -> Table:
         sweep = self._sweep
-        trials = sorted(in_order(sweep), key=lambda trial: trial.status != "running")[:_LIVE_ROWS]
+        trials = sorted(display_order(sweep), key=lambda trial: trial.status != "running")[:_LIVE_ROWS]
         header, *rows = table_rows(sweep, trials)
-        of = "" if sweep.tune.minutes else f" of {sweep.space.num_trials}"
-        table = Table(box=None, caption=f"{len(sweep.finished())}{of} trials done", caption_justify="left")
+        budget = "" if sweep.tune.minutes else f" of {sweep.space.num_trials}"
+        table = Table(box=None, caption=f"{len(sweep.finished())}{budget} trials done", caption_justify="left")
         for name in header:
             table.add_column(Text(name.replace(".", ".\n")), overflow="fold")
         for trial, row in zip(trials, rows, strict=True):
