@@ -1,1 +1,1 @@
-"""Plain modules that return logits, one file a model, each with its config class."""
+"""The models by family: plain torch modules, each with the config class that builds it."""

@@ -1,4 +1,4 @@
-"""What every click model is given, and must provide."""
+"""Click models, and the interface that they share. The embedding tables are outside a model, which gets their rows."""
 
 from abc import abstractmethod
 from typing import Annotated, ClassVar, NamedTuple
@@ -13,13 +13,17 @@ Widths = Annotated[list[Annotated[int, Field(gt=0, le=65_536)]], BeforeValidator
 
 
 class History(NamedTuple):
-    """Places among the fields: of the history's pooled vector, and of the field whose table it uses, if any."""
+    """A field that holds a list of earlier items."""
 
     field: int
+    """The index, among the fields, of the history's pooled vector."""
     candidate: int | None
+    """The index of the field whose table the history uses, if it uses another's."""
 
 
 class ClickShape(NamedTuple):
+    """The sizes of a click model's inputs and output, which follow from `features` and `embeddings.dim`."""
+
     num_dense: int
     num_fields: int
     dim: int
@@ -28,15 +32,18 @@ class ClickShape(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Of `side_by_side`."""
+        """The width of what `side_by_side` returns."""
         return self.num_fields * self.dim + self.num_dense
 
 
 def side_by_side(dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
+    """Concatenate embedded [rows, fields, dim] and dense [rows, num_dense] to [rows, fields * dim + num_dense]."""
     return torch.cat([embedded.flatten(1), dense], dim=1)
 
 
 class ClickModelConfig(Settings):
+    """The base of a click model's `model` section, also for plug-ins."""
+
     several_labels: ClassVar[bool] = False
     """Whether the logits are [rows, num_labels]."""
     reads_histories: ClassVar[bool] = False

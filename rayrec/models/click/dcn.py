@@ -15,23 +15,27 @@ from rayrec.settings import Dropout
 
 
 class DCNConfig(ClickModelConfig):
+    """The `model` section of DCN-V2."""
+
     name: Literal["dcn_v2"] = "dcn_v2"
     cross_layers: Annotated[int, Field(ge=1, le=64)] = 2
-    """Each raises the order of the interactions by one."""
+    """The number of cross layers, each of which raises the order of the interactions by one."""
     rank: PositiveInt | None = None
-    """Of each cross layer's matrix; by default full."""
+    """The rank of each cross layer's matrix. By default it is full."""
     structure: Literal["parallel", "stacked"] = "parallel"
     """Whether the MLP is beside the cross layers or on top of them."""
     mlp: Widths = [256, 128]
-    """Layer widths; a one-unit layer follows."""
+    """The widths of the MLP's layers. A one-unit layer follows."""
     dropout: Dropout = 0
-    """After each layer of the MLP."""
+    """The dropout rate after each layer of the MLP."""
 
     def build(self, shape: ClickShape) -> nn.Module:
         return DCN(self, shape.width)
 
 
 class DCN(nn.Module):
+    """Cross layers, which multiply the input into their result, with an MLP beside or on top of them."""
+
     def __init__(self, config: DCNConfig, width: int) -> None:
         super().__init__()
 
@@ -43,11 +47,14 @@ class DCN(nn.Module):
         self.stacked = config.structure == "stacked"
         self.cross = nn.ModuleList(cross_layer() for _ in range(config.cross_layers))
         self.mlp = MLP([width, *config.mlp], config.dropout)
-        self.output = nn.Linear(self.mlp.width + width * (not self.stacked), 1)
+        self.output = nn.Linear(self.mlp.width if self.stacked else width + self.mlp.width, 1)
 
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
-        crossed = first = side_by_side(dense, embedded)
+        inputs = side_by_side(dense, embedded)
+        crossed = inputs
         for layer in self.cross:
-            crossed = crossed.addcmul(first, layer(crossed))
-        return self.output(self.mlp(crossed) if self.stacked else torch.cat([crossed, self.mlp(first)], 1)).squeeze(1)
+            crossed = crossed.addcmul(inputs, layer(crossed))
+        if self.stacked:
+            return self.output(self.mlp(crossed)).squeeze(1)
+        return self.output(torch.cat([crossed, self.mlp(inputs)], 1)).squeeze(1)

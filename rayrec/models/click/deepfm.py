@@ -15,11 +15,13 @@ from rayrec.settings import Dropout
 
 
 class DeepFMConfig(ClickModelConfig):
+    """The `model` section of DeepFM."""
+
     name: Literal["deepfm"] = "deepfm"
     mlp: Widths = [256, 128]
-    """Layer widths of the deep part; a one-unit layer follows."""
+    """The widths of the deep part's layers. A one-unit layer follows."""
     dropout: Dropout = 0
-    """After each layer."""
+    """The dropout rate after each layer of the deep part."""
 
     def check(self, shape: ClickShape) -> None:
         if shape.dim < 2:
@@ -30,6 +32,8 @@ class DeepFMConfig(ClickModelConfig):
 
 
 class DeepFM(WideDeep):
+    """Wide & Deep plus a factorization machine, which adds the dot products of all pairs of fields."""
+
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
         pairs = embedded.sum(1).square() - embedded.square().sum(1)  # twice the sum over all pairs of fields

@@ -17,15 +17,17 @@ from rayrec.settings import Dropout
 
 
 class DINConfig(ClickModelConfig):
+    """The `model` section of DIN."""
+
     reads_histories: ClassVar[bool] = True
 
     name: Literal["din"] = "din"
     attention_mlp: Widths = [32]
-    """Layer widths that weigh each item of a history against the candidate."""
+    """The widths of the layers that weigh each item of a history against the candidate."""
     mlp: Widths = [256, 128]
-    """Layer widths; a one-unit layer follows."""
+    """The widths of the MLP's layers. A one-unit layer follows."""
     dropout: Dropout = 0
-    """After each layer of `mlp`."""
+    """The dropout rate after each layer of `mlp`."""
 
     def check(self, shape: ClickShape) -> None:
         if any(history.candidate is None for history in shape.histories):
@@ -36,6 +38,8 @@ class DINConfig(ClickModelConfig):
 
 
 class DIN(nn.Module):
+    """An MLP whose input includes each history, summed with weights that depend on the candidate item."""
+
     def __init__(self, config: DINConfig, shape: ClickShape) -> None:
         super().__init__()
         self.candidates = [history.candidate for history in shape.histories]
@@ -47,10 +51,11 @@ class DIN(nn.Module):
     ) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim], histories of [rows, length, dim] -> logits [rows]."""
         inputs = [side_by_side(dense, embedded)]
-        for place, attention, (items, mask) in zip(self.candidates, self.attention, histories, strict=True):
-            candidate = embedded[:, place]
-            beside = candidate[:, None].expand_as(items)
-            weights = attention(torch.cat([items, beside, items * beside], dim=2)) * mask
-            interest = (weights[:, :, None] * items).sum(1) / mask.sum(1, keepdim=True).clamp(min=1).to(items).sqrt()
+        for field, attention, (items, mask) in zip(self.candidates, self.attention, histories, strict=True):
+            candidate = embedded[:, field]
+            repeated = candidate[:, None].expand_as(items)
+            weights = attention(torch.cat([items, repeated, items * repeated], dim=2)) * mask
+            lengths = mask.sum(1, keepdim=True).clamp(min=1).to(items)
+            interest = (weights[:, :, None] * items).sum(1) / lengths.sqrt()
             inputs += [interest, interest * candidate]
         return self.head(torch.cat(inputs, dim=1))

@@ -16,17 +16,19 @@ from rayrec.settings import Dropout, as_list
 
 
 class DLRMConfig(ClickModelConfig):
+    """The `model` section of DLRM."""
+
     name: Literal["dlrm"] = "dlrm"
     bottom_mlp: Widths = [64, 16]
-    """Layer widths over the dense values. For `dot` the last must equal `embeddings.dim`."""
+    """The widths of the layers over the dense values. For `dot` the last must equal `embeddings.dim`."""
     top_mlp: Widths = [128, 64]
-    """Layer widths over the interaction; a one-unit layer follows."""
+    """The widths of the layers over the interaction. A one-unit layer follows."""
     interaction: Literal["dot", "cat"] = "dot"
-    """Pairwise dot products, or all vectors side by side."""
+    """How the vectors are combined: by their pairwise dot products, or side by side."""
     self_interaction: bool = False
     """Whether `dot` includes each vector's product with itself."""
     dropout: Dropout = 0
-    """After each layer of the top MLP."""
+    """The dropout rate after each layer of the top MLP."""
 
     def check(self, shape: ClickShape) -> None:
         if self.interaction == "dot" and shape.num_dense and self.bottom_mlp[-1:] != [shape.dim]:
@@ -50,12 +52,15 @@ class DLRMConfig(ClickModelConfig):
 
 
 class DLRM(nn.Module):
+    """A bottom MLP over the dense values, their interaction with the embeddings, and a top MLP."""
+
     def __init__(self, config: DLRMConfig, shape: ClickShape) -> None:
         super().__init__()
         self.config = config
         self.bottom = MLP([shape.num_dense, *config.bottom_mlp] if shape.num_dense else [0])
         if config.interaction == "dot":
-            width = shape.dim + num_pairs(shape.num_fields + bool(shape.num_dense), config.self_interaction)
+            num_vectors = shape.num_fields + 1 if shape.num_dense else shape.num_fields
+            width = shape.dim + num_pairs(num_vectors, config.self_interaction)
         else:
             width = self.bottom.width + shape.num_fields * shape.dim
         self.top = MLP([width, *config.top_mlp], config.dropout)
@@ -66,11 +71,11 @@ class DLRM(nn.Module):
 
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
-        x = self.bottom(dense)
+        dense_vector = self.bottom(dense)
         if self.config.interaction == "cat":
-            joined = torch.cat([x, embedded.flatten(1)], dim=1)
+            joined = torch.cat([dense_vector, embedded.flatten(1)], dim=1)
         elif self.bottom.width:
-            joined = dot_interaction(x, embedded, self.config.self_interaction)
+            joined = dot_interaction(dense_vector, embedded, self.config.self_interaction)
         else:  # without dense values, the first field takes their place
             joined = dot_interaction(embedded[:, 0], embedded[:, 1:], self.config.self_interaction)
         return self.output(self.top(joined)).squeeze(1)

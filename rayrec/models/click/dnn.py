@@ -11,17 +11,21 @@ from rayrec.settings import Dropout
 
 
 class DNNConfig(ClickModelConfig):
+    """The `model` section of the click DNN."""
+
     name: Literal["dnn"] = "dnn"
     mlp: Widths = [400, 400, 400]
-    """Layer widths; a two-unit layer follows."""
+    """The widths of the MLP's layers. A two-unit layer follows."""
     dropout: Dropout = 0
-    """After each layer."""
+    """The dropout rate after each layer."""
 
     def build(self, shape: ClickShape) -> nn.Module:
         return DNN(self, shape)
 
 
 class DNN(nn.Module):
+    """An MLP that ends in two classes, whose difference is the logit."""
+
     def __init__(self, config: DNNConfig, shape: ClickShape) -> None:
         super().__init__()
         self.mlp = MLP([shape.width, *config.mlp], config.dropout)

@@ -9,17 +9,22 @@ from rayrec.models.click import ClickModelConfig, ClickShape
 
 
 class LogisticConfig(ClickModelConfig):
+    """The `model` section of logistic regression."""
+
     name: Literal["logistic"] = "logistic"
-    """It uses only the first number of a row, so set `embeddings.dim=1`."""
+    """This model uses only the first number of a table's row, so set `embeddings.dim=1`."""
 
     def build(self, shape: ClickShape) -> nn.Module:
         return Logistic(shape)
 
 
 class Logistic(nn.Module):
+    """A linear model. The weight of an id is the first number of its row."""
+
     def __init__(self, shape: ClickShape) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.zeros(shape.num_dense)), nn.Parameter(torch.zeros(1))
+        self.weight = nn.Parameter(torch.zeros(shape.num_dense))
+        self.bias = nn.Parameter(torch.zeros(1))
 
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""

@@ -12,23 +12,27 @@ from rayrec.settings import Dropout
 
 
 class MMoEConfig(ClickModelConfig):
+    """The `model` section of MMoE."""
+
     several_labels: ClassVar[bool] = True
 
     name: Literal["mmoe"] = "mmoe"
     experts: Annotated[int, Field(ge=1, le=256)] = 4
-    """Each label mixes them by a gate of its own."""
+    """The number of experts. Each label mixes them by a gate of its own."""
     expert_mlp: Widths = [128]
-    """Layer widths of each expert."""
+    """The widths of each expert's layers."""
     tower_mlp: Widths = [64]
-    """Layer widths of each label's tower; a one-unit layer follows."""
+    """The widths of the layers in each label's tower. A one-unit layer follows."""
     dropout: Dropout = 0
-    """After each layer."""
+    """The dropout rate after each layer."""
 
     def build(self, shape: ClickShape) -> nn.Module:
         return MMoE(self, shape)
 
 
 class MMoE(nn.Module):
+    """Expert MLPs that all labels share, and for each label a gate that mixes them and a tower."""
+
     def __init__(self, config: MMoEConfig, shape: ClickShape) -> None:
         super().__init__()
         widths = [shape.width, *config.expert_mlp]
@@ -38,10 +42,12 @@ class MMoE(nn.Module):
 
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows, labels]."""
-        x = side_by_side(dense, embedded)
-        shares = self.gates(x).unflatten(1, (len(self.towers), len(self.experts))).softmax(2)
-        opinions = [expert(x) for expert in self.experts]
+        inputs = side_by_side(dense, embedded)
+        gates = self.gates(inputs).unflatten(1, (len(self.towers), len(self.experts))).softmax(2)
+        expert_outputs = [expert(inputs) for expert in self.experts]
         logits = []
-        for tower, own in zip(self.towers, shares.unbind(1), strict=True):  # products this small would be slower
-            logits.append(tower(sum(map(torch.mul, own.split(1, dim=1), opinions))))
+        for tower, gate in zip(self.towers, gates.unbind(1), strict=True):
+            # A batched matrix product would be slower at this size.
+            mixed = sum(weight * output for weight, output in zip(gate.split(1, dim=1), expert_outputs, strict=True))
+            logits.append(tower(mixed))
         return torch.stack(logits, dim=1)

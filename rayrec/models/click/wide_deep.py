@@ -16,20 +16,25 @@ from rayrec.settings import Dropout
 
 
 class WideDeepConfig(ClickModelConfig):
+    """The `model` section of Wide & Deep."""
+
     name: Literal["wide_deep"] = "wide_deep"
     mlp: Widths = [256, 128]
-    """Layer widths of the deep part; a one-unit layer follows."""
+    """The widths of the deep part's layers. A one-unit layer follows."""
     dropout: Dropout = 0
-    """After each layer."""
+    """The dropout rate after each layer of the deep part."""
 
     def build(self, shape: ClickShape) -> nn.Module:
         return WideDeep(shape, self.mlp, self.dropout)
 
 
 class WideDeep(nn.Module):
+    """The sum of a logistic regression and an MLP."""
+
     def __init__(self, shape: ClickShape, layers: list[int], dropout: float) -> None:
         super().__init__()
-        self.wide, self.deep = Logistic(shape), Head(shape.width - shape.num_fields, layers, dropout)
+        self.wide = Logistic(shape)
+        self.deep = Head(shape.width - shape.num_fields, layers, dropout)
 
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""

@@ -1,4 +1,4 @@
-"""What every session model is given, and must provide."""
+"""Next-item models over sessions, and the interface that they share."""
 
 from abc import abstractmethod
 from typing import Annotated, ClassVar, NamedTuple
@@ -12,42 +12,59 @@ from rayrec.settings import Settings
 
 
 class Clicks(NamedTuple):
-    """A batch of sessions laid end to end, so there is no padding. Each tensor has one entry for each click."""
+    """A batch of sessions laid end to end, without padding. All but `wanted` have one entry for each click."""
 
     items: torch.Tensor
     sessions: torch.Tensor
-    positions: torch.Tensor  # from 0 in each session
-    wanted: torch.Tensor  # not by click: the clicks after which the next is to be predicted
-    nodes: torch.Tensor | None = None  # see data/sessions/examples.py
+    """The index of the click's session in the batch."""
+    positions: torch.Tensor
+    """The click's place in its session, from 0."""
+    wanted: torch.Tensor
+    """The indices of the clicks after which the next item is to be predicted."""
+    nodes: torch.Tensor | None = None
+    """For graph models: the position of the session's first click on the same item, which stands for its node."""
     edge_weights: torch.Tensor | None = None
+    """For graph models, [clicks, 2]: the weights of the edge to the next click, as incoming and as outgoing."""
+
+
+def sum_by_index(index: torch.Tensor, values: torch.Tensor, count: int) -> torch.Tensor:
+    """Add each row of values [rows, width] to the row that `index` names in a result of [count, width]."""
+    return values.new_zeros((count, values.shape[1])).index_add(0, index, values)
 
 
 class SessionModel(nn.Module):
-    """An item's logit is the dot product of its vector with the session's."""
+    """A model that turns a session into a vector. An item's logit is the dot product of its vector with that one."""
 
     @abstractmethod
     def forward(self, clicks: Clicks) -> torch.Tensor:
-        """[wanted, dim]"""
+        """The session's vector after each wanted click, [wanted, dim]."""
 
     def freeze(self) -> None:
-        """The weights will not change or be saved again, so work on them can be done once."""
+        """Prepare for scoring. The weights will not change or be saved again, so work on them can be done once."""
 
     def forward_padded(self, items: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
-        """For export: `forward` after each session's last click, in shapes that do not depend on the values.
+        """The vector after each session's last click, for export: items and ages [sessions, length] -> [sessions,
+        dim].
 
-        items and ages [sessions, length] -> [sessions, dim]. An age counts the later clicks, and is -1 for padding.
+        An age counts the later clicks, and is -1 for padding. This exists beside `forward` because an exported graph
+        needs shapes that do not depend on the values and cannot call the compiled code that builds session graphs,
+        while training on padded batches would spend most of its time on padding. The two share every layer with
+        weights, and differ only in how they sum over clicks: by index there, and by mask here.
         """
         raise NotImplementedError(f"{type(self).__name__} has no forward_padded.")
 
     @abstractmethod
     def item_vectors(self, items: torch.Tensor | None = None) -> torch.Tensor:
-        """[items, dim]; of all items by default."""
+        """The vectors of `items`, or by default of all items, [items, dim]."""
 
 
 class SessionModelConfig(Settings):
+    """The base of a session model's `model` section, also for plug-ins."""
+
     causal: ClassVar[bool] = False
     """Whether any click can be `wanted`, and not only a session's last."""
     needs_graphs: ClassVar[bool] = False
+    """Whether the model reads `Clicks.nodes` and `Clicks.edge_weights`."""
 
     name: str
     dim: Annotated[PositiveInt, Field(le=4096)] = 100
@@ -57,4 +74,5 @@ class SessionModelConfig(Settings):
     items."""
 
     @abstractmethod
-    def build(self, num_items: int, max_length: int) -> SessionModel: ...
+    def build(self, num_items: int, max_length: int) -> SessionModel:
+        """A model of `num_items` items, for sessions of up to `max_length` clicks."""

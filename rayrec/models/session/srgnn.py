@@ -4,6 +4,7 @@ The gates follow the paper's equations, where the reset gate acts before the pro
 Propagation steps share their weights. Graphs come as lists of edges, not as padded adjacency matrices.
 """
 
+from collections.abc import Callable
 from typing import Annotated, ClassVar, Literal
 
 import torch
@@ -11,30 +12,36 @@ from pydantic import Field
 from torch import nn
 from torch.nn.functional import normalize
 
-from rayrec.models.session import Clicks, SessionModel, SessionModelConfig
+from rayrec.models.session import Clicks, SessionModel, SessionModelConfig, sum_by_index
 
 
 class SRGNNConfig(SessionModelConfig):
+    """The `model` section of SR-GNN."""
+
     needs_graphs: ClassVar[bool] = True
 
     name: Literal["srgnn"] = "srgnn"
     steps: Annotated[int, Field(ge=0, le=64)] = 1
-    """Of propagation over the session's graph."""
+    """The number of propagation steps over the session's graph."""
 
     def build(self, num_items: int, max_length: int) -> SessionModel:
         return SRGNN(self, num_items)
 
 
 class SRGNN(SessionModel):
+    """A gated graph network over the items of a session, read out by attention from its last click."""
+
     def __init__(self, config: SRGNNConfig, num_items: int) -> None:
         super().__init__()
-        dim, self.steps = config.dim, config.steps
+        dim = config.dim
+        self.steps = config.steps
         self.items = nn.Embedding(num_items, dim)
         self.messages = nn.Linear(dim, 2 * dim)  # along incoming edges, and along outgoing ones
         self.gates_from_messages = nn.Linear(2 * dim, 3 * dim)
         self.gates_from_state = nn.Linear(dim, 2 * dim, bias=False)
         self.candidate_from_state = nn.Linear(dim, dim, bias=False)
-        self.attend_click, self.attend_last = nn.Linear(dim, dim), nn.Linear(dim, dim, bias=False)
+        self.attend_click = nn.Linear(dim, dim)
+        self.attend_last = nn.Linear(dim, dim, bias=False)
         self.attention = nn.Linear(dim, 1, bias=False)
         self.output = nn.Linear(2 * dim, dim, bias=False)
         for weight in self.parameters():
@@ -42,41 +49,52 @@ class SRGNN(SessionModel):
 
     def forward(self, clicks: Clicks) -> torch.Tensor:
         assert clicks.nodes is not None and clicks.edge_weights is not None
+        num_clicks = len(clicks.items)
         # A node's state is kept at the first click on its item.
-        own = torch.arange(len(clicks.items), device=clicks.items.device) - clicks.positions + clicks.nodes
-        following, states = own.roll(-1), self.items(clicks.items)
+        nodes = torch.arange(num_clicks, device=clicks.items.device) - clicks.positions + clicks.nodes
+        next_nodes = nodes.roll(-1)
         in_weights, out_weights = clicks.edge_weights.split(1, dim=1)
-        for _ in range(self.steps):
-            to_follower, to_leader = self.messages(states).chunk(2, dim=1)
-            incoming = _sum_at(following, in_weights * to_follower.index_select(0, own), len(own))
-            outgoing = _sum_at(own, out_weights * to_leader.index_select(0, following), len(own))
-            states = self._gated(states, torch.cat([incoming, outgoing], dim=1))
-        states = states.index_select(0, own)
+
+        def along_edges(to_next: torch.Tensor, to_previous: torch.Tensor) -> list[torch.Tensor]:
+            incoming = sum_by_index(next_nodes, in_weights * to_next.index_select(0, nodes), num_clicks)
+            outgoing = sum_by_index(nodes, out_weights * to_previous.index_select(0, next_nodes), num_clicks)
+            return [incoming, outgoing]
+
+        states = self._propagate(clicks.items, along_edges).index_select(0, nodes)
         last = states.index_select(0, clicks.wanted)
-        both = self.attend_click(states) + self.attend_last(last).index_select(0, clicks.sessions)
-        whole = _sum_at(clicks.sessions, self.attention(both.sigmoid()) * states, len(last))
-        return self.output(torch.cat([whole, last], dim=1))
+        attended = self._attend(states, last, lambda queries: queries.index_select(0, clicks.sessions))
+        return self.output(torch.cat([sum_by_index(clicks.sessions, attended, len(last)), last], dim=1))
 
     def forward_padded(self, items: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
-        """Every click holds its node's state, and edges lead to a node's last click."""
-        real, states = ages >= 0, self.items(items)
-        pairs = real[:, :, None] & real[:, None]
-        same = ((items[:, :, None] == items[:, None]) & pairs).to(states)
-        follows = ((ages[:, :, None] == ages[:, None] + 1) & pairs).to(states)
-        edges = (same @ follows @ same).clamp(max=1)
-        is_last = (same * (ages[:, :, None] > ages[:, None])).sum(2)[:, None] == 0
-        leaders, followers = (normalize(each * is_last, p=1, dim=2) for each in (edges.mT, edges))
-        for _ in range(self.steps):
-            to_follower, to_leader = self.messages(states).chunk(2, dim=2)
-            states = self._gated(states, torch.cat([leaders @ to_follower, followers @ to_leader], dim=2))
+        is_click = ages >= 0
+        incoming, outgoing = _adjacency(items, ages, self.items.weight.dtype)
+        states = self._propagate(items, lambda to_next, to_previous: [incoming @ to_next, outgoing @ to_previous])
         last = (states * (ages == 0)[:, :, None]).sum(1)
-        weights = self.attention((self.attend_click(states) + self.attend_last(last)[:, None]).sigmoid())
-        return self.output(torch.cat([(weights * states * real[:, :, None]).sum(1), last], dim=1))
+        attended = self._attend(states, last, lambda queries: queries[:, None])
+        return self.output(torch.cat([(attended * is_click[:, :, None]).sum(1), last], dim=1))
 
     def item_vectors(self, items: torch.Tensor | None = None) -> torch.Tensor:
         return self.items.weight if items is None else self.items(items)
 
-    def _gated(self, states: torch.Tensor, messages: torch.Tensor) -> torch.Tensor:
+    def _propagate(
+        self, items: torch.Tensor, along_edges: Callable[[torch.Tensor, torch.Tensor], list[torch.Tensor]]
+    ) -> torch.Tensor:
+        """The nodes' states after all steps. `along_edges` sums the messages that reach each node, by direction."""
+        states = self.items(items)
+        for _ in range(self.steps):
+            to_next, to_previous = self.messages(states).chunk(2, dim=-1)
+            states = self._gated_update(states, torch.cat(along_edges(to_next, to_previous), dim=-1))
+        return states
+
+    def _attend(
+        self, states: torch.Tensor, last: torch.Tensor, to_clicks: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        """Each click's state times its attention weight. `to_clicks` gives each click the row of its session."""
+        hidden = self.attend_click(states) + to_clicks(self.attend_last(last))
+        return self.attention(hidden.sigmoid()) * states
+
+    def _gated_update(self, states: torch.Tensor, messages: torch.Tensor) -> torch.Tensor:
+        """One GRU step, with the messages [..., 2 dim] as its input."""
         dim = states.shape[-1]
         gates, candidate = self.gates_from_messages(messages).split([2 * dim, dim], dim=-1)
         update, reset = (gates + self.gates_from_state(states)).sigmoid().chunk(2, dim=-1)
@@ -84,5 +102,15 @@ class SRGNN(SessionModel):
         return states + update * (candidate - states)
 
 
-def _sum_at(index: torch.Tensor, values: torch.Tensor, count: int) -> torch.Tensor:
-    return values.new_zeros((count, values.shape[1])).index_add(0, index, values)
+def _adjacency(items: torch.Tensor, ages: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The normalised incoming and outgoing edges of padded sessions, each [sessions, length, length].
+
+    Every click holds its node's state. A node is read at its last click, so that it counts once.
+    """
+    is_click = ages >= 0
+    both_clicks = is_click[:, :, None] & is_click[:, None]
+    same_item = ((items[:, :, None] == items[:, None]) & both_clicks).to(dtype)
+    follows = ((ages[:, :, None] == ages[:, None] + 1) & both_clicks).to(dtype)
+    edges = (same_item @ follows @ same_item).clamp(max=1)
+    is_last = (same_item * (ages[:, :, None] > ages[:, None])).sum(2)[:, None] == 0
+    return normalize(edges.mT * is_last, p=1, dim=2), normalize(edges * is_last, p=1, dim=2)
