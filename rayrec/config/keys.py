@@ -18,7 +18,7 @@ from rayrec.key_policy import (
 )
 from rayrec.settings import Settings
 
-ANY_NAME = "NAME"
+_ANY_NAME = "NAME"
 """Stands for a name of the user's choice, as in `data.sources.NAME.ratio`."""
 
 
@@ -44,12 +44,12 @@ class SchemaField(NamedTuple):
 
 def may_change_on_resume(config: Config, key: str) -> bool:
     """Whether `key` may differ between `config` and an earlier start of its run."""
-    return _holds(config, key, FREE_ON_RESUME)
+    return holds(config, key, FREE_ON_RESUME)
 
 
 def may_change_on_warm_start(config: Config, key: str) -> bool:
     """Whether `key` may differ between `config` and the run that its `train.init_from` names."""
-    return _holds(config, key, FREE_ON_WARM_START)
+    return holds(config, key, FREE_ON_WARM_START)
 
 
 def may_change_when_scoring(config: Config, key: str) -> bool:
@@ -60,12 +60,12 @@ def may_change_when_scoring(config: Config, key: str) -> bool:
     field = _find_field(config, key)
     if field and field.has_keys and marker_of(field.owner, field.name, FREE_WHEN_SCORING):
         return False
-    return _holds(config, key, FREE_WHEN_SCORING)
+    return holds(config, key, FREE_WHEN_SCORING)
 
 
 def may_be_searched(config: Config, key: str) -> bool:
     """Whether a sweep may search `key`. It may search a whole section unless one of the section's fields forbids it."""
-    if key.partition(".")[0] == "tune" or _holds(config, key, NOT_SEARCHABLE):
+    if key.partition(".")[0] == "tune" or holds(config, key, NOT_SEARCHABLE):
         return False
     field = _find_field(config, key)
     if field and field.subsection and not field.is_mapping:
@@ -75,14 +75,14 @@ def may_be_searched(config: Config, key: str) -> bool:
 
 def names_input(config: Config, key: str) -> bool:
     """Whether the value of `key` names files that the run reads."""
-    return _holds(config, key, INPUT_PATH)
+    return holds(config, key, INPUT_PATH)
 
 
 def keys_with(config: Config, policy: Marker) -> list[str]:
     """The keys whose own marker makes `policy` hold in `config`. `data.*` stands for all the keys under `data`."""
     keys = []
     for field in schema_fields(config):
-        if marker_of(field.owner, field.name, policy) and _holds(config, field.key, policy):
+        if marker_of(field.owner, field.name, policy) and holds(config, field.key, policy):
             keys.append(f"{field.key}.*" if field.has_keys else field.key)
     return keys
 
@@ -101,13 +101,14 @@ def schema_fields(config: Config) -> Iterator[SchemaField]:
             field = _describe(config, section, prefix + name)
             yield field
             if field.subsection and field.subsection not in enclosing:  # a plug-in's section may hold its own kind
-                inner = f"{field.key}.{ANY_NAME}." if field.is_mapping else f"{field.key}."
+                inner = f"{field.key}.{_ANY_NAME}." if field.is_mapping else f"{field.key}."
                 yield from walk(field.subsection, inner, enclosing | {field.subsection})
 
     return walk(Config, "", {Config})
 
 
-def _holds(config: Config, key: str, policy: Marker) -> bool:
+def holds(config: Config, key: str, policy: Marker) -> bool:
+    """Whether `policy` holds for `key` in `config`, with the condition of its marker taken into account."""
     marker = marker_for(config, key, policy)
     if marker is None:
         return False

@@ -151,5 +151,5 @@ def test_outputs_leave_a_jobs_working_directory(tmp_path, monkeypatch):
 
 
 def test_schedule_is_oneflows():
-    rate = ScheduleConfig(warmup_steps=10, decay_start=30, decay_steps=20).rate
+    rate = ScheduleConfig(warmup_steps=10, decay_start=30, decay_steps=20).lr_scale
     assert [rate(step) for step in (0, 5, 10, 30, 40, 50, 99)] == [0, 0.5, 1, 1, 0.25, 0, 0]
