@@ -33,7 +33,9 @@ def train(
     from rayrec.config.loading import validate
     from rayrec.training.launch import launch
 
-    flags = ["--local"] * local + (["--address", address] if address else [])
+    flags = ["--local"] if local else []
+    if address:
+        flags += ["--address", address]
     with _in_a_run_folder("train", config, overrides, flags) as (settings, command):
         return launch(validate(settings), executor(local, address), started, command)
 
@@ -51,7 +53,8 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
     from rayrec.training.tracking import tracked
 
     with _in_a_run_folder("tune", config, overrides, ["--address", address] if address else []) as (settings, command):
-        sweep, driver = Sweep(settings), Driver(lambda event: say(event["text"]))
+        sweep = Sweep(settings)
+        driver = Driver(lambda event: say(event["text"]))
         say(to_yaml(sweep.as_dict()))
         sweep.check_folder()
         with lock.hold(sweep.root, driver.lose_folder):
@@ -109,6 +112,7 @@ def compare(
 
 
 def executor(local: bool, address: str | None) -> Executor:
+    """What runs the training loop: this process if `local`, and otherwise the Ray cluster at `address`."""
     if local and address:
         raise UserError("--local runs without Ray, so it cannot be combined with --address.")
     if local:
@@ -124,33 +128,45 @@ def executor(local: bool, address: str | None) -> Executor:
 def _in_a_run_folder(
     verb: str, config: ConfigSource, overrides: Overrides, flags: list[str]
 ) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yields settings that name a run folder and, if the user named none, the command that resumes in it."""
+    """Yield settings that name a run folder and, if it is a new one that the user did not name, the command to
+    resume.
+    """
     from rayrec.checkpoints.inherited import with_inherited_settings
     from rayrec.config.loading import merge, read_settings
 
-    settings, command, made = read_settings(config, overrides), "", None
-    if isinstance(run := settings.get("run") or {}, dict) and run.get("dir") is None:
-        named = isinstance(config, str | os.PathLike)
-        made = _make_folder(f"runs/{Path(str(config)).stem if named else 'run'}-{time.strftime('%Y%m%d-%H%M%S')}")
-        repeatable = named and isinstance(overrides, Sequence) and made.is_relative_to(Path.cwd())
-        arguments = [str(config), *overrides, f"run.dir={made}"] if repeatable else [f"{made}/config.yaml"]
-        settings, command = merge(settings, {"run.dir": str(made)}), shlex.join(["rayrec", verb, *arguments, *flags])
+    settings = read_settings(config, overrides)
+    command = ""
+    new_folder = None
+    run = settings.get("run") or {}
+    if isinstance(run, dict) and run.get("dir") is None:
+        name = Path(config).stem if isinstance(config, str | os.PathLike) else "run"
+        new_folder = _make_folder(f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+        settings = merge(settings, {"run.dir": str(new_folder)})
+        command = shlex.join(["rayrec", verb, *_arguments_to_resume(config, overrides, new_folder), *flags])
     try:
         yield with_inherited_settings(settings), command
     except Interrupted as stop:
         raise Interrupted(f"{stop} To resume: {command or 'repeat the command.'}") from None
     finally:
         with suppress(OSError):
-            if made:  # these are empty if the run was refused
-                made.rmdir()
-                made.parent.rmdir()
+            if new_folder:  # these are empty if the run was refused
+                new_folder.rmdir()
+                new_folder.parent.rmdir()
+
+
+def _arguments_to_resume(config: ConfigSource, overrides: Overrides, folder: Path) -> list[str]:
+    """The user's own arguments with `folder` added or, if they cannot be typed again, the folder's copy of them."""
+    is_typed = isinstance(config, str | os.PathLike) and isinstance(overrides, Sequence)
+    if is_typed and folder.is_relative_to(Path.cwd()):
+        return [str(config), *overrides, f"run.dir={folder}"]
+    return [f"{folder}/config.yaml"]
 
 
 def _make_folder(stem: str, number: int = 1) -> Path:
-    """Made at once, so that commands started in the same second get different ones."""
+    """Make a new folder named `stem`, with a number added if another command has taken that name in the same second."""
     from rayrec.storage import absolute_output
 
-    folder = Path(absolute_output(stem + f"-{number}" * (number > 1)))
+    folder = Path(absolute_output(stem if number == 1 else f"{stem}-{number}"))
     if folder.parent.is_file():
         raise UserError(f"{folder.parent} is a file, so no run folder can be made in it. Set run.dir.")
     try:

@@ -1,4 +1,4 @@
-"""The ways a command ends early."""
+"""The exceptions with which a command ends early, and helpers for their messages."""
 
 import errno
 from collections.abc import Iterable, Iterator
@@ -45,19 +45,20 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
 def is_outage(error: BaseException) -> bool:
     """Whether the error goes back to input or storage. Asking for more memory than there is does not count."""
     return any(
-        isinstance(each, Unavailable) or (isinstance(each, OSError) and each.errno != errno.ENOMEM)
-        for each in chain_of(error)
+        isinstance(cause, Unavailable) or (isinstance(cause, OSError) and cause.errno != errno.ENOMEM)
+        for cause in chain_of(error)
     )
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message about an unknown name; empty if nothing is near."""
+    """A sentence that suggests the nearest known name, to append to a message. It is empty if nothing is near."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
     nearest = get_close_matches(name.casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[nearest[0]]}?" if nearest else ""
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or refuse with the command that installs rayrec's `extra`."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

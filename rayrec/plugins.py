@@ -22,6 +22,8 @@ HINT = " If it is your own, name its file or module in `code`, or with --code fo
 
 
 class Transform(NamedTuple):
+    """A user's function that makes columns, with the names of the columns that it reads and writes."""
+
     function: Callable[[Any], dict[str, Any]]
     reads: Sequence[str]
     writes: Sequence[str]
@@ -29,23 +31,25 @@ class Transform(NamedTuple):
 
 @dataclass
 class Registry:
+    """Plug-ins by kind and name."""
+
     tasks: dict[str, Any] = field(default_factory=dict)
     models: dict[str, Any] = field(default_factory=dict)
     readers: dict[str, Any] = field(default_factory=dict)
     transforms: dict[str, Transform] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
-    """Of the code that defined each of them, by `label`. What a script or a notebook itself defines has none."""
+    """The digest of the code that defined each plug-in, by `label`. One from a script or a notebook has none."""
 
     def update(self, other: "Registry") -> None:
         for kind, entries in vars(other).items():
             getattr(self, kind).update(entries)
 
     def remove(self, other: "Registry") -> None:
-        """Those of its entries that are still the registered ones."""
+        """Remove the entries of `other`, unless other code has taken their names since."""
         for kind, entries in vars(other).items():
-            own = getattr(self, kind)
-            for name in [name for name, entry in entries.items() if own.get(name) is entry]:
-                del own[name]
+            registered = getattr(self, kind)
+            for name in [name for name, entry in entries.items() if registered.get(name) is entry]:
+                del registered[name]
 
 
 @dataclass
@@ -57,17 +61,21 @@ class _Execution:
 
 
 registry = Registry()
+"""The plug-ins of this process. It travels to workers inside a pickled Config."""
 loaded: dict[str, ModuleType] = {}
-"""By the name that the user gave."""
+"""The modules that `load` has run, by the name that the user gave."""
 _executions: dict[Path, _Execution] = {}
 
 
 def label(kind: Kind, name: str) -> str:
+    """The name of a plug-in in stored digests and in messages, such as `model gated`."""
     return f"{kind} {name}"
 
 
 def model(config_type: T) -> T:
-    """Decorates a model's config class. The default of its `name` is what `model.name` calls it."""
+    """Register a model, by decorating its config class. The default of the class's `name` is what `model.name` calls
+    it.
+    """
     if "name" not in config_type.__annotations__:  # with an inherited one, other code would load its weights
         raise UserError(f'{config_type.__name__} needs a name of its own, as in: name: Literal["mine"] = "mine".')
     name = config_type.model_fields["name"].default  # type: ignore[attr-defined]
@@ -76,7 +84,7 @@ def model(config_type: T) -> T:
 
 
 def task(name: str) -> Callable[[T], T]:
-    """Decorates a Task, which the config's `task` then calls `name`."""
+    """Register a task, by decorating its Task class. The config's `task` then calls it `name`."""
 
     def register(task_type: T) -> T:
         _register(Registry(tasks={name: task_type}), label("task", name), task_type)
@@ -86,7 +94,7 @@ def task(name: str) -> Callable[[T], T]:
 
 
 def reader(name: str) -> Callable[[T], T]:
-    """Decorates a Reader, which `data.format` then calls `name`."""
+    """Register a format, by decorating its Reader class. `data.format` then calls it `name`."""
 
     def register(reader_type: T) -> T:
         _register(Registry(readers={name: reader_type}), label("reader", name), reader_type)
@@ -96,10 +104,11 @@ def reader(name: str) -> Callable[[T], T]:
 
 
 def transform(reads: Sequence[str], writes: Sequence[str]) -> Callable[[T], T]:
-    """Decorates a function from an Arrow table of the `reads`, as text, to a dict of the `writes`, row for row."""
+    """Register a function from an Arrow table of the columns `reads`, as text, to a dict of the columns `writes`."""
 
     def register(function: T) -> T:
-        name, entry = function.__name__, Transform(function, _names(reads), _names(writes))
+        name = function.__name__
+        entry = Transform(function, _names(reads), _names(writes))
         _register(Registry(transforms={name: entry}), label("transform", name), function)
         return function
 
@@ -107,6 +116,7 @@ def transform(reads: Sequence[str], writes: Sequence[str]) -> Callable[[T], T]:
 
 
 def _register(plugin: Registry, plugin_label: str, definition: Any) -> None:
+    """Add the one entry of `plugin` to the registry, with the digest of the file that holds its `definition`."""
     registry.digests.pop(plugin_label, None)
     # A script holds much besides its plug-ins, so its digest would say nothing about them.
     file = None if definition.__module__ == "__main__" else _file_of(sys.modules.get(definition.__module__))
@@ -124,6 +134,7 @@ def _names(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def is_file(name: str) -> bool:
+    """Whether an entry of `code` names a file. Otherwise it names a module."""
     return name.endswith(".py")
 
 
@@ -189,6 +200,7 @@ def _file_of(module: object) -> Path | None:
 
 
 def _line_of(error: Exception, file: str) -> str:
+    """The words that name the last line of `file` in the error's traceback, if it has one."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     return f", at line {lines[-1]}" if lines else ""
 
@@ -202,9 +214,11 @@ def _import(name: str) -> ModuleType:
 
 
 def _run_file(path: Path) -> ModuleType:
+    """Run a Python file as a new module."""
     # A name of its own, so that a file called json.py hides nothing.
     module = ModuleType(f"rayrec_code_{xxhash.xxh32_hexdigest(bytes(path))}_{path.stem.replace('.', '_')}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
     # From the source itself: cached bytecode can be older than an edit.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module

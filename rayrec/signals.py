@@ -14,7 +14,7 @@ _RESEND_SECONDS = 0.2
 
 @contextmanager
 def unwinding_on_signals() -> Iterator[None]:
-    """SIGTERM raises KeyboardInterrupt, and SIGHUP counts as SIGTERM.
+    """Within this context SIGTERM and SIGHUP raise KeyboardInterrupt.
 
     No `except Exception` catches KeyboardInterrupt, and Ray's and Arrow's blocking calls let it through. A signal that
     the program ignores, as under `nohup`, or handles itself is left alone.
@@ -30,7 +30,7 @@ def unwinding_on_signals() -> Iterator[None]:
 
 @contextmanager
 def stopping_at_once(message: str) -> Iterator[None]:
-    """For work that has nothing to save: Ctrl-C, SIGTERM and SIGHUP end it with Interrupted."""
+    """End with Interrupted on Ctrl-C, SIGTERM or SIGHUP. This is for work that has nothing to save."""
     try:
         with unwinding_on_signals():
             yield
@@ -40,7 +40,7 @@ def stopping_at_once(message: str) -> Iterator[None]:
 
 @contextmanager
 def keeping_sigterm_handler() -> Iterator[None]:
-    """For `ray.init`, which installs a handler that calls `sys.exit`, and `ray.shutdown`, which leaves none."""
+    """Restore SIGTERM's handler afterwards. `ray.init` installs one that exits, and `ray.shutdown` leaves none."""
     handler = signal.getsignal(signal.SIGTERM)
     if handler is None or not _handles_signals():
         yield
@@ -66,13 +66,15 @@ def _unwind(number: int, frame: FrameType | None) -> None:
 
 
 def _as_sigterm(number: int, frame: FrameType | None) -> None:
-    """SIGTERM's handler changes while a run trains, to one that saves first."""
+    """Pass a signal on to SIGTERM's current handler, which saves first while a run trains."""
     signal.raise_signal(signal.SIGTERM)
 
 
 @contextmanager
 def _resending_dropped_interrupts() -> Iterator[None]:
-    """Python drops what is raised inside a `__del__` or a callback from C, and the command would go on."""
+    """Send SIGTERM again if its KeyboardInterrupt was raised in a `__del__` or a callback from C, where Python drops
+    it.
+    """
     before = sys.unraisablehook
 
     def resend(dropped: "sys.UnraisableHookArgs") -> None:

@@ -14,7 +14,7 @@ Sources = dict[Path, str]
 
 
 def own_sources(file: Path) -> Sources:
-    """`file`, and the files that it imports, directly or not, from its own package or from uninstalled code."""
+    """The digests of `file` and of what it imports, directly or not, from its own package or from uninstalled code."""
     sources: Sources = {}
     pending = [file.resolve()]
     while pending:
@@ -45,14 +45,17 @@ def file_of_module(name: str, folders: list[str] | None = None) -> Path | None:
             return None
         origin = spec.origin
         # A package without __init__.py has no origin, and its folders are simply those of that name.
-        folders = list(spec.submodule_search_locations or ()) if origin else [f"{each}/{part}" for each in folders]
+        namespace_folders = [f"{folder}/{part}" for folder in folders]
+        folders = list(spec.submodule_search_locations or ()) if origin else namespace_folders
     return Path(origin).resolve() if origin and origin.endswith(".py") else None
 
 
 def _spelled_out(node: Any) -> str:
-    """Unlike `ast.dump`, this leaves out docstrings, and the empty fields that each version of Python adds."""
+    """A syntax tree as text. Unlike `ast.dump`, it leaves out docstrings and the empty fields that Python versions
+    add.
+    """
     if isinstance(node, list):
-        return f"[{','.join(_spelled_out(each) for each in node if not _is_docstring(each))}]"
+        return f"[{','.join(_spelled_out(item) for item in node if not _is_docstring(item))}]"
     if isinstance(node, ast.Constant):
         return repr(node.value)
     if not isinstance(node, ast.AST):
@@ -66,23 +69,30 @@ def _is_docstring(node: Any) -> bool:
 
 
 def _imported_files(tree: ast.AST, importer: Path) -> Iterator[Path]:
+    """The files that the import statements in `tree` name, except those of other installed packages."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            names, level = [alias.name for alias in node.names], 0
+            names = [alias.name for alias in node.names]
+            level = 0
         elif isinstance(node, ast.ImportFrom):
-            module = [node.module] if node.module else []
-            names, level = [*module, *(".".join([*module, alias.name]) for alias in node.names)], node.level
+            # In `from a import b`, b may be a module too.
+            package = [node.module] if node.module else []
+            names = [*package, *(".".join([*package, alias.name]) for alias in node.names)]
+            level = node.level
         else:
             continue
         for name in names:
             if level:
                 file = file_of_module(name, [str(folder) for folder in importer.parents[level - 1 : level]])
+            elif name.partition(".")[0] in ("rayrec", *sys.stdlib_module_names):
+                continue
             else:
-                file = None if name.partition(".")[0] in ("rayrec", *sys.stdlib_module_names) else file_of_module(name)
+                file = file_of_module(name)
             if file and _installed_package(file) in (None, _installed_package(importer)):
                 yield file
 
 
 def _installed_package(file: Path) -> Path | None:
+    """The entry of site-packages that holds `file`, or None if it is not installed."""
     places = (file, *file.parents)
     return next((place for place in places if place.parent.name in ("site-packages", "dist-packages")), None)

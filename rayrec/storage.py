@@ -67,6 +67,7 @@ def absolute_output(location: str) -> str:
 
 @cache
 def _file_system(root: str) -> tuple[arrow_fs.FileSystem, str]:
+    """The pyarrow file system for a `scheme://bucket`, and the path of the bucket in it."""
     try:
         return arrow_fs.FileSystem.from_uri(root) if root else (arrow_fs.LocalFileSystem(), "")
     except (pa.ArrowException, OSError) as error:
@@ -96,7 +97,7 @@ _fences: list[Fence] = []
 
 @contextmanager
 def behind(fence: Fence) -> Iterator[None]:
-    """Put the writes and deletes that any thread of this process makes in the fence's folder behind it."""
+    """Make every write and delete in the fence's folder, by any thread of this process, depend on `fence`."""
     _fences.append(fence)
     try:
         yield
@@ -114,7 +115,7 @@ class Location:
 
     root: str  # scheme://bucket, or empty for the local disk
     path: str
-    options: str = ""
+    options: str = ""  # a URI's query, such as ?region=eu-west-1
 
     @classmethod
     def of(cls, location: "str | os.PathLike[str]") -> "Location":
@@ -150,10 +151,11 @@ class Location:
 
     @property
     def fence(self) -> Fence | None:
-        """The innermost one that this process has put this location behind."""
+        """The innermost fence that this process has put this location behind, if any."""
         return next((fence for fence in _fences[::-1] if self.is_within(fence.folder)), None)
 
     def check_fence(self) -> None:
+        """Raise if another process has taken over the folder that this location lies in."""
         if fence := self.fence:
             fence.check()
 
@@ -168,22 +170,21 @@ class Location:
         return self.info().type != arrow_fs.FileType.NotFound
 
     def is_same_file(self, other: "Location") -> bool:
-        return (
-            os.path.realpath(self.path) == os.path.realpath(other.path)
-            if self.is_local and other.is_local
-            else self == other
-        )
+        if self.is_local and other.is_local:
+            return os.path.realpath(self.path) == os.path.realpath(other.path)
+        return self == other
 
     def children(self, recursive: bool = False) -> "dict[Location, arrow_fs.FileInfo]":
         """What the folder holds, sorted by path; nothing if there is no such folder."""
-        found = self._fs.get_file_info(arrow_fs.FileSelector(self._fs_path, allow_not_found=True, recursive=recursive))
+        infos = self._fs.get_file_info(arrow_fs.FileSelector(self._fs_path, allow_not_found=True, recursive=recursive))
         start = len(self._fs_path.rstrip("/")) + 1
-        return {self / info.path[start:]: info for info in sorted(found, key=lambda info: info.path)}
+        return {self / info.path[start:]: info for info in sorted(infos, key=lambda info: info.path)}
 
     def open(self) -> pa.NativeFile:
         return self._fs.open_input_file(self._fs_path)
 
     def create(self) -> pa.NativeFile:
+        """Open the file for writing as a stream. Unlike with `write`, a local reader can see a part of it."""
         self.check_fence()
         if self.is_local:
             os.makedirs(self.parent.path, exist_ok=True)
@@ -194,7 +195,7 @@ class Location:
             return file.read()
 
     def write(self, content: bytes, private: bool = False) -> None:
-        """Readers see the old content or the new, never a part. On a disk, only its owner can read a `private` file."""
+        """Replace the file atomically. On a disk, only its owner can read a `private` file."""
 
         def fill(path: str) -> None:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666), "wb") as file:
@@ -222,10 +223,11 @@ class Location:
     @property
     def draft_of(self) -> str | None:
         """If this is a draft, the name that it was to get."""
-        found = _DRAFT.fullmatch(self.name)
-        return found["target"] if found else None
+        match = _DRAFT.fullmatch(self.name)
+        return match["target"] if match else None
 
     def move(self, target: "Location") -> None:
+        """Rename a file. Between file systems it is copied and then deleted."""
         if self.root == target.root:
             target.check_fence()
             return self._fs.move(self._fs_path, target._fs_path)
@@ -275,8 +277,10 @@ class Location:
 
     def sync(self) -> None:
         """Wait until a local folder and its files would survive a power cut."""
-        for each in [*self.children(), self] if self.is_local else ():
-            descriptor = os.open(each.path, os.O_RDONLY)
+        if not self.is_local:
+            return
+        for location in [*self.children(), self]:
+            descriptor = os.open(location.path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             finally:

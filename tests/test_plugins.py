@@ -76,7 +76,7 @@ def test_the_docs_show_the_tested_code():
     ],
 )
 def test_faulty_code_is_refused(tmp_path, code, message):
-    head = "from rayrec import plugins\nfrom rayrec.models.dcn import DCNConfig\n@plugins.model\n"
+    head = "from rayrec import plugins\nfrom rayrec.models.click.dcn import DCNConfig\n@plugins.model\n"
     (tmp_path / "mine.py").write_text(head + code)
     with pytest.raises(UserError, match=message):
         load_config({"code": str(tmp_path / "mine.py")})

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from rayrec.checkpoints.history import read_lines
+from rayrec.checkpoints.manifest import Damaged
 from rayrec.checkpoints.run_folder import RunFolder
-from rayrec.checkpoints.snapshot import Damaged, Snapshot, committed_model
+from rayrec.checkpoints.snapshot import Snapshot, committed_model
 from rayrec.checkpoints.state import RunState
 from rayrec.config.schema import Config
 from rayrec.distributed.process_group import ProcessGroup
@@ -27,34 +28,35 @@ class KeptModel:
 
 
 def choose_model(config: Config, task: Task, state: RunState, group: ProcessGroup) -> KeptModel:
-    """What `model/` is to hold. Every rank calls this, and all get the same answer."""
+    """The weights that `model/` is to hold. Every rank calls this, and all get the same answer."""
     folder = RunFolder.of(config)
-    step, metrics, curves = state.step, state.metrics, state.curves
-    if state.best_step is not None:
+    if state.best_step is None:
+        step, metrics, curves = state.step, state.metrics, state.curves
+    else:
         step, metrics, curves = state.best_step, state.best_metrics, state.best_curves
-    checkpoint, present = on_first_rank(group, lambda: (folder.checkpoint(step), _present_model(folder)))
-    if present and present.step == step:
+    checkpoint, existing = on_first_rank(group, lambda: (folder.checkpoint(step), _existing_model(folder)))
+    if existing and existing.step == step:
         if damage_in(checkpoint, group):
-            return KeptModel(present.snapshot, metrics, curves)
-    elif present and config.eval.keep == "best":
+            return KeptModel(existing.snapshot, metrics, curves)
+    elif existing and config.eval.keep == "best":
         # It can be the better one only if checkpoints were lost since it was made.
-        is_better = _beats(present.metrics, metrics, config.metric, task)
-        if is_better and not damage_in(present.snapshot.folder, group):
-            return present
+        is_better = _beats(existing.metrics, metrics, config.metric, task)
+        if is_better and not damage_in(existing.snapshot.folder, group):
+            return existing
     return KeptModel(Snapshot.open(checkpoint), metrics, curves)
 
 
 def loss_of_best(folder: RunFolder, step: int, group: ProcessGroup) -> str | None:
     """Why the weights of `step` are whole in neither their checkpoint nor `model/`; None if they are."""
-    checkpoint, present = on_first_rank(group, lambda: (folder.checkpoint(step), _present_model(folder)))
+    checkpoint, existing = on_first_rank(group, lambda: (folder.checkpoint(step), _existing_model(folder)))
     damage = damage_in(checkpoint, group)
-    if damage and present and present.step == step and not damage_in(present.snapshot.folder, group):
+    if damage and existing and existing.step == step and not damage_in(existing.snapshot.folder, group):
         return None
     return damage
 
 
 def damage_in(folder: Location, group: ProcessGroup) -> str | None:
-    """What is wrong with the weights in `folder`, of which each rank reads a share."""
+    """What is wrong with the weights in `folder`, or None. Every rank calls this and reads a part of them."""
     damage = None
     try:
         Snapshot.open(folder).check_weights(group.rank, group.size)
@@ -63,7 +65,8 @@ def damage_in(folder: Location, group: ProcessGroup) -> str | None:
     return next(filter(None, group.all_gather(damage)), None)
 
 
-def _present_model(folder: RunFolder) -> KeptModel | None:
+def _existing_model(folder: RunFolder) -> KeptModel | None:
+    """The model that the run folder holds already, unless its manifest is missing or damaged."""
     try:
         model = Snapshot.open(committed_model(folder.model) or folder.model)
     except Damaged:
@@ -73,15 +76,17 @@ def _present_model(folder: RunFolder) -> KeptModel | None:
 
 
 def _logged_validation(folder: RunFolder, step: int) -> Metrics:
-    """For a model of format 1, which does not hold its own metrics."""
+    """The metrics that were logged at `step`, for a model of format 1, which does not hold its own."""
     for line in read_lines(folder.root / "metrics.jsonl"):
         if line["step"] == step and "loss" not in line:
             return {name: value for name, value in line.items() if name not in ("step", "epoch")}
     return {}
 
 
-def _beats(ours: Metrics, theirs: Metrics, metric: str, task: Task) -> bool:
-    score, other = ours.get(metric), theirs.get(metric)
+def _beats(metrics: Metrics, rival: Metrics, metric: str, task: Task) -> bool:
+    """Whether `metrics` are better than `rival` by `metric`. Any value beats an undefined one."""
+    score = metrics.get(metric)
+    other = rival.get(metric)
     if score is None or other is None:
         return score is not None
     return score > other if task.higher_is_better[metric] else score < other

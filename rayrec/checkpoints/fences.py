@@ -23,7 +23,7 @@ class FolderLost(UserError):
 
 @dataclass(frozen=True)
 class DiskFence:
-    """On a disk, every change is a rename out of or into the owner's folder of drafts.
+    """A fence on a disk, where every change is a rename out of or into the owner's folder of drafts.
 
     A successor removes that folder. From then on the renames fail, however long ago the owner last checked.
     """
@@ -59,7 +59,7 @@ class Claim(NamedTuple):
     """An entry in the `.owners/` of an object store. No two processes ever write the same one."""
 
     generation: int
-    """Higher than that of every earlier owner."""
+    """A number that is higher than that of every earlier owner."""
     token: str
     event: str
     """`alive` for the heartbeat, `released`, or the number of a set of workers."""
@@ -69,14 +69,14 @@ class Claim(NamedTuple):
 
 
 def claims_on(folder: Location) -> list[Claim]:
-    """Oldest first."""
+    """The claims on a run folder in an object store, oldest first."""
     names = (re.fullmatch(r"(\d+)-(\w+)-(\w+)", child.name) for child in (folder / ".owners").children())
     return sorted(Claim(int(name[1]), name[2], name[3]) for name in names if name)
 
 
 @dataclass(frozen=True)
 class LeaseFence:
-    """On an object store, a write that was checked may still land after a takeover.
+    """A fence on an object store, where a write that was checked may still land after a takeover.
 
     So checkpoints and models carry the writer's `term` in their names, and the late write replaces nobody's work.
     """
@@ -84,7 +84,7 @@ class LeaseFence:
     folder: Location
     claim: Claim
     attempt: int = 0
-    """Counts the driver's sets of workers. The driver itself has 0."""
+    """Which of the driver's sets of workers holds this fence, from 1. The driver itself has 0."""
     drafts: None = None
 
     @property
@@ -93,9 +93,9 @@ class LeaseFence:
 
     def check(self) -> None:
         claims = claims_on(self.folder)
-        is_held = self.claim in claims and self.claim._replace(event="released") not in claims
+        is_owner = self.claim in claims and self.claim._replace(event="released") not in claims
         is_replaced = 0 < self.attempt < self._last_attempt(claims)
-        if not is_held or is_replaced or claims[-1].generation > self.claim.generation:
+        if not is_owner or is_replaced or claims[-1].generation > self.claim.generation:
             raise FolderLost
 
     def for_new_workers(self) -> "LeaseFence":

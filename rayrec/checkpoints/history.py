@@ -7,9 +7,11 @@ from typing import Any
 from rayrec.storage import Location
 
 Line = dict[str, Any]
+"""A JSON object. Its keys depend on the task's metrics."""
 
 
 def read_lines(file: Location) -> list[Line]:
+    """The objects of a JSON Lines file, up to the first torn one. A missing file has none."""
     lines = []
     with suppress(FileNotFoundError, json.JSONDecodeError):  # a crash may have torn the last line
         for text in file.read().splitlines():
@@ -22,8 +24,10 @@ def write_lines(file: Location, lines: list[Line], private: bool = False) -> Non
 
 
 class History:
+    """A run's `metrics.jsonl`, with its lines also kept in memory."""
+
     def __init__(self, file: Location, step: int) -> None:
-        """Lines after `step` are dropped: the run is about to take those steps again."""
+        """Open the file of a run at `step`. Later lines are dropped, as the run is about to take those steps again."""
         self._file = file
         self.lines = [line for line in read_lines(file) if line["step"] <= step]
         write_lines(file, self.lines)
@@ -37,6 +41,6 @@ class History:
                 file.write(json.dumps(line) + "\n")
 
     def flush(self) -> None:
-        """An object store cannot append, so there the file is rewritten with each checkpoint."""
+        """Rewrite the file on an object store, which cannot append. The run calls this with each checkpoint."""
         if not self._file.is_local:
             write_lines(self._file, self.lines)

@@ -28,6 +28,7 @@ def with_inherited_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _of_resumed_work(root: Location) -> dict[str, Any]:
+    """The settings of format 1 that the run or sweep in `root` still has, if there is one to resume."""
     if RunFolder(root).checkpoint_steps():
         identity = RunFolder(root).identity
     elif (root / "trials").children():

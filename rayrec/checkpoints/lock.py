@@ -1,4 +1,4 @@
-"""One live run to a folder."""
+"""The lock that lets only one live run use a folder: a file lock on a disk, and a lease on an object store."""
 
 import fcntl
 import os
@@ -27,7 +27,8 @@ def hold(folder: Location, on_lost: Callable[[], None]) -> Iterator[RunFence]:
     `on_lost` is called if another run takes over from an owner that seemed dead.
     """
     owner = f"process {os.getpid()} on {socket.gethostname()}"
-    with _file_lock(folder, owner) if folder.is_local else _lease(folder, owner, on_lost) as fence, behind(fence):
+    lock = _file_lock(folder, owner) if folder.is_local else _lease(folder, owner, on_lost)
+    with lock as fence, behind(fence):
         RunFolder(folder).delete_stale_drafts()
         yield fence
 
@@ -39,7 +40,7 @@ def _in_use(folder: Location, owner: bytes) -> UserError:
 
 @contextmanager
 def _file_lock(folder: Location, owner: str) -> Iterator[RunFence]:
-    """The system frees it the moment its owner dies."""
+    """Lock a folder on a disk. The system frees the lock the moment its owner dies."""
     os.makedirs(folder.path, exist_ok=True)
     lock = folder / ".lock"
     with open(lock.path, "a+b", buffering=0) as file:
@@ -58,8 +59,9 @@ def _file_lock(folder: Location, owner: str) -> Iterator[RunFence]:
 
 @contextmanager
 def _lease(folder: Location, owner: str, on_lost: Callable[[], None]) -> Iterator[RunFence]:
-    """Object stores have no locks, so the owner keeps rewriting a file of its own, and the newest owner counts."""
-    fence, done = _take_lease(folder, owner), threading.Event()
+    """Hold a folder on an object store, which has no locks: the owner keeps rewriting a file, and the newest counts."""
+    fence = _take_lease(folder, owner)
+    done = threading.Event()
 
     def beat() -> None:
         for number in count():
@@ -73,47 +75,50 @@ def _lease(folder: Location, owner: str, on_lost: Callable[[], None]) -> Iterato
             except (OSError, UserError):
                 continue  # the store may answer again before anyone takes over
 
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
+    heartbeat = threading.Thread(target=beat, daemon=True)
+    heartbeat.start()
     try:
         yield fence
     finally:
         done.set()
-        heart.join()
+        heartbeat.join()
         # The claim stays. Without it, an earlier owner that woke up would be the newest again.
         with suppress(UserError):  # then the next owner waits for the silence
             fence.claim._replace(event="released").file_in(folder).write(b"")
 
 
 def _take_lease(folder: Location, owner: str) -> LeaseFence:
+    """Become the newest owner, once the one before has released the folder or fallen silent."""
     earlier = claims_on(folder)
     _wait_for_silence(folder, earlier)
     newest = max((claim.generation for claim in earlier), default=0)
     # The clock only keeps generations rising in a copy of the folder that was made without its hidden files.
-    mine = Claim(max(newest + 1, int(time.time())), uuid4().hex, "alive")
-    mine.file_in(folder).write(owner.encode())
+    new_claim = Claim(max(newest + 1, int(time.time())), uuid4().hex, "alive")
+    new_claim.file_in(folder).write(owner.encode())
     # Of two that start together, at least one sees the other here.
-    if any(claim.generation > newest and claim != mine for claim in claims_on(folder)):
-        mine.file_in(folder).delete()
+    if any(claim.generation > newest and claim != new_claim for claim in claims_on(folder)):
+        new_claim.file_in(folder).delete()
         raise _in_use(folder, b"one that has just started")
     for claim in earlier:
         claim.file_in(folder).delete()
-    return LeaseFence(folder, mine)
+    return LeaseFence(folder, new_claim)
 
 
 def _wait_for_silence(folder: Location, claims: list[Claim]) -> None:
     """Return once the newest owner has released the folder or fallen silent. No two clocks are ever compared."""
 
     def heartbeats() -> list[bytes]:
-        found = []
+        beats = []
         for claim in claims:
             with suppress(FileNotFoundError):
                 if claim.event == "alive":
-                    found.append(claim.file_in(folder).read())
-        return found
+                    beats.append(claim.file_in(folder).read())
+        return beats
 
+    if not claims:
+        return
     at_first = heartbeats()
-    for _ in range(SILENT_BEATS if claims else 0):
+    for _ in range(SILENT_BEATS):
         if claims[-1]._replace(event="released").file_in(folder).exists():
             return
         time.sleep(BEAT_SECONDS)

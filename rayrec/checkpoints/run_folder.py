@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from rayrec import plugins
-from rayrec.checkpoints.snapshot import MANIFEST, Damaged, Snapshot, committed_model
+from rayrec.checkpoints.manifest import MANIFEST, Damaged
+from rayrec.checkpoints.snapshot import Snapshot, committed_model
 from rayrec.checkpoints.stored_format import FORMAT_VERSION, migrated
 from rayrec.config.keys import may_change_on_resume
 from rayrec.config.loading import flatten, to_yaml, validate
@@ -32,6 +33,17 @@ _OUTPUTS = (
 _CHECKPOINT = re.compile(r"step-(?P<step>\d+)(\.(?P<term>\d+-\d+))?")
 
 
+class Identity(TypedDict):
+    """The content of `run.json`, by which a repeated command knows whether the folder holds its own run."""
+
+    format: int
+    config: dict[str, Any]
+    inputs: Mapping[str, str]
+    """The fingerprint of each training and validation file."""
+    code: NotRequired[dict[str, str]]
+    """The digests of the plug-ins' code. Format 1 has none."""
+
+
 class _StoredCheckpoint(NamedTuple):
     """A folder in `checkpoints/`, finished or not. They sort by who wrote them, and then by step."""
 
@@ -42,6 +54,8 @@ class _StoredCheckpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The layout of a run folder, and the operations on the checkpoints in it."""
+
     root: Location
 
     @classmethod
@@ -69,40 +83,47 @@ class RunFolder:
         return self.root / "checkpoints" / name
 
     def checkpoints(self) -> dict[int, Location]:
-        """The finished ones by step, newest first.
+        """The finished checkpoints by step, newest first.
 
         An owner that was taken over may still finish one. That does not count if a later owner has taken its step
         again, or has pruned its files.
         """
-        finished = [each for each in self._stored_checkpoints() if (each.folder / MANIFEST).exists()]
+        finished = [stored for stored in self._stored_checkpoints() if (stored.folder / MANIFEST).exists()]
+        last_term = max((stored.term for stored in finished), default="")
         counted: dict[int, Location] = {}
-        last_term, lowest_step = max((each.term for each in finished), default=""), math.inf
-        for each in sorted(finished, reverse=True):
-            if each.step < lowest_step and (each.term == last_term or _has_all_files(each.folder)):
-                counted[each.step], lowest_step = each.folder, each.step
+        lowest_step = math.inf
+        for term, step, folder in sorted(finished, reverse=True):
+            if step < lowest_step and (term == last_term or _has_all_files(folder)):
+                counted[step] = folder
+                lowest_step = step
         return counted
 
     def checkpoint_steps(self) -> list[int]:
-        """Newest first."""
+        """The steps of the finished checkpoints, newest first."""
         return list(self.checkpoints())
 
     def checkpoint_after(self, epochs: int) -> Snapshot:
+        """The checkpoint from the end of so many epochs."""
         for folder in self.checkpoints().values():
             with suppress(Damaged):
-                found = Snapshot.open(folder)
-                if Position(*found.state["position"]) == Position(epochs):
-                    return found
+                snapshot = Snapshot.open(folder)
+                if Position(*snapshot.state["position"]) == Position(epochs):
+                    return snapshot
         raise UserError(
             f"{self.root} has no checkpoint from the end of epoch {epochs}. See checkpoint.every_epochs and .keep."
         )
 
     def prune(self, newest: int, keep: int) -> None:
         """Keep the last `keep` checkpoints up to step `newest`, and the best one that each of them names."""
-        counted, kept = self.checkpoints(), set()
+        counted = self.checkpoints()
+        kept = set()
         for step in [step for step in counted if step <= newest][:keep]:
             with suppress(Damaged):
-                kept |= {counted[step], counted.get(Snapshot.open(counted[step]).state["best_step"])}
-        unwanted = [each.folder for each in self._stored_checkpoints() if each.folder not in kept]
+                best_step = Snapshot.open(counted[step]).state["best_step"]
+                kept.add(counted[step])
+                if best_step is not None and best_step in counted:
+                    kept.add(counted[best_step])
+        unwanted = [stored.folder for stored in self._stored_checkpoints() if stored.folder not in kept]
         if unwanted and newest in counted:
             counted[newest].sync()
         for folder in unwanted:
@@ -114,7 +135,7 @@ class RunFolder:
         self.model.delete()
 
     def delete_stale_drafts(self) -> None:
-        """Those that a killed process left beside their targets, as the tasks that prepare data do."""
+        """Delete the drafts that a killed process left beside their targets, as the tasks that prepare data do."""
         stale = [file for file in self.root.children() if file.draft_of in (*_OUTPUTS, "run.json")]
         stale += [file for file in self.model.children() if file.draft_of]
         prepared = (self.root / "prepared").children(recursive=True)
@@ -132,9 +153,9 @@ class RunFolder:
                     f"{self.root / marker} is damaged or another tool's, and the work beside it would be overwritten. "
                     "Choose another run.dir."
                 )
-        elif held := [name for name in outputs if (self.root / name).exists()]:
+        elif taken := [name for name in outputs if (self.root / name).exists()]:
             raise UserError(
-                f"{self.root} holds other work, whose {held[0]} would be overwritten. Choose another run.dir."
+                f"{self.root} holds other work, whose {taken[0]} would be overwritten. Choose another run.dir."
             )
 
     def claim(self, config: Config, inputs: Mapping[str, str]) -> None:
@@ -142,18 +163,13 @@ class RunFolder:
         has_model = any(info.is_file for info in self.model.children(recursive=True).values())
         if self.identity.exists() and (self.checkpoint_steps() or has_model):
             try:
-                held = self.identity.read_json()
+                recorded = self.identity.read_json()
             except ValueError:
                 raise Damaged(f"{self.identity} is damaged, so it is unknown which run this folder holds.") from None
-            check_same_run(self.root, held, config, inputs)
+            check_same_run(self.root, recorded, config, inputs)
             if not self.checkpoint_steps():
                 raise UserError(f"{self.root} holds a model, but no checkpoint to go on from. Choose another run.dir.")
-        identity = {
-            "format": FORMAT_VERSION,
-            "config": config.as_dict(),
-            "inputs": inputs,
-            "code": code_digests(config),
-        }
+        identity = Identity(format=FORMAT_VERSION, config=config.as_dict(), inputs=inputs, code=code_digests(config))
         if self._term:
             (self.root / ".identities" / f"{self._term}.json").write_json(identity)
         (self.root / "run.json").write_json(identity)
@@ -161,6 +177,7 @@ class RunFolder:
 
     @property
     def _term(self) -> str:
+        """The name that sets this process's checkpoints apart on an object store. On a disk it is empty."""
         return self.root.fence.term if self.root.fence else ""
 
     def _stored_checkpoints(self) -> list[_StoredCheckpoint]:
@@ -176,9 +193,9 @@ class RunFolder:
 def is_identity(file: Location) -> bool:
     """Whether `file` is a `run.json` or `sweep.json` that rayrec wrote. Other tools use those names too."""
     try:
-        held = file.read_json() if file.info().is_file else {}
-        sections = held["config"].keys()
-        return isinstance(held["format"], int) and "inputs" in held and sections >= {"task", "data", "embeddings"}
+        recorded = file.read_json() if file.info().is_file else {}
+        has_sections = recorded["config"].keys() >= {"task", "data", "embeddings"}
+        return isinstance(recorded["format"], int) and "inputs" in recorded and has_sections
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return False
 
@@ -192,15 +209,19 @@ def _has_all_files(checkpoint: Location) -> bool:
 
 def check_same_run(
     root: Location,
-    held: Mapping[str, Any],
+    recorded: Mapping[str, Any],
     config: Config,
     inputs: Mapping[str, str],
     more: Mapping[str, Any] = {},
     also_fixed: str = "",
 ) -> None:
-    """`held` has the folder's `config` and `inputs`, and the sections of `more`."""
-    held = migrated(held, root, for_resuming=True)
-    before = dict(flatten(validate(held["config"]).as_dict() | {name: held[name] for name in more}))
+    """Refuse to go on with the work in `root` if its settings, input files or code are not the present ones.
+
+    `recorded` is the folder's `run.json` or `sweep.json`. A sweep gives its further sections in `more`, and in
+    `also_fixed` a pattern of the keys that it may not change although a single run may.
+    """
+    recorded = migrated(recorded, root, for_resuming=True)
+    before = dict(flatten(validate(recorded["config"]).as_dict() | {name: recorded[name] for name in more}))
     now = dict(flatten(config.as_dict() | dict(more)))
     changes = [
         f"  {key}: {before.get(key)} there, {now.get(key)} here"
@@ -209,27 +230,36 @@ def check_same_run(
     ]
     if changes:
         raise UserError("\n".join([f"{root} holds a different run. Choose another run.dir.", *changes[:10]]))
-    files = held["inputs"]
-    changes = [
-        f"  {name} {'is new' if name not in files else 'is gone' if name not in inputs else 'has changed'}"
-        for name in sorted(files.keys() | inputs.keys())
-        if files.get(name) != inputs.get(name)
-    ]
+    _check_same_inputs(root, recorded["inputs"], inputs)
+    for digests in [recorded.get("code", {}), *_code_of_trials(root)]:
+        check_same_code(digests, plugins.registry.digests, config.run.accept_code, f"The work in {root}")
+
+
+def _check_same_inputs(root: Location, before: Mapping[str, str], now: Mapping[str, str]) -> None:
+    changes = []
+    for name in sorted(before.keys() | now.keys()):
+        if name not in before:
+            changes.append(f"  {name} is new")
+        elif name not in now:
+            changes.append(f"  {name} is gone")
+        elif before[name] != now[name]:
+            changes.append(f"  {name} has changed")
     if changes:
         advice = "Restore it, or start a new run.dir with train.init_from set to this one."
         raise UserError("\n".join([f"The input of the run in {root} is not as it was. {advice}", *changes[:10]]))
-    for recorded in [held.get("code", {}), *_code_of_trials(root)]:
-        check_same_code(recorded, plugins.registry.digests, config.run.accept_code, f"The work in {root}")
 
 
 def _code_of_trials(root: Location) -> list[dict[str, str]]:
-    """Each trial of a sweep has its own record, since a sweep may search among the user's models."""
+    """The code digests of a sweep's trials. Each has its own, since a sweep may search among the user's models."""
     identities = [RunFolder(trial).identity for trial, info in (root / "trials").children().items() if not info.is_file]
     return [identity.read_json().get("code", {}) for identity in identities if is_identity(identity)]
 
 
 def find_model(name: str | Location) -> Snapshot:
-    """`name` is a run folder, its `model/`, or one of its checkpoints, which may be named `checkpoints/epoch-N`."""
+    """Open the weights that `name` stands for.
+
+    It is a run folder, its `model/`, or one of its checkpoints, which may be named `checkpoints/epoch-N`.
+    """
     run = RunFolder(name if isinstance(name, Location) else Location.of(name))
     if by_epoch := re.search(r"/checkpoints/epoch-(\d{1,9})$", run.root.path):
         return RunFolder(run.root.parent.parent).checkpoint_after(int(by_epoch[1]))
@@ -253,13 +283,15 @@ def newest_checkpoint(config: Config) -> Location | None:
 
 
 def warm_start_weights(config: Config) -> Snapshot | None:
-    """`train.init_from`, unless the run has checkpoints of its own: then it is not needed, and may be gone."""
+    """The weights that `train.init_from` names, or None once the run has checkpoints and no longer needs them."""
     if not config.train.init_from or newest_checkpoint(config):
         return None
-    found = find_model(config.train.init_from)
-    if config.train.init_optimizers and found.is_model:
-        checkpoint = RunFolder(found.run_root).checkpoint(found.state["step"])
+    snapshot = find_model(config.train.init_from)
+    if config.train.init_optimizers and snapshot.is_model:
+        checkpoint = RunFolder(snapshot.run_root).checkpoint(snapshot.state["step"])
         if not (checkpoint / MANIFEST).exists():
-            raise UserError(f"train.init_optimizers needs the checkpoint of {found.folder}, but {checkpoint} is gone.")
+            raise UserError(
+                f"train.init_optimizers needs the checkpoint of {snapshot.folder}, but {checkpoint} is gone."
+            )
         return Snapshot.open(checkpoint)
-    return found
+    return snapshot

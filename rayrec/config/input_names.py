@@ -12,7 +12,7 @@ from rayrec.storage import Location
 
 
 def resolved(location: Location) -> Location:
-    """Without links."""
+    """`location` with its symbolic links followed, if it is local."""
     return Location("", os.path.realpath(location.path)) if location.is_local else location
 
 
@@ -25,7 +25,7 @@ def would_read(source: Location, file: Location) -> bool:
 
 
 def check_run_is_outside_inputs(config: Config, folder: Location) -> None:
-    """A run's own files would be read as rows when it resumes, and by every later run."""
+    """Refuse a run folder within an input. Its files would be read as rows on a resume, and by every later run."""
     for key, names in flatten(config.data.model_dump(), "data."):
         if not names or not names_input(config, key):
             continue
@@ -35,7 +35,10 @@ def check_run_is_outside_inputs(config: Config, folder: Location) -> None:
 
 
 def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
-    """As inputs are found: a folder stands for all below it, and a wildcard passes over hidden names."""
+    """Whether a pattern covers a path, both split at slashes.
+
+    As when inputs are listed, a folder stands for all below it, and a wildcard passes over hidden names.
+    """
     if not pattern:
         return not any(map(_is_hidden, parts))
     if not parts:

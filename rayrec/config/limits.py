@@ -48,6 +48,7 @@ def check_size(settings: Any, name: str) -> None:
 
 
 def _spend_on_value(value: Any, depth: int, budget: _Budget) -> None:
+    """Count a Python value and all that is nested in it against `budget`."""
     budget.spend(depth)
     if isinstance(value, str):
         columns = ColumnRange.parse(value)
@@ -67,7 +68,7 @@ def _spend_on_value(value: Any, depth: int, budget: _Budget) -> None:
 
 
 def parse_yaml(text: bytes | str, name: str) -> Any:
-    """One YAML document within the limits. Messages call it `name`."""
+    """Parse one YAML document, and refuse it if it passes a limit. Messages call it `name`."""
     if len(text) > MAX_CONFIG_BYTES:
         raise UserError(f"{name} is larger than a config may be ({MAX_CONFIG_BYTES // 2**20} MiB).")
     try:
@@ -81,7 +82,7 @@ def parse_yaml(text: bytes | str, name: str) -> Any:
 
 
 class _LimitedLoader(yaml.SafeLoader):
-    """Counts nodes while it parses, so that it stops early, and before any alias or merge key is resolved."""
+    """A YAML loader that counts nodes while it parses, so that it stops before any alias or merge key is resolved."""
 
     def __init__(self, text: bytes | str, name: str) -> None:
         super().__init__(text)
@@ -90,7 +91,8 @@ class _LimitedLoader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         is_key = isinstance(parent, yaml.MappingNode) and index is None
-        is_alias, start = self.check_event(yaml.AliasEvent), self.peek_event().start_mark
+        is_alias = self.check_event(yaml.AliasEvent)
+        start = self.peek_event().start_mark
         self._depth += 1
         self._budget.spend(self._depth, values=0)
         node: Any = super().compose_node(parent, index)
@@ -98,8 +100,10 @@ class _LimitedLoader(yaml.SafeLoader):
             raise _mistake("a key should be a name, not a list or a section", start)
         if is_alias and node.end_mark is None:
             raise _mistake("this alias stands for a value that contains it", start)
-        for each, depth in _expanded(node, self._depth) if is_alias else [(node, self._depth)]:
-            characters = len(each.value) if isinstance(each, yaml.ScalarNode) else 0
+        # The members of an ordinary node were counted as they were parsed. An alias repeats them all.
+        counted = _expanded(node, self._depth) if is_alias else [(node, self._depth)]
+        for member, depth in counted:
+            characters = len(member.value) if isinstance(member, yaml.ScalarNode) else 0
             self._budget.spend(depth, 0 if is_key else 1, characters)
         if node.tag in _YAML_NUMBERS and len(node.value) > _MAX_NUMBER_LENGTH:
             raise _mistake(f"a number may have at most {_MAX_NUMBER_LENGTH} digits; put text in quotes", start)
@@ -116,7 +120,7 @@ class _LimitedLoader(yaml.SafeLoader):
             raise _mistake(f"this is no valid {kind}; put text in quotes", node.start_mark) from None
 
     def _check_keys_differ(self, mapping: yaml.MappingNode) -> None:
-        """YAML would keep one of two equal keys in silence, also of two spellings such as `8` and `010`."""
+        """Refuse equal keys, also in two spellings such as `8` and `010`. YAML would keep one of them in silence."""
         seen: set[Any] = set()
         for key, _ in mapping.value:
             meanings = {key.value}

@@ -33,17 +33,20 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
-    """`source` is a YAML file, a shipped config's name or a mapping; overrides are `KEY=VALUE` or a mapping."""
+    """Read and check a config.
+
+    `source` is a YAML file, a shipped config's name or a mapping. Overrides are `KEY=VALUE` texts or a mapping.
+    """
     return validate(read_settings(source, overrides))
 
 
 def read_settings(source: ConfigSource, overrides: Overrides = ()) -> dict[str, Any]:
-    """Everything that the user set, merged but not yet checked."""
+    """Everything that the user set, merged but not yet checked. This also runs the plug-in code that it names."""
     if isinstance(source, Settings):
         settings = source.as_dict()
     elif isinstance(source, Mapping):
         check_size(source, "The config")
-        settings = _resolved(source, Path.cwd(), ())
+        settings = _with_extended(source, Path.cwd(), ())
     else:
         settings = _read_file(find_config(source), ())
     changes = list(overrides.items() if isinstance(overrides, Mapping) else map(_split_override, overrides))
@@ -57,20 +60,25 @@ def read_settings(source: ConfigSource, overrides: Overrides = ()) -> dict[str, 
 
 
 def validate(settings: Mapping[str, Any]) -> Config:
-    """A `tune` section is left to sweeps."""
+    """Check settings and make a Config of them. A `tune` section is left for sweeps to check."""
     from rayrec.config.schema import Config
 
-    own = {key: value for key, value in settings.items() if key != "tune"}
-    return check_section(Config, own, lambda: _known_keys(settings))
+    run_settings = {key: value for key, value in settings.items() if key != "tune"}
+    return check_section(Config, run_settings, lambda: _known_keys(settings))
 
 
 def check_section(schema: type[S], settings: Mapping[str, Any], known_keys: Callable[[], list[str]]) -> S:
+    """Check settings against `schema`, and raise a UserError with a line for each wrong key.
+
+    `known_keys` is called only to suggest a key in place of an unknown one.
+    """
     try:
         return schema.model_validate(settings)
     except ValidationError as error:
         # A value that fits no member of a union gets one complaint, not one for each member.
-        by_key = {_key(details): details for details in reversed(error.errors())}
-        keys, known_keys = list(reversed(by_key)), cache(known_keys)
+        by_key = {_dotted_key(details): details for details in reversed(error.errors())}
+        keys = list(reversed(by_key))
+        known_keys = cache(known_keys)
         complaints = [_explain(key, by_key[key], known_keys) for key in keys[:_MAX_COMPLAINTS]]
         if len(keys) > _MAX_COMPLAINTS:
             complaints.append(f"There are mistakes in {len(keys) - _MAX_COMPLAINTS:,} more keys.")
@@ -78,6 +86,7 @@ def check_section(schema: type[S], settings: Mapping[str, Any], known_keys: Call
 
 
 def find_config(name: str | os.PathLike[str], beside: Path = Path()) -> Path:
+    """The file that `name` stands for: a path that counts from `beside`, or else a shipped config."""
     for path in (beside / os.path.expanduser(name), SHIPPED / f"{name}.yaml"):
         if os.path.isfile(path):  # which, unlike Path.is_file, takes a name that is too long for no file
             return path
@@ -87,7 +96,7 @@ def find_config(name: str | os.PathLike[str], beside: Path = Path()) -> Path:
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections merge and other values are replaced. Keys may be dotted."""
+    """A copy of `base` with `changes` applied. Sections merge, other values are replaced, and keys may be dotted."""
     merged = _copy_sections(base)
     _merge_into(merged, changes)
     return merged
@@ -98,7 +107,7 @@ def _copy_sections(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _merge_into(settings: dict[str, Any], changes: Mapping[str, Any]) -> None:
-    """In place, since a copy of a section for each of its dotted keys would take quadratic time."""
+    """As `merge`, but in place, since a copy of a section for each of its dotted keys would take quadratic time."""
     for dotted, value in changes.items():
         key, _, rest = str(dotted).partition(".")
         value = {rest: value} if rest else value
@@ -108,7 +117,7 @@ def _merge_into(settings: dict[str, Any], changes: Mapping[str, Any]) -> None:
         old = settings.get(key)
         section = old if isinstance(old, dict) else {}
         if key == "model" and "name" in section and value.get("name") not in (None, section["name"]):
-            section = {}
+            section = {}  # another model does not have the keys of the one before
         if key == "space":  # its keys stay dotted, and each is replaced whole
             section.update(_copy_sections(value))
         else:
@@ -117,6 +126,7 @@ def _merge_into(settings: dict[str, Any], changes: Mapping[str, Any]) -> None:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of nested settings with its dotted key. An empty section counts as a value."""
     for key, value in settings.items():
         if isinstance(value, dict) and value:
             yield from flatten(value, f"{prefix}{key}.")
@@ -129,6 +139,7 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
 
 
 def _read_file(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    """The settings of a YAML file, over those that it extends. `extended_by` are the files that led here."""
     if path.resolve() in extended_by:
         raise UserError(f"Configs extend one another in a loop, which leads back to {path}.")
     if len(extended_by) > MAX_DEPTH:
@@ -138,22 +149,22 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise UserError(f"{path} should hold keys and values, such as `seed: 0`.")
     check_size(settings, str(path))
-    return _resolved(settings, path.parent, (*extended_by, path.resolve()))
+    return _with_extended(settings, path.parent, (*extended_by, path.resolve()))
 
 
-def _resolved(settings: Mapping[str, Any], folder: Path, files: tuple[Path, ...]) -> dict[str, Any]:
+def _with_extended(settings: Mapping[str, Any], folder: Path, files: tuple[Path, ...]) -> dict[str, Any]:
     """The settings over those that they extend. `files` are the ones that have been read on the way here."""
-    own = _with_absolute_code({key: value for key, value in settings.items() if key != "extends"}, folder)
+    changes = _with_absolute_code({key: value for key, value in settings.items() if key != "extends"}, folder)
     base = settings.get("extends")
     if base is None:
-        return merge({}, own)
+        return merge({}, changes)
     if isinstance(base, list | tuple | Mapping):
         raise UserError("extends: expected the name of one config. That config may extend another.")
-    return merge(_read_file(find_config(str(base), folder), files), own)
+    return merge(_read_file(find_config(str(base), folder), files), changes)
 
 
 def _with_absolute_code(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A file of code is found beside the config that names it."""
+    """`settings` with the files in `code` made absolute. They count from the `folder` of the config that names them."""
     if "code" not in settings:
         return settings
     names = [str(name) for name in as_list(settings["code"] or [])]
@@ -163,6 +174,7 @@ def _with_absolute_code(settings: dict[str, Any], folder: Path) -> dict[str, Any
 
 
 def _split_override(override: str) -> tuple[str, Any]:
+    """The key and the value of `KEY=VALUE`."""
     key, equals, text = override.partition("=")
     if not key or not equals:
         raise UserError(f"An override should read KEY=VALUE, but one is just {key!r}.")
@@ -172,21 +184,18 @@ def _split_override(override: str) -> tuple[str, Any]:
     return key, None if text in ("null", "None", "~", "") else text
 
 
-def _key(details: ErrorDetails) -> str:
+def _dotted_key(details: ErrorDetails) -> str:
+    """The config key of a pydantic error, without the list indices and union members that pydantic adds."""
     if details["type"] == "extra_forbidden":
         return ".".join(map(str, details["loc"]))
     return ".".join(part for part in details["loc"] if isinstance(part, str) and part.replace(".", "_").isidentifier())
 
 
 def _explain(key: str, details: ErrorDetails, known_keys: Callable[[], list[str]]) -> str:
+    """One line for the user about a pydantic error."""
     if details["type"] == "extra_forbidden":
-        key = next(flatten({key: details["input"]}))[0]
-        known = known_keys()
-        if len(known) > _MAX_HINT_CANDIDATES:
-            known = [name for name in known if name.startswith(key.rpartition(".")[0])][:_MAX_HINT_CANDIDATES]
-        same_leaf = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
-        hint = did_you_mean(key, known) if "." in key or not same_leaf else ""
-        return f"Unknown key {key:.200}.{hint or (f' Did you mean {same_leaf[0]}?' if same_leaf else '')}"
+        key, _ = next(flatten({key: details["input"]}))
+        return f"Unknown key {key:.200}.{_hint_for(key, known_keys())}"
     if details["type"] == "value_error":
         reason = str(details.get("ctx", {}).get("error"))
     elif details["type"] == "missing":
@@ -196,6 +205,19 @@ def _explain(key: str, details: ErrorDetails, known_keys: Callable[[], list[str]
     else:
         reason = f"{details['msg']}, not {details['input']!r:.80}"
     return f"{key}: {reason}" if key else reason
+
+
+def _hint_for(key: str, known: list[str]) -> str:
+    """A sentence that suggests a known key in place of an unknown one, or nothing."""
+    section, _, leaf = key.rpartition(".")
+    if len(known) > _MAX_HINT_CANDIDATES:
+        known = [name for name in known if name.startswith(section)][:_MAX_HINT_CANDIDATES]
+    same_leaf = next((name for name in known if name.endswith(f".{leaf}")), None)
+    if same_leaf is None:
+        return did_you_mean(key, known)
+    # A bare name such as `lr` lacks its section, and is no misspelling.
+    similar = did_you_mean(key, known) if "." in key else ""
+    return similar or f" Did you mean {same_leaf}?"
 
 
 def _known_keys(settings: Mapping[str, Any]) -> list[str]:

@@ -24,9 +24,11 @@ def test_data_and_run_on_s3(s3, s3_logs, settings, capsys):
     }
     remote |= {"checkpoint.every": 10, "train.log_every": 10, "run.tensorboard": True}
     train(remote, train__max_steps=25)
-    result, local = train(remote), train(settings)
+    result = train(remote)
+    local = train(settings, eval__every=25)  # the first start validated at its end, so that step can be the best
     assert (result["resumed_from"], result["digest"]) == (25, local["digest"])
-    assert (scores(f"{s3}/run") == scores(settings["run.dir"])).all()
+    for weights in ("model", "checkpoints/step-000000047"):
+        assert (scores(f"{s3}/run/{weights}") == scores(f"{settings['run.dir']}/{weights}")).all()
     with pytest.raises(SystemExit, match="0"):
         main(["predict", f"{s3}/run", f"{s3_logs}/valid.tsv", "-o", f"{s3}/scores.csv"])
     assert (s3 / "scores.csv").read().count(b"\n") == 701
