@@ -6,15 +6,15 @@ from rayrec.config.schema import Config
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.sharded import ShardedTables
 from rayrec.runtime.out_of_memory import BUILDING, explaining_lack_of_memory
-from rayrec.runtime.precision import apply_precision
+from rayrec.runtime.precision import in_precision
 from rayrec.tasks.base import Task
 from rayrec.tasks.network import Network, TablesT
 
 
-def build_model(config: Config, task: Task) -> torch.nn.Module:
+def build_model(task: Task, seed: int) -> torch.nn.Module:
     """The dense model, with initial weights that depend on the seed alone."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
+        torch.default_generator.manual_seed(seed)
         return task.build_model()
 
 
@@ -29,9 +29,8 @@ def network_around(
 ) -> Network[TablesT]:
     """A network of these tables and a new dense model, in the config's precision."""
     with explaining_lack_of_memory(BUILDING):
-        model = build_model(config, task).to(group.device)
-    network = Network(model, tables, group)
-    if compiled:
-        network.forward = torch.compile(model)
-    apply_precision(network, config, task)
+        model = build_model(task, config.seed).to(group.device)
+    calls = in_precision(model, torch.compile(model) if compiled else model, config.train, task, group.device)
+    network = Network(model, tables, group, autocast=calls.autocast)
+    network.forward = calls.forward
     return network

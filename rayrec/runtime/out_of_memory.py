@@ -15,6 +15,8 @@ _SIZE = re.compile(r"allocate (?:(?P<bytes>\d+) bytes|(?P<worded>[\d.]+ [KMGTPE]
 
 
 class Activity(NamedTuple):
+    """What the process was doing when memory ran out, and what the user can do about it."""
+
     description: str
     remedy: str
 
@@ -45,7 +47,7 @@ def explaining_lack_of_memory(activity: Activity) -> Iterator[None]:
     except (MemoryError, RuntimeError, OSError) as error:
         if not _is_lack_of_memory(error):
             raise
-        raise UserError(f"Out of memory {activity.description}{_request_in(error)}. {activity.remedy}") from None
+        raise UserError(f"Out of memory {activity.description}{_describe_request(error)}. {activity.remedy}") from None
 
 
 def _is_lack_of_memory(error: Exception) -> bool:
@@ -56,7 +58,8 @@ def _is_lack_of_memory(error: Exception) -> bool:
     return any(words in str(error) for words in ALLOCATION_FAILURES)
 
 
-def _request_in(error: Exception) -> str:
+def _describe_request(error: Exception) -> str:
+    """A clause with the size that could not be allocated, or nothing if the error does not give it."""
     size = _SIZE.search(str(error))
     if size is None:
         return ""

@@ -12,12 +12,16 @@ from rayrec.kernels.allocator import keep_freed_memory
 from rayrec.ops.backend import fused_kernels
 from rayrec.runtime.out_of_memory import COMPUTING, explaining_lack_of_memory
 
+_MAX_DEFAULT_THREADS = 16
+
 
 def local_cpus() -> int:
+    """The number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def local_device(choice: str) -> torch.device:
+    """The device that `auto`, `cpu` or `cuda` means in this process."""
     if choice not in ("auto", "cpu", "cuda"):
         raise UserError(f"The device is auto, cpu or cuda, not {choice}. CUDA_VISIBLE_DEVICES chooses among GPUs.")
     if choice == "cuda" and not torch.cuda.is_available():
@@ -28,10 +32,14 @@ def local_device(choice: str) -> torch.device:
 
 @contextmanager
 def computing(threads: int | None = None, kernels: str = "auto") -> Iterator[None]:
-    """Settings for the calling thread. Enter this before torch's thread pool starts, which inherits them."""
+    """Set the threads, the kernels and the allocator for a block that trains or scores.
+
+    Enter this before torch's thread pool starts, since the pool inherits the settings of the calling thread.
+    """
     keep_freed_memory()
     torch.set_flush_denormal(True)  # arithmetic on denormals can be many times slower
-    threads, threads_before = threads or min(local_cpus(), 16), torch.get_num_threads()
+    threads_before = torch.get_num_threads()
+    threads = threads or min(local_cpus(), _MAX_DEFAULT_THREADS)
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     torch.set_num_threads(threads)
     try:

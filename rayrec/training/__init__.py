@@ -1,1 +1,1 @@
-"""The one training loop, with its config, step, schedule and checkpoints."""
+"""Training: `launch` starts a run, `loop` is what every worker runs, and `step` is one update of the weights."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,22 +27,27 @@ from rayrec.runtime.process import computing, local_device
 from rayrec.signals import stopping_at_once
 from rayrec.storage import Location
 from rayrec.training.caching import cache_root, caching
-from rayrec.training.loop import Result, train
+from rayrec.training.events import Event, NoteEvent
+from rayrec.training.loop import train
 from rayrec.training.monitor import Monitor, say
-from rayrec.training.plan import Event, Plan, Reporter
+from rayrec.training.plan import Plan, Reporter
 from rayrec.training.preparation import prepare
+from rayrec.training.result import Outcome, Result
 from rayrec.training.tracking import Tracker, tracked
 
 WorkerJob = Callable[[Plan, ProcessGroup, Loader, Reporter], Any]
-"""What every worker runs. Rank 0's result counts."""
+"""A function that every worker runs, such as the training loop. The result of rank 0 goes back to the driver."""
 Executor = Callable[[WorkerJob, Plan, "Driver"], Any]
+"""Runs a job on the workers of a plan, in this process or on Ray, and returns its result."""
 
 
 class Driver:
-    """The driver's end of the Link."""
+    """The Reporter in the process that started a run: it shows the workers' events, and can ask them to stop."""
 
     def __init__(self, emit: Callable[[Event], None], has_folder: bool = True) -> None:
-        self._show, self.has_folder = emit, has_folder
+        """`has_folder` is false for a job that saves nothing, and can therefore be stopped at once."""
+        self._show = emit
+        self.has_folder = has_folder
         self.tracker: Tracker | None = None
         self.stopping = False
         self._lost_folder = False
@@ -52,54 +58,62 @@ class Driver:
         self._show(event)
 
     def note(self, text: str) -> None:
-        self.emit({"kind": "note", "text": text})
+        self.emit(NoteEvent(kind="note", text=text))
 
     def lose_folder(self) -> None:
+        """Record that another run has taken over the folder's lock. The lock's thread calls this."""
         self._lost_folder = True
 
     def stop_requested(self) -> bool:
+        """Whether the workers should save and stop. Raises FolderLost if they may no longer save."""
         if self._lost_folder:
             raise FolderLost
         return self.stopping
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM ask the workers to save and stop. A second Ctrl-C does not wait for them."""
+        """Turn Ctrl-C and SIGTERM into a request to save and stop. A second Ctrl-C does not wait for the workers."""
 
-        def handle(number: int, frame: Any) -> None:
+        def handle(number: int, frame: FrameType | None) -> None:
             if not self.has_folder or (self.stopping and number == signal.SIGINT):
                 raise Interrupted("Stopped without saving.")
             self.stopping = True
 
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, handle) for number in numbers}
+        earlier_handlers = {}
+        if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+            for number in (signal.SIGINT, signal.SIGTERM):
+                earlier_handlers[number] = signal.signal(number, handle)
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in earlier_handlers.items():
                 signal.signal(number, handler)
 
 
 def launch(config: Config, execute: Executor, started: float, resume_command: str = "") -> Result:
-    """`started` is when the user's command began, by `time.time`."""
-    plan, monitor = Plan.of(config), Monitor(config)
+    """Train a config, showing its progress. `started` is when the user's command began, by `time.time`."""
+    plan = Plan.of(config)
+    folder = RunFolder.of(config).root
+    monitor = Monitor(folder / "tensorboard" if config.run.tensorboard else None)
     say(to_yaml(config.as_dict()))
 
-    def execute_in_view(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
-        announce(RunFolder.of(config).root, resume_command)
+    def execute_with_monitor(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
+        announce(folder, resume_command)
         with monitor:
             return execute(job, plan, driver)
 
-    return run_in_folder(plan, execute_in_view, Driver(monitor.emit), started)
+    return run_in_folder(plan, execute_with_monitor, Driver(monitor.emit), started)
 
 
 def announce(folder: Location, resume_command: str) -> None:
+    """Tell the user where the run is written, and how to resume it."""
     say(f"Run folder: {folder}")
     if resume_command:
         say(f"To resume: {resume_command}")
 
 
 def run_in_folder(plan: Plan, execute: Executor, driver: Driver, started: float) -> Result:
+    """Check and lock the run folder, train in it, and write result.json and the report."""
     folder = RunFolder.of(plan.config)
     folder.check_is_ours()
     check_run_is_outside_inputs(plan.config, folder.root)
@@ -108,24 +122,29 @@ def run_in_folder(plan: Plan, execute: Executor, driver: Driver, started: float)
         folder.claim(plan.config, plan.fingerprints())
         with tracked(plan.config.run, plan.config.as_dict(), resumed=bool(folder.checkpoint_steps())) as tracker:
             driver.tracker = tracker
-            result = execute(partial(train, fence), plan, driver)
-            _write_result(folder, plan.config, result, started)
+            outcome: Outcome = execute(partial(train, fence), plan, driver)
+            result = _write_result(folder, plan.config, outcome, started)
             if tracker:
                 tracker.add_result(result)
     return result
 
 
-def _write_result(folder: RunFolder, config: Config, result: Result, started: float) -> None:
-    first_step, curves = result.pop("first_step_time"), result.pop("curves")
-    result["timings"] |= {"first_step_at": first_step, "startup": first_step and round(first_step - started, 3)}
-    lines, config_text = read_lines(folder.root / "metrics.jsonl"), to_yaml(config.as_dict())
-    (folder.root / "report.html").write(run_report(folder.root.name, result, lines, curves, config_text))
-    result["timings"]["total"] = round(time.time() - started, 3)
+def _write_result(folder: RunFolder, config: Config, outcome: Outcome, started: float) -> Result:
+    """Add the driver's timings to the result, and write it after the report."""
+    result, curves = outcome
+    timings = result["timings"]
+    first_step_at = timings["first_step_at"]
+    timings["startup"] = None if first_step_at is None else round(first_step_at - started, 3)
+    lines = read_lines(folder.root / "metrics.jsonl")
+    report = run_report(folder.root.name, result, lines, curves, to_yaml(config.as_dict()))
+    (folder.root / "report.html").write(report)
+    timings["total"] = round(time.time() - started, 3)
     (folder.root / "result.json").write_json(result)
+    return result
 
 
 def run_alone(job: WorkerJob, plan: Plan, reporter: Reporter) -> Any:
-    """With this process as the only worker."""
+    """Run a job on a prepared plan, with this process as the only worker."""
     config = plan.config
     group = ProcessGroup(device=local_device(config.cluster.device))
     with computing(config.cluster.threads, config.train.kernels), torch.random.fork_rng([]), torch.enable_grad():
@@ -133,6 +152,7 @@ def run_alone(job: WorkerJob, plan: Plan, reporter: Reporter) -> Any:
 
 
 def execute_locally(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
+    """The Executor of `--local`: it prepares the data and runs the job in this process, without Ray."""
     with stopping_at_once("Stopped while preparing the data."):
         plan = prepare(plan, run_here)
     with driver.catching_signals(), caching(plan, cache_root(plan.config, one_machine=True)):
@@ -140,5 +160,10 @@ def execute_locally(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
 
 
 def without_folder(job: WorkerJob, plan: Plan, execute: Executor) -> Any:
-    """For jobs that write nothing."""
-    return execute(job, plan, Driver(lambda event: say(event["text"]), has_folder=False))
+    """Run a job that writes nothing, such as those of `rayrec time` and `rayrec verify`."""
+
+    def show_notes(event: Event) -> None:
+        if event["kind"] == "note":
+            say(event["text"])
+
+    return execute(job, plan, Driver(show_notes, has_folder=False))

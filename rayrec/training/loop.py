@@ -1,15 +1,17 @@
-"""The training loop. Every rank runs it, and every decision in it comes out the same on all of them."""
+"""The training loop, which is the same for every task.
+
+Every rank runs it. Validating and saving are collectives, so each decision must come out the same on all ranks. It
+therefore depends only on the config and the RunState, or else on a vote that is all-reduced with the gradients.
+"""
 
 import math
 import time
 from collections import deque
-from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 
-from rayrec.checkpoints.best_model import choose_model
+from rayrec.checkpoints.best_model import KeptModel, choose_model
 from rayrec.checkpoints.fences import RunFence
-from rayrec.checkpoints.history import History, write_lines
+from rayrec.checkpoints.history import write_lines
 from rayrec.checkpoints.run_folder import RunFolder
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.checkpoints.state import digest_term
@@ -22,19 +24,19 @@ from rayrec.distributed.process_group import ProcessGroup
 from rayrec.distributed.rank_zero import on_first_rank
 from rayrec.errors import Diverged, Interrupted, UserError
 from rayrec.storage import behind
-from rayrec.tasks.base import Curves, Metrics
-from rayrec.training.evaluation import evaluate
+from rayrec.tasks.base import Metrics
+from rayrec.training.evaluation import Evaluation, evaluate
+from rayrec.training.events import NoteEvent
 from rayrec.training.plan import Plan, Reporter
+from rayrec.training.progress import ProgressLog
 from rayrec.training.restore import restore
-from rayrec.training.step import Totals
+from rayrec.training.result import Outcome, Result, Timings
+from rayrec.training.step import PendingTotals
 from rayrec.training.streams import Streams
 
-Result = dict[str, Any]
-_PROGRESS_SECONDS = 0.25
 
-
-def train(fence: RunFence, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> Result:
-    """Train from the run folder's newest checkpoint, or from the start. Returns the content of result.json.
+def train(fence: RunFence, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> Outcome:
+    """Train as one rank, from the run folder's newest checkpoint or from the start.
 
     `fence` is the driver's. The workers write only as long as it holds, and until other workers replace them.
     """
@@ -44,7 +46,7 @@ def train(fence: RunFence, plan: Plan, group: ProcessGroup, loader: Loader, repo
         raise UserError(f"A worker cannot see {folder.root}. On several nodes, run.dir must be on shared storage.")
     workers_fence: RunFence = on_first_rank(group, lambda: fence.for_new_workers())
     with behind(workers_fence):
-        loop = _Loop(plan, group, loader, reporter)
+        loop = TrainingLoop(plan, group, loader, reporter)
         try:
             return loop.run()
         finally:
@@ -52,228 +54,281 @@ def train(fence: RunFence, plan: Plan, group: ProcessGroup, loader: Loader, repo
                 write_lines(folder.root / "rejected.jsonl", loop.rejects.records(), private=True)
 
 
-class _Loop:
+class TrainingLoop:
+    """One start of a run on one rank: it makes steps, and logs, validates and saves between them.
+
+    Whatever must survive a restart is in `state`. The other attributes begin afresh at each start.
+    """
+
     def __init__(self, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> None:
-        self.plan, self.config, self.group, self.reporter = plan, plan.config, group, reporter
-        self.task, self.folder = plan.task, RunFolder.of(self.config)
+        self.plan = plan
+        self.config = plan.config
+        self.group = group
+        self.reporter = reporter
+        self.folder = RunFolder.of(self.config)
         self.streams = Streams(plan, loader, group)
-        self.train_step, self.state = restore(self.config, self.task, group, self._note)
+        self.train_step, self.state = restore(self.config, plan.task, group, self._note)
         self.rejects = Rejects([*plan.inputs.values(), *plan.sources.values()], self.config.data.max_bad_rows)
         self.rejects.restore([*self.state.bad_rows, *plan.bad_rows])
-        self.history = History(self.folder.root / "metrics.jsonl", self.state.step) if group.rank == 0 else None
-        self.first_step, self.saved_step = self.state.step, self.state.step or None
-        self.lr_scale = self.config.schedule.lr_scale(self.state.step, self.state.epochs_done)
-        self.own_digest = 0  # since the last checkpoint
-        self.unread: deque[Callable[[], Totals]] = deque()
-        self.stop_agreed = self.save_agreed = False
-        self.saved_at = self.logged_at = self.shown_at = time.monotonic()
-        self.started_at = self.saved_at - self.state.seconds
-        self.rows_when_logged = self.state.rows_trained
-        self.first_step_time: float | None = None
+        self.log = ProgressLog(self.folder.root / "metrics.jsonl", self.state, reporter, group.rank)
 
-    def run(self) -> Result:
+        self._start_step = self.state.step
+        self._started_at = time.monotonic() - self.state.seconds  # as if the run had never stopped
+        self._first_step_at: float | None = None
+        self._has_validation = bool(plan.parts("valid"))
+        self._lr_scale = self.config.schedule.lr_scale(self.state.step, self.state.epochs_done)
+        self._pending_totals: deque[PendingTotals] = deque()
+        self._stop_agreed = False
+        self._save_agreed = False
+        self._saved_step = self.state.step or None  # whose checkpoint is up to date
+        self._saved_at = time.monotonic()
+        self._unsaved_digest = 0  # of this rank's rows since the last checkpoint
+
+    def run(self) -> Outcome:
+        """Train until a limit is reached. Raises Interrupted, after saving, if the driver asks it to stop."""
         state = self.state
         self.group.watch.reset()
         for reason, count in self.plan.left_out.items():
             self._note(f"Left out of training, {reason.replace('_', ' ')}: {count:,} rows.")
-        if self.config.checkpoint.at_start and not self.state.step:
+        if self.config.checkpoint.at_start and state.step == 0:
             self._save()
         with closing(self.streams.training(state.position, step=state.step, others=state.other_positions)) as batches:
-            while not self._finished():
+            while not self._is_finished():
                 with self.group.watch.phase("data"):
                     batch = next(batches)
-                done_before = self._done()
+                fraction_before = self._fraction_done()
                 self._train_on(batch)
-                self._between_steps(batch.ends_epoch, done_before)
-        if self.first_step == self.state.step:  # the limit was lowered to a step that had been saved in passing
-            self._between_steps(False, self._done())
+                self._between_steps(batch.ends_epoch, fraction_before)
+        if state.step == self._start_step:
+            # The limit was lowered to the step of the checkpoint, which may not have been validated yet.
+            self._between_steps(ends_epoch=False, fraction_before=self._fraction_done())
         return self._finish()
 
-    def _done(self) -> float:
-        """The share of the run."""
+    # One step
+
+    def _train_on(self, batch: Batch) -> None:
+        state = self.state
+        self.rejects.add(batch.bad_rows)
+        self._update_lr_scale()
+        totals = self.train_step.step(
+            batch.rows, state.step, self._lr_scale, stop=self.reporter.stop_requested(), save=self._is_save_overdue()
+        )
+        self._pending_totals.append(totals)
+        if self._first_step_at is None:
+            self._first_step_at = time.time()
+        self._unsaved_digest += digest_term(batch.rows[ROW_HASH], state.step)
+
+        state.step += 1
+        state.position = batch.after
+        state.other_positions = batch.others_after
+        state.epochs_done = batch.epochs_done
+        state.rows_trained += batch.size
+        state.rows_rejected_in_training += len(batch.bad_rows)
+        # Reading the totals waits for the device, so a GPU's are read one step late.
+        self._read_totals(keep_pending=1 if self.group.device.type == "cuda" else 0)
+
+    def _update_lr_scale(self) -> None:
+        """Follow the schedule, and tell the user once if it has decayed to zero."""
+        schedule = self.config.schedule
+        was_already_zero = self._lr_scale == 0 and self.state.step > self._start_step
+        self._lr_scale = schedule.lr_scale(self.state.step, self.state.epochs_done)
+        if self._lr_scale == 0 and self.state.step > schedule.warmup_steps and not was_already_zero:
+            self._note("The schedule has decayed the rate to 0, so these steps learn nothing. See schedule.floor.")
+
+    def _is_save_overdue(self) -> bool:
+        """Whether `checkpoint.every_minutes` have passed. The ranks' clocks differ, so this is only a vote."""
+        minutes = self.config.checkpoint.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
+
+    def _read_totals(self, keep_pending: int = 0) -> None:
+        """Take in the losses and votes of the steps so far, except the last `keep_pending`. Raises Diverged."""
+        while len(self._pending_totals) > keep_pending:
+            wait_for_totals = self._pending_totals.popleft()
+            totals = wait_for_totals()
+            if not math.isfinite(totals.loss):
+                raise self._divergence(step=self.state.step - len(self._pending_totals))
+            self.state.loss_sum += totals.loss
+            self.state.loss_targets += totals.targets
+            self._stop_agreed |= totals.stop_votes > 0
+            self._save_agreed |= totals.save_votes > 0
+
+    def _divergence(self, step: int) -> Diverged:
+        advice = "Lower the learning rates, or scale the inputs."
+        if self.config.train.precision == "fp16":
+            advice += " Or use bf16, or a smaller train.loss_scale."
+        return Diverged(
+            f"The loss or its gradient is not finite at step {step}. That step changed no weights. {advice}"
+        )
+
+    # What is due between two steps
+
+    def _between_steps(self, ends_epoch: bool, fraction_before: float) -> None:
+        """Log, validate, save and stop, where each is due. `fraction_before` was done before the last step."""
+        validates = self._is_validation_due(ends_epoch, fraction_before)
+        if validates or _is_multiple(self.state.step, self.config.train.log_every) or self._is_finished():
+            self._log_loss()
+        self.log.show_progress(self._fraction_done())
+        if validates:
+            self._validate()
+        if self._is_checkpoint_due(ends_epoch, validates):
+            self._save()
+        if self._stop_agreed:
+            raise Interrupted(f"Stopped and saved after step {self.state.step}.")
+
+    def _fraction_done(self) -> float:
+        """The fraction of training done, from 0 to 1, by steps or by epochs, whichever is further."""
         train = self.config.train
         return max(self.state.step / (train.max_steps or math.inf), self.state.epochs_done / train.last_epoch)
 
-    def _finished(self) -> bool:
-        train, patience = self.config.train, self.config.eval.patience
+    def _is_finished(self) -> bool:
+        train = self.config.train
         return (
             self.state.step >= (train.max_steps or math.inf)
             or self.state.position.epoch >= train.last_epoch
-            or self.state.evaluations_since_best >= (patience or math.inf)
+            or self._is_out_of_patience()
         )
 
-    def _train_on(self, batch: Batch) -> None:
-        state, minutes = self.state, self.config.checkpoint.every_minutes
-        self.rejects.add(batch.bad_rows)
-        overdue = time.monotonic() - self.saved_at > 60 * (minutes or math.inf)
-        scale_before, self.lr_scale = self.lr_scale, self.config.schedule.lr_scale(state.step, state.epochs_done)
-        if (
-            not self.lr_scale
-            and state.step > self.config.schedule.warmup_steps
-            and (scale_before or not self.first_step_time)
-        ):
-            self._note("The schedule has decayed the rate to 0, so these steps learn nothing. See schedule.floor.")
-        self.unread.append(
-            self.train_step.step(batch.rows, state.step, self.lr_scale, self.reporter.stop_requested(), overdue)
+    def _is_out_of_patience(self) -> bool:
+        return self.state.evaluations_since_best >= (self.config.eval.patience or math.inf)
+
+    def _is_validation_due(self, ends_epoch: bool, fraction_before: float) -> bool:
+        config = self.config.eval
+        if not self._has_validation or self.state.evaluated_step == self.state.step:
+            return False
+        return (
+            _is_multiple(self.state.step, config.every)
+            or (ends_epoch and config.each_epoch)
+            or any(fraction_before < fraction <= self._fraction_done() for fraction in config.at)
+            or self._is_finished()
         )
-        self.first_step_time = self.first_step_time or time.time()
-        self.own_digest += digest_term(batch.rows[ROW_HASH], state.step)
-        state.step, state.position, state.epochs_done = state.step + 1, batch.after, batch.epochs_done
-        state.other_positions = batch.others_after
-        state.rows_trained += batch.size
-        state.rows_rejected_in_training += len(batch.bad_rows)
-        self._read_totals(leave=int(self.group.device.type == "cuda"))
 
-    def _read_totals(self, leave: int = 0) -> None:
-        while len(self.unread) > leave:
-            totals = self.unread.popleft()()
-            if not math.isfinite(totals.loss):
-                advice = "Lower the learning rates, or scale the inputs."
-                if self.config.train.precision == "fp16":
-                    advice += " Or use bf16, or a smaller train.loss_scale."
-                raise Diverged(
-                    f"The loss or its gradient is not finite at step {self.state.step - len(self.unread)}. That step "
-                    f"changed no weights. {advice}"
-                )
-            self.state.loss_sum += totals.loss
-            self.state.loss_targets += totals.targets
-            self.stop_agreed |= totals.stop_votes > 0
-            self.save_agreed |= totals.save_votes > 0
-
-    def _between_steps(self, ends_epoch: bool, done_before: float) -> None:
-        config, state = self.config, self.state
-
-        def every(period: int | None, count: int = state.step) -> bool:
-            return period is not None and count % period == 0
-
-        validate = (bool(self.plan.parts("valid")) and state.evaluated_step != state.step) and (
-            every(config.eval.every)
-            or (ends_epoch and config.eval.each_epoch)
-            or any(done_before < share <= self._done() for share in config.eval.at)
-            or self._finished()
+    def _is_checkpoint_due(self, ends_epoch: bool, has_validated: bool) -> bool:
+        config, state = self.config.checkpoint, self.state
+        if self._saved_step == state.step:
+            return False
+        return (
+            _is_multiple(state.step, config.every)
+            or (ends_epoch and _is_multiple(state.position.epoch, config.every_epochs))
+            or (has_validated and (config.after_eval or state.best_step == state.step))
+            or self._save_agreed
+            or self._stop_agreed
+            or self._is_finished()
         )
-        if every(config.train.log_every) or validate or self._finished():
-            self._log_loss()
-        self._show_progress(force=False)
-        if validate:
-            self._validate()
-            self.saved_step = None
-        if self.saved_step != state.step and (
-            every(config.checkpoint.every)
-            or (ends_epoch and every(config.checkpoint.every_epochs, state.position.epoch))
-            or (validate and (config.checkpoint.after_eval or state.best_step == state.step))
-            or self.save_agreed
-            or self.stop_agreed
-            or self._finished()
-        ):
-            self._save()
-        if self.stop_agreed:
-            raise Interrupted(f"Stopped and saved after step {state.step}.")
+
+    # Logging, validating and saving
+
+    def _note(self, text: str) -> None:
+        if self.group.rank == 0:
+            self.reporter.emit(NoteEvent(kind="note", text=text))
 
     def _log_loss(self) -> None:
+        """Log the mean loss and the speed since the last such line."""
         self._read_totals()
-        state, now = self.state, time.monotonic()
-        if state.loss_targets:
-            state.loss, state.loss_sum, state.loss_targets = state.loss_sum / state.loss_targets, 0, 0
-            speed = (state.rows_trained - self.rows_when_logged) / (now - self.logged_at)
-            lr = self.config.optimizer.lr * self.lr_scale
-            self._show_progress(force=True)
-            self._record({"loss": state.loss, "lr": lr, "rows_per_second": round(speed, 1)})
-        self.logged_at, self.rows_when_logged = now, state.rows_trained
-
-    def _show_progress(self, force: bool) -> None:
-        if self.group.rank == 0 and (force or time.monotonic() - self.shown_at > _PROGRESS_SECONDS):
-            self.shown_at, state = time.monotonic(), self.state
-            loss = state.loss_sum / state.loss_targets if state.loss_targets else state.loss
-            counts = {"step": state.step, "rows": state.rows_trained, "epoch": state.epochs_done, "time": time.time()}
-            self.reporter.emit({"kind": "progress", "done": self._done(), "loss": loss} | counts)
+        state = self.state
+        speed = self.log.end_interval()
+        if not state.loss_targets:
+            return
+        state.loss = state.loss_sum / state.loss_targets
+        state.loss_sum = state.loss_targets = 0
+        self.log.show_progress(self._fraction_done(), force=True)
+        lr = self.config.optimizer.lr * self._lr_scale
+        self.log.add_line({"loss": state.loss, "lr": lr, "rows_per_second": round(speed, 1)})
 
     def _validate(self) -> None:
+        """Evaluate on the validation data, and keep track of the best result so far."""
         state, metric = self.state, self.config.metric
         state.metrics, state.curves = self._evaluate("valid", self.config.eval.max_batches)
         state.evaluated_step = state.step
         score, best = state.metrics[metric], state.best_metrics.get(metric)
-        sign = 1 if self.task.higher_is_better[metric] else -1
+        sign = 1 if self.plan.task.higher_is_better[metric] else -1
         if score is not None and (best is None or sign * score > sign * best):
-            state.best_metrics, state.best_curves, state.evaluations_since_best = state.metrics, state.curves, 0
+            state.best_metrics = state.metrics
+            state.best_curves = state.curves
             state.best_step = state.step if self.config.eval.keep == "best" else None
+            state.evaluations_since_best = 0
         elif best is not None:
             state.evaluations_since_best += 1
-        self._record(state.metrics)
+        self.log.add_line(state.metrics)
+        self._saved_step = None  # a checkpoint of this step lacks these metrics
 
-    def _evaluate(self, name: str, limit: int | None = None) -> tuple[Metrics, Curves]:
-        began = time.monotonic()
-        with self.group.watch.phase("evaluation", whole=True):
-            sources = {part: self.streams.scoring(key) for part, key in self.plan.parts(name).items()}
-            found = evaluate(self.task, self.train_step.network, sources, self.rejects, limit)
-        self.logged_at += time.monotonic() - began
-        return found
+    def _evaluate(self, role: str, max_batches: int | None = None) -> Evaluation:
+        """Score the `valid` or the `test` sources."""
+        with self.log.paused(), self.group.watch.phase("evaluation", whole=True):
+            sources = {name: self.streams.scoring(key) for name, key in self.plan.parts(role).items()}
+            return evaluate(self.plan.task, self.train_step.network, sources, self.rejects, max_batches)
 
     def _save(self) -> None:
+        """Write a checkpoint of the current step, and delete those that are no longer kept."""
         self._read_totals()
-        state, began = self.state, time.monotonic()
-        with self.group.watch.phase("checkpoint", whole=True):
-            state.digest, self.own_digest = (state.digest + sum(self.group.all_gather(self.own_digest))) % 2**64, 0
-            state.bad_rows, state.seconds = sorted(self.rejects.rows), began - self.started_at
-            if self.history:
-                self.history.flush()
-            stored, folder = state.model_dump(mode="json"), self.folder.new_checkpoint(state.step)
-            was_loaded = 0 < state.step == self.first_step and on_first_rank(self.group, folder.exists)
-            if not was_loaded:
-                Snapshot.write(folder, self.train_step, stored)
-            elif self.group.rank == 0:  # the weights are the ones that were loaded from there
-                Snapshot.open(folder).replace_state(stored)
+        state = self.state
+        state.seconds = time.monotonic() - self._started_at
+        with self.log.paused(), self.group.watch.phase("checkpoint", whole=True):
+            state.bad_rows = sorted(self.rejects.rows)
+            state.digest = (state.digest + sum(self.group.all_gather(self._unsaved_digest))) % 2**64
+            self._unsaved_digest = 0
+            self.log.flush()
+            self._write_checkpoint()
             if self.group.rank == 0:
                 self.folder.prune(state.step, self.config.checkpoint.keep)
-        self.saved_step, self.saved_at, self.save_agreed = state.step, time.monotonic(), False
-        self.logged_at += self.saved_at - began
+        self._saved_step = state.step
+        self._saved_at = time.monotonic()
+        self._save_agreed = False
 
-    def _finish(self) -> Result:
-        state, root = self.state, self.folder.root
-        kept = choose_model(self.config, self.task, state, self.group)
-        result: Result = {
-            "format": FORMAT_VERSION,
-            "steps": state.step,
-            "model_step": kept.step,
-            "metrics": kept.metrics,
-        }
+    def _write_checkpoint(self) -> None:
+        stored_state = self.state.model_dump(mode="json")
+        folder = self.folder.new_checkpoint(self.state.step)
+        has_these_weights = 0 < self.state.step == self._start_step and on_first_rank(self.group, folder.exists)
+        if not has_these_weights:
+            Snapshot.write(folder, self.train_step, stored_state)
+        elif self.group.rank == 0:
+            Snapshot.open(folder).replace_state(stored_state)
+
+    # The end of the run
+
+    def _finish(self) -> Outcome:
+        """Make the best or the last weights the run's model, test them, and sum the run up."""
+        state = self.state
+        kept = choose_model(self.config, self.plan.task, state, self.group)
         if self.group.rank == 0 and not kept.snapshot.is_model:
             kept.snapshot.copy_weights(self.folder.model)
-        if self.plan.parts("test"):
-            if kept.step != state.step:
-                self.train_step.network.tables.clear()
-                kept.snapshot.load(self.train_step.network)
-            result["test_metrics"] = self._evaluate("test")[0]
-        read = state.rows_trained + state.rows_rejected_in_training
-        phases = {name: round(seconds, 3) for name, seconds in self.group.watch.seconds.items()}
-        result |= {
-            "loss": state.loss,
-            "epochs": state.position.epoch,
-            "stopped_early": state.evaluations_since_best >= (self.config.eval.patience or math.inf),
-            "rows": {
-                "read": read,
+        test_metrics = self._test(kept) if self.plan.parts("test") else None
+        result = Result(
+            format=FORMAT_VERSION,
+            steps=state.step,
+            model_step=kept.step,
+            metrics=kept.metrics,
+            loss=state.loss,
+            epochs=state.position.epoch,
+            stopped_early=self._is_out_of_patience(),
+            rows={
+                "read": state.rows_trained + state.rows_rejected_in_training,
                 "trained": state.rows_trained,
                 "rejected": len(self.rejects.rows),
                 **self.plan.left_out,
             },
-            "digest": f"{state.digest:016x}",
-            "skipped_steps": state.loss_scale.skipped,
-            "workers": self.group.size,
-            "device": self.group.device.type,
-            "resumed_from": self.first_step or None,
-            "timings": {"training": round(time.monotonic() - self.started_at, 3), "phases": phases},
-            "first_step_time": self.first_step_time,
-            "curves": kept.curves,
-            "run_dir": str(root),
-        }
-        return result
+            digest=f"{state.digest:016x}",
+            skipped_steps=state.loss_scale.skipped,
+            workers=self.group.size,
+            device=self.group.device.type,
+            resumed_from=self._start_step or None,
+            timings=Timings(
+                training=round(time.monotonic() - self._started_at, 3),
+                phases={name: round(seconds, 3) for name, seconds in self.group.watch.seconds.items()},
+                first_step_at=self._first_step_at,
+            ),
+            run_dir=str(self.folder.root),
+        )
+        if test_metrics is not None:
+            result["test_metrics"] = test_metrics
+        return Outcome(result, kept.curves)
 
-    def _record(self, values: dict[str, Any]) -> None:
-        if self.history:
-            line = {"step": self.state.step, "epoch": round(self.state.epochs_done, 4)} | values
-            self.history.add(line)
-            self.reporter.emit({"kind": "line", "line": line})
+    def _test(self, kept: KeptModel) -> Metrics:
+        if kept.step != self.state.step:
+            self.train_step.network.tables.clear()
+            kept.snapshot.load(self.train_step.network)
+        return self._evaluate("test").metrics
 
-    def _note(self, text: str) -> None:
-        if self.group.rank == 0:
-            self.reporter.emit({"kind": "note", "text": text})
+
+def _is_multiple(count: int, period: int | None) -> bool:
+    """Whether something that happens every `period` steps or epochs is due. None means never."""
+    return period is not None and count % period == 0

@@ -12,19 +12,19 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from rayrec.checkpoints.history import Line
-from rayrec.checkpoints.run_folder import RunFolder
-from rayrec.config.schema import Config
 from rayrec.storage import Location
-from rayrec.training.plan import Event
+from rayrec.training.events import Event, ProgressEvent
 
 _SPEED_WINDOW = 40  # progress events, about ten seconds
 
 
 def say(text: str) -> None:
+    """Print a message to stderr, which leaves stdout to the command's result."""
     print(text, file=sys.stderr, flush=True)
 
 
-def format_metrics(metrics: Mapping[str, Any]) -> str:
+def format_metrics(metrics: Mapping[str, float | None]) -> str:
+    """Metrics on one line, such as `auc 0.7512  gauc undefined`."""
     return "  ".join(f"{name} {'undefined' if value is None else f'{value:.4f}'}" for name, value in metrics.items())
 
 
@@ -34,15 +34,18 @@ def _upload(local: Path, remote: Location) -> None:
 
 
 class Monitor(ExitStack):
-    def __init__(self, config: Config) -> None:
+    """Shows the events of one run. Leaving it closes the progress bar and the TensorBoard writer."""
+
+    def __init__(self, board_folder: Location | None) -> None:
+        """Without a `board_folder`, nothing is written for TensorBoard."""
         super().__init__()
-        self._board_folder = RunFolder.of(config).root / "tensorboard" if config.run.tensorboard else None
+        self._board_folder = board_folder
         self._board: Any = None
-        self._recent: list[Event] = []
+        self._recent_progress: list[ProgressEvent] = []
         console = Console(stderr=True)
         columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
         self._bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4)
-        self._task = self._bar.add_task("starting", total=1)
+        self._bar_task = self._bar.add_task("starting", total=1)
 
     def __enter__(self) -> Self:
         if not self._bar.disable:
@@ -51,28 +54,31 @@ class Monitor(ExitStack):
 
     def emit(self, event: Event) -> None:
         if event["kind"] == "note":
-            self._recent.clear()
+            self._recent_progress.clear()
             say(event["text"])
         elif event["kind"] == "progress":
-            self._recent = [*self._recent[-_SPEED_WINDOW:], event]
-            self._bar.update(self._task, completed=event["done"], description=self._status())
+            self._recent_progress = [*self._recent_progress[-_SPEED_WINDOW:], event]
+            self._bar.update(self._bar_task, completed=event["done"], description=self._status())
         else:
             self._show_line(event["line"])
 
     def _show_line(self, line: Line) -> None:
         values = {name: value for name, value in line.items() if name not in ("step", "epoch")}
-        if "loss" not in values:
+        is_validation = "loss" not in values
+        if is_validation:
             say(f"step {line['step']}  validation  {format_metrics(values)}")
         elif self._bar.disable:
             say(self._status(line["rows_per_second"]))
         if self._board_folder:
             self._board = self._board or self._open_board(self._board_folder, line["step"])
+            prefix = "valid" if is_validation else "train"
             for name, value in values.items():
                 if value is not None:
-                    self._board.add_scalar(f"{'train' if 'loss' in values else 'valid'}/{name}", value, line["step"])
+                    self._board.add_scalar(f"{prefix}/{name}", value, line["step"])
 
     def _status(self, speed: float | None = None) -> str:
-        first, last = self._recent[0], self._recent[-1]
+        """The step, loss, speed and time left. Without a `speed`, that of the recent progress is shown."""
+        first, last = self._recent_progress[0], self._recent_progress[-1]
         parts = [f"step {last['step']}", f"epoch {last['epoch']:.2f}", format_metrics({"loss": last["loss"]})]
         seconds = last["time"] - first["time"]
         if speed or seconds > 0:
@@ -83,6 +89,7 @@ class Monitor(ExitStack):
         return "  ".join(parts)
 
     def _open_board(self, folder: Location, first_step: int) -> Any:
+        """A TensorBoard writer. For a remote folder it writes to a local one, which is uploaded at the end."""
         from tensorboardX import SummaryWriter
 
         path = folder.path

@@ -1,7 +1,5 @@
 """A config's training done the slow and obvious way: one process, plain torch, `torch.optim`."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import nn
@@ -20,7 +18,9 @@ from rayrec.tasks.network import Network
 
 
 class RowwiseAdagrad(torch.optim.Optimizer):
-    def __init__(self, parameters: Any, lr: float, eps: float) -> None:
+    """Adagrad with one sum for each row, of the mean of its squared gradients."""
+
+    def __init__(self, parameters: list[nn.Parameter], lr: float, eps: float) -> None:
         super().__init__(parameters, {"lr": lr, "eps": eps})
 
     @torch.no_grad()
@@ -33,73 +33,99 @@ class RowwiseAdagrad(torch.optim.Optimizer):
 
 
 class Lamb(torch.optim.Optimizer):
-    def __init__(self, parameters: Any, config: OptimizerConfig) -> None:
+    """LAMB (You et al., 2020). Biases and norms, which have one dimension, get no weight decay."""
+
+    def __init__(self, parameters: list[nn.Parameter], config: OptimizerConfig) -> None:
         super().__init__(parameters, {"lr": config.lr})
-        self.config, self.steps = config, 0
+        self.config = config
+        self.steps = 0
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        (beta1, beta2), (group,), self.steps = self.config.betas, self.param_groups, self.steps + 1
+        self.steps += 1
+        beta1, beta2 = self.config.betas
+        (group,) = self.param_groups
         for weight in group["params"]:
             state = self.state[weight]
             state["mean"] = beta1 * state.get("mean", 0) + (1 - beta1) * weight.grad
             state["squares"] = beta2 * state.get("squares", 0) + (1 - beta2) * weight.grad**2
-            mean, squares = state["mean"] / (1 - beta1**self.steps), state["squares"] / (1 - beta2**self.steps)
-            update = mean / (squares.sqrt() + self.config.eps) + self.config.weight_decay * (weight.ndim > 1) * weight
-            weight -= group["lr"] * update * (weight.norm() / update.norm() if weight.any() and update.any() else 1)
+            mean = state["mean"] / (1 - beta1**self.steps)
+            squares = state["squares"] / (1 - beta2**self.steps)
+            update = mean / (squares.sqrt() + self.config.eps)
+            if weight.ndim > 1:
+                update += self.config.weight_decay * weight
+            trust_ratio = weight.norm() / update.norm() if weight.any() and update.any() else 1
+            weight -= group["lr"] * update * trust_ratio
 
 
 def plain_optimizer(config: OptimizerConfig, parameters: list[nn.Parameter], sparse: bool) -> torch.optim.Optimizer:
-    """Sparse ones take no weight decay: `add_sparse_decay` does it."""
+    """The optimizer that `config` names. Those for `sparse` gradients leave the weight decay to `add_sparse_decay`."""
     decay = 0 if sparse else config.weight_decay
-    if config.name in ("sgd", "momentum"):
-        return torch.optim.SGD(parameters, config.lr, config.betas[0] * (config.name == "momentum"), weight_decay=decay)
-    if config.name == "lamb":
-        return Lamb(parameters, config)
-    if config.name == "adagrad":
-        return torch.optim.Adagrad(parameters, config.lr, weight_decay=decay, eps=config.eps)
-    if config.name == "rowwise_adagrad":
-        return RowwiseAdagrad(parameters, config.lr, config.eps)
-    if sparse:
-        return torch.optim.SparseAdam(parameters, config.lr, config.betas, config.eps)
-    return torch.optim.Adam(parameters, config.lr, config.betas, config.eps, decay)
+    match config.name:
+        case "sgd":
+            return torch.optim.SGD(parameters, config.lr, weight_decay=decay)
+        case "momentum":
+            return torch.optim.SGD(parameters, config.lr, momentum=config.betas[0], weight_decay=decay)
+        case "adagrad":
+            return torch.optim.Adagrad(parameters, config.lr, weight_decay=decay, eps=config.eps)
+        case "rowwise_adagrad":
+            return RowwiseAdagrad(parameters, config.lr, config.eps)
+        case "adam" if sparse:
+            return torch.optim.SparseAdam(parameters, config.lr, config.betas, config.eps)
+        case "adam":
+            return torch.optim.Adam(parameters, config.lr, config.betas, config.eps, decay)
+        case "adamw":
+            return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, decay)
+        case "lamb":
+            return Lamb(parameters, config)
+    raise NotImplementedError(f"The optimizer {config.name} has no reference.")
 
 
 def add_sparse_decay(weight: nn.Parameter, decay: float) -> None:
-    if weight.grad is None:  # the step did not look these tables up
-        return
+    """Add weight decay to a table's sparse gradient, so only to the rows that the step used."""
+    if weight.grad is None:
+        # The step did not look the table up. An empty gradient changes no row, but Adam counts the step.
+        weight.grad = torch.zeros_like(weight).to_sparse(1)
     weight.grad = weight.grad.coalesce()
     weight.grad.values().add_(weight.detach()[weight.grad.indices()[0]], alpha=decay)
 
 
 class Reference:
-    """The first steps of a config, on some whole batches."""
+    """A network with unsharded tables, and its training on a few whole batches without dropout."""
 
     def __init__(self, config: Config, task: Task, batches: list[Rows]) -> None:
-        self.config, self.task = config, task
+        self.config = config
+        self.task = task
         self.batches = [task.collate(rows, (config.seed, step)) for step, rows in enumerate(batches)]
         tables = Tables(
-            ReferenceCollection(each, config.embeddings, config.seed) for each in collections_of(task.tables())
+            ReferenceCollection(collection, config.embeddings, config.seed)
+            for collection in collections_of(task.tables())
         )
         self.collections = tables.collections
-        self.network = Network(build_model(config, task).eval(), tables, ProcessGroup())
-        with fused_kernels(False):
+        self.network = Network(build_model(task, config.seed).eval(), tables, ProcessGroup())
+        with fused_kernels(False):  # this pass only shows the tables which keys the batches use
             for batch in self.batches:
                 task.loss(self.network, batch)
         for rows in self.collections.values():
             rows.make_rows()
 
     def train(self) -> None:
-        config, collections = self.config, self.collections.values()
-        dense = list(self.network.model.parameters())
+        """Make one step on each batch."""
+        config = self.config
+        collections = self.collections.values()
+        dense = [parameter for parameter in self.network.model.parameters() if parameter.requires_grad]
         optimizers = [plain_optimizer(config.optimizer, dense, sparse=False)]
         optimizers += [plain_optimizer(rows.collection.optimizer, [rows.weight], sparse=True) for rows in collections]
         schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, config.schedule.lr_scale) for optimizer in optimizers]
+        clipped_together = [[parameter] for parameter in dense] if config.train.clip_each else [dense]
         with fused_kernels(False), torch.sparse.check_sparse_tensor_invariants(False):
             for batch in self.batches:
                 (self.task.loss(self.network, batch) / batch.num_targets).backward()
-                for clipped in [[each] for each in dense] if config.train.clip_each else [dense]:
-                    nn.utils.clip_grad_norm_(clipped, config.train.clip_norm or np.inf)
+                for parameter in dense:
+                    if parameter.grad is None:  # the real step gives an unused parameter a gradient of zero
+                        parameter.grad = torch.zeros_like(parameter)
+                for parameters in clipped_together:
+                    nn.utils.clip_grad_norm_(parameters, config.train.clip_norm or np.inf)
                 for rows in collections:
                     add_sparse_decay(rows.weight, rows.collection.optimizer.weight_decay)
                 for optimizer, schedule in zip(optimizers, schedules, strict=True):

@@ -1,4 +1,4 @@
-"""Where a start of a run begins: at the newest whole checkpoint, at another run's weights, or afresh."""
+"""Setting up the weights and the state that training starts from."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,6 @@ from rayrec.config.schema import Config
 from rayrec.data.batches import Position
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.distributed.rank_zero import on_first_rank
-from rayrec.runtime.network import build_network
 from rayrec.tasks.base import Task
 from rayrec.training.step import TrainStep
 
@@ -18,8 +17,9 @@ Note = Callable[[str], None]
 
 
 def restore(config: Config, task: Task, group: ProcessGroup, note: Note) -> tuple[TrainStep, RunState]:
+    """Resume from the newest checkpoint that is not damaged. Without any, start from `train.init_from` or afresh."""
     folder = RunFolder.of(config)
-    train_step = TrainStep(config, task, build_network(config, task, group))
+    train_step = TrainStep(config, task, group)
     checkpoints = on_first_rank(group, folder.checkpoints)
     for step, location in checkpoints.items():
         try:
@@ -30,23 +30,32 @@ def restore(config: Config, task: Task, group: ProcessGroup, note: Note) -> tupl
             train_step.network.tables.clear()
             continue
         state = RunState.model_validate(checkpoint.state)
-        train_step.loss_scale, train_step.earlier_updates = state.loss_scale, state.earlier_updates
-        _check_best(folder, state, group, note)
+        train_step.loss_scale = state.loss_scale  # one object, so the next checkpoint has the step's changes
+        train_step.earlier_updates = state.earlier_updates
+        _forget_best_if_damaged(folder, state, group, note)
         note(f"Resuming after step {step}.")
         return train_step, state
     if checkpoints:
         raise Damaged(f"Every checkpoint in {folder.root} is damaged. Choose another run.dir to start again.")
     train_step.network.tables.initialize()
-    if first := warm_start_weights(config):
-        first.load(train_step.network, train_step.dense if config.train.init_optimizers else None, may_grow=True)
-        if config.train.init_optimizers:
-            theirs = RunState.model_validate(first.state)
-            train_step.earlier_updates = theirs.earlier_updates + theirs.step - theirs.loss_scale.skipped
+    if snapshot := warm_start_weights(config):
+        _warm_start(train_step, snapshot, config.train.init_optimizers)
     return train_step, RunState(loss_scale=train_step.loss_scale, earlier_updates=train_step.earlier_updates)
 
 
+def _warm_start(train_step: TrainStep, snapshot: Snapshot, with_optimizers: bool) -> None:
+    """Load another run's weights, and perhaps the state of its optimizers."""
+    snapshot.load(train_step.network, train_step.dense if with_optimizers else None, may_grow=True)
+    if with_optimizers:
+        earlier = RunState.model_validate(snapshot.state)
+        train_step.earlier_updates = earlier.earlier_updates + earlier.step - earlier.loss_scale.skipped
+
+
 def expected_start(config: Config) -> Position | None:
-    """Where `restore` will begin, if the newest checkpoint is whole. None if nothing is left to read."""
+    """The position in the data at which training will begin, so that reading can start before the workers do.
+
+    It is None if the newest checkpoint is damaged, or if nothing is left to read.
+    """
     position = Position()
     if newest := newest_checkpoint(config):
         try:
@@ -56,10 +65,12 @@ def expected_start(config: Config) -> Position | None:
     return position if position.epoch < config.train.last_epoch else None
 
 
-def _check_best(folder: RunFolder, state: RunState, group: ProcessGroup, note: Note) -> None:
-    """The best checkpoint becomes the model at the end, so it too must be whole."""
+def _forget_best_if_damaged(folder: RunFolder, state: RunState, group: ProcessGroup, note: Note) -> None:
+    """Check the best checkpoint now, since it becomes the model at the end of the run."""
     if state.best_step is None or state.best_step == state.step:
         return
     if damage := loss_of_best(folder, state.best_step, group):
         note(f"The best checkpoint so far is lost, so the best from here on is kept: {damage}")
-        state.best_step, state.best_metrics, state.evaluations_since_best = None, {}, 0
+        state.best_step = None
+        state.best_metrics = {}
+        state.evaluations_since_best = 0

@@ -2,8 +2,8 @@
 
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, repeat
-from typing import Any
+from itertools import repeat
+from typing import TypedDict
 
 import torch
 
@@ -19,13 +19,30 @@ WARM_UP_STEPS = 10
 PHASES = ("data", "forward", "backward", "exchange", "update", "other")
 
 
+class StepTimes(TypedDict):
+    """What `rayrec time --json` prints."""
+
+    steps: int
+    batch_size: int
+    workers: int
+    device: str
+    threads: int  # of each worker
+    fed: bool  # whether each step had a fresh batch
+    rows_per_second: float
+    ms_per_step: float
+    ms: dict[str, float]  # of each of PHASES in a step
+
+
 @dataclass(frozen=True)
 class TimeSteps:
+    """A WorkerJob that times training steps. Without `feed_data`, every step trains on the first batch."""
+
     steps: int
     feed_data: bool
 
-    def __call__(self, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> dict[str, Any]:
-        config, watch, num_rows = plan.config, group.watch, 0
+    def __call__(self, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> StepTimes:
+        config = plan.config
+        watch = group.watch
         train_step = TrainStep.fresh(config, group, plan.task)
         if group.device.type == "cuda":
             watch.settle = torch.cuda.synchronize
@@ -35,11 +52,12 @@ class TimeSteps:
                 raise UserError(f"The data has {first.size} rows, fewer than one batch of {config.train.batch_size}.")
             if not self.feed_data:
                 stream.close()  # reading ahead would take a core from the step
-            batches = chain(repeat(first, WARM_UP_STEPS), stream if self.feed_data else repeat(first))
-            for step in range(WARM_UP_STEPS + self.steps):
-                if step == WARM_UP_STEPS:
-                    watch.reset()
-                    num_rows = 0
+            for step in range(WARM_UP_STEPS):
+                train_step.step(first.rows, step, config.schedule.lr_scale(step))
+            batches = stream if self.feed_data else repeat(first)
+            num_rows = 0
+            watch.reset()
+            for step in range(WARM_UP_STEPS, WARM_UP_STEPS + self.steps):
                 with watch.phase("data"):
                     batch = next(batches)
                 num_rows += batch.size

@@ -1,11 +1,11 @@
-"""`rayrec verify`: the real path, on the real workers, against `torch.optim` and against finite differences."""
+"""`rayrec verify`: checks a few real steps against `torch.optim`, and their gradients by finite differences."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -27,15 +27,18 @@ from rayrec.training.step import TrainStep
 from rayrec.training.streams import Streams
 
 # Adaptive optimizers turn the rounding of a near-zero gradient into a whole step, so updates get more room.
-UPDATE_TOLERANCE, GRADIENT_TOLERANCE = 0.05, 0.01
+UPDATE_TOLERANCE = 0.05
+GRADIENT_TOLERANCE = 0.01
 _RELATIVE_STEP = 1e-8  # of the loss, in float64; larger steps cross the kinks of ReLUs
 
 
 class Check(NamedTuple):
-    kind: str
+    """The comparison of one parameter or table with what it should be."""
+
+    kind: Literal["update", "gradient"]
     name: str
     largest_difference: float | None
-    error: float
+    error: float  # relative to the size of the update, or to the slope of the loss
     tolerance: float
 
     @property
@@ -43,11 +46,21 @@ class Check(NamedTuple):
         return self.error <= self.tolerance
 
 
+class Trained(TypedDict):
+    """What the workers send back after their steps."""
+
+    weights: dict[str, np.ndarray]  # the dense parameters
+    tables: dict[str, Rows]  # for each collection, the `keys` that the batches use and their `vectors`
+    gradients: list[Check]
+    where: str  # the workers and their device, in words
+
+
 class _Recorder:
     """The rows of a collection, with a record of the keys and the vectors of each lookup."""
 
     def __init__(self, rows: CollectionRows) -> None:
-        self.collection, self._rows = rows.collection, rows
+        self.collection = rows.collection
+        self._rows = rows
         self.keys: list[np.ndarray] = []
         self.results: list[torch.Tensor] = []
 
@@ -55,6 +68,14 @@ class _Recorder:
         self.keys.append(keys.as_array().ravel())
         self.results.append(self._rows.vectors(keys))
         return self.results[-1]
+
+    def results_by_name(self) -> dict[str, torch.Tensor]:
+        """The vectors of each lookup, under the names that the user is shown."""
+        name = f"tables.{self.collection.name}"
+        return {
+            name if number == 1 else f"{name} (lookup {number})": result
+            for number, result in enumerate(self.results, start=1)
+        }
 
     def as_rows(self) -> Rows:
         """Every key that was looked up, with its vector."""
@@ -66,7 +87,8 @@ class _Replay:
     """The rows of a collection that answer the lookups of a step with given vectors, again and again."""
 
     def __init__(self, collection: Collection, results: Sequence[torch.Tensor]) -> None:
-        self.collection, self._results = collection, cycle(results)
+        self.collection = collection
+        self._results = cycle(results)
 
     def vectors(self, keys: Keys) -> torch.Tensor:
         return next(self._results)
@@ -89,19 +111,22 @@ def _first_batches(plan: Plan, loader: Loader, group: ProcessGroup, steps: int) 
 
 @dataclass(frozen=True)
 class TrainBriefly:
-    """The workers' part. Dropout is off: its masks differ from rank to rank."""
+    """A WorkerJob that trains for a few steps. Dropout is off, because its masks differ from rank to rank."""
 
     steps: int
 
-    def __call__(self, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> dict[str, Any]:
+    def __call__(self, plan: Plan, group: ProcessGroup, loader: Loader, reporter: Reporter) -> Trained:
         train_step = TrainStep.fresh(plan.config, group, plan.task)
         network = train_step.network
         network.model.eval()
         batches = _first_batches(plan, loader, group, self.steps)
         for step, rows in enumerate(batches):
             train_step.step(rows, step, plan.config.schedule.lr_scale(step))
-        task, seed, recorded = plan.task, (plan.config.seed, 0), _recording(network)
-        with torch.no_grad():
+
+        task = plan.task
+        seed = (plan.config.seed, 0)
+        recorded = _recording(network)
+        with torch.no_grad():  # looks up the trained vector of every id in the batches
             task.loss(recorded, network.to_device(task.collate(concat_rows(batches), seed)))
         tables = {
             name: concat_rows(group.all_gather(recorder.as_rows()))
@@ -111,11 +136,14 @@ class TrainBriefly:
         weights = {name: value.detach().cpu().numpy().copy() for name, value in network.model.named_parameters()}
         gradients = list(_check_gradients(task, network, batches[0], seed))
         where = f"{group.size} worker(s) on {group.device.type}"
-        return {"weights": weights, "tables": tables, "gradients": gradients, "where": where}
+        return Trained(weights=weights, tables=tables, gradients=gradients, where=where)
 
 
-def compare_with_reference(plan: Plan, steps: int, trained: dict[str, Any]) -> Iterator[Check]:
-    """The reference reads the data by itself, so the order of the rows is checked too."""
+def compare_with_reference(plan: Plan, steps: int, trained: Trained) -> Iterator[Check]:
+    """Train the reference for the same steps, and compare each parameter and table. The gradients' checks follow.
+
+    The reference reads the data by itself, so the order of the rows is checked too.
+    """
     batches = _first_batches(plan, LocalLoader(plan.sources), ProcessGroup(), steps)
     reference = Reference(plan.config, plan.task, batches)
     parameters = dict(reference.network.model.named_parameters())
@@ -128,9 +156,10 @@ def compare_with_reference(plan: Plan, steps: int, trained: dict[str, Any]) -> I
         used = rows.rows_of(trained["tables"][name]["keys"])
         for values in (before, after):
             values[f"tables.{name}"] = values[f"tables.{name}"][used]
-    theirs = trained["weights"] | {f"tables.{name}": part["vectors"] for name, part in trained["tables"].items()}
+    actual = trained["weights"] | {f"tables.{name}": part["vectors"] for name, part in trained["tables"].items()}
     for name, expected in after.items():
-        difference = theirs[name] - expected
+        difference = actual[name] - expected
+        # The last two terms allow for rounding where a weight hardly moves.
         size = np.linalg.norm(expected - before[name]) + 1e-5 * np.linalg.norm(expected) + 1e-30
         error = float(np.linalg.norm(difference) / size)
         yield Check("update", name, float(np.abs(difference).max(initial=0)), error, UPDATE_TOLERANCE)
@@ -138,48 +167,63 @@ def compare_with_reference(plan: Plan, steps: int, trained: dict[str, Any]) -> I
 
 
 def _check_gradients(task: Task, network: Network[ShardedTables], rows: Rows, seed: StepSeed) -> Iterator[Check]:
-    """Along a direction near each gradient that the real path computes, the loss in float64 must change as it says."""
+    """Compare the gradient of each parameter and lookup with how the loss of a float64 copy of the network changes."""
     recorded = _recording(network)
     loss = task.loss(recorded, network.to_device(task.collate(rows, seed)))
-    lookups = {
-        recorder: {
-            f"tables.{name}{f' (lookup {at + 1})' if at else ''}": result for at, result in enumerate(recorder.results)
-        }
-        for name, recorder in recorded.tables.collections.items()
-    }
-    vectors = {name: result for results in lookups.values() for name, result in results.items()}
-    real = dict(network.model.named_parameters()) | vectors
-    gradients = torch.autograd.grad(loss, list(real.values()), materialize_grads=True)
-
+    leaves: dict[str, torch.Tensor] = dict(network.model.named_parameters())
     model = copy.deepcopy(network.model).cpu().double().requires_grad_(False)
-    exact = dict(model.named_parameters()) | {name: value.detach().cpu().double() for name, value in vectors.items()}
-    replays = [_Replay(recorder.collection, [exact[name] for name in names]) for recorder, names in lookups.items()]
-    plain = Network(model, Tables(replays), ProcessGroup())
+    exact_leaves: dict[str, torch.Tensor] = dict(model.named_parameters())
+    replays = []
+    for recorder in recorded.tables.collections.values():
+        vectors = recorder.results_by_name()
+        exact_vectors = {name: value.detach().cpu().double() for name, value in vectors.items()}
+        leaves |= vectors
+        exact_leaves |= exact_vectors
+        replays.append(_Replay(recorder.collection, list(exact_vectors.values())))
+    gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+    exact_network = Network(model, Tables(replays), ProcessGroup())
+    exact_batch = task.collate(_in_float64(rows), seed)
 
     def exact_loss() -> float:
         # With gradients on, the lookups have the shapes that they had in training.
         with torch.enable_grad():
-            return task.loss(plain, batch).item()
+            return task.loss(exact_network, exact_batch).item()
 
-    arrays = as_plain_arrays(rows).items()
-    rows = from_plain_arrays(
-        {name: each.astype(np.float64) if each.dtype == np.float32 else each for name, each in arrays}
-    )
-    batch = task.collate(rows, seed)
     random = torch.Generator().manual_seed(0)
     with torch.no_grad(), fused_kernels(False):
-        cost = exact_loss()
-        for name, gradient in zip(real, gradients, strict=True):
-            gradient, value = gradient.cpu().double(), exact[name]
-            noise = torch.rand(gradient.shape, generator=random, dtype=torch.float64) * 2 - 1
-            direction = gradient + 0.5 * gradient.norm() / noise.norm() * noise if gradient.any() else noise
-            slope = (gradient * direction).sum().item()
-            step = _RELATIVE_STEP * (cost / slope if slope else 1)
-            original, costs = value.clone(), []
-            for sign in (1, -1):
-                value.copy_(original + sign * step * direction)
-                costs.append(exact_loss())
-            value.copy_(original)
-            floor = 1e-13 * cost + 1e-30
-            error = abs((floor + (costs[0] - costs[1]) / 2) / (floor + step * slope) - 1)
+        base_loss = exact_loss()
+        for name, gradient in zip(leaves, gradients, strict=True):
+            error = _slope_error(exact_leaves[name], gradient.cpu().double(), exact_loss, base_loss, random)
             yield Check("gradient", name, None, error, GRADIENT_TOLERANCE)
+
+
+def _in_float64(rows: Rows) -> Rows:
+    arrays = as_plain_arrays(rows)
+    return from_plain_arrays(
+        {name: array.astype(np.float64) if array.dtype == np.float32 else array for name, array in arrays.items()}
+    )
+
+
+def _slope_error(
+    value: torch.Tensor,
+    gradient: torch.Tensor,
+    compute_loss: Callable[[], float],
+    base_loss: float,
+    random: torch.Generator,
+) -> float:
+    """The relative error of the slope that `gradient` predicts, against a central difference in `value`.
+
+    The direction is the gradient plus noise, so that the slope is large, and a wrongly zero component still shows.
+    """
+    noise = torch.rand(gradient.shape, generator=random, dtype=torch.float64) * 2 - 1
+    direction = gradient + 0.5 * gradient.norm() / noise.norm() * noise if gradient.any() else noise
+    slope = (gradient * direction).sum().item()
+    step = _RELATIVE_STEP * (base_loss / slope if slope else 1)
+    original = value.clone()
+    value.copy_(original + step * direction)
+    loss_ahead = compute_loss()
+    value.copy_(original - step * direction)
+    loss_behind = compute_loss()
+    value.copy_(original)
+    rounding = 1e-13 * base_loss + 1e-30
+    return abs((rounding + (loss_ahead - loss_behind) / 2) / (rounding + step * slope) - 1)

@@ -1,12 +1,15 @@
 """The real step against torch.optim in one plain process, through the machinery of `rayrec verify`."""
 
+from typing import get_args
+
 import pytest
 import torch
 
 from rayrec.cli import main
 from rayrec.config.loading import load_config
-from rayrec.embeddings import sharded as tables
+from rayrec.embeddings import sharded
 from rayrec.ops import interaction
+from rayrec.optim.config import DenseOptimizerConfig
 from rayrec.training.launch import execute_locally, without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.verify import TrainBriefly, compare_with_reference
@@ -37,11 +40,15 @@ LAYOUTS = {
 }
 
 
-def assert_matches(settings, overrides, execute=execute_locally, tolerance=1e-3):
+def checks_of(settings, overrides, execute=execute_locally):
     if overrides.get("model.name"):
         settings = {key: value for key, value in settings.items() if key != "model"}
     plan = Plan.of(load_config(settings, overrides))
-    checks = list(compare_with_reference(plan, 5, without_folder(TrainBriefly(5), plan, execute)))
+    return list(compare_with_reference(plan, 5, without_folder(TrainBriefly(5), plan, execute)))
+
+
+def assert_matches(settings, overrides, execute=execute_locally, tolerance=1e-3):
+    checks = checks_of(settings, overrides, execute)
     assert {check.kind for check in checks if check.name == "tables.ids"} == {"update", "gradient"}
     assert [check for check in checks if not check.error < tolerance] == []
 
@@ -53,9 +60,15 @@ def test_optimizers(settings, optimizer, kernels):
 
 
 @pytest.mark.parametrize("clipping", [{}, {"train.clip_norm": 0.05}, {"train": {"clip_norm": 0.02, "clip_each": True}}])
-@pytest.mark.parametrize("name", ["momentum", "lamb"])
+@pytest.mark.parametrize("name", ["momentum", "adamw", "lamb"])
 def test_dense_optimizers_and_clipping(settings, name, clipping):
     assert_matches(settings, {"optimizer": {"name": name, "weight_decay": 0.01, "eps": 1e-6}} | clipping)
+
+
+@pytest.mark.parametrize("name", get_args(DenseOptimizerConfig.model_fields["name"].annotation))
+def test_every_dense_optimizer_with_strong_weight_and_cosine_decay(settings, name):
+    optimizer = {"name": name, "weight_decay": 0.5, "eps": 1e-6}
+    assert_matches(settings, {"optimizer": optimizer, "schedule": {"decay": "cosine", "decay_steps": 5}})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -76,6 +89,28 @@ def test_several_ranks(ranks, settings, layout, size, kernels, one_machine):
 @pytest.mark.parametrize("overrides", [*OPTIMIZERS, *LAYOUTS.values(), {"embeddings.placement": "host"}])
 def test_gpu(settings, overrides):
     assert_matches(settings, overrides | {"cluster.device": "cuda", "train.precision": "fp32"}, tolerance=0.01)
+
+
+@pytest.mark.parametrize("layout", ["sharded", "dynamic"])
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param({"cluster.device": "cpu", "train": {"precision": "bf16", "kernels": "torch"}}, id="as on a GPU"),
+        pytest.param(
+            {"cluster.device": "cuda"},
+            id="the default of a GPU",
+            marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")],
+        ),
+    ],
+)
+def test_bf16_differs_from_the_reference_by_its_rounding(settings, device, layout):
+    # With SGD the error of an update is that of its gradient. Adaptive optimizers magnify it where that is near zero.
+    sgd = {"optimizer": {"name": "sgd", "lr": 0.1}, "embeddings.optimizer.name": "sgd", "train.batch_size": 600}
+    checks = checks_of(settings, LAYOUTS[layout] | sgd | device)
+    assert {check.kind for check in checks if check.name == "tables.ids"} == {"update", "gradient"}
+    assert [check for check in checks if not check.error < 0.15] == []
+    if device["cluster.device"] == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False):
+        assert max(check.error for check in checks) > 1e-3  # fp32 stays below this
 
 
 def verify(capsys, *overrides):
@@ -100,7 +135,7 @@ def test_verify_fails_when_a_gradient_is_wrong(capsys, monkeypatch):
 
 
 def test_verify_fails_when_an_update_is_wrong(capsys, monkeypatch):
-    right = tables.sum_by_index
-    monkeypatch.setattr(tables, "sum_by_index", lambda *arguments: right(*arguments).roll(1, 0))
+    right = sharded.sum_by_index
+    monkeypatch.setattr(sharded, "sum_by_index", lambda *arguments: right(*arguments).roll(1, 0))
     code, mismatches = verify(capsys)
     assert (code, "tables.ids" in mismatches) == (1, True)
