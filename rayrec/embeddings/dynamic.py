@@ -16,14 +16,15 @@ from rayrec.optim.row_store import WEIGHTS
 
 DEFAULT_ROW = 0  # all zeros, for keys without a row
 _COUNTS = "counts"
-_LEADING = 2**32  # a count holds all sightings below this unit, and those in leading fields in multiples of it
+_LEADING = 2**32  # a count packs two numbers: all sightings, plus this times the sightings as a leading id
+_INITIAL_SIZE = 1024  # of the store and of the index, which both grow by doubling
 
 
 class DynamicShard(Shard):
-    """The index is an open-addressing table of (key, entry).
+    """A shard that grows: a key gets a row once training has met it `min_count` times, up to `max_rows` in all.
 
-    A positive entry is the key's row, a negative one counts the sightings of a key that has none yet, and zero marks
-    a free slot.
+    The index is an open-addressing hash table of (key, entry). A positive entry is the key's row, a negative one counts
+    the sightings of a key that has none yet, and zero marks a free slot.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class DynamicShard(Shard):
         group: ProcessGroup,
         seed: int,
     ) -> None:
-        super().__init__(1024, collection, config, widths, group, seed)
+        super().__init__(_INITIAL_SIZE, collection, config, widths, group, seed)
         self.needs_counts = config.min_count > 1
         self.sightings_to_read = max(config.min_count, SIGHTINGS_TO_READ)
         self.num_rows = 0
@@ -44,9 +45,9 @@ class DynamicShard(Shard):
         for array in self.store.arrays.values():
             array[: self.num_rows + 1] = 0
         self.num_rows = 0
-        self._index = np.zeros((1024, 2), np.int64)
+        self._index = np.zeros((_INITIAL_SIZE, 2), np.int64)
         self._num_keys = 0
-        self._full = False
+        self._is_full = False
         self._was_full: bool | None = None  # when the step began; unknown until the ranks have added up their rows
 
     def find(self, keys: np.ndarray) -> np.ndarray:
@@ -54,35 +55,39 @@ class DynamicShard(Shard):
 
     def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None) -> np.ndarray:
         if self._was_full is None and self.config.max_rows is not None:
-            self._full = int(self.group.all_reduce(torch.tensor([self.num_rows]))) >= self.config.max_rows
-        self._was_full = self._full
-        if self._full:
+            self._is_full = int(self.group.all_reduce(torch.tensor([self.num_rows]))) >= self.config.max_rows
+        self._was_full = self._is_full
+        if self._is_full:
             return self.find(keys)
         sightings = np.ones(len(keys), np.int64) if counts is None else counts
         slots, entries = self._probe(keys, sightings if leading is None else sightings + leading * _LEADING)
-        due = np.flatnonzero(entries < 0)
-        due = due[-entries[due] % _LEADING >= self.config.min_count]
-        due = due[self._within_cap(keys[due])]
-        rows = self._give_rows(slots[due])
+        admitted = np.flatnonzero(entries < 0)
+        admitted = admitted[-entries[admitted] % _LEADING >= self.config.min_count]
+        admitted = admitted[self._within_cap(keys[admitted])]
+        new_rows = self._give_rows(slots[admitted])
         if leading is not None:
-            earlier = -entries[due] // _LEADING - leading[due]
+            # `count_down` will take off the sightings of this lookup, so only the earlier ones are taken off here.
+            earlier = -entries[admitted] // _LEADING - leading[admitted]
             waiting = (self.sightings_to_read - earlier).astype(np.float32)[:, None]
-            self.store.write(WAITING, torch.from_numpy(rows), torch.from_numpy(waiting))
-        entries[due] = rows
-        values = self.initial_values(0, keys[due])
-        self.store.weights[self.num_rows + 1 - len(rows) : self.num_rows + 1] = self.group.to_device(
-            values, self.store.device
-        )
+            self.store.write(WAITING, torch.from_numpy(new_rows), torch.from_numpy(waiting))
+        entries[admitted] = new_rows
+        values = self.group.to_device(self.initial_values(0, keys[admitted]), self.store.device)
+        end = self.num_rows + 1
+        self.store.weights[end - len(new_rows) : end] = values
         return np.maximum(entries, DEFAULT_ROW)
 
     def count_down(self, rows: torch.Tensor, leading: torch.Tensor) -> torch.Tensor:
-        """In a full table, an id that only a follower brought in goes on waiting, as it would have got no row."""
+        """Count leading sightings as any shard does, with one exception once the collection is full.
+
+        An id that got its row through other features then waits for good, as by itself it would have got none.
+        """
         if self._was_full:
             waiting = self.store.arrays[WAITING].index_select(0, rows)[:, 0]
             leading = leading * (waiting <= self.sightings_to_read - self.config.min_count)
         return super().count_down(rows, leading)
 
     def after_update(self) -> None:
+        """Undo the update of the default row, which received the gradients of all keys without a row."""
         for array in self.store.arrays.values():
             array[DEFAULT_ROW] = 0
 
@@ -90,6 +95,7 @@ class DynamicShard(Shard):
         return self._sorted_parts(self._index[:, 1] > 0)
 
     def parts(self) -> Iterator[tuple[Arrays, Arrays]]:
+        """The rows, followed by the counts of the keys that have none yet."""
         yield from super().parts()
         for keys in self._sorted_parts(self._index[:, 1] < 0):
             yield {}, {KEYS: keys, _COUNTS: -self._probe(keys)[1]}
@@ -111,10 +117,11 @@ class DynamicShard(Shard):
         free = max(0, self.config.max_rows - taken)
         if wanted < free:
             return slice(None)
-        self._full = True
+        self._is_full = True
         return np.isin(keys, np.sort(np.concatenate(self.group.all_gather(keys)))[:free])
 
     def _give_rows(self, slots: np.ndarray) -> np.ndarray:
+        """Give the next free rows to the keys in these slots of the index, and return the rows."""
         rows = np.arange(self.num_rows + 1, self.num_rows + 1 + len(slots))
         self._index[slots, 1] = rows
         self.num_rows += len(slots)
@@ -126,7 +133,9 @@ class DynamicShard(Shard):
         while sightings is not None and 2 * (self._num_keys + len(keys)) > len(self._index):
             self._index = _doubled(self._index)
         slots, entries = np.empty_like(keys), np.empty_like(keys)
-        self._num_keys += _probe(self._index, keys, keys[:0] if sightings is None else sightings, slots, entries)
+        if sightings is None:
+            sightings = np.empty(0, np.int64)
+        self._num_keys += _probe(self._index, keys, sightings, slots, entries)
         return slots, entries
 
     def _sorted_parts(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
@@ -137,11 +146,13 @@ class DynamicShard(Shard):
 
 @inlined
 def _home(index: np.ndarray, key: int) -> int:
+    """The slot where the search for a key begins."""
     return int(np.intp(mix64(np.uint64(key)) & np.uint64(len(index) - 1)))
 
 
 @inlined
 def _slot(index: np.ndarray, key: int) -> int:
+    """The slot that holds a key, or else the free one where it belongs."""
     slot = _home(index, key)
     while index[slot, 1] != 0 and index[slot, 0] != key:
         slot = (slot + 1) & (len(index) - 1)
@@ -150,6 +161,7 @@ def _slot(index: np.ndarray, key: int) -> int:
 
 @serial
 def _probe(index: np.ndarray, keys: np.ndarray, sightings: np.ndarray, slots: np.ndarray, entries: np.ndarray) -> int:
+    """Fill `slots` and `entries`, and return how many keys were added. Empty `sightings` add and count nothing."""
     added = 0
     for at in range(len(keys)):
         prefetch(index, 2 * _home(index, keys[min(at + 2 * LOOKAHEAD, len(keys) - 1)]))

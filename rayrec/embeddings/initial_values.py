@@ -4,9 +4,11 @@ import numpy as np
 
 from rayrec.kernels.jit import mix64, serial
 
+_BLOCK_ROWS = 256
+
 
 def initial_values(seed: int, table: int, ids: np.ndarray, width: int, bound: float) -> np.ndarray:
-    """Uniform in (-bound, bound), and a function of the seed, the table and the row's id alone."""
+    """The first vector of each id, uniform in (-bound, bound). It depends only on the seed, the table and the id."""
     values = np.empty((len(ids), width), np.float32)
     _fill_uniform(np.uint64(seed), np.uint64(table), ids, np.float32(bound), values)
     return values
@@ -14,10 +16,12 @@ def initial_values(seed: int, table: int, ids: np.ndarray, width: int, bound: fl
 
 @serial
 def _fill_uniform(seed: int, table: int, ids: np.ndarray, bound: float, values: np.ndarray) -> None:
-    salt, width = mix64(mix64(seed + np.uint64(1)) + table), values.shape[1]
-    counters = np.empty(256 * width, np.uint64)
-    for first in range(0, len(ids), 256):
-        block = values[first : first + 256].reshape(-1)
+    """Hash a counter for each value, and take the hash's top 24 bits as a signed fraction."""
+    salt = mix64(mix64(seed + np.uint64(1)) + table)
+    width = values.shape[1]
+    counters = np.empty(_BLOCK_ROWS * width, np.uint64)
+    for first in range(0, len(ids), _BLOCK_ROWS):
+        block = values[first : first + _BLOCK_ROWS].reshape(-1)
         for row in range(len(block) // width):
             start = mix64(np.uint64(ids[first + row]) + salt)
             for column in range(width):

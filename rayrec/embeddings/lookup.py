@@ -11,6 +11,7 @@ import torch
 
 from rayrec.data.ragged import Ragged
 from rayrec.embeddings.spec import Collection
+from rayrec.kernels.jit import serial
 
 NO_STAND_IN = -1
 
@@ -37,7 +38,7 @@ class EmbeddingLookup(Protocol):
         """For each feature, its vectors [*shape of its ids, dim] on the device.
 
         A step may look up any number of times. Each call is a collective, so all ranks must make the same calls with
-        the same features, also when they have no rows.
+        the same features, also when they have no rows. An id outside its table raises ValueError.
         """
 
 
@@ -55,12 +56,13 @@ class Keys(NamedTuple):
     ids: np.ndarray
     """[rows, columns]. No key occurs in two columns, so each column can be de-duplicated by itself."""
     offsets: np.ndarray
-    """For each column, what makes a key of its ids."""
+    """For each column, the number that is added to its ids to make them keys."""
     tables: np.ndarray | None
     """For each column, the place of its table in the collection. None if one column mixes several tables."""
     leading: Leading | None = None
 
     def as_array(self) -> np.ndarray:
+        """The keys themselves, [rows, columns]."""
         return np.add(self.ids, self.offsets, order="C")
 
 
@@ -70,7 +72,7 @@ class CollectionRows(Protocol):
     collection: Collection
 
     def vectors(self, keys: Keys) -> torch.Tensor:
-        """[rows, columns, dim] on the device."""
+        """The vector of each key, [rows, columns, dim], on the device."""
 
 
 RowsT = TypeVar("RowsT", bound=CollectionRows, covariant=True)
@@ -88,11 +90,13 @@ class Tables(Generic[RowsT]):
         for feature, ids in features.items():
             collection, tables = self._layout(ids.tables)
             values = ids.values.values if isinstance(ids.values, Ragged) else ids.values
-            requests.setdefault(collection, {})[feature] = _Request(values, tables, ids.leading)
+            request = _Request(values, tables, ids.leading)
+            _check_ids(feature, request, self.collections[collection].collection)
+            requests.setdefault(collection, {})[feature] = request
         vectors: dict[str, torch.Tensor] = {}
         for collection, by_feature in requests.items():
-            found = _look_up(self.collections[collection], list(by_feature.values()))
-            vectors.update(zip(by_feature, found, strict=True))
+            results = _look_up(self.collections[collection], list(by_feature.values()))
+            vectors.update(zip(by_feature, results, strict=True))
         return vectors
 
     def _layout(self, tables: str | tuple[str, ...]) -> tuple[str, np.ndarray]:
@@ -117,16 +121,53 @@ class _Request(NamedTuple):
     leading: tuple[int, ...]
 
 
+def _check_ids(feature: str, request: _Request, collection: Collection) -> None:
+    """Refuse ids that would read and write outside their table. The compiled kernels check no bounds."""
+    values, tables = request.values, request.tables
+    if len(tables) > 1 and values.shape[-1] != len(tables):
+        raise ValueError(
+            f"The feature {feature} names {len(tables)} tables, but its ids have the shape {values.shape}."
+        )
+    if collection.is_dynamic:
+        return
+    ids = values.reshape(-1, len(tables))
+    table_rows = collection.table_rows[tables]
+    if not _all_in_range(ids, table_rows):
+        row, column = np.argwhere((ids < 0) | (ids >= table_rows))[0]
+        table = collection.tables[tables[column]]
+        raise ValueError(
+            f"The feature {feature} has the id {ids[row, column]}, but the table {table.name} has {table.rows} rows."
+        )
+
+
+@serial
+def _all_in_range(ids: np.ndarray, table_rows: np.ndarray) -> bool:
+    """Whether every id in [rows, columns] is a row of its column's table."""
+    signs = 0  # the sign bit is set by a negative id, and by one past the last row
+    for row in range(len(ids)):
+        for column in range(len(table_rows)):
+            signs |= np.int64(ids[row, column]) | (table_rows[column] - 1 - np.int64(ids[row, column]))
+    return signs >= 0
+
+
 def _look_up(rows: CollectionRows, requests: Sequence[_Request]) -> list[torch.Tensor]:
+    """The vectors of each request, from a single call to the collection."""
     collection, first = rows.collection, requests[0]
     marks_leaders = collection.has_leaders and torch.is_grad_enabled()
     num_tables = len(set(first.tables.tolist()))
     if len(requests) == 1 and not marks_leaders and num_tables in (1, len(first.tables)):
-        # The usual click model: its ids are used as they lie, without a copy.
+        # The usual click model has one table for all columns or one for each. Its ids are then used without a copy.
         tables = first.tables[:num_tables]
         keys = Keys(first.values.reshape(-1, num_tables), collection.offsets[tables], tables)
         return [rows.vectors(keys).view(*first.values.shape, collection.dim)]
+    return _look_up_in_one_column(rows, requests, marks_leaders)
 
+
+def _look_up_in_one_column(
+    rows: CollectionRows, requests: Sequence[_Request], marks_leaders: bool
+) -> list[torch.Tensor]:
+    """Lay the keys of all requests end to end, so that a key which several of them use is fetched once."""
+    collection = rows.collection
     tables = np.unique(np.concatenate([request.tables for request in requests]))
     parts = [(request.values + collection.offsets[request.tables]).ravel() for request in requests]
     sizes = [len(part) for part in parts]
@@ -141,7 +182,8 @@ def _look_up(rows: CollectionRows, requests: Sequence[_Request]) -> list[torch.T
         keys = Keys(column, np.zeros(1, np.int64), None, leading)
     vectors = rows.vectors(keys)[:, 0].split([len(part) for part in parts])
     return [
-        found.view(*request.values.shape, collection.dim) for request, found in zip(requests, vectors, strict=False)
+        part.view(*request.values.shape, collection.dim)
+        for request, part in zip(requests, vectors[: len(requests)], strict=True)
     ]
 
 

@@ -20,7 +20,9 @@ class ReferenceCollection:
     """
 
     def __init__(self, collection: Collection, config: EmbeddingsConfig, seed: int) -> None:
-        self.collection, self._config, self._seed = collection, config, seed
+        self.collection = collection
+        self._config = config
+        self._seed = seed
         self.weight = nn.Parameter(torch.zeros(1, collection.dim))
         self._rows: dict[int, int] = {}
         self._is_collecting = True
@@ -42,11 +44,13 @@ class ReferenceCollection:
         vectors = nn.functional.embedding(rows, self.weight, padding_idx=0, sparse=True)
         if keys.leading is None:
             return vectors
-        own = vectors.flatten(0, 1)
-        read = own.clone()
+        looked_up = vectors.flatten(0, 1)
+        read = looked_up.clone()
         for place, stand_in in self._waiting(flat, keys.leading, was_full):
-            passes_gradient = own[place] - own[place].detach()
-            read[place] = passes_gradient if stand_in == NO_STAND_IN else passes_gradient + own[stand_in]
+            passes_gradient = (
+                looked_up[place] - looked_up[place].detach()
+            )  # zeros, through which the gradient reaches the row
+            read[place] = passes_gradient if stand_in == NO_STAND_IN else passes_gradient + looked_up[stand_in]
         return read.view_as(vectors)
 
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
@@ -72,6 +76,7 @@ class ReferenceCollection:
         self._is_collecting = False
 
     def _admit(self, keys: list[int]) -> None:
+        """Count the keys of a dynamic collection, and give rows to those that are due, the smallest first."""
         self._sightings.update(keys)
         for key in sorted(self._sightings.keys() - self._admitted):
             if self._sightings[key] >= self._config.min_count and len(self._admitted) != self._config.max_rows:
@@ -79,8 +84,12 @@ class ReferenceCollection:
 
     def _waiting(self, keys: list[int], leading: Leading, was_full: bool) -> list[tuple[int, int]]:
         """The place and the stand-in of each leading id that has been met too rarely as such to read its own row."""
-        met = self._leading_sightings
+        sightings = self._leading_sightings
         min_count = self._config.min_count if self.collection.is_dynamic else 1
-        met.update([keys[place] for place in leading.places if not was_full or met[keys[place]] >= min_count])
+        sightings.update(
+            [keys[place] for place in leading.places if not was_full or sightings[keys[place]] >= min_count]
+        )
         pairs = zip(leading.places.tolist(), leading.stand_ins.tolist(), strict=True)
-        return [(place, stand_in) for place, stand_in in pairs if met[keys[place]] < max(min_count, SIGHTINGS_TO_READ)]
+        return [
+            (place, stand_in) for place, stand_in in pairs if sightings[keys[place]] < max(min_count, SIGHTINGS_TO_READ)
+        ]

@@ -25,6 +25,7 @@ class Replica:
         sizes = np.where((collection.table_rows < limit) & (group.size > 1), collection.table_rows, 0)
         self.starts = np.where(sizes > 0, np.cumsum(sizes) - sizes, NOT_REPLICATED)
         """For each table, where its rows start in `store`."""
+        # The key of each row of `store`.
         self._keys = np.arange(sizes.sum()) + np.repeat(collection.offsets - self.starts, sizes)
         self.store = RowStore(len(self._keys), widths, group.device)
 

@@ -39,6 +39,7 @@ class _Exchange(NamedTuple):
 
     @classmethod
     def of(cls, sent: Route, group: ProcessGroup) -> "_Exchange":
+        """Send the keys to their owners. It is a collective."""
         received_counts = group.all_to_all_counts(sent.counts)
         if group.size == 1:
             return cls(group, sent, received_counts, sent.keys, None)
@@ -46,14 +47,14 @@ class _Exchange(NamedTuple):
         return cls(group, sent, received_counts, received.keys, group.to_device(received.inverse))
 
     def to_senders(self, values: torch.Tensor) -> torch.Tensor:
-        """From a row of values for each of `keys`, one for each of `sent.keys`."""
+        """Answer the senders: `values` has a row for each of `keys`, the result one for each of `sent.keys`."""
         values = self.group.to_device(values)
         if self.received_inverse is None:
             return values
         return self.group.all_to_all(take(values, self.received_inverse[:, 0]), self.received_counts, self.sent.counts)
 
     def sum_at_owners(self, values: torch.Tensor) -> torch.Tensor:
-        """From a row of values for each of `sent.keys`, their sum over the ranks for each of `keys`."""
+        """Sum over the ranks: `values` has a row for each of `sent.keys`, the result one for each of `keys`."""
         if self.received_inverse is None:
             return values
         received = self.group.all_to_all(values, self.sent.counts, self.received_counts)
@@ -94,10 +95,11 @@ class ShardedCollection:
     def __init__(
         self, collection: Collection, config: EmbeddingsConfig, group: ProcessGroup, seed: int, trainable: bool
     ) -> None:
-        self.collection, self.group = collection, group
+        self.collection = collection
+        self.group = group
         self.optimizer = RowOptimizer(collection.optimizer, lazy=True)
         self.lookups: list[_Lookup] = []
-        """Those of the current step."""
+        """The lookups of the current step, which await their update."""
         widths = {WEIGHTS: collection.dim}
         if trainable:
             widths |= self.optimizer.state_widths(collection.dim)
@@ -108,8 +110,10 @@ class ShardedCollection:
         self._replica = Replica(collection, config.replicate_below, widths, group)
 
     def vectors(self, keys: Keys) -> torch.Tensor:
-        """[rows, columns, dim]. With gradients on, the lookup is kept for `update`."""
-        group, store, is_training = self.group, self.shard.store, torch.is_grad_enabled()
+        """The vector of each key, [rows, columns, dim]. With gradients on, the lookup is kept for `update`."""
+        group = self.group
+        store = self.shard.store
+        is_training = torch.is_grad_enabled()
         exchange = _Exchange.of(self._route(keys), group)
         counts = leading_counts = None
         if is_training:
@@ -140,7 +144,8 @@ class ShardedCollection:
         lookups, self.lookups = self.lookups, []
         if not lookups:
             return
-        store, num_replicated = self.shard.store, len(self._replica)
+        store = self.shard.store
+        num_replicated = len(self._replica)
         by_key = [self._sum_by_key(lookup, gradient) for lookup, gradient in zip(lookups, gradients, strict=True)]
         if num_replicated:
             self._update_replica(lookups, [summed[:num_replicated] for summed in by_key], scale, lr_scale, step)
@@ -205,8 +210,9 @@ class ShardedCollection:
     def _update_replica(
         self, lookups: list[_Lookup], gradients: list[torch.Tensor], scale: torch.Tensor, lr_scale: float, step: int
     ) -> None:
-        """Every rank applies the same all-reduced gradient to the rows that any rank read."""
-        group, size = self.group, len(self._replica)
+        """Update the replicated rows that any rank read. Every rank applies the same all-reduced gradient."""
+        group = self.group
+        size = len(self._replica)
         places = np.concatenate([lookup.exchange.sent.inverse.ravel() for lookup in lookups])
         reads = torch.from_numpy(np.bincount(places, minlength=size)[:size])
         rows = group.to_device(group.all_reduce(reads).nonzero()[:, 0])
@@ -220,7 +226,9 @@ class ShardedTables(Tables[ShardedCollection]):
     def __init__(
         self, specs: Sequence[TableSpec], config: EmbeddingsConfig, group: ProcessGroup, seed: int, trainable: bool
     ) -> None:
-        super().__init__(ShardedCollection(each, config, group, seed, trainable) for each in collections_of(specs))
+        super().__init__(
+            ShardedCollection(collection, config, group, seed, trainable) for collection in collections_of(specs)
+        )
 
     def initialize(self) -> None:
         """Give every row its initial value."""

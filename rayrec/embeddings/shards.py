@@ -1,4 +1,4 @@
-"""One rank's share of a set of tables, with a fixed number of rows. Rank r of n owns the keys r, r + n, ..."""
+"""A shard: the rows of a collection that one rank owns. Rank r of n owns the keys that are r modulo n."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -14,8 +14,9 @@ from rayrec.embeddings.spec import Collection
 from rayrec.optim.row_store import WEIGHTS, RowStore
 
 Arrays = dict[str, np.ndarray]
+"""The content of one stored part: KEYS, and other arrays with a row for each key."""
 KEYS = "keys"
-PART_BYTES = 2**24
+PART_BYTES = 2**24  # of the weights in one part, which bounds the memory that saving and loading need
 
 WAITING = "waiting"
 """An array beside the weights of a shared table: how often the leading feature has yet to meet each row's id before it
@@ -24,9 +25,10 @@ SIGHTINGS_TO_READ = 3
 
 
 class Shard(ABC):
-    """Maps keys to rows of a Store, and moves them in and out in parts of bounded size."""
+    """Maps keys to rows of a RowStore, and moves them in and out in parts of bounded size."""
 
     needs_counts = False
+    """Whether `find_for_training` must be told how often each key occurs."""
 
     def __init__(
         self,
@@ -37,7 +39,11 @@ class Shard(ABC):
         group: ProcessGroup,
         seed: int,
     ) -> None:
-        self.collection, self.config, self.group, self.seed = collection, config, group, seed
+        """`widths` names the arrays of the store: the weights, and in training the optimizer's state."""
+        self.collection = collection
+        self.config = config
+        self.group = group
+        self.seed = seed
         device = group.device if config.placement == "device" else torch.device("cpu")
         folder = Path(config.disk_dir or Path.home() / ".cache" / "rayrec") if config.placement == "disk" else None
         self.store = RowStore(num_rows, widths, device, folder)
@@ -53,7 +59,10 @@ class Shard(ABC):
         return initial_values(self.seed, number, ids, self.collection.dim, self.config.init_range)
 
     def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None) -> np.ndarray:
-        """`counts` are the keys' sightings in the global batch, and `leading` those of them in leading fields."""
+        """Like `find`, but a dynamic shard may create rows.
+
+        `counts` says how often each key occurs in all ranks' batches, and `leading` how often as a leading id.
+        """
         return self.find(keys)
 
     def count_down(self, rows: torch.Tensor, leading: torch.Tensor) -> torch.Tensor:
@@ -63,25 +72,28 @@ class Shard(ABC):
         return left
 
     def after_update(self) -> None:  # noqa: B027
-        pass
+        """Called after the optimizer has changed the rows."""
 
     def initialize(self) -> None:  # noqa: B027
-        pass
+        """Give the rows that exist from the start their initial values."""
 
     def clear(self) -> None:  # noqa: B027
         """Forget whatever loading another snapshot would not overwrite."""
 
     @abstractmethod
     def key_parts(self) -> Iterator[np.ndarray]:
-        """Every key that has a row, ascending."""
+        """Every key that has a row, ascending, in parts of at most `part_rows`."""
 
     def parts(self) -> Iterator[tuple[Arrays, Arrays]]:
-        """Pairs of what a model needs and what only further training needs. Both hold KEYS."""
+        """The shard in parts, each a pair of the weights and the state that only further training needs.
+
+        Each of the two is either empty or holds KEYS.
+        """
         for keys in self.key_parts():
             rows = self.find(keys)
             state = {name: self.store.read(name, rows) for name in self.store.arrays}
             weights = {KEYS: keys, WEIGHTS: state.pop(WEIGHTS)}
-            yield weights, state and state | {KEYS: keys}
+            yield weights, (state | {KEYS: keys} if state else {})
 
     def load(self, part: Arrays) -> None:
         """Take in arrays from `parts`, already narrowed to this rank's keys."""
@@ -91,6 +103,8 @@ class Shard(ABC):
 
 
 class FixedShard(Shard):
+    """A shard of tables whose sizes are known. With n ranks, key k lies in row k // n."""
+
     def __init__(
         self,
         collection: Collection,
@@ -109,11 +123,12 @@ class FixedShard(Shard):
     def initialize(self) -> None:
         if WAITING in self.store.arrays:
             self.store.arrays[WAITING].fill_(SIGHTINGS_TO_READ)
+        # For each table, the first of this rank's rows that belongs to it.
         first_rows = (self.offsets - self.group.rank + self.group.size - 1) // self.group.size
-        step = max(1, self.part_rows // 16)  # small enough to stay in the cache
+        block_rows = max(1, self.part_rows // 16)  # small enough to stay in the cache
         for table, offset in enumerate(self.offsets[:-1]):
-            for start in range(first_rows[table], first_rows[table + 1], step):
-                stop = min(start + step, first_rows[table + 1])
+            for start in range(first_rows[table], first_rows[table + 1], block_rows):
+                stop = min(start + block_rows, first_rows[table + 1])
                 ids = _as_array(self._keys[start:stop]) - offset
                 values = self.initial_values(table, ids)
                 self.store.weights[start:stop] = torch.from_numpy(values)
