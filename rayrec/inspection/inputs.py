@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -11,21 +11,20 @@ from rayrec.data.blocks import Encoded, encode_chunk
 from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Chunk, Reader, fold
-from rayrec.data.formats.registry import Sample, open_reader
+from rayrec.data.formats.registry import open_reader
 from rayrec.data.rows import BadRow, Encoder
 from rayrec.data.selection import Place
 from rayrec.data.source import OpenedInput, Source
 from rayrec.errors import UserError
 from rayrec.inspection.report import Report
-from rayrec.inspection.sampling import Extent, choose_files, draw, for_each, with_small_chunks
+from rayrec.inspection.sampling import Extent, choose_files, draw, for_each, read_head, with_small_chunks
 from rayrec.inspection.wording import counted, listed
-from rayrec.tasks.click.drafting.survey import first_look
 
 _COUNTED_BYTES = 2**26  # to find a line's number, the file is read up to it
 
 
 class SampledSource(Source):
-    """Some of the files, less those that cannot be opened."""
+    """A source over only the `chosen` files. Those that cannot be opened are left out, and listed in `errors`."""
 
     def __init__(self, inputs: Sequence[str], encoder: Encoder, config: DataConfig, seed: int | None) -> None:
         generated = [name for name in inputs if name.startswith(SYNTHETIC)]
@@ -54,86 +53,122 @@ class Drawn:
     source: Source
     extent: Extent
     pieces: list[tuple[Place, Encoded]] = field(default_factory=list)
+    """The encoded chunks of the sample, each with its place in the input."""
 
     @property
     def bad_rows(self) -> list[BadRow]:
-        return sorted(row for _, piece in self.pieces for row in piece.bad_rows)
+        return sorted(row for _, chunk in self.pieces for row in chunk.bad_rows)
 
 
 def read_sample(source: Source, chosen: Sequence[InputFile], files: Sequence[InputFile], report: Report) -> Drawn:
-    pieces = []
+    """Read and encode a sample of the `chosen` ones of a source's `files`. What cannot be read is reported."""
+    chunks = []
 
-    def take(reader: Reader, place: Place, chunk: Chunk) -> pa.Table:
-        pieces.append((place, piece := encode_chunk(chunk, reader.name, source.encoder)))
-        return piece.table
+    def encode(reader: Reader, place: Place, chunk: Chunk) -> pa.Table:
+        encoded = encode_chunk(chunk, reader.name, source.encoder)
+        chunks.append((place, encoded))
+        return encoded.table
 
-    return Drawn(source, draw(source.readers, chosen, files, take, report.errors.append), pieces)
+    return Drawn(source, draw(source.readers, chosen, files, encode, report.errors.append), chunks)
 
 
 def report_bad_rows(samples: Sequence[Drawn], limit: int, report: Report) -> None:
-    readers = {reader.name: reader for each in samples for reader in each.source.readers}
-    rows = sorted({row for each in samples for row in each.bad_rows})
+    """List the bad rows by column. More than `limit` in the samples are an error, and fewer a warning."""
+    rows = sorted({row for sample in samples for row in sample.bad_rows})
+    if not rows:
+        report.add("Bad rows", "none in the sample")
+        return
+    readers = {reader.name: reader for sample in samples for reader in sample.source.readers}
     by_column = defaultdict(list)
     for row in rows:
         by_column[row.column].append(row)
-    if not rows:
-        return report.add("Bad rows", "none in the sample")
-    for column, own in list(by_column.items())[:10]:
-        report.add("Bad rows", f"{len(own):,}", column, f"as in {_located(own[0], readers)}: {own[0].reason}")
-    expected = max(len(rows), *(len(each.bad_rows) * each.extent.growth for each in samples))
-    found = counted(len(rows), "bad row") + f" in the sample, so about {expected:,.0f} in all" * (expected > len(rows))
-    if len(rows) > limit:
-        first = f"{_located(rows[0], readers)}{rows[0].column and f', column {rows[0].column}'}: {rows[0].reason}"
-        report.errors.append(f"{first}. That is one of {found}, and data.max_bad_rows={limit} allows fewer.")
-    else:
-        report.warnings.append(f"{found}; a run skips up to data.max_bad_rows={limit}, and stops at the next.")
+    for column, column_rows in list(by_column.items())[:10]:
+        example = column_rows[0]
+        report.add("Bad rows", f"{len(column_rows):,}", column, f"as in {_located(example, readers)}: {example.reason}")
+
+    count = counted(len(rows), "bad row")
+    expected = max(len(sample.bad_rows) * sample.extent.growth for sample in samples)
+    if expected > len(rows):
+        count += f" in the sample, so about {expected:,.0f} in all"
+    if len(rows) <= limit:
+        report.warnings.append(f"{count}; a run skips up to data.max_bad_rows={limit}, and stops at the next.")
+        return
+    first = rows[0]
+    where = _located(first, readers)
+    if first.column:
+        where += f", column {first.column}"
+    report.errors.append(
+        f"{where}: {first.reason}. That is one of {count}, and data.max_bad_rows={limit} allows fewer."
+    )
 
 
 def _located(row: BadRow, readers: dict[str, Reader]) -> str:
+    """A row's file and line, or its byte where counting the lines would take long."""
     reader = readers[row.file]
     if reader.unit != "row" and row.place > _COUNTED_BYTES:
         return f"{row.file}, byte {row.place}"
     return f"{row.file}, {reader.unit} {reader.line_numbers([row.place])[0]}"
 
 
+class _Schema(NamedTuple):
+    """A file's format, and the name and type of each column in the order of their names."""
+
+    format: str
+    columns: tuple[tuple[str, str], ...]
+
+
 def report_schemas(name: str, files: Sequence[InputFile], data: DataConfig, report: Report) -> None:
-    """How the files differ from most of them, in any column, used or not."""
-
-    def look(file: InputFile) -> Sample | None:
-        with suppress(UserError):  # opening it has said what is wrong
-            return first_look(file, data)
-        return None
-
-    groups: dict[tuple, list[InputFile]] = defaultdict(list)
-    for file, head in zip(files, for_each(files, look), strict=True) if len(files) > 1 else ():
-        if head and len(head.table):
-            types = {fold(each.name): _type_name(each.type) for each in head.table.schema}
-            groups[head.format, tuple(sorted(types.items()))].append(file)
-    if len(groups) < 2:
+    """Warn of files that differ from most of the others in their format or in any column, used or not."""
+    if len(files) < 2:
         return
-    (usual_format, usual), *others = sorted(groups, key=lambda schema: -len(groups[schema]))
-    model, usual_types = groups[usual_format, usual][0], dict(usual)
-    for format_name, schema in others:
-        types, own = dict(schema), groups[format_name, schema]
-        retyped = [
-            f"{column} as {kind}, not {usual_types[column]}"
-            for column, kind in schema
-            if format_name == usual_format
-            and usual_types.get(column, kind) != kind
-            and "null" not in (kind, usual_types[column])
-        ]
-        differences = {
-            "is": [f"{format_name}, not {usual_format}"] * (format_name != usual_format),
-            "lacks": sorted(usual_types.keys() - types.keys()),
-            "adds": sorted(types.keys() - usual_types.keys()),
-            "stores": retyped,
-        }
-        if text := "; ".join(f"{verb} {listed(items)}" for verb, items in differences.items() if items):
-            alike = f" (like {counted(len(own) - 1, 'other file')})" * (len(own) > 1)
-            report.warnings.append(f"{name}: beside {model}, {own[0]}{alike} {text}.")
+    files_by_schema: dict[_Schema, list[InputFile]] = defaultdict(list)
+    for file, schema in zip(files, for_each(files, lambda file: _schema_of(file, data)), strict=True):
+        if schema is not None:
+            files_by_schema[schema].append(file)
+    if len(files_by_schema) < 2:
+        return
+    usual, *unusual = sorted(files_by_schema, key=lambda schema: -len(files_by_schema[schema]))
+    for schema in unusual:
+        if differences := _differences(schema, usual):
+            example, *alike = files_by_schema[schema]
+            subject = f"{example} (like {counted(len(alike), 'other file')})" if alike else str(example)
+            report.warnings.append(f"{name}: beside {files_by_schema[usual][0]}, {subject} {'; '.join(differences)}.")
+
+
+def _schema_of(file: InputFile, data: DataConfig) -> _Schema | None:
+    """The schema of a file, or None if it is empty or cannot be read."""
+    try:
+        head = read_head(file, data)
+    except UserError:  # opening the file has already reported what is wrong
+        return None
+    if not len(head.table):
+        return None
+    types = {fold(column.name): _type_name(column.type) for column in head.table.schema}
+    return _Schema(head.format, tuple(sorted(types.items())))
+
+
+def _differences(schema: _Schema, usual: _Schema) -> list[str]:
+    """How a schema differs from the usual one, in phrases such as `lacks price`."""
+    types, usual_types = dict(schema.columns), dict(usual.columns)
+    differences = []
+    if schema.format != usual.format:
+        differences.append(f"is {schema.format}, not {usual.format}")
+    if lacking := sorted(usual_types.keys() - types.keys()):
+        differences.append(f"lacks {listed(lacking)}")
+    if added := sorted(types.keys() - usual_types.keys()):
+        differences.append(f"adds {listed(added)}")
+    retyped = [
+        f"{column} as {kind}, not {usual_types[column]}"
+        for column, kind in types.items()
+        if usual_types.get(column, kind) != kind and "null" not in (kind, usual_types[column])
+    ]
+    if retyped and schema.format == usual.format:
+        differences.append(f"stores {listed(retyped)}")
+    return differences
 
 
 def _type_name(kind: pa.DataType) -> str:
+    """A type in words, the same for all the ways in which Arrow can store it."""
     if pa.types.is_dictionary(kind):
         return _type_name(kind.value_type)
     if hasattr(kind, "value_type"):

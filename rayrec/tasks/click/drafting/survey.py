@@ -12,11 +12,11 @@ from rayrec.data.columns import cells
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Chunk, Reader, find_columns, fold
-from rayrec.data.formats.registry import Sample, open_reader, sample_table
+from rayrec.data.formats.registry import Sample, open_reader
 from rayrec.data.rows import Problem
 from rayrec.data.selection import Place
 from rayrec.errors import UserError
-from rayrec.inspection.sampling import Extent, choose_files, draw, for_each, with_small_chunks
+from rayrec.inspection.sampling import Extent, choose_files, draw, for_each, read_head, with_small_chunks
 from rayrec.inspection.wording import as_column, listed, one_line, percent
 from rayrec.tasks.click.drafting.columns import Column
 from rayrec.tasks.click.features.config import Label
@@ -43,14 +43,10 @@ class Survey:
     warnings: list[str]
 
 
-def first_look(file: InputFile, data: DataConfig) -> Sample:
-    return sample_table(file, data.model_copy(update={"block_mb": 1}), 200)
-
-
 def survey(data: DataConfig, label_text: str) -> Survey:
     files = [file for name in data.train or [] for file in find_files(name)]
     chosen = choose_files(files)
-    heads = dict(zip(chosen, for_each(chosen, lambda file: first_look(file, data)), strict=True))
+    heads = dict(zip(chosen, for_each(chosen, lambda file: read_head(file, data)), strict=True))
     heads = {file: head for file, head in heads.items() if len(head.table)}
     if not heads:
         raise UserError(f"{', '.join(data.train or [])} holds no rows.")
