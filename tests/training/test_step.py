@@ -19,13 +19,13 @@ from tests.helpers import SMALL, scores, table, train, weight_bytes
 
 
 def test_inverse_square_root():
-    rate = ScheduleConfig(decay="inverse_sqrt", warmup_steps=100, decay_start=200, floor=0.1).rate
+    rate = ScheduleConfig(decay="inverse_sqrt", warmup_steps=100, decay_start=200, floor=0.1).lr_scale
     assert [rate(step) for step in (50, 100, 199, 400, 10**6)] == [0.5, 1, 1, 0.5, 0.1]
     assert [ScheduleConfig(decay="inverse_sqrt").lr_scale(step) for step in (0, 1, 4)] == [1, 1, 0.5]
 
 
 def test_a_polynomial_that_cycles():
-    rate = ScheduleConfig(warmup_steps=10, decay_steps=100, power=2, floor=0.1, cycle=True).rate
+    rate = ScheduleConfig(warmup_steps=10, decay_steps=100, power=2, floor=0.1, cycle=True).lr_scale
     for since in (0, 50, 100, 101, 250):
         period = 100 * max(1, math.ceil(since / 100))
         assert rate(10 + since) == pytest.approx(0.9 * (1 - since / period) ** 2 + 0.1)

@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,16 +10,17 @@ from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rayrec
-from rayrec import UserError
+from rayrec import UserError, plugins
 from rayrec.config.loading import load_config
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import Diverged
 from rayrec.runtime.process import computing
+from rayrec.tasks.registry import TASKS
 from rayrec.training.step import TrainStep
+from tests.commands import cli_json
 from tests.helpers import SMALL, assert_same_arrays, lines, read_jsonl, scores, table, train, write
 
-MODELS = {
-    "dot": {"model": SMALL["model"]},
+VARIANTS = {
     "itself": {"model": SMALL["model"] | {"self_interaction": True, "dropout": 0.1}},
     "cat": {"model": {"interaction": "cat", "bottom_mlp": [5], "top_mlp": [16]}},
     "no dense values": {
@@ -25,14 +28,55 @@ MODELS = {
         "features.dense.columns": [],
         "data.columns": ["label", "I1..I3", "C1..C5"],
     },
-    "dnn": {"model": {"name": "dnn", "mlp": [16]}},
-    "logistic": {"model": {"name": "logistic"}, "embeddings.dim": 1},
-    **{name: {"model": {"name": name, "mlp": [16]}} for name in ("wide_deep", "deepfm", "dcn_v2", "din")},
     "stacked": {"model": {"name": "dcn_v2", "rank": 4, "structure": "stacked", "mlp": [16]}},
-    "mmoe": {"model": {"name": "mmoe", "expert_mlp": 16, "tower_mlp": 8}},
     "dynamic": {"model": SMALL["model"], "features.sparse.ids": "dynamic"},
     "bf16": {"model": SMALL["model"], "train.precision": "bf16"},
 }
+# Every built-in model is under contract. Plug-ins are left out, since other tests register some.
+REGISTERED = [
+    (task, model) for task in TASKS if task not in plugins.registry.tasks for model in TASKS[task].model_types
+]
+# These settings keep a model small. A model that is not named here is tested with its defaults.
+SMALL_MODELS = {
+    "dlrm": SMALL["model"],
+    **{name: {"mlp": [16]} for name in ("dnn", "wide_deep", "deepfm", "dcn_v2", "din")},
+    "mmoe": {"expert_mlp": 16, "tower_mlp": 8},
+    "srgnn": {"dim": 16},
+    "causal_attention": {"dim": 16},
+    "transformer": {"dim": 32, "heads": 2, "feed_forward": 32, "encoder_layers": 1, "decoder_layers": 1},
+}
+
+
+def click_problem(settings, folder):
+    """The settings of a problem that any model of the task can learn, and a test of whether the metrics show that."""
+    overrides = {"data.train": "synthetic:20000:7"}
+    return settings | overrides, lambda metrics: metrics["auc"] > 0.62  # five standard errors above chance
+
+
+def session_problem(settings, folder):
+    runs = [" ".join(str((start + at) % 200) for at in range(5)) for start in range(200)]
+    data = {"train": str(write(folder / "train.txt", runs * 10)), "valid": str(write(folder / "valid.txt", runs))}
+    overrides = {"data": data, "optimizer.lr": 0.01, "train": {"batch_size": 64, "epochs": 2}}
+    return overrides, lambda metrics: metrics["hr@20"] > 0.8  # chance gives 0.1
+
+
+def seq2seq_problem(settings, folder):
+    random = np.random.default_rng(0)
+    for name, count in (("train", 640), ("valid", 30)):
+        sentences = [" ".join(random.permutation(list("abcdef"))[: random.integers(1, 5)]) for _ in range(count)]
+        write(folder / f"{name}.en", sentences)
+        write(folder / f"{name}.de", [sentence.upper() for sentence in sentences])
+    overrides = {
+        "data": {"train": str(folder / "train"), "valid": str(folder / "valid")},
+        "features": {"source": "en", "target": "de", "max_length": 8, "vocabulary.kind": "words"},
+        "optimizer.lr": 0.01,
+        "train": {"batch_size": 32, "epochs": 6},
+        "eval.each_epoch": False,
+    }
+    return overrides, lambda metrics: metrics["perplexity"] < 2  # ignoring the source gives about 5
+
+
+PROBLEMS = {"click": click_problem, "session": session_problem, "seq2seq": seq2seq_problem}
 
 
 def steps_saved(settings):
@@ -43,9 +87,22 @@ def validations(settings):
     return [line for line in read_jsonl(Path(settings["run.dir"], "metrics.jsonl")) if "auc" in line]
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_every_model_learns_and_survives_saving(settings, name):
-    result = train(settings | MODELS[name], data__train="synthetic:20000:7")
+@pytest.mark.parametrize(("task", "model"), REGISTERED)
+def test_every_model_learns_and_survives_saving(settings, tmp_path, task, model):
+    problem, has_learned = PROBLEMS[task](settings, tmp_path)
+    choice = {"task": task, "model": {"name": model} | SMALL_MODELS.get(model, {})}
+    result = train(problem | choice, run__dir=tmp_path / "run", run__tensorboard=False)
+    assert has_learned(result["metrics"]), result["metrics"]
+    scored = cli_json("eval", result["run_dir"], *load_config(problem | choice).data.valid)
+    assert scored["metrics"] == pytest.approx(result["metrics"], rel=1e-4)
+    if task == "click":
+        auc = roc_auc_score(table(700, 1)["label"], scores(result["run_dir"]))
+        assert auc == pytest.approx(result["metrics"]["auc"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_of_click_models_learn_and_survive_saving(settings, name):
+    result = train(settings | VARIANTS[name], data__train="synthetic:20000:7")
     assert result["metrics"]["auc"] > 0.62  # five standard errors above chance
     assert roc_auc_score(table(700, 1)["label"], scores(result["run_dir"])) == pytest.approx(
         result["metrics"]["auc"], abs=1e-4
@@ -116,12 +173,23 @@ def test_starting_from_other_weights(settings, tmp_path):
         train(settings, run__dir=tmp_path / "c", train__init_from=first, features__dense__scale="none")
 
 
-def test_compiled_equals_eager(settings, tmp_path, monkeypatch):
+def test_the_model_compiles_as_one_graph(settings, tmp_path, monkeypatch):
     compile_for_real = torch.compile
-    # Inductor would take a minute to build C++; tracing the model as one graph is what can go wrong in rayrec.
+    # A break in the graph would only be slow, so it is made an error here. Tracing alone shows it, without Inductor.
     monkeypatch.setattr(torch, "compile", lambda model: compile_for_real(model, backend="aot_eager", fullgraph=True))
     train(settings, train__compile=True)
     train(settings, run__dir=tmp_path / "eager")
+    np.testing.assert_allclose(scores(settings["run.dir"]), scores(tmp_path / "eager"), atol=1e-4)
+
+
+@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="Inductor needs a C++ compiler")
+def test_inductor_trains_as_eager_does(settings, tmp_path):
+    # One shape of batch and no validation, so that there is only one graph to build.
+    small = settings | {"data.valid": None, "train.max_steps": 10}
+    with torch.profiler.profile() as profile:
+        train(small, train__compile=True)
+    assert any("CompiledFxGraph" in event.name for event in profile.events())  # how Inductor's code is called
+    train(small, run__dir=tmp_path / "eager")
     np.testing.assert_allclose(scores(settings["run.dir"]), scores(tmp_path / "eager"), atol=1e-4)
 
 
