@@ -17,38 +17,42 @@ _NO_NUMBER = pa.array(sorted(cells.MISSING), pa.binary())
 
 @dataclass(frozen=True)
 class Column:
+    """The sampled cells of one column, with the statistics by which its role is guessed."""
+
     name: str
     values: pa.Array
-    """Binary. One for each row, empty where missing; or with `lengths`, those of all rows."""
-    pieces: np.ndarray
-    """For each row, which piece of the sample it is from."""
+    """The text of each row as bytes, empty where it is missing. With `lengths`, the items of all rows' lists."""
+    chunks: np.ndarray
+    """For each row, the chunk of the sample that it is from."""
     lengths: np.ndarray | None = None
+    """The length of each row's list. None if no row has more than one value."""
     stored: pa.DataType = pa.binary()  # noqa: RUF009
+    """The type that the values have in the files."""
 
     @classmethod
     def of(cls, name: str, parts: list[pa.ChunkedArray]) -> "Column | None":
-        """None for a type that no feature can be made of."""
-        pieces = np.repeat(np.arange(len(parts)), list(map(len, parts)))
-        cut = [_cut(cells.plain(part)) for part in parts]
-        stored = next((values.type for _, values in cut if len(values)), pa.binary())
+        """A column from its part of each chunk, or None if no feature can be made of its type."""
+        chunks = np.repeat(np.arange(len(parts)), list(map(len, parts)))
+        flattened = [_flatten(cells.plain(part)) for part in parts]
+        stored = next((values.type for _, values in flattened if len(values)), pa.binary())
         try:
-            values = pa.concat_arrays([_as_text(values) for _, values in cut])
+            values = pa.concat_arrays([_as_text(values) for _, values in flattened])
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             return None
-        return cls(name, values, pieces, stored=stored)._with_lengths(np.concatenate([each for each, _ in cut]), values)
+        lengths = np.concatenate([lengths for lengths, _ in flattened])
+        if lengths.max(initial=0) > 1:
+            return cls(name, values, chunks, lengths, stored)
+        one_for_each_row = values.take(pa.array(lengths.cumsum() - 1, mask=lengths == 0)).fill_null(b"")
+        return cls(name, one_for_each_row, chunks, None, stored)
 
     def split(self, separator: str | None) -> "Column":
+        """The column with the text of each cell read as a list."""
         lengths, values = lists.split(self.values, separator)
         return replace(self, lengths=lengths, values=values)
 
-    def _with_lengths(self, lengths: np.ndarray, values: pa.Array) -> "Column":
-        if lengths.max(initial=0) > 1:
-            return replace(self, lengths=lengths)
-        return replace(self, values=values.take(pa.array(lengths.cumsum() - 1, mask=lengths == 0)).fill_null(b""))
-
     @cached_property
     def words(self) -> list[str]:
-        """Of the name: `userId` and `user_id` alike."""
+        """The words of the name in lower case, which are the same for `userId` and `user_id`."""
         return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name).lower())
 
     @cached_property
@@ -67,7 +71,7 @@ class Column:
     @cached_property
     def rows(self) -> np.ndarray:
         """Each value's row."""
-        return np.repeat(np.arange(len(self.pieces)), 1 if self.lengths is None else self.lengths)
+        return np.repeat(np.arange(len(self.chunks)), 1 if self.lengths is None else self.lengths)
 
     @cached_property
     def filled(self) -> np.ndarray:
@@ -79,21 +83,23 @@ class Column:
         return int(np.count_nonzero(np.bincount(self.codes[self.filled])))
 
     def matches(self, pattern: str) -> np.ndarray:
+        """For each value, whether it contains the regular expression."""
         return pc.match_substring_regex(self.distinct, pattern).to_numpy(zero_copy_only=False)[self.codes]
 
-    def share(self, pattern: str) -> float:
-        """Of the filled values."""
+    def fraction_matching(self, pattern: str) -> float:
+        """The fraction of the filled values that contain the regular expression."""
         return float(self.matches(pattern)[self.filled].mean()) if self.filled.any() else 0.0
 
     @cached_property
     def numbers(self) -> np.ndarray:
-        """NaN where a value is missing or no number."""
+        """Each value as a number, or NaN where it is missing or not a number."""
         text = pc.if_else(pc.match_substring_regex(self.distinct, _NUMBER), self.distinct, None)
         numbers = text.cast(pa.string()).cast(pa.float64()).to_numpy(zero_copy_only=False)
         return np.where(np.isfinite(numbers), numbers, np.nan)[self.codes]
 
     @cached_property
-    def numeric_share(self) -> float:
+    def numeric_fraction(self) -> float:
+        """The fraction of the filled values that are numbers."""
         return float(np.isfinite(self.numbers[self.filled]).mean()) if self.filled.any() else 0.0
 
     @cached_property
@@ -102,13 +108,14 @@ class Column:
 
     @property
     def diversity(self) -> Diversity:
-        return Diversity.of(self.codes, self.pieces[self.rows])
+        return Diversity.of(self.codes, self.chunks[self.rows])
 
     def text(self, at: int) -> str:
         return self.values[int(at)].as_py().decode(errors="replace")
 
 
-def _cut(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
+def _flatten(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """The number of values in each cell, and all the values."""
     return lists.split(column, None) if lists.is_list(column) else (np.ones(len(column), np.int64), column)
 
 

@@ -32,34 +32,41 @@ _USER_WORDS = r"users?|userid|uid|member|visitor"
 _SEVERAL_NUMBERS = r"^\[?\s*(-?[\d.]+([eE][-+]?\d+)?[\s,;|^]+)+-?[\d.]+([eE][-+]?\d+)?\s*]?$"
 _YEAR_1990, _YEAR_2005, _YEAR_2100 = 6.3e8, 1.1e9, 4.1e9
 
-Kind = Literal["number", "vector", "id", "places", "bag", "history", "time", "none"]
+_Hint = Literal["amount", "id"] | None
+Kind = Literal["number", "vector", "id", "id_vector", "bag", "history", "time", "none"]
+"""An `id_vector` is a list of fixed length with a field for each position. A column of kind `none` is left out."""
 
 
 @dataclass
 class Role:
-    column: Column
-    """Of a list that is stored as text, already split."""
+    """What a column is used for in the drafted config."""
+
+    column: Column  # a list that is stored as text is already split
     kind: Kind
-    reason: str
-    separator: str | None = None
-    seconds: np.ndarray | None = None
-    table: "Role | None" = None
-    weights: "Role | None" = None
+    reason: str  # for the comment in the config
+    separator: str | None = None  # of a list that is stored as text
+    seconds: np.ndarray | None = None  # of a time, for each row
+    table: "Role | None" = None  # of a list: the field whose table it shares
+    weights: "Role | None" = None  # of a list: the column that weighs its items
     warning: str | None = None
 
     @property
     def width(self) -> int:
+        """The most values that a cell holds."""
         return 1 if self.column.lengths is None else int(self.column.lengths.max())
 
 
 def role_of(column: Column, decimal_commas: bool = False) -> Role:
+    """Guess the role of a column by itself. `decimal_commas` says that its file may write 1.5 as 1,5."""
     if not column.filled.any():
         return Role(column, "none", "empty in every sampled row")
     if column.lengths is not None:
         return _list_role(column, None)
     if len(column.distinct) == 1:
         return Role(column, "none", f"{column.text(0)[:30]!r} in every sampled row")
-    if column.share(r"^(?i:true|false)$") == 1:  # as ids, pandas' True in a file and in a frame would differ
+    if (
+        column.fraction_matching(r"^(?i:true|false)$") == 1
+    ):  # as ids, pandas' True in a file and in a frame would differ
         truth = pc.if_else(column.filled, pc.match_substring(column.values, "t", ignore_case=True), None)
         return Role(
             replace(column, values=cells.id_text(truth.cast(pa.int8()), column.name)), "number", "true or false"
@@ -70,16 +77,19 @@ def role_of(column: Column, decimal_commas: bool = False) -> Role:
         return Role(column, "none", reason)
     if _holds_numbers(column):
         return _number_role(column)
-    if decimal_commas and column.share(r"^-?[\d.]+(,\d+)?$") > _MOSTLY and column.share(","):
+    if decimal_commas and column.fraction_matching(r"^-?[\d.]+(,\d+)?$") > _MOSTLY and column.fraction_matching(","):
         return Role(column, "none", "numbers with a decimal comma", warning="save it with decimal points to use it")
-    if column.share(r"^-?[1-9]\d{0,2}(,\d{3})*(\.\d+)?$") > _MOSTLY and column.share(r",0|^\d{1,2},"):
+    if column.fraction_matching(r"^-?[1-9]\d{0,2}(,\d{3})*(\.\d+)?$") > _MOSTLY and column.fraction_matching(
+        r",0|^\d{1,2},"
+    ):
         return Role(column, "none", "numbers with commas between thousands", warning="save it without them to use it")
-    if column.share(r"^\d\d?/\d\d?/\d{2,4}\b") > 0.5:
+    if column.fraction_matching(r"^\d\d?/\d\d?/\d{2,4}\b") > 0.5:
         return Role(column, "none", "dates that do not show which number is the month")
     return _text_role(column)
 
 
 def is_named(column: Column, words: str) -> bool:
+    """Whether a word of the column's name matches the regular expression `words`."""
     return any(re.fullmatch(words, word) for word in column.words)
 
 
@@ -88,16 +98,24 @@ def is_a_user(column: Column) -> bool:
 
 
 def _seconds(column: Column) -> np.ndarray | None:
-    """Only the order counts, so Avazu's YYMMDDHH may pass for seconds."""
+    """Each row's time in seconds, or None if the column holds no times.
+
+    Only their order matters, so Avazu's YYMMDDHH numbers may pass for seconds.
+    """
     if pa.types.is_time(column.stored) or pa.types.is_duration(column.stored):
         return None
     named = is_named(column, _TIME_WORDS) and _hint(column) != "amount" and column.words[-1] != "id"
-    if column.numeric_share < _MOSTLY:
-        if column.share(r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?\.\d\d?\.\d{4}|\w+ \w+,? \d{4})\b|^\d{4}-\d\d-\d\dT") < 0.5:
+    if column.numeric_fraction < _MOSTLY:
+        if (
+            column.fraction_matching(
+                r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?\.\d\d?\.\d{4}|\w+ \w+,? \d{4})\b|^\d{4}-\d\d-\d\dT"
+            )
+            < 0.5
+        ):
             return None
-    elif named and column.share(r"^[0-3]\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])$") == 1:
-        is_read_so = np.array_equal(times.seconds(column.values), column.numbers)  # 2020's pass for YYYYMMDD
-        return column.numbers if is_read_so else None
+    elif named and column.fraction_matching(r"^[0-3]\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])$") == 1:
+        stays_a_number = np.array_equal(times.seconds(column.values), column.numbers)  # those of 2020 read as YYYYMMDD
+        return column.numbers if stays_a_number else None
     elif column.known_numbers.min() < 1990_01_01 or (_hint(column) and not named):
         return None
     seconds = np.full(len(column.values), np.nan)
@@ -105,13 +123,14 @@ def _seconds(column: Column) -> np.ndarray | None:
     known = seconds[np.isfinite(seconds)]
     if len(known) < _MOSTLY * column.filled.sum():
         return None
-    if column.numeric_share < _MOSTLY:
+    if column.numeric_fraction < _MOSTLY:
         return seconds
     is_plausible = known.min() > _YEAR_1990 if named else known.min() > _YEAR_2005 and np.ptp(known) < 1e8
     return seconds if is_plausible and known.max() < _YEAR_2100 else None
 
 
 def _row_id_reason(column: Column) -> str | None:
+    """Why the column merely identifies its row, or None if it does not."""
     name, rows = " ".join(column.words), len(column.values)
     counts_up = rows >= 20 and (np.diff(column.numbers) == 1).mean() > 0.9
     if re.fullmatch(_ROW_NAMES, name) and (counts_up or column.num_distinct == rows or name.startswith("unnamed")):
@@ -124,15 +143,19 @@ def _row_id_reason(column: Column) -> str | None:
 
 
 def _holds_numbers(column: Column) -> bool:
-    """Some hex ids, such as 12e45678 or 00123456, would parse as numbers."""
-    if column.numeric_share < _MOSTLY or column.share(r"^-?0\d+$") > 0:
+    """Whether the values are numbers, and not padded codes or hex ids such as 00123456 and 12e45678."""
+    if column.numeric_fraction < _MOSTLY or column.fraction_matching(r"^-?0\d+$") > 0:
         return False
-    return pa.types.is_floating(column.stored) or not column.share(r"^[\da-fA-F]{6,}$") > column.share(r"^\d{6,}$")
+    return pa.types.is_floating(column.stored) or not column.fraction_matching(
+        r"^[\da-fA-F]{6,}$"
+    ) > column.fraction_matching(r"^\d{6,}$")
 
 
-def _hint(column: Column) -> str | None:
-    """The last telling word decides, as in `price_level` and `item_count`; but `num_items` is an amount."""
-    for word in column.words[:1] * (column.words[:1] in (["n"], ["num"], ["total"])) or reversed(column.words):
+def _hint(column: Column) -> _Hint:
+    """What the column's name suggests. The last telling word decides, as in `price_level` and `item_count`."""
+    if column.words and column.words[0] in ("n", "num", "total"):  # as in `num_items`
+        return "amount"
+    for word in reversed(column.words):
         if re.fullmatch(_AMOUNT_WORDS, word):
             return "amount"
         if re.fullmatch(_ID_WORDS, word):
@@ -140,7 +163,8 @@ def _hint(column: Column) -> str | None:
     return None
 
 
-def _is_amount(values: np.ndarray, hint: str | None) -> tuple[bool, str]:
+def _is_amount(values: np.ndarray, hint: _Hint) -> tuple[bool, str]:
+    """Whether numbers measure something, as opposed to being codes, and the reason for that guess."""
     if (values != np.floor(values)).any():
         return True, "numbers with fractions"
     if hint:
@@ -153,10 +177,7 @@ def _is_amount(values: np.ndarray, hint: str | None) -> tuple[bool, str]:
     middle, high = np.quantile(distinct - distinct[0], [0.5, 0.95])
     if len(distinct) >= 100 and middle < high / 5:
         return True, "whole numbers with a long tail, as counts have"
-    # Neighbouring amounts are about equally common, and codes are not. A single peak and chance are allowed for.
-    above, below = (np.append(counts[1:] * (gaps := np.diff(distinct) == 1), 0), np.append(0, counts[:-1] * gaps))
-    drops = sum(np.maximum(0, counts - beside - 2 * np.sqrt(counts + beside)).sum() for beside in (above, below))
-    if drops / 2 - counts.max() > 0.2 * (len(values) - counts.max()):
+    if _frequencies_jump(distinct, counts):
         return False, "whole numbers whose frequencies jump, as those of codes do"
     is_sparse = len(distinct) < np.ptp(distinct) / 100  # then one popular id would pass for a peak
     tenths = np.histogram(distinct if is_sparse else values, min(10, len(distinct)))[0]
@@ -165,19 +186,39 @@ def _is_amount(values: np.ndarray, hint: str | None) -> tuple[bool, str]:
     return True, "whole numbers that thin out smoothly, as counts do"
 
 
+def _frequencies_jump(distinct: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether neighbouring whole numbers differ much in how common they are, as codes do and amounts do not.
+
+    A single peak and chance are allowed for.
+    """
+    is_adjacent = np.diff(distinct) == 1
+    counts_above = np.append(np.where(is_adjacent, counts[1:], 0), 0)
+    counts_below = np.append(0, np.where(is_adjacent, counts[:-1], 0))
+    drops = sum(
+        np.maximum(0, counts - beside - 2 * np.sqrt(counts + beside)).sum() for beside in (counts_above, counts_below)
+    )
+    return bool(drops / 2 - counts.max() > 0.2 * (counts.sum() - counts.max()))
+
+
+def _has_rounded_ids(column: Column) -> bool:
+    """Whether whole numbers are stored in a floating-point type that is too narrow for them."""
+    if not pa.types.is_floating(column.stored):
+        return False
+    significant_bits = 24 if column.stored.bit_width < 64 else 53
+    return bool(np.abs(column.known_numbers).max() > 2**significant_bits)
+
+
 def _number_role(column: Column) -> Role:
     values = column.known_numbers
     is_amount, reason = _is_amount(values, _hint(column))
     if not is_amount:
-        if pa.types.is_floating(column.stored) and np.abs(values).max() > 2 ** (
-            24 if column.stored.bit_width < 64 else 53
-        ):
+        if _has_rounded_ids(column):
             return Role(column, "none", f"ids that {column.stored} has rounded", warning="store them as integers")
         return _id_role(column, reason)
     role = Role(column, "number", f"{reason}; {values.min():.7g} to {values.max():.7g}")
-    if column.numeric_share < 1:
+    if column.numeric_fraction < 1:
         example = column.text(int(np.argmax(column.filled & ~np.isfinite(column.numbers))))
-        role.warning = f"{percent(1 - column.numeric_share)} of its cells, such as {example[:30]!r}, make bad rows"
+        role.warning = f"{percent(1 - column.numeric_fraction)} of its cells, such as {example[:30]!r}, make bad rows"
     return role
 
 
@@ -188,39 +229,45 @@ def _id_role(column: Column, reason: str) -> Role:
 
 
 def _text_role(column: Column) -> Role:
+    """The role of text that is neither numbers nor times: free text, a list, or an id."""
     rows = int(column.filled.sum())
-    if column.share(r"[\x00-\x08\x0e-\x1f]") > 0.5:
+    if column.fraction_matching(r"[\x00-\x08\x0e-\x1f]") > 0.5:
         return Role(column, "none", "bytes that are no text")
-    if (
-        column.share(r"^(\S*[^\s\d]{2}[^\s\d]*\s+){3}") > 0.5 > column.share(r"^\[|[|^]")
-        and column.num_distinct > rows / 2
-    ):
+    has_several_words = column.fraction_matching(r"^(\S*[^\s\d]{2}[^\s\d]*\s+){3}") > 0.5
+    if has_several_words and column.fraction_matching(r"^\[|[|^]") < 0.5 and column.num_distinct > rows / 2:
         return Role(column, "none", "free text")
-    if column.share(_SEVERAL_NUMBERS) == 1 and (role := _list_role(column.split(None), None)).kind == "vector":
+    if (
+        column.fraction_matching(_SEVERAL_NUMBERS) == 1
+        and (role := _list_role(column.split(None), None)).kind == "vector"
+    ):
         return role
     for separator in "^|;, ":
-        if column.share(rf"[^\s\[]\s*\{separator}\s*[^\s\]]") * rows >= max(2, rows / 50):
+        if column.fraction_matching(rf"[^\s\[]\s*\{separator}\s*[^\s\]]") * rows >= max(2, rows / 50):
             items = column.split(separator)
             if separator in "^|" or _are_ids(items, column):
                 return _list_role(items, separator)
-    return _id_role(column, "hex ids" if column.share(r"^[\da-fA-F]{6,}$") > _MOSTLY else "text")
+    return _id_role(column, "hex ids" if column.fraction_matching(r"^[\da-fA-F]{6,}$") > _MOSTLY else "text")
 
 
 def _are_ids(items: Column, whole: Column) -> bool:
-    """Commas and spaces also occur within one id, as in `New York` or `Matrix, The (1999)`."""
-    if items.share(r"\s") > 1 - _MOSTLY and not whole.share(r"^\[") > _MOSTLY:
+    """Whether splitting the `whole` cells gave ids. Commas and spaces also occur within one, as in `New York`."""
+    if whole.fraction_matching(r"^\[") > _MOSTLY:
+        return True
+    if items.fraction_matching(r"\s") > 1 - _MOSTLY:
         return False
-    return items.share(r"\d") > _MOSTLY or items.num_distinct < whole.num_distinct / 2 or whole.share(r"^\[") > _MOSTLY
+    return items.fraction_matching(r"\d") > _MOSTLY or items.num_distinct < whole.num_distinct / 2
 
 
 def _list_role(items: Column, separator: str | None) -> Role:
+    """The role of a column of lists: a vector of numbers or of ids, a bag, or a history."""
     assert items.lengths is not None
     lengths = items.lengths[items.lengths > 0]
-    width, is_even = int(lengths.max()), lengths.min() == lengths.max()
+    width = int(lengths.max())
+    has_one_length = lengths.min() == width
     is_history = is_named(items, _HISTORY_WORDS)
-    if items.numeric_share == 1 and _holds_numbers(items):
+    if items.numeric_fraction == 1 and _holds_numbers(items):
         fractions = pa.types.is_floating(items.stored) or (items.known_numbers % 1 != 0).any()
-        if is_even and (fractions or (not is_history and not separator and _are_amounts(items, width))):
+        if has_one_length and (fractions or (not is_history and not separator and _are_amounts(items, width))):
             if width > MAX_VECTOR:
                 return Role(items, "none", f"a vector of {width:,} numbers, which is too long to draft")
             return Role(items, "vector", f"a vector of {width} numbers")
@@ -228,15 +275,17 @@ def _list_role(items: Column, separator: str | None) -> Role:
             return Role(items, "none", "lists of numbers that vary in length", separator)
     if items.num_distinct == 1:
         return Role(items, "none", "one value in every sampled row")
-    if is_even and width <= 100 and not separator and not is_history and _places_differ(items, width):
-        return Role(items, "places", f"{width} ids, each place with its own values")
+    if has_one_length and width <= 100 and not separator and not is_history and _positions_differ(items, width):
+        return Role(items, "id_vector", f"{width} ids, each place with its own values")
     return Role(items, "history" if is_history else "bag", f"up to {counted(width, 'id')} in a cell", separator)
 
 
 def _are_amounts(items: Column, width: int) -> bool:
-    places = [place[np.isfinite(place)] for place in items.numbers.reshape(-1, width).T[:100]]
-    return 2 * sum(_is_amount(place, _hint(items))[0] for place in places if len(place)) > len(places)
+    """Whether most positions of lists of one length hold amounts."""
+    positions = [numbers[np.isfinite(numbers)] for numbers in items.numbers.reshape(-1, width).T[:100]]
+    return 2 * sum(_is_amount(numbers, _hint(items))[0] for numbers in positions if len(numbers)) > len(positions)
 
 
-def _places_differ(items: Column, width: int) -> bool:
-    return sum(len(np.unique(place)) for place in items.codes.reshape(-1, width).T) < 1.5 * len(items.distinct)
+def _positions_differ(items: Column, width: int) -> bool:
+    """Whether the positions of lists of one length have few values in common."""
+    return sum(len(np.unique(codes)) for codes in items.codes.reshape(-1, width).T) < 1.5 * len(items.distinct)

@@ -3,7 +3,7 @@
 import re
 import shlex
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Chunk, Reader, find_columns, fold
 from rayrec.data.formats.registry import Sample, open_reader
-from rayrec.data.rows import Problem
+from rayrec.data.rows import BadRow, Problem
 from rayrec.data.selection import Place
 from rayrec.errors import UserError
 from rayrec.inspection.sampling import Extent, choose_files, draw, for_each, read_head, with_small_chunks
@@ -25,25 +25,30 @@ from rayrec.tasks.click.features.encoder import encode_label
 MAX_COLUMNS = 2000
 
 
+class ReadingSettings(TypedDict, total=False):
+    """The keys of `data` without which the files could not be read."""
+
+    pad_short_rows: bool
+    columns: list[str]
+
+
 @dataclass
 class Survey:
-    first: Sample
-    """The head of the largest file."""
-    reading: dict[str, Any]
-    """The keys of `data` without which the files would not be read."""
+    """A sample of the data as columns of text, with its labels."""
+
+    head: Sample  # the first rows of the largest file
+    reading: ReadingSettings
     extent: Extent
-    pieces: dict[Place, int]
-    """The rows of each, in the order of the sample."""
-    label: str
-    """As `features.label`."""
+    chunk_rows: dict[Place, int]  # the number of rows in each chunk, in the order of the sample
+    label: str  # as `features.label` spells it
     labels: np.ndarray
-    columns: list[Column]
-    unusable: dict[str, str]
-    """Why, by name."""
+    columns: list[Column]  # all usable ones but the label
+    unusable: dict[str, str]  # the reason for each of the others, by name
     warnings: list[str]
 
 
-def survey(data: DataConfig, label_text: str) -> Survey:
+def survey_data(data: DataConfig, label_text: str) -> Survey:
+    """Sample `data.train`. `label_text` is the user's `--label`."""
     files = [file for name in data.train or [] for file in find_files(name)]
     chosen = choose_files(files)
     heads = dict(zip(chosen, for_each(chosen, lambda file: read_head(file, data)), strict=True))
@@ -51,29 +56,33 @@ def survey(data: DataConfig, label_text: str) -> Survey:
     if not heads:
         raise UserError(f"{', '.join(data.train or [])} holds no rows.")
     largest = max(heads, key=lambda file: file.size)
-    first, names = heads[largest], heads[largest].table.column_names
+    head = heads[largest]
+    names = head.table.column_names
     if len(names) > MAX_COLUMNS:
         raise UserError(f"{largest} has {len(names):,} columns, and a config is drafted for at most {MAX_COLUMNS:,}.")
-    reading: dict[str, Any] = {"pad_short_rows": True} if any(head.short_rows for head in heads.values()) else {}
-    if not first.header and not data.columns:
-        names = _with_the_label_named(first, label_text)
-        reading["columns"] = [name for name in names if name not in first.partitions]
-    label = _find_label(label_text, names, first, largest)
-    unusable = _unusable(names, heads, largest) if first.header else {}
+    reading = ReadingSettings()
+    if any(head.short_rows for head in heads.values()):
+        reading["pad_short_rows"] = True
+    if not head.header and not data.columns:
+        names = _with_the_label_named(head, label_text)
+        reading["columns"] = [name for name in names if name not in head.partitions]
+    label = _find_label(label_text, names, head, largest)
+    unusable = _unusable(names, heads, largest) if head.header else {}
     if label.column in unusable:
         raise UserError(f"The label {one_line(label.column)} is {unusable[label.column]}.")
 
     data = with_small_chunks(data.model_copy(update=reading), files)
     wanted = [name for name in names if name not in unusable]
     readers = for_each(list(heads), lambda file: open_reader(file, dict.fromkeys(wanted, "extra"), data))
-    tables, unreadable = {}, []
+    tables: dict[Place, pa.Table] = {}
+    unreadable: list[BadRow] = []
 
     def take(reader: Reader, place: Place, chunk: Chunk) -> pa.Table:
         try:
-            if (table := chunk.table()) is None:
-                found = chunk.inspect()
-                table = found.table
-                unreadable.extend(found.bad_rows)
+            if (table := chunk.table()) is None:  # some lines cannot be read
+                inspected = chunk.inspect()
+                table = inspected.table
+                unreadable.extend(inspected.bad_rows)
         except UserError as error:
             raise UserError(f"{reader.name}: {error}") from None
         tables[place] = table
@@ -82,52 +91,65 @@ def survey(data: DataConfig, label_text: str) -> Survey:
     extent = draw(readers, list(heads), [file for file in files if file in heads or file not in chosen], take)
     columns = {name: Column.of(name, [table[name] for table in tables.values()]) for name in wanted}
     unusable |= {name: "a type that no feature is made of" for name, column in columns.items() if column is None}
-    warnings = [f"Sampled lines that cannot be read: {len(unreadable):,}. `rayrec check` names them."] * bool(
-        unreadable
-    )
+    warnings = []
+    if unreadable:
+        warnings.append(f"Sampled lines that cannot be read: {len(unreadable):,}. `rayrec check` names them.")
     labels = _labels(label, columns, extent, warnings)
     others = [column for name, column in columns.items() if column and name != label.column]
-    pieces = {place: len(table) for place, table in tables.items()}
-    return Survey(first, reading, extent, pieces, label.name, labels, others, unusable, warnings)
+    chunk_rows = {place: len(table) for place, table in tables.items()}
+    return Survey(head, reading, extent, chunk_rows, label.name, labels, others, unusable, warnings)
 
 
-def _with_the_label_named(first: Sample, label_text: str) -> list[str]:
-    """Where columns have no names, the user's name for the label goes to the one that could be it.
+def _with_the_label_named(head: Sample, label_text: str) -> list[str]:
+    """The column names of a file without a header, with the user's name for the label on the column that could be it.
 
-    Of several, that is the first column, unless the last is among them.
+    If several could, the first column is taken, unless it is not among them or the last one is.
     """
-    names, label = first.table.column_names, Label.of(label_text)
+    names = head.table.column_names
+    label = Label.of(label_text)
     if fold(label.column) in map(fold, names) or re.fullmatch(r"(column|slot)\d+", fold(label.column)):
         return names
     if label.column.isdigit() and 1 <= int(label.column) <= len(names):
-        places = [int(label.column) - 1]
+        candidates = [int(label.column) - 1]
+    elif label.comparison:
+        candidates = []
     else:
-        places = [] if label.comparison else [names.index(name) for name in _binary_columns(first.table)]
-    if len(places) > 1 and (places[0] != 0 or places[-1] == len(names) - 1):
+        candidates = [names.index(name) for name in _binary_columns(head.table)]
+    is_ambiguous = len(candidates) > 1 and (candidates[0] != 0 or candidates[-1] == len(names) - 1)
+    if not candidates or is_ambiguous:
         return names
-    return [label.column if [at] == places[:1] else name for at, name in enumerate(names)]
+    return [label.column if at == candidates[0] else name for at, name in enumerate(names)]
 
 
 def _binary_columns(table: pa.Table) -> list[str]:
-    columns = filter(None, (Column.of(name, [table[name]]) for name in table.column_names))
-    read = {each.name: cells.labels(each.values, each.name) for each in columns if each.lengths is None}
-    return [name for name, (labels, problems) in read.items() if not problems and not labels.all()]
+    """The columns that could be a label: they hold only binary values, and not only true ones."""
+    names = []
+    for name in table.column_names:
+        column = Column.of(name, [table[name]])
+        if column is not None and column.lengths is None:
+            labels, problems = cells.labels(column.values, name)
+            if not problems and not labels.all():
+                names.append(name)
+    return names
 
 
-def _find_label(text: str, names: list[str], first: Sample, file: InputFile) -> Label:
+def _find_label(text: str, names: list[str], head: Sample, file: InputFile) -> Label:
+    """The label that `text` means, spelled as the file spells its column. Raises UserError if there is none."""
     label = Label(text, text, None, 0) if fold(text) in map(fold, names) else Label.of(text)
     try:
         name = names[find_columns([label.column], names, str(file))[label.column]]
     except UserError as error:
-        binary = _binary_columns(first.table)
+        binary = _binary_columns(head.table)
         advice = f"These look like labels: {listed(binary)}." if binary else "A label can be a test: 'rating>=4'."
-        advice += " If line 1 is a header, add --set data.header=true." * bool(first.separator and not first.header)
+        if head.separator and not head.header:
+            advice += " If line 1 is a header, add --set data.header=true."
         raise UserError(f"{one_line(str(error))}\n{one_line(advice)}") from None
     written = name + text.removeprefix(label.column).strip() if label.comparison else as_column(name)
     return label._replace(name=written, column=name)
 
 
 def _unusable(names: list[str], heads: dict[InputFile, Sample], largest: InputFile) -> dict[str, str]:
+    """The columns that have no name or that some file lacks, each with the reason."""
     unnamed = {name for name in names if not name.strip()}
     if heads[largest].format == "text":
         with largest.reading(largest.codec()) as stream:
@@ -143,14 +165,16 @@ def _unusable(names: list[str], heads: dict[InputFile, Sample], largest: InputFi
 
 
 def _labels(label: Label, columns: dict[str, Column | None], extent: Extent, warnings: list[str]) -> np.ndarray:
-    column, shown = columns[label.column], one_line(label.column)
+    """The label of each sampled row. Raises UserError if the column cannot be a label, and may add to `warnings`."""
+    column = columns[label.column]
+    shown = one_line(label.column)
     if column is None or column.lengths is not None:
         raise UserError(f"Column {shown} does not hold one value in each row, so it cannot be the label.")
     problems: list[Problem] = []
     labels = encode_label(column.values, label, problems).astype(bool)
     if len(problems) > len(labels) / 20:
         advice = "A label is 0 or 1, -1 or 1, or false or true."
-        if not label.comparison and column.numeric_share == 1 and column.num_distinct > 1:
+        if not label.comparison and column.numeric_fraction == 1 and column.num_distinct > 1:
             values = np.unique(column.known_numbers)
             threshold = np.format_float_positional(max(values[1], np.median(column.known_numbers)).round(4), trim="-")
             advice = f"Give it a threshold, as in --label {shlex.quote(f'{shown}>={threshold}')}."
