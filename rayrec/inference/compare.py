@@ -1,24 +1,51 @@
 """Whether model B is better than model A, judged on the rows that both can read."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.config.loading import flatten
-from rayrec.data.rows import Rows, count_rows
+from rayrec.data.rows import count_rows
 from rayrec.errors import UserError
-from rayrec.inference.evaluation_pass import GROUP, Observed, observe_files
-from rayrec.inference.gate import choose_checks, decide
+from rayrec.inference.evaluation_pass import Observed, observe_files
+from rayrec.inference.gate import DecisionJson, choose_checks, decide
 from rayrec.inference.runner import Runner, in_this_process
-from rayrec.tasks.click.comparison import ClickTally, SessionTally
-from rayrec.tasks.click.metrics import CLICK_METRICS, Weights, missing_group
-from rayrec.tasks.click.task import ClickTask
-from rayrec.tasks.jackknife import Difference, Groups, paired_differences
+from rayrec.tasks.evaluation import GROUP, WEIGHT, missing_group
+from rayrec.tasks.jackknife import DifferenceJson, Groups
 
-FEWEST_GROUPS = 5
-_LARGEST_SHARE = 0.2
+MIN_GROUPS = 5
+_MAX_GROUP_SHARE = 0.2
+
+
+class ComparedRows(TypedDict):
+    compared: int
+    rejected: int
+
+
+class ComparedModel(TypedDict):
+    path: str
+    step: int
+
+
+class DifferingSetting(TypedDict):
+    a: object
+    b: object
+
+
+class ComparisonResult(TypedDict):
+    """What `compare --json` prints, and `rayrec.compare` returns."""
+
+    verdict: str
+    metric: str
+    gate: DecisionJson
+    metrics: dict[str, DifferenceJson]
+    weight: str | None
+    rows: ComparedRows
+    groups: int
+    models: dict[str, ComparedModel]
+    config: dict[str, DifferingSetting]
 
 
 def compare_files(
@@ -30,73 +57,93 @@ def compare_files(
     run_a: Runner = in_this_process,
     run_b: Runner = in_this_process,
     weight: str | None = None,
-) -> dict[str, Any]:
-    """Each model reads the files in its own way, one after the other. The `metrics` give the verdict."""
-    task_a, task_b = _tasks(a, b)
-    of_clicks = isinstance(task_a, ClickTask)
-    if of_clicks:
-        labels = _common_labels(task_a, task_b)
-        known = [name + suffix for suffix in labels for name in (*CLICK_METRICS, "gauc")]
-    else:
-        known = list({**task_a.higher_is_better, **task_b.higher_is_better})
-    checks = choose_checks(metrics, a.config.metric, known)
-
-    first = observe_files(a, inputs, a.config.data, run_a, group, weight=weight)
-    second = observe_files(b, inputs, b.config.data, run_b, group, weight=weight)
-    rejected = _keep_common_rows(first, second)
-    keys = first.rows.pop(GROUP, second.rows.pop(GROUP, None))
-    if keys is None and any(check.required and check.metric.startswith("gauc") for check in checks):
-        raise UserError("gauc needs --group COLUMN.")
-    groups = _groups(keys, first.origins, of_clicks, group or "features.group")
-
-    differences: dict[str, Difference] = {}
-    if of_clicks:
-        weights = _common_weights(first, second)
-        for own, other in labels.items():
-            rows_a, rows_b = _of_label(first.rows, own), _of_label(second.rows, other)
-            found = compare_clicks(rows_a, rows_b, groups, keys is not None, weights)
-            differences |= {name + own: each for name, each in found.items()}
-    else:
-        cutoffs = list(dict.fromkeys([*task_a.features.k, *task_b.features.k]))
-        of_a, of_b = (SessionTally(each.rows["rank"], cutoffs, groups) for each in (first, second))
-        differences = paired_differences(of_a, of_b, groups)
-    decision = decide(checks, differences)
-    return {
-        "verdict": decision.verdict,
-        "metric": decision.metric,
-        "gate": decision.as_json(),
-        "metrics": {name: each.as_json() for name, each in differences.items()},
-        "weight": first.weight_column or second.weight_column,
-        "rows": {"compared": count_rows(first.rows), "rejected": rejected},
-        "groups": groups.count,
-        "models": {name: {"path": str(of.folder), "step": of.state["step"]} for name, of in (("a", a), ("b", b))},
-        "config": _config_differences(a, b),
-    }
-
-
-def _common_weights(first: Observed, second: Observed) -> Weights:
-    """The weights by which both models are judged: those that either of them found in the files."""
-    of_a, of_b = first.rows.get("weight"), second.rows.get("weight")
-    if of_a is not None and of_b is not None and not np.array_equal(of_a, of_b):
+) -> ComparisonResult:
+    """Compare two models on `inputs`, which each reads in its own way. The `metrics` give the verdict."""
+    if a.config.task != b.config.task:
         raise UserError(
-            f"A weighs the rows by column {first.weight_column} and B by column {second.weight_column}, and these "
+            f"A is a {a.config.task} model and B is a {b.config.task} model, so they have no metric in common."
+        )
+    comparison = a.build_task().comparison(b.build_task())
+    checks = choose_checks(metrics, a.config.metric, comparison.metrics)
+
+    observed_a = observe_files(a, inputs, a.config.data, run_a, group, weight=weight)
+    observed_b = observe_files(b, inputs, b.config.data, run_b, group, weight=weight)
+    num_rejected = _keep_common_rows(observed_a, observed_b)
+    _share(GROUP, observed_a, observed_b)
+    if GROUP not in observed_a.rows:
+        required = {check.metric for check in checks if check.required}
+        for metric in comparison.metrics:
+            if metric.needs_groups and metric.name in required:
+                raise UserError(f"{metric.name} needs --group COLUMN.")
+    groups = _groups(observed_a, group or "features.group")
+    _check_same_weights(observed_a, observed_b)
+    _share(WEIGHT, observed_a, observed_b)
+
+    differences = comparison.differences(observed_a.rows, observed_b.rows, groups)
+    decision = decide(checks, differences)
+    return ComparisonResult(
+        verdict=decision.verdict,
+        metric=decision.metric,
+        gate=decision.as_json(),
+        metrics={name: difference.as_json() for name, difference in differences.items()},
+        weight=observed_a.weight_column or observed_b.weight_column,
+        rows=ComparedRows(compared=count_rows(observed_a.rows), rejected=num_rejected),
+        groups=groups.count,
+        models={
+            name: ComparedModel(path=str(model.folder), step=model.state["step"])
+            for name, model in (("a", a), ("b", b))
+        },
+        config=_config_differences(a, b),
+    )
+
+
+def _keep_common_rows(a: Observed, b: Observed) -> int:
+    """Drop from both the rows that either model rejected, and return their number."""
+    rejected = np.union1d(a.rejected, b.rejected)
+    for observed in (a, b):
+        if len(rejected) > len(observed.rejected):
+            kept = ~np.isin(observed.origins, rejected)
+            observed.rows = {name: array[kept] for name, array in observed.rows.items()}
+            observed.origins = observed.origins[kept]
+    if not np.array_equal(a.origins, b.origins):
+        raise UserError(
+            "The two models find different rows in these files. Give both the same way to read them with --set."
+        )
+    return len(rejected)
+
+
+def _share(name: str, a: Observed, b: Observed) -> None:
+    """Give both models the array `name` of A or, if only B read it, of B."""
+    array = a.rows.get(name, b.rows.get(name))
+    if array is not None:
+        a.rows[name] = b.rows[name] = array
+
+
+def _check_same_weights(a: Observed, b: Observed) -> None:
+    if WEIGHT in a.rows and WEIGHT in b.rows and not np.array_equal(a.rows[WEIGHT], b.rows[WEIGHT]):
+        raise UserError(
+            f"A weighs the rows by column {a.weight_column} and B by column {b.weight_column}, and these "
             "weights differ. Name the column for both with --weight, or count each row once with "
             "--set eval.weighted=false."
         )
-    return of_b if of_a is None else of_a
 
 
-def _groups(keys: np.ndarray | None, origins: np.ndarray, one_example_a_row: bool, column: str) -> Groups:
-    """One huge group would make every interval so wide that a gate never closes."""
+def _groups(observed: Observed, column: str) -> Groups:
+    """The groups that the jackknife leaves out: by the group column, or else the examples of each input row."""
+    origins = observed.origins
+    keys = observed.rows.get(GROUP)
     if keys is None:
-        groups, what = Groups(len(origins), None if one_example_a_row else origins), "rows that both models can read"
+        groups = Groups(len(origins), origins if observed.expands_rows else None)
+        counted = "rows that both models can read"
     else:
-        anonymous = keys == missing_group()  # each stands alone, and so counts for no gauc
+        anonymous = keys == missing_group()  # each stands alone, and so counts for no metric within groups
         keys[anonymous] = origins[anonymous]
-        groups, what = Groups(len(origins), keys), f"values of {column}"
-    if groups.count < FEWEST_GROUPS:
-        raise UserError(f"An interval needs at least {FEWEST_GROUPS} {what}, but there are {groups.count}.")
-    if keys is not None and (share := groups.largest / len(origins)) > max(_LARGEST_SHARE, 10 / groups.count):
+        groups = Groups(len(origins), keys)
+        counted = f"values of {column}"
+    if groups.count < MIN_GROUPS:
+        raise UserError(f"An interval needs at least {MIN_GROUPS} {counted}, but there are {groups.count}.")
+    # One huge group would make every interval so wide that a gate never closes.
+    if keys is not None and (share := groups.largest / len(origins)) > max(_MAX_GROUP_SHARE, 10 / groups.count):
         raise UserError(
             f"One value of {column} has {share:.0%} of the rows, so no interval would tell the models apart. If it "
             "stands for an unknown one, leave those cells empty; or choose another --group."
@@ -104,56 +151,10 @@ def _groups(keys: np.ndarray | None, origins: np.ndarray, one_example_a_row: boo
     return groups
 
 
-def compare_clicks(
-    a: Rows, b: Rows, groups: Groups, with_gauc: bool = False, weights: Weights = None
-) -> dict[str, Difference]:
-    if not np.array_equal(a["label"], b["label"]):
-        raise UserError("The two models have different labels on these rows, so their metrics do not compare.")
-    for name, rows in (("A", a), ("B", b)):
-        if not np.isfinite(rows["logit"]).all():
-            raise UserError(f"Model {name} gives scores that are not numbers.")
-    of_a, of_b = (ClickTally(rows["logit"], rows["label"], weights, groups, with_gauc) for rows in (a, b))
-    return paired_differences(of_a, of_b, groups)
-
-
-def _tasks(a: Snapshot, b: Snapshot) -> tuple[Any, Any]:
-    kind, other = a.config.task, b.config.task
-    if kind != other:
-        raise UserError(f"A is a {kind} model and B is a {other} model, so they have no metric in common.")
-    if kind not in ("click", "session"):
-        raise UserError(f"compare is for click and session models, not {kind}. Run eval on each.")
-    return a.config.build_task(), b.config.build_task()
-
-
-def _common_labels(a: ClickTask, b: ClickTask) -> dict[str, str]:
-    """The suffix in A of each label that both predict, to its suffix in B. If no name is shared, the first of each."""
-    of_a, of_b = (dict(zip(task.features.labels, task.suffixes, strict=True)) for task in (a, b))
-    return {suffix: of_b[label] for label, suffix in of_a.items() if label in of_b} or {"": ""}
-
-
-def _of_label(rows: Rows, suffix: str) -> Rows:
-    return {name: rows[name + suffix] for name in ("logit", "label")}
-
-
-def _keep_common_rows(first: Observed, second: Observed) -> int:
-    """Returns the number of rows that either model rejected."""
-    rejected = np.union1d(first.rejected, second.rejected)
-    for observed in (first, second):
-        if len(rejected) > len(observed.rejected):
-            kept = ~np.isin(observed.origins, rejected)
-            observed.rows = {name: array[kept] for name, array in observed.rows.items()}
-            observed.origins = observed.origins[kept]
-    if not np.array_equal(first.origins, second.origins):
-        raise UserError(
-            "The two models find different rows in these files. Give both the same way to read them with --set."
-        )
-    return len(rejected)
-
-
-def _config_differences(a: Snapshot, b: Snapshot) -> dict[str, dict[str, Any]]:
-    first, second = (dict(flatten(each.config.as_dict())) for each in (a, b))
+def _config_differences(a: Snapshot, b: Snapshot) -> dict[str, DifferingSetting]:
+    of_a, of_b = (dict(flatten(model.config.as_dict())) for model in (a, b))
     return {
-        key: {"a": first.get(key), "b": second.get(key)}
-        for key in first | second
-        if first.get(key) != second.get(key) and key != "run.dir"
+        key: DifferingSetting(a=of_a.get(key), b=of_b.get(key))
+        for key in of_a | of_b
+        if of_a.get(key) != of_b.get(key) and key != "run.dir"
     }

@@ -3,48 +3,49 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.config.loading import load_config
-from rayrec.data.config import DataConfig, absolute_inputs
+from rayrec.data.config import DataConfig
+from rayrec.data.ids.spelling import id_text
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import ORIGIN, Rows, concat_rows, count_rows
 from rayrec.errors import UserError
 from rayrec.inference.files import EncodedChunk, Scorer, open_files
 from rayrec.inference.runner import Runner
-from rayrec.tasks.click.features.config import ClickFeatures
-from rayrec.tasks.click.features.encoder import ClickEncoder
-from rayrec.tasks.click.features.fields import keys_of
-from rayrec.tasks.click.task import ClickTask
-from rayrec.tasks.click.weights import all_have_weights, find_weights, reads_weights
-from rayrec.tasks.session.features.vocabulary import item_text
+from rayrec.tasks.evaluation import GROUP, group_keys
 
 MAX_VALUES = 10_000
-GROUP = "group"
-_NO_GROUPS = {"features.group": None, "eval.metric": None}
+
+
+class CodedColumn(NamedTuple):
+    """A column to report by."""
+
+    values: list[str]
+    codes: np.ndarray
+    """For each example, the place of its value in `values`."""
 
 
 @dataclass
 class Observed:
-    """Arrays have an entry for each example. A row of clicks is one; a session, one for each click but its first."""
+    """The result of a pass. Its arrays have an entry for each example, of which an input row may give several."""
 
     rows: Rows
-    """What the task observed, and with a group column its key as GROUP."""
+    """What the task's `eval_step` gave, and with a group column its key as GROUP."""
     origins: np.ndarray
-    """The number of its row in the input, where bad rows count too."""
-    values: dict[str, tuple[list[str], np.ndarray]]
-    """For each column to report by: its distinct values, and the number of each example's."""
+    """The number of each example's row in the input, where bad rows count too."""
+    expands_rows: bool
+    """Whether a row may give several examples, as a session gives one for each click but its first."""
+    by: dict[str, CodedColumn]
     rejected: np.ndarray
     """The numbers of the bad rows."""
     snapshot: Snapshot
-    """The model, with the columns of groups and weights that it read."""
-
-    @property
-    def weight_column(self) -> str | None:
-        return getattr(self.snapshot.config.features, "weight", None)
+    """The model, with the settings by which it read these files."""
+    weight_column: str | None
 
 
 def observe_files(
@@ -54,86 +55,91 @@ def observe_files(
     run: Runner,
     group: str | None = None,
     by: Sequence[str] = (),
-    see: Callable[[pa.Table], None] | None = None,
+    on_table: Callable[[pa.Table], None] | None = None,
     weight: str | None = None,
 ) -> Observed:
-    """`group` and `weight` replace the model's own columns. `see` is shown the good rows as they were read."""
-    if snapshot.config.task == "click":
-        group = group or _verbatim_group(snapshot)
-        snapshot, data = _for_these_files(snapshot, inputs, data, group, weight)
-    elif weight:
-        raise UserError("--weight is for click models.")
-    parts, origins, rejected, num_read = [], [], [], 0
-    numbers: dict[str, dict[str, int]] = {name: {} for name in by}
-    codes: dict[str, list[np.ndarray]] = {name: [] for name in by}
-    with open_files(snapshot.build_task(), "evaluate", inputs, data, [*by, *filter(None, [group])]) as opened:
-        named = opened.columns
-        observe = partial(_observe, Scorer(snapshot), named.get(group or ""), {n: named[n] for n in by}, bool(see))
-        for part in opened.results(observe, Rejects([opened.source], data.max_bad_rows), run):
-            parts.append(part.rows)
-            own, bad = num_read + np.flatnonzero(part.usable), num_read + np.flatnonzero(~part.usable)
-            num_read += len(part.usable)
-            origins.append(own[part.origins].astype(np.min_scalar_type(num_read)))
-            rejected.append(bad)
-            for name, coded in part.values.items():
-                codes[name].append(_numbered(coded, numbers[name], name)[part.origins])
-            if see:
-                see(part.table)
-    if not sum(map(count_rows, parts)):
-        raise UserError(f"{', '.join(inputs)} holds no usable rows.")
-    values = {name: (list(numbers[name]), np.concatenate(codes[name])) for name in by}
-    return Observed(concat_rows(parts), np.concatenate(origins), values, np.concatenate(rejected), snapshot)
+    """Run the task's `eval_step` on all rows of `inputs`.
 
-
-def _verbatim_group(snapshot: Snapshot) -> str | None:
-    """The group column of a model that takes ids as they are written, and so would make one group of every `NULL`."""
-    features = snapshot.config.features
-    assert isinstance(features, ClickFeatures)
-    if features.spelling == "verbatim" and features.group in ClickEncoder(features, "evaluate").columns:
-        return features.group
-    return None
-
-
-def _for_these_files(
-    snapshot: Snapshot, inputs: Sequence[str], data: DataConfig, group: str | None, weight: str | None
-) -> tuple[Snapshot, DataConfig]:
-    """A click model that asks the files only for the groups and weights that will be used, and how to read them."""
-    if group and group != getattr(snapshot.config.features, "group", None):
-        snapshot = snapshot.with_config(load_config(snapshot.config, _NO_GROUPS))
+    `group` and `weight` replace the model's own columns. `on_table` is called with the good rows as they were read.
+    """
     task = snapshot.build_task()
-    assert isinstance(task, ClickTask)
-    encoder, own = task.inputs.encoder("evaluate"), task.features.weight
-    data = data.expecting(task.inputs.usual_columns())  # without a header, the weights keep their place even if unread
-    if weight in task.features.constants:
-        raise UserError(f"--weight {weight}: features.constants gives that column one value in every row.")
-    if not weight and snapshot.config.eval.weighted and reads_weights(encoder):
-        weight = own if all_have_weights([find_weights(absolute_inputs(inputs), encoder, data)], own) else None
-    if weight or own:
-        changes = {"features.weight": weight, "eval.weighted": True}
-        snapshot = snapshot.with_config(load_config(snapshot.config, changes))
-    return snapshot, data
+    setup = task.evaluation_setup(inputs, data, group, weight)
+    if setup.overrides:
+        snapshot = snapshot.with_config(load_config(snapshot.config, setup.overrides))
+        task = snapshot.build_task()
+    further_columns = [*by, setup.group] if setup.group else by
+    collector = _Collector(by)
+    with open_files(task, "evaluate", inputs, setup.data, further_columns) as opened:
+        group_column = opened.columns[setup.group] if setup.group else None
+        by_columns = {name: opened.columns[name] for name in by}
+        observe = partial(_observe_chunk, Scorer(snapshot), group_column, by_columns, on_table is not None)
+        for chunk in opened.results(observe, Rejects([opened.source], data.max_bad_rows), run):
+            collector.add(chunk)
+            if on_table:
+                on_table(chunk.table)
+    if not sum(map(count_rows, collector.rows)):
+        raise UserError(f"{', '.join(inputs)} holds no usable rows.")
+    return collector.observed(snapshot, setup.weight)
 
 
-@dataclass
-class _Part:
+class _ObservedChunk(NamedTuple):
+    """What is sent back for a chunk, by a task that may run elsewhere."""
+
     rows: Rows
-    origins: np.ndarray | slice  # in the table
-    usable: np.ndarray
-    values: dict[str, pa.DictionaryArray]
+    origins: np.ndarray | slice
+    """Each example's place among the chunk's good rows. A slice of all, if each of those gives one example."""
+    is_usable: np.ndarray
+    """For each row of the chunk, whether it is good."""
+    by: dict[str, pa.DictionaryArray]
     table: pa.Table | None
 
 
-def _observe(scorer: Scorer, group: str | None, by: dict[str, str], with_table: bool, encoded: EncodedChunk) -> _Part:
-    table, origins = encoded.table, encoded.rows.get(ORIGIN, slice(None))
+def _observe_chunk(
+    scorer: Scorer, group: str | None, by: dict[str, str], with_table: bool, encoded: EncodedChunk
+) -> _ObservedChunk:
+    table = encoded.table
+    origins = encoded.rows.get(ORIGIN, slice(None))
     rows = scorer.model.evaluate_rows(encoded.rows)
     if group:
-        rows[GROUP] = keys_of(table[group], group, 0)[origins]
-    values = {name: item_text(table[column], name).dictionary_encode() for name, column in by.items()}
-    return _Part(rows, origins, encoded.usable(), values, table if with_table else None)
+        rows[GROUP] = group_keys(table[group], group)[origins]
+    values = {name: _distinct_values(table[column], name) for name, column in by.items()}
+    return _ObservedChunk(rows, origins, encoded.usable(), values, table if with_table else None)
 
 
-def _numbered(coded: pa.DictionaryArray, numbers: dict[str, int], name: str) -> np.ndarray:
-    own = [numbers.setdefault(value, len(numbers)) for value in coded.dictionary.to_pylist()]
-    if len(numbers) > MAX_VALUES:
-        raise UserError(f"--by {name}: the column has more than {MAX_VALUES:,} values. For users, try --group.")
-    return np.array(own, np.int16)[coded.indices.to_numpy()]
+def _distinct_values(column: pa.ChunkedArray, name: str) -> pa.DictionaryArray:
+    try:
+        return id_text(column, name).dictionary_encode().cast(pa.dictionary(pa.int32(), pa.string()))
+    except pa.ArrowInvalid:
+        raise UserError(f"--by {name}: the column holds values that are not UTF-8 text.") from None
+
+
+class _Collector:
+    """Joins the chunks of a pass, numbering their rows and the values of the `by` columns throughout."""
+
+    def __init__(self, by: Sequence[str]) -> None:
+        self.rows: list[Rows] = []
+        self._origins: list[np.ndarray] = []
+        self._rejected: list[np.ndarray] = []
+        self._num_read = 0
+        self._expands_rows = False
+        self._code_of: dict[str, dict[str, int]] = {name: {} for name in by}
+        self._codes: dict[str, list[np.ndarray]] = {name: [] for name in by}
+
+    def add(self, chunk: _ObservedChunk) -> None:
+        self.rows.append(chunk.rows)
+        good_rows = self._num_read + np.flatnonzero(chunk.is_usable)
+        self._rejected.append(self._num_read + np.flatnonzero(~chunk.is_usable))
+        self._num_read += len(chunk.is_usable)
+        self._origins.append(good_rows[chunk.origins].astype(np.min_scalar_type(self._num_read)))
+        self._expands_rows |= not isinstance(chunk.origins, slice)
+        for name, column in chunk.by.items():
+            code_of = self._code_of[name]
+            codes = [code_of.setdefault(value, len(code_of)) for value in column.dictionary.to_pylist()]
+            if len(code_of) > MAX_VALUES:
+                raise UserError(f"--by {name}: the column has more than {MAX_VALUES:,} values. For users, try --group.")
+            self._codes[name].append(np.array(codes, np.int16)[column.indices.to_numpy()][chunk.origins])
+
+    def observed(self, snapshot: Snapshot, weight_column: str | None) -> Observed:
+        by = {name: CodedColumn(list(self._code_of[name]), np.concatenate(self._codes[name])) for name in self._codes}
+        origins, rejected = np.concatenate(self._origins), np.concatenate(self._rejected)
+        return Observed(concat_rows(self.rows), origins, self._expands_rows, by, rejected, snapshot, weight_column)

@@ -39,11 +39,11 @@ def _names_among(present: Iterable[Any], wanted: Iterable[str]) -> list[Any]:
     present = list(present)
     if len(distinct := set(present)) == len(present) and distinct.issuperset(wanted):
         return list(wanted)
-    return [present[at] for at in find_columns(wanted, list(map(str, present)), "The table").values()]
+    return [present[place] for place in find_columns(wanted, list(map(str, present)), "The table").values()]
 
 
 def _columns_of_rows(rows: Sequence[Any], wanted: Columns) -> list[Sequence[Any]]:
-    """A key that a row leaves out is a missing value, as JSON writers leave out nulls."""
+    """The `wanted` columns of a list of dicts. An absent key is a missing value, as JSON writers leave out nulls."""
     keys_by_shape: dict[tuple[Any, ...], list[Any]] = {}
     values = []
     for number, row in enumerate(rows):
@@ -59,12 +59,12 @@ def _keys_of_row(row: Mapping[Any, Any], wanted: Columns, place: str) -> list[An
     """The row's key for each wanted column. A misspelt key must not pass for one that was left out."""
     if row.keys() >= wanted.keys():
         return list(wanted)
-    own = {fold(str(key)) for key in row}
-    found = [name for name in wanted if fold(name) in own]
-    keys = dict(zip(found, _names_among(row, found), strict=True))
-    unused = sorted(own - set(map(fold, found)))
+    folded_keys = {fold(str(key)) for key in row}
+    present = [name for name in wanted if fold(name) in folded_keys]
+    keys = dict(zip(present, _names_among(row, present), strict=True))
+    unused = sorted(folded_keys - set(map(fold, present)))
     for name in wanted:
-        if name not in keys and unused and (not found or _has_lookalike(fold(name), unused)):
+        if name not in keys and unused and (not present or _has_lookalike(fold(name), unused)):
             try:
                 find_columns([name], list(map(str, row)), place)
             except UserError as error:
@@ -88,6 +88,7 @@ def _as_table(table: Any) -> pa.Table:
 
 
 def _as_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
+    """A column as an Arrow array; as text, if no one type holds all its values unchanged."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, str | bytes):
@@ -101,7 +102,7 @@ def _as_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
 
 
 def _mixes_types(values: Any) -> bool:
-    """Arrow would turn such values into one type: True beside 1.5 into 1, or a time beside a date into its day."""
+    """Whether Arrow would change some of the values to get one type: True beside 1.5, or a time beside a date."""
     if getattr(values, "dtype", object) != object:  # noqa: E721 (a dtype, not a type)
         return False
     kinds = set(map(type, values)) - {type(None)}

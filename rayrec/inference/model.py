@@ -21,6 +21,7 @@ from rayrec.inference.network import open_network
 from rayrec.runtime.out_of_memory import LOADING, SCORING, explaining_lack_of_memory
 from rayrec.runtime.process import local_device
 from rayrec.tasks.base import PredictOptions, Task
+from rayrec.tasks.export import Graph
 from rayrec.tasks.network import Network
 
 T = TypeVar("T")
@@ -28,8 +29,9 @@ _FEW_ROWS = 1024  # waking a second thread would take longer than the kernels
 
 
 def checked_options(task: Task, top_k: int | None, exclude_seen: bool) -> PredictOptions:
+    """The options of `predict`, if they apply to this task."""
     if (top_k is not None or exclude_seen) and not task.recommends:
-        raise UserError("--top-k and --exclude-seen are for session models.")
+        raise UserError("--top-k and --exclude-seen are for session models, and others that recommend items.")
     if top_k is not None and top_k < 1:
         raise UserError("--top-k should be at least 1.")
     return PredictOptions(top_k, exclude_seen)
@@ -53,7 +55,10 @@ class Model:
         return _assembled(copy.deepcopy(self._state(), memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The tables are left to the caller's pickler, which may pass large arrays without copying them."""
+        """Pickle the model with its plug-ins' code.
+
+        The tables are left to the caller's pickler, which may pass large arrays without copying them.
+        """
         from rayrec.inference.pickling import dumps_with_code
 
         dense_network = copy.copy(self.network)
@@ -73,16 +78,22 @@ class Model:
         return self._graph.inputs(self._encoded(table))
 
     def predict_rows(self, rows: Rows, options: PredictOptions) -> pa.Table:
+        """The predictions for rows that are encoded already."""
         return pa.concat_tables(map(pa.table, self._in_batches(partial(self.task.predict, options=options), rows)))
 
     def evaluate_rows(self, rows: Rows) -> Rows:
+        """What the task's `eval_step` gives for encoded, labelled rows."""
         return concat_rows(self._in_batches(self.task.eval_step, rows))
 
-    @cached_property
-    def _graph(self) -> Any:
-        from rayrec.inference.export import graph_of
+    def export_graph(self, options: PredictOptions) -> Graph:
+        graph = self.task.export_graph(self.network, options)
+        if graph is None:
+            raise UserError(f"A {self.config.task} model cannot be exported: its task defines no export graph.")
+        return graph
 
-        return graph_of(self)
+    @cached_property
+    def _graph(self) -> Graph:
+        return self.export_graph(PredictOptions())
 
     def _state(self) -> dict[str, Any]:
         """The attributes but for the export graph, which is made again on demand."""
@@ -97,9 +108,11 @@ class Model:
 
     @explaining_lack_of_memory(SCORING)
     def _in_batches(self, score: Callable[[Network, Rows], T], rows: Rows) -> list[T]:
-        size, count = self.config.eval.batch_size, count_rows(rows)
+        """What `score` gives for each batch of the rows. Without rows, there is one empty batch."""
+        size = self.config.eval.batch_size
+        count = count_rows(rows)
         with torch.no_grad(), _kernel_threads(1 if count < _FEW_ROWS else torch.get_num_threads()):
-            return [score(self.network, slice_rows(rows, at, at + size)) for at in range(0, count or 1, size)]
+            return [score(self.network, slice_rows(rows, start, start + size)) for start in range(0, count or 1, size)]
 
 
 def _assembled(state: dict[str, Any]) -> Model:
@@ -118,8 +131,9 @@ def _unpickled(without_tables: bytes, tables: EmbeddingLookup) -> Model:
 
 @contextmanager
 def _kernel_threads(count: int) -> Iterator[None]:
-    """For the calling thread alone."""
-    torch_threads, before = torch.get_num_threads(), numba.get_num_threads()
+    """Limit the threads of numba's kernels, for the calling thread alone."""
+    torch_threads = torch.get_num_threads()
+    before = numba.get_num_threads()
     if torch.get_num_threads() != torch_threads:  # numba has just started, and set OpenMP to all cores
         torch.set_num_threads(torch_threads)
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))

@@ -32,6 +32,7 @@ def open_network(snapshot: Snapshot, task: Task, group: ProcessGroup, mmap: bool
 
 
 def _stored_tables(snapshot: Snapshot, task: Task, group: ProcessGroup, mmap: bool | None) -> Tables[StoredCollection]:
+    """The task's tables, read from the files that the ranks of training wrote."""
     if mmap is None:
         mmap = snapshot.folder.is_local and snapshot.weight_bytes() >= MAPPED_FROM_BYTES
     collections = []

@@ -43,12 +43,15 @@ class Output:
             check_is_no_stored_work(self.location)
 
     def write(self, tables: Iterable[pa.Table]) -> int:
-        """Returns the number of rows."""
+        """Write the tables in the format that the name's ending gives, and return the number of rows."""
         ending = self.location.name.lower().rpartition(".")[2]
-        writer, num_rows = None, 0
+        if ending == "csv":
+            tables = map(_as_spreadsheet_text, tables)
+        writer = None
+        num_rows = 0
         try:
             with self.creating() as file:
-                for table in _gathered(map(_as_spreadsheet_text, tables) if ending == "csv" else tables):
+                for table in _gathered(tables):
                     writer = writer or _WRITERS[ending](file, table.schema)
                     writer.write_table(table)
                     num_rows += len(table)
@@ -80,7 +83,7 @@ class Output:
 
     @property
     def _local_stand_in(self) -> Location:
-        """An object store cannot rename a large file, so there the draft is a local one."""
+        """The local path beside which drafts are made. An object store cannot rename a large file."""
         return self.location if self.location.is_local else Location.of(tempfile.gettempdir()) / "rayrec"
 
 
@@ -105,6 +108,7 @@ def _draft_for(target: Location, private: bool) -> Iterator[Location]:
 
 
 def _delete_stale_drafts(target: Location) -> None:
+    """Delete the drafts of `target` that no process has locked."""
     with suppress(PermissionError):
         for draft in (target.parent / name for name in os.listdir(target.parent.path)):
             if draft.draft_of == target.name:
@@ -115,6 +119,8 @@ def _delete_stale_drafts(target: Location) -> None:
 
 
 class _LineWriter:
+    """Writes a column of text as lines, with the methods of Arrow's writers."""
+
     def __init__(self, file: pa.NativeFile, schema: pa.Schema) -> None:
         if schema.names != ["text"]:
             raise UserError(
@@ -123,7 +129,7 @@ class _LineWriter:
         self._file = file
 
     def write_table(self, table: pa.Table) -> None:
-        """A line break inside a cell would shift every later row."""
+        # A line break inside a cell would shift every later row.
         lines = (" ".join((text or "").splitlines()) for text in table["text"].to_pylist())
         self._file.write("".join(f"{line}\n" for line in lines).encode())
 
@@ -132,8 +138,8 @@ class _LineWriter:
 
 
 def _parquet_writer(file: pa.NativeFile, schema: pa.Schema) -> pq.ParquetWriter:
-    """Scores hardly repeat, so a dictionary of them is wasted work."""
-    return pq.ParquetWriter(file, schema, use_dictionary=[each.name for each in schema if each.type != pa.float32()])
+    # Scores hardly repeat, so a dictionary of them is wasted work.
+    return pq.ParquetWriter(file, schema, use_dictionary=[field.name for field in schema if field.type != pa.float32()])
 
 
 _WRITERS = {"parquet": _parquet_writer, "csv": arrow_csv.CSVWriter, "txt": _LineWriter}
@@ -141,28 +147,28 @@ _WRITERS = {"parquet": _parquet_writer, "csv": arrow_csv.CSVWriter, "txt": _Line
 
 def _gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
     """Fewer and larger tables, all with the first one's column types."""
-    held: list[pa.Table] = []
+    pending: list[pa.Table] = []
     schema = None
     for table in tables:
         schema = schema or table.schema
         try:
-            held.append(table.cast(schema))
+            pending.append(table.cast(schema))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise UserError(f"A kept column has different types in different files: {error}") from None
-        if sum(map(len, held)) >= _ROW_GROUP_ROWS:
-            yield pa.concat_tables(held)
-            held = []
-    if held:
-        yield pa.concat_tables(held)
+        if sum(map(len, pending)) >= _ROW_GROUP_ROWS:
+            yield pa.concat_tables(pending)
+            pending = []
+    if pending:
+        yield pa.concat_tables(pending)
 
 
 def _as_spreadsheet_text(table: pa.Table) -> pa.Table:
-    """A spreadsheet would run a cell such as =1+1. An apostrophe in front keeps it text."""
-    columns = [_defused(column) for column in table.columns]
-    return pa.table(columns, _defused(pa.chunked_array([table.column_names])).to_pylist())
+    """The table with an apostrophe before each cell, such as =1+1, that a spreadsheet would run as a formula."""
+    columns = [_escape_formulas(column) for column in table.columns]
+    return pa.table(columns, _escape_formulas(pa.chunked_array([table.column_names])).to_pylist())
 
 
-def _defused(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def _escape_formulas(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_nested(column.type):
         return pa.chunked_array(
             [[json.dumps(cell, ensure_ascii=False, default=str) for cell in column.to_pylist()]], pa.string()

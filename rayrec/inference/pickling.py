@@ -13,6 +13,7 @@ from rayrec import plugins
 
 
 def dumps_with_code(value: Any) -> bytes:
+    """Pickle `value`, with the modules of all loaded plug-ins by value."""
     packages = {module.__name__.partition(".")[0] for module in plugins.loaded.values()} & sys.modules.keys()
     added = [sys.modules[name] for name in packages - cloudpickle.list_registry_pickle_by_value()]
     for package in added:
@@ -25,10 +26,10 @@ def dumps_with_code(value: Any) -> bytes:
 
 
 def loads_with_code(content: bytes) -> Any:
-    """A config registers the plug-ins that it was pickled with. Those that this process has loaded keep their names."""
-    own = plugins.Registry()
-    own.update(plugins.registry)
+    """Unpickle, without letting the plug-ins of a pickled config replace those that this process has loaded."""
+    registered = plugins.Registry()
+    registered.update(plugins.registry)
     try:
         return pickle.loads(content)
     finally:
-        plugins.registry.update(own)
+        plugins.registry.update(registered)

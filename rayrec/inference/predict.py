@@ -16,8 +16,7 @@ from rayrec.inference.model import checked_options
 from rayrec.inference.output import TABLES, Output
 from rayrec.inference.protected import files_named_in
 from rayrec.inference.runner import Runner, in_this_process
-from rayrec.tasks.base import PredictOptions, Task
-from rayrec.tasks.click.task import ClickTask
+from rayrec.tasks.base import PredictOptions
 
 
 def predict_files(
@@ -28,37 +27,34 @@ def predict_files(
     options: PredictOptions,
     run: Runner = in_this_process,
 ) -> tuple[int, str]:
-    """Returns the number of rows and where they are. No row may be skipped, or the rest would not line up."""
+    """Write a prediction for each row of `inputs` to `out`, and return their number and the file's full name.
+
+    No row may be skipped, or the rest would not line up with the input.
+    """
     task = snapshot.build_task()
     checked_options(task, *options)
     with open_files(task, "predict", inputs, snapshot.config.data, keep) as opened:
         protected = [*inputs, *files_named_in(snapshot.config.data, snapshot.config.features)]
         output = Output(out, opened.files, [*TABLES, ".txt"], protected)
         kept = opened.columns or {name: name for name in opened.regrouped}
-        predict = partial(_predict, Scorer(snapshot), options, kept, _number_columns(task))
+        predict = partial(_predict, Scorer(snapshot), options, kept, task.number_columns())
         return output.write(opened.results(predict, Rejects([opened.source], None), run)), str(output.location)
-
-
-def _number_columns(task: Task) -> dict[str, pa.DataType]:
-    if not isinstance(task, ClickTask):
-        return {}
-    labels = {label.column: pa.float64() if label.comparison else pa.int64() for label in task.features.labels}
-    return dict.fromkeys(task.features.dense.columns, pa.float64()) | labels
 
 
 def _predict(
     scorer: Scorer, options: PredictOptions, kept: dict[str, str], kinds: dict[str, pa.DataType], encoded: Encoded
 ) -> pa.Table:
+    """A chunk's predictions, after the `kept` columns of its input."""
     table = scorer.model.predict_rows(encoded.rows, options)
-    for at, (name, column) in enumerate(kept.items()):
+    for place, (name, column) in enumerate(kept.items()):
         if name in table.column_names:
             raise UserError(f"--keep {name} would give two columns of that name.")
-        table = table.add_column(at, name, _as_kept(encoded.table[column], column, kinds.get(column)))
+        table = table.add_column(place, name, _as_kept(encoded.table[column], column, kinds.get(column)))
     return table
 
 
 def _as_kept(column: pa.ChunkedArray, name: str, kind: pa.DataType | None) -> pa.ChunkedArray | pa.Array:
-    """Cells of text files stay text, so that ids keep their zeros. The label and dense columns become numbers."""
+    """A kept column as it is written. Text stays text, so that ids keep their zeros, unless it has a number `kind`."""
     if column.type == pa.list_(pa.binary()):
         return column.cast(pa.list_(pa.string()))
     if column.type != pa.binary():

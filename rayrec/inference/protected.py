@@ -14,7 +14,7 @@ from rayrec.settings import Settings, as_list
 from rayrec.storage import Location, is_uri
 
 # What rayrec writes, or empties, in the folder of a run or a sweep.
-_OWN_ENTRIES = {
+_RUN_ENTRIES = {
     *("run.json", "config.yaml", "result.json", "report.html", "metrics.jsonl", "rejected.jsonl", "mlflow.json"),
     *("model", "checkpoints", "prepared", "sweep.json", "best.yaml", "trials", "trials.csv", "trial.json"),
 }
@@ -25,7 +25,7 @@ def files_named_in(*sections: Settings) -> list[str]:
     names = []
     for section in sections:
         for _, value in flatten(section.model_dump(mode="json")):
-            texts = [each for each in as_list(value) if isinstance(each, str)]
+            texts = [member for member in as_list(value) if isinstance(member, str)]
             names += [text for text in texts if (os.path.isabs(text) and text.strip("/")) or is_uri(text)]
     return names
 
@@ -50,13 +50,13 @@ def check_is_no_stored_work(output: Location) -> None:
             raise UserError(f"{entry.parent} holds a model, and nothing else belongs there. Write somewhere else.")
     while entry.name:
         with suppress(OSError):
-            if entry.name in _OWN_ENTRIES and _is_run_folder(entry.parent):
+            if entry.name in _RUN_ENTRIES and _is_run_folder(entry.parent):
                 raise UserError(f"{entry} belongs to the run in {entry.parent}. Write somewhere else.")
         entry = entry.parent
 
 
 def _is_among_files(output: Location, name: str) -> bool:
-    """Links and lists of files lead to files that the name does not show."""
+    """Whether the input `name` leads to the output, as through a link or a list of files."""
     try:
         return output.exists() and any(output.is_same_file(file.location) for file in find_files(name))
     except (UserError, OSError):  # the training data may be gone

@@ -9,10 +9,10 @@ from rayrec.data.ragged import Ragged
 
 
 class Bags(NamedTuple):
-    """How values that lie one list after another are pooled."""
+    """How the values of some lists are pooled."""
 
-    row_numbers: torch.Tensor
-    """For each value, its list."""
+    row_numbers: torch.Tensor | None
+    """For values that lie one list after another, the list of each. None if they are padded, as in an ONNX graph."""
     weights: torch.Tensor
     num_rows: int
 
@@ -20,29 +20,43 @@ class Bags(NamedTuple):
     def of(cls, weights: Ragged) -> "Bags":
         return cls(torch.from_numpy(weights.row_numbers()), torch.from_numpy(weights.values), len(weights))
 
+    @classmethod
+    def of_padded(cls, weights: torch.Tensor) -> "Bags":
+        """For weights [lists, longest]."""
+        return cls(None, weights, weights.shape[0])
+
 
 class Padding(NamedTuple):
     """Where values that lie one list after another go when the lists are padded at their ends."""
 
-    places: torch.Tensor
-    """For each value, its place in the flattened `mask`."""
+    places: torch.Tensor | None
+    """For each value, its place in the flattened `mask`. None if the values are padded already."""
     mask: torch.Tensor
     """[lists, longest], true where there is a value. It is at least one wide."""
 
     @classmethod
     def of(cls, lengths: np.ndarray) -> "Padding":
-        mask = np.arange(lengths.max(initial=1)) < lengths[:, None]
+        mask = length_mask(lengths)
         return cls(torch.from_numpy(np.flatnonzero(mask)), torch.from_numpy(mask))
 
 
+def length_mask(lengths: np.ndarray) -> np.ndarray:
+    """Where lists of these lengths have values, as [lists, longest]. It is at least one wide."""
+    return np.arange(lengths.max(initial=1)) < lengths[:, None]
+
+
 def pool(vectors: torch.Tensor, bags: Bags) -> torch.Tensor:
-    """vectors [values, dim] -> the weighted sum of each list, [lists, dim]. An empty list gives zeros."""
-    weighted = vectors * bags.weights[:, None]
+    """The weighted sum of each list: [values, dim], or padded with zeros, -> [lists, dim]. Empty lists give zeros."""
+    weighted = vectors * bags.weights[..., None]
+    if bags.row_numbers is None:
+        return weighted.sum(1)
     return vectors.new_zeros((bags.num_rows, vectors.shape[1])).index_add(0, bags.row_numbers, weighted)
 
 
 def pad(vectors: torch.Tensor, padding: Padding) -> torch.Tensor:
-    """vectors [values, dim] -> [lists, longest, dim], with zeros after each list's end."""
+    """The lists side by side: [values, dim] -> [lists, longest, dim], with zeros after each list's end."""
+    if padding.places is None:
+        return vectors
     dim = vectors.shape[1]
     padded = vectors.new_zeros((padding.mask.numel(), dim)).index_copy(0, padding.places, vectors)
     return padded.view(*padding.mask.shape, dim)

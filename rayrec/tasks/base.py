@@ -1,26 +1,44 @@
-"""The training contract: what the loop, and the commands that score, ask of a task."""
+"""The contract of a task: what the training loop asks of it, and its hooks for the other commands."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypedDict, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
 
+from rayrec.data.config import DataConfig
 from rayrec.data.preparation import FittedState
-from rayrec.data.rows import Rows
+from rayrec.data.rows import Encoder, Rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.spec import TableSpec
+from rayrec.errors import UserError
 from rayrec.settings import Settings
+from rayrec.tasks.comparison import BlockComparison, Comparison
+from rayrec.tasks.evaluation import EvaluationSetup, ImportanceSetup
 from rayrec.tasks.inputs import TaskInputs
 from rayrec.tasks.network import Network
 
+if TYPE_CHECKING:  # training needs neither
+    from rayrec.tasks.checks import TaskChecks
+    from rayrec.tasks.export import Graph
+
+
+class Curve(TypedDict):
+    """A line in a chart of the run's report."""
+
+    x_label: str
+    y_label: str
+    x: list[float]
+    y: list[float]
+
+
 Metrics = dict[str, float | None]
 """Metrics by name. A value is None where it is undefined, as AUC is on rows of one class."""
-Curves = dict[str, dict[str, Any]]
-"""Curves for the report, by title. Each has `x` and `y`, with `x_label` and `y_label`."""
+Curves = dict[str, Curve]
+"""Curves by title."""
 StepSeed = tuple[int, int]
 """The run's seed and the step's number. It is the same on every rank."""
 
@@ -40,11 +58,29 @@ class Collated(Protocol):
         """How many terms the summed loss has. The gradient is divided by their number over all ranks."""
 
 
+class DraftedConfig(Protocol):
+    """What `rayrec init` writes and prints."""
+
+    @property
+    def text(self) -> str:
+        """The config, as commented YAML."""
+
+    @property
+    def summary(self) -> dict[str, str]: ...
+
+    @property
+    def warnings(self) -> list[str]: ...
+
+
 BatchT = TypeVar("BatchT", bound=Collated)
 
 
 class Task(ABC, Generic[BatchT]):
-    """A kind of prediction: its inputs, its model and tables, its loss and its metrics."""
+    """A kind of prediction: its inputs, its model and tables, its loss and its metrics.
+
+    A subclass defines the abstract methods. The hooks after `predict` are optional: with their defaults, `eval`,
+    `compare` and `check` work, and `export` refuses.
+    """
 
     features_type: ClassVar[type[Settings]]
     """The class of the config's `features` section."""
@@ -54,6 +90,8 @@ class Task(ABC, Generic[BatchT]):
     """The base class of the configs of users' own models, if the task takes such plug-ins."""
     recommends: ClassVar[bool] = False
     """Whether PredictOptions apply."""
+    has_group_metrics: ClassVar[bool] = False
+    """Whether `metrics` makes use of each row's GROUP, which `eval --group` adds."""
     keys_beside_weights: ClassVar[tuple[str, ...]] = ()
     """Keys of `features` and `model`, or their starts, that may differ from those of `train.init_from`."""
     keys_for_scoring: ClassVar[tuple[str, ...]] = ()
@@ -74,8 +112,11 @@ class Task(ABC, Generic[BatchT]):
         weighted_metrics: bool = True,
     ) -> None:
         """The config's sections, and what `inputs.prepare` fitted. Subclasses raise ValueError if they do not fit."""
-        self.features, self.model, self.embeddings = features, model, embeddings
-        self.fitted_state, self.weighted_metrics = fitted_state, weighted_metrics
+        self.features = features
+        self.model = model
+        self.embeddings = embeddings
+        self.fitted_state = fitted_state
+        self.weighted_metrics = weighted_metrics
 
     @classmethod
     def linked_values(cls, settings: Mapping[str, Any], searched: set[str], generated: set[str]) -> dict[str, Any]:
@@ -122,3 +163,43 @@ class Task(ABC, Generic[BatchT]):
     @abstractmethod
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
         """The output columns, with one value for each row."""
+
+    def number_columns(self) -> dict[str, pa.DataType]:
+        """For `predict --keep`: the input columns that are written as numbers even if they were read as text."""
+        return {}
+
+    def evaluation_setup(
+        self, inputs: Sequence[str], data: DataConfig, group: str | None, weight: str | None
+    ) -> EvaluationSetup:
+        """For `eval` and `compare`: how to read `inputs`, given the columns that `--group` and `--weight` name."""
+        if weight:
+            raise UserError("--weight does not apply: this model's metrics take no weights.")
+        return EvaluationSetup(data, group, weight=None, overrides={})
+
+    def importance_setup(self) -> ImportanceSetup | None:
+        """For `eval --importance`: what to shuffle. None refuses the option."""
+        return None
+
+    def comparison(self, other: Self) -> Comparison:
+        """For `compare`, where this model is A and `other` is B. The default needs only `metrics`."""
+        shared = {name: higher for name, higher in self.higher_is_better.items() if name in other.higher_is_better}
+        return BlockComparison(self.metrics, other.metrics, shared)
+
+    def export_graph(self, network: Network, options: PredictOptions) -> "Graph | None":
+        """For `export`: `predict` as a graph of tensors. None refuses the command."""
+        return None
+
+    def checks(self) -> "TaskChecks":
+        """For `check`. The default reports on the sampled rows, the bad ones and the memory of the weights."""
+        from rayrec.tasks.checks import TaskChecks
+
+        return TaskChecks(self.inputs)
+
+    def standalone_encoder(self, exact_numbers: bool) -> Encoder | None:
+        """For `encode`: an encoder that needs no training data, in float64 if `exact_numbers`. None refuses."""
+        return None
+
+    @classmethod
+    def draft_config(cls, data: DataConfig, label: str) -> DraftedConfig:
+        """For `init`: a config that suits a sample of `data.train`."""
+        raise UserError("init cannot draft a config for this task.")

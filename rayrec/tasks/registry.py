@@ -1,12 +1,64 @@
-"""The tasks by name. This is the only module outside a task's folder that may import it."""
+"""The tasks by name. This is the only module outside a task's folder that may import it.
 
-from collections import ChainMap
+A task is imported when it is first asked for, so that commands which need no model start without torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from rayrec import plugins
-from rayrec.tasks.base import Task
-from rayrec.tasks.click.task import ClickTask
-from rayrec.tasks.seq2seq.task import Seq2SeqTask
-from rayrec.tasks.session.task import SessionTask
 
-_BUILT_IN: dict[str, type[Task]] = {"click": ClickTask, "session": SessionTask, "seq2seq": Seq2SeqTask}
-TASKS = ChainMap(_BUILT_IN, plugins.registry.tasks)
+if TYPE_CHECKING:
+    from rayrec.data.rows import Encoder
+    from rayrec.tasks.base import Task
+
+DEFAULT_TASK = "click"
+
+
+def _click() -> type[Task]:
+    from rayrec.tasks.click.task import ClickTask
+
+    return ClickTask
+
+
+def _session() -> type[Task]:
+    from rayrec.tasks.session.task import SessionTask
+
+    return SessionTask
+
+
+def _seq2seq() -> type[Task]:
+    from rayrec.tasks.seq2seq.task import Seq2SeqTask
+
+    return Seq2SeqTask
+
+
+_BUILT_IN: dict[str, Callable[[], type[Task]]] = {"click": _click, "session": _session, "seq2seq": _seq2seq}
+
+
+class _Tasks(Mapping[str, "type[Task]"]):
+    """The built-in tasks, and after them those of plug-ins."""
+
+    def __getitem__(self, name: str) -> type[Task]:
+        return _BUILT_IN[name]() if name in _BUILT_IN else plugins.registry.tasks[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_BUILT_IN | plugins.registry.tasks)
+
+    def __len__(self) -> int:
+        return len(_BUILT_IN | plugins.registry.tasks)
+
+
+TASKS = _Tasks()
+
+
+def encoder_without_torch(task: str, features: Mapping[str, Any], exact_numbers: bool) -> Encoder | None:
+    """What `Task.standalone_encoder` gives for these `features`, if it can be had without importing the models."""
+    if task != "click":
+        return None
+    from rayrec.tasks.click.features.config import ClickFeatures
+    from rayrec.tasks.click.standalone import standalone_encoder
+
+    return standalone_encoder(ClickFeatures(**features), exact_numbers)

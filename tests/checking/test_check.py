@@ -10,7 +10,6 @@ import torch
 import typer
 
 import rayrec
-from rayrec.checking import check as checking
 from rayrec.checking.check import check_config
 from rayrec.cli.drafting import check
 from rayrec.config.loading import load_config, to_yaml
@@ -20,6 +19,7 @@ from rayrec.inspection import sampling
 from rayrec.optim.dense import DenseParameters
 from rayrec.runtime.network import build_network
 from rayrec.tasks.click.drafting.estimates import LeakTest
+from rayrec.tasks.seq2seq import check as text_checks
 from tests.tasks.click.test_drafting import log, only, save
 
 FEATURES = {"label": "y", "dense": {"columns": ["real"]}, "fields": {"article": {"rows": 500}}}
@@ -83,10 +83,23 @@ def test_every_kind_of_field(tmp_path):
     columns = log()
     report = checked(save(tmp_path / "log.csv", columns), features={"label": "y", "fields": fields})
     assert number(cells(report, "Features", "pair")[1]) == len(set(zip(columns["town"], columns["even"], strict=True)))
-    counts = Counter(map(str, columns["article"])) + Counter(" ".join(columns["recent"]).split())
+    # A candidate's own count decides whether it has a row. Histories count only for ids that are never candidates.
+    counts = dict(Counter(" ".join(columns["recent"]).split())) | dict(Counter(map(str, columns["article"])))
     assert number(cells(report, "Features", "article")[1]) == sum(count >= 12 for count in counts.values())
     assert number(cells(report, "Features", "recent")[0]) == pytest.approx(columns["recent"].count("") / 30, abs=0.06)
     assert cells(report, "Leaks", "train") == ["y", "dwell (AUC 1.000)"]
+
+
+def test_a_shared_vocabulary_is_counted_as_a_run_fits_it(tmp_path):
+    """Histories name the rare candidate often, which gives it no row, and also an item that is never a candidate."""
+    columns = {"y": [0, 1] * 5, "article": ["usual"] * 9 + ["rare"], "recent": ["rare old"] * 10}
+    fields = {
+        "article": {"ids": "vocabulary", "min_count": 3},
+        "recent": {"holds": "history", "separator": " ", "table": "article"},
+    }
+    data = {"data.valid": str(save(tmp_path / "v.csv", {name: cells[-4:] for name, cells in columns.items()}))}
+    report = checked(save(tmp_path / "t.csv", columns), data, {"label": "y", "fields": fields})
+    assert cells(report, "Features", "article")[1:] == ["2", "learned", "", "25%"]
 
 
 def test_files_that_differ_are_reported_and_the_rest_is_checked(tmp_path):
@@ -223,5 +236,5 @@ def test_sessions_and_sentences(tmp_path, monkeypatch):
     assert cells(report, "Sample", "train")[0].startswith("all 2 rows") and "b.de" in report.errors[0]
     weights = sum(each.numel() for each in config.build_task().build_model().parameters())
     assert cells(report, "Memory", "dense part")[1].startswith(f"{weights:,} weights")
-    monkeypatch.setattr(checking, "_LINED_UP_BYTES", 4)
+    monkeypatch.setattr(text_checks, "_MAX_SENTENCE_BYTES", 4)
     assert cells(check_config(config), "Sample", "train")[0].startswith("not read")

@@ -9,11 +9,13 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import rayrec
 from rayrec.data.rows import take_rows
-from rayrec.inference.compare import compare_clicks
 from rayrec.tasks import jackknife
-from rayrec.tasks.click.comparison import SessionTally
+from rayrec.tasks.click.comparison import compare_outcomes
 from rayrec.tasks.click.metrics import click_metrics, gauc, probabilities
+from rayrec.tasks.click.objective import BinaryObjective, Outcomes
+from rayrec.tasks.comparison import BlockComparison
 from rayrec.tasks.jackknife import Groups, paired_differences
+from rayrec.tasks.session.metrics import SessionTally
 from tests.commands import cli, cli_json
 from tests.helpers import NAMES, SMALL, lines, scores, table, train, write
 from tests.shop import DIN, SHOP, shop_table, write_shop
@@ -31,6 +33,11 @@ def simulated(random, num_groups, size, shared, errors=(0.7, 0.6)):
     labels = random.logistic(size=len(groups)) < truth
     a, b = ({"logit": (truth + error * noise()).astype(np.float32), "label": labels} for error in errors)
     return a, b, groups
+
+
+def compare_clicks(a, b, groups, keys=None, weights=None):
+    of_a, of_b = (Outcomes(rows["logit"], rows["label"], weights, keys) for rows in (a, b))
+    return compare_outcomes(BinaryObjective(), of_a, of_b, groups)
 
 
 def covers(difference, truth):
@@ -53,7 +60,7 @@ def test_intervals_cover_the_true_difference(num_groups, size, shared):
     covered = dict.fromkeys(["auc", "logloss", "ne", "calibration", *["gauc"] * bool(shared)], 0)
     for _ in range(trials):
         a, b, groups = simulated(random, num_groups, size, shared)
-        found = compare_clicks(a, b, Groups(len(groups), groups if shared else None), bool(shared))
+        found = compare_clicks(a, b, Groups(len(groups), groups if shared else None), groups if shared else None)
         for name in covered:
             covered[name] += covers(found[name], of_b[name] - of_a[name])
     assert all(0.93 <= count / trials <= 0.97 for count in covered.values()), covered
@@ -80,7 +87,9 @@ def test_intervals_on_down_sampled_rows_cover_the_difference_on_whole_logs(num_g
     covered = dict.fromkeys(truth, 0)
     for _ in range(trials):
         a, b, groups = down_sampled(num_groups)
-        found = compare_clicks(a, b, Groups(len(groups), groups if shared else None), bool(shared), a["weight"])
+        found = compare_clicks(
+            a, b, Groups(len(groups), groups if shared else None), groups if shared else None, a["weight"]
+        )
         for name in covered:
             covered[name] += covers(found[name], truth[name])
     assert all(0.93 <= count / trials <= 0.97 for count in covered.values()), covered
@@ -114,7 +123,9 @@ def test_the_jackknife_equals_leaving_each_group_out(monkeypatch, grouped, weigh
     if weighted:
         a["weight"] = b["weight"] = random.choice(np.float32([0, 0.01, 0.3, 1, 7]), len(groups))
     keys = random.permutation(groups) * -(2**40) if grouped else np.arange(len(groups))
-    found = compare_clicks(a, b, Groups(len(keys), keys if grouped else None), grouped, a.get("weight"))
+    found = compare_clicks(
+        a, b, Groups(len(keys), keys if grouped else None), keys if grouped else None, a.get("weight")
+    )
     without = [(metrics_of(a, keys, keys != key), metrics_of(b, keys, keys != key)) for key in np.unique(keys)]
     for name, difference in found.items():
         each = difference.as_json()
@@ -125,10 +136,39 @@ def test_the_jackknife_equals_leaving_each_group_out(monkeypatch, grouped, weigh
         assert each["high"] - each["difference"] == pytest.approx(margin, rel=1e-4)
 
 
+def test_the_jackknife_for_any_metrics_equals_the_one_on_sums_where_groups_are_few():
+    a, b, keys = simulated(np.random.default_rng(1), 30, 6, 0.8)
+    keys = np.random.default_rng(2).permutation(keys)
+    groups = Groups(len(keys), keys)
+
+    def metrics(rows):
+        return click_metrics(rows["logit"], rows["label"])
+
+    by_blocks = BlockComparison(metrics, metrics, {"auc": True, "logloss": False}).differences(a, b, groups)
+    by_sums = compare_clicks(a, b, groups)
+    assert list(by_blocks) == ["auc", "logloss"]
+    for name, difference in by_blocks.items():
+        assert difference.as_json() == pytest.approx(by_sums[name].as_json())
+        assert difference.gain == pytest.approx(by_sums[name].gain)
+
+
+def test_intervals_by_blocks_cover_on_sorted_rows():
+    """Blocks that took rows in turn would each get the same mix, and make the interval far too narrow."""
+
+    def metrics(rows):
+        return {"mean": rows["value"].sum() / len(rows["value"])}
+
+    random, comparison, covered = np.random.default_rng(0), BlockComparison(metrics, metrics, {"mean": True}), 0
+    for _ in range(500):
+        a, b = {"value": np.zeros(500)}, {"value": np.sort(random.normal(1, 1, 500))}
+        covered += covers(comparison.differences(a, b, Groups(500))["mean"], 1)
+    assert 0.92 <= covered / 500 <= 0.98
+
+
 def test_memory_is_a_few_numbers_a_row():
     a, b, groups = simulated(np.random.default_rng(0), 200_000, 10, 0)
     tracemalloc.start()
-    compare_clicks(a, b, Groups(len(groups), groups), with_gauc=True)
+    compare_clicks(a, b, Groups(len(groups), groups), groups)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 48 * len(groups)

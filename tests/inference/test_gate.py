@@ -7,24 +7,23 @@ import pytest
 from scipy import stats
 
 import rayrec
-from rayrec.inference.compare import compare_clicks
 from rayrec.inference.gate import choose_checks, decide
-from rayrec.tasks.click.comparison import SessionTally
-from rayrec.tasks.jackknife import Groups, paired_differences, t_quantile
+from rayrec.tasks.click.objective import BinaryObjective
+from rayrec.tasks.jackknife import Groups, t_quantile
+from rayrec.tasks.session.metrics import SessionComparison
 from tests.commands import cli, cli_json
 from tests.helpers import train
-from tests.inference.test_compare import simulated
+from tests.inference.test_compare import compare_clicks, simulated
 from tests.tasks.click.test_weighted_metrics import SITES
 
 CLICK_METRICS = ["auc", "logloss", "ne", "calibration", "gauc"]
-SESSION_METRICS = ["hr@20", "mrr@20", "ndcg@20"]
 TRIALS = 1000
 
 
 def click_decision(a, b, labels, keys=None, weights=None, requested=()):
     rows = ({"logit": logits.astype(np.float32), "label": labels} for logits in (a, b))
-    differences = compare_clicks(*rows, Groups(len(labels), keys), keys is not None, weights)
-    return decide(choose_checks(requested, "auc", CLICK_METRICS), differences)
+    differences = compare_clicks(*rows, Groups(len(labels), keys), keys, weights)
+    return decide(choose_checks(requested, "auc", BinaryObjective.compared_metrics), differences)
 
 
 def assert_rate_of_false_alarms(decisions):
@@ -56,8 +55,9 @@ def test_false_alarms_between_equally_good_click_models(num_groups, size, shared
 
 
 def session_decision(a, b, groups):
-    differences = paired_differences(SessionTally(a, [20], groups), SessionTally(b, [20], groups), groups)
-    return decide(choose_checks((), "hr@20", SESSION_METRICS), differences)
+    comparison = SessionComparison([20])
+    differences = comparison.differences({"rank": a}, {"rank": b}, groups)
+    return decide(choose_checks((), "hr@20", comparison.metrics), differences)
 
 
 def test_false_alarms_between_equally_good_session_models():

@@ -15,7 +15,8 @@ from rayrec.tasks.click.features.table_sharing import Role, roles_in_tables
 
 COLLECTION = "ids"
 """All the tables of a click model form this one collection."""
-_SINGLES = "."  # names the fields that hold one id, side by side. No field's own name has a dot
+SINGLES = "."
+"""In a lookup, the name of all the fields that hold one id, side by side. No field's own name has a dot."""
 
 
 class Impressions(NamedTuple):
@@ -77,15 +78,18 @@ class Collator:
     """Turns encoded rows into Impressions, on the host."""
 
     def __init__(self, fields: Fields, with_histories: bool) -> None:
-        self._fields, self._with_histories = fields, with_histories
+        self._fields = fields
+        self._with_histories = with_histories
         self._leaders = {name for name, role in roles_in_tables(fields).items() if role == Role.LEADER}
         self._single_tables = tuple(field.table for field in fields.singles)
-        self._leading_singles = tuple(at for at, field in enumerate(fields.singles) if field.name in self._leaders)
+        self._leading_singles = tuple(
+            column for column, field in enumerate(fields.singles) if field.name in self._leaders
+        )
 
     def __call__(self, rows: Rows) -> Impressions:
         ids, bags, histories = {}, {}, {}
         if self._single_tables:
-            ids[_SINGLES] = Ids(self._single_tables, rows["ids"], self._leading_singles)
+            ids[SINGLES] = Ids(self._single_tables, rows["ids"], self._leading_singles)
         for field in self._fields.lists:
             values = rows[f"ids/{field.name}"]
             ids[field.name] = Ids(field.table, values, leading=(0,) if field.name in self._leaders else ())
@@ -96,9 +100,16 @@ class Collator:
 
 
 def model_inputs(tables: EmbeddingLookup, impressions: Impressions) -> tuple[Any, ...]:
-    """dense [rows, width], embedded [rows, fields, dim] and, if the model reads them, the padded histories."""
-    vectors = tables.lookup(impressions.ids)
-    by_field = [vectors[_SINGLES]] if _SINGLES in vectors else []
+    """Look up the ids, and return the arguments of a click model's `forward`."""
+    return pooled_inputs(tables.lookup(impressions.ids), impressions)
+
+
+def pooled_inputs(vectors: dict[str, torch.Tensor], impressions: Impressions) -> tuple[Any, ...]:
+    """A click model's arguments, from the vectors of the ids. Training, scoring and exported graphs all use this.
+
+    They are dense [rows, width], embedded [rows, fields, dim] and, if the model reads them, the padded histories.
+    """
+    by_field = [vectors[SINGLES]] if SINGLES in vectors else []
     by_field += [pool(vectors[name], bags)[:, None] for name, bags in impressions.bags.items()]
     embedded = by_field[0] if len(by_field) == 1 else torch.cat(by_field, dim=1)
     if impressions.histories is None:

@@ -1,102 +1,42 @@
-"""The click and session metrics as functions of sums, which is the form that the jackknife needs."""
+"""Comparing two click models, label by label."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from rayrec.tasks.click.metrics import (
-    SortedClass,
-    Weights,
-    group_aucs,
-    log_losses,
-    metrics_of_sums,
-    probabilities,
-    ratio,
-    weighted,
-    weights_of,
-)
-from rayrec.tasks.jackknife import SLICE_ROWS, Groups, Tally, Values
-from rayrec.tasks.session.metrics import rank_gains
-
-_ROUNDING = 1e-12  # of a total of weights: no more is left where one group had it all
+from rayrec.data.rows import Rows
+from rayrec.errors import UserError
+from rayrec.tasks.click.objective import Head, Objective, Outcomes
+from rayrec.tasks.comparison import Comparison
+from rayrec.tasks.jackknife import Difference, Groups, paired_differences
 
 
-class ClickTally:
-    def __init__(
-        self, logits: np.ndarray, labels: np.ndarray, weights: Weights, groups: Groups, with_gauc: bool
-    ) -> None:
-        self.logits, self.labels, self.weights, self.with_gauc = logits, labels, weights, with_gauc
-        self.grouped = groups.count < len(labels)
-        self.scores = np.concatenate([probabilities(part) for part in _in_slices(logits)])
-        self.doubled_wins = _doubled_wins(self.scores, labels, weights)
-        # A pair belongs to the groups of both its rows, so these do not add up as the other sums do.
-        all_wins = self.doubled_wins.sum(dtype=np.int64 if weights is None else np.float64) / 4
-        self.totals = _totals(self, groups) | {"wins": all_wins}
+class ClickComparison(Comparison):
+    """Compares the labels that both models predict or, if they share no name, the first of each."""
 
-    def sums(self, rows: Any, groups: np.ndarray) -> Values:
-        labels, scores, weights = self.labels[rows], self.scores[rows], weights_of(rows, self.weights)
-        each = {"clicks": labels, "others": ~labels, "predicted": scores, "loss": log_losses(self.logits[rows], labels)}
-        sums: Values = {name: np.bincount(groups, weighted(values, weights)) for name, values in each.items()}
-        sums["wins"] = np.bincount(groups, self.doubled_wins[rows]) / 2
-        if self.grouped or self.with_gauc:
-            aucs, sizes = group_aucs(scores, labels, groups, weights)
-            sums["wins"] -= aucs * sums["clicks"] * sums["others"]  # pairs inside a group
-            sums |= {"sized_aucs": aucs * sizes, "sizes": sizes}
-        return sums
+    def __init__(self, heads_a: Sequence[Head], heads_b: Sequence[Head]) -> None:
+        by_label = {head.label: head for head in heads_b}
+        shared = [(head, by_label[head.label]) for head in heads_a if head.label in by_label]
+        self._pairs = shared or [(heads_a[0], heads_b[0])]
+        self.metrics = []
+        for a, b in self._pairs:
+            if a.objective != b.objective:
+                raise UserError(f"A and B have different objectives for {a.label.name}, so no metric in common.")
+            self.metrics += [metric._replace(name=metric.name + a.suffix) for metric in a.objective.compared_metrics]
 
-    def metrics(self, sums: Values) -> Values:
-        if self.weights is not None:
-            divisors = sums.keys() & {"clicks", "others", "sizes"}
-            sums = sums | {
-                name: np.where(sums[name] > _ROUNDING * self.totals[name], sums[name], 0) for name in divisors
-            }
-        metrics = metrics_of_sums(sums)
-        if self.with_gauc:
-            metrics["gauc"] = ratio(sums["sized_aucs"], sums["sizes"])
-        return metrics
-
-    def merit(self, name: str, value: Any) -> Any:
-        return -abs(value - 1) if name == "calibration" else value if name.endswith("auc") else -value
+    def differences(self, a: Rows, b: Rows, groups: Groups) -> dict[str, Difference]:
+        differences = {}
+        for head_a, head_b in self._pairs:
+            of_label = compare_outcomes(head_a.objective, head_a.outcomes(a), head_b.outcomes(b), groups)
+            differences |= {name + head_a.suffix: difference for name, difference in of_label.items()}
+        return differences
 
 
-class SessionTally:
-    def __init__(self, ranks: np.ndarray, cutoffs: Sequence[int], groups: Groups) -> None:
-        self.ranks, self.cutoffs = ranks, cutoffs
-        self.totals = _totals(self, groups)
-
-    def sums(self, rows: Any, groups: np.ndarray) -> Values:
-        gains = rank_gains(self.ranks[rows], self.cutoffs)
-        return {name: np.bincount(groups, values) for name, values in gains} | {"rows": np.bincount(groups)}
-
-    def metrics(self, sums: Values) -> Values:
-        return {name: total / sums["rows"] for name, total in sums.items() if name != "rows"}
-
-    def merit(self, name: str, value: Any) -> Any:
-        return value
-
-
-def _totals(tally: Tally, groups: Groups) -> Values:
-    totals: Values = defaultdict(float)
-    for rows, numbers in groups:
-        for name, values in tally.sums(rows, numbers).items():
-            totals[name] += values.sum(dtype=np.float64)
-    return dict(totals)
-
-
-def _in_slices(array: np.ndarray, rows: int = SLICE_ROWS) -> list[np.ndarray]:
-    return np.array_split(array, range(rows, len(array), rows))
-
-
-def _doubled_wins(scores: np.ndarray, labels: np.ndarray, weights: Weights) -> np.ndarray:
-    """For each row, twice the weight of its pairs with the other class that are in the right order. A tie is half."""
-    positives, negatives = SortedClass(scores, labels, weights), SortedClass(scores, ~labels, weights)
-    wins = np.empty(len(scores), np.uint32 if weights is None else np.float64)
-    for own, clicked, found in zip(*(_in_slices(each, 2**20) for each in (scores, labels, wins)), strict=True):
-        order = np.argsort(own)  # searching in ascending order stays in the cache
-        for label, others in ((True, negatives), (False, positives)):
-            rows = order[clicked[order] == label]
-            below = others.doubled_below(own[rows])
-            found[rows] = below if label else 2 * others.total - below
-    return weighted(wins, weights)
+def compare_outcomes(objective: Objective, a: Outcomes, b: Outcomes, groups: Groups) -> dict[str, Difference]:
+    """How B differs from A in each metric of one label."""
+    if not np.array_equal(a.labels, b.labels):
+        raise UserError("The two models have different labels on these rows, so their metrics do not compare.")
+    for name, outcomes in (("A", a), ("B", b)):
+        if not np.isfinite(outcomes.outputs).all():
+            raise UserError(f"Model {name} gives scores that are not numbers.")
+    return paired_differences(objective.tally(a, groups), objective.tally(b, groups), groups)

@@ -1,7 +1,6 @@
-"""A click model from ids to scores, with its tables inside the graph."""
+"""The export graph of a click model: from ids to scores, with its tables inside."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,102 +8,80 @@ import torch
 from rayrec.data.ids.padding import padding_id
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Rows
-from rayrec.embeddings.shards import PART_BYTES
-from rayrec.inference.model import Model
-from rayrec.tasks.base import PredictOptions
-from rayrec.tasks.click.batch import COLLECTION
-from rayrec.tasks.click.features.fields import Field
-from rayrec.tasks.click.task import ClickTask
-from rayrec.tasks.export import TOLERANCE, Arrays, Graph, padded
+from rayrec.ops.pooling import Bags, Padding
+from rayrec.tasks.click.batch import COLLECTION, SINGLES, Impressions, pooled_inputs
+from rayrec.tasks.click.features.config import ClickFeatures
+from rayrec.tasks.click.features.fields import Field, Fields
+from rayrec.tasks.click.objective import Head
+from rayrec.tasks.export import Arrays, Graph, Tensors, padded
+from rayrec.tasks.network import Network
 
-_VECTORS, _KEYS = "table", "table_keys"
+_UNKNOWN_SHARE = 0.2  # of the example ids of a dynamic table
 
 
 class ClickGraph(Graph):
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        assert isinstance(model.task, ClickTask)
-        self.original, self.task, self.fields = model, model.task, model.task.fields
-        self.stored: Any = model.network.tables.collections[COLLECTION]
-        self.dense_part, self.outputs = model.network.model, [f"score{suffix}" for suffix in self.task.suffixes]
-        self.keys: np.ndarray | None = None  # of a dynamic table; see `tables`
-        widths = {"dense": self.task.shape.num_dense, "ids": len(self.fields.singles)}
+    """Takes `dense`, `ids` and, for each bag or history, padded `ids/NAME` and `weights/NAME` with `lengths/NAME`."""
+
+    def __init__(
+        self, network: Network, features: ClickFeatures, fields: Fields, heads: Sequence[Head], with_histories: bool
+    ) -> None:
+        super().__init__(network)
+        self.features = features
+        self.fields = fields
+        self.heads = heads
+        self.with_histories = with_histories
+        self.outputs = [head.score_key for head in heads]
+        widths = {"dense": features.dense.width, "ids": len(fields.singles)}
         self.axes = {name: ["rows", width] for name, width in widths.items() if width}
-        for number, field in enumerate(self.fields.lists):
-            self.axes |= {f"{role}/{field.name}": ["rows", f"length{number}"] for role in ("ids", "weights")}
+        for number, field in enumerate(fields.lists):
+            self.axes[f"ids/{field.name}"] = ["rows", f"length{number}"]
+            self.axes[f"weights/{field.name}"] = ["rows", f"length{number}"]
             self.axes[f"lengths/{field.name}"] = ["rows"]
 
-    def forward(self, given: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        embedded, histories = [], []
+    def forward(self, given: Tensors) -> tuple[torch.Tensor, ...]:
+        vectors, bags, histories = {}, {}, {}
         if self.fields.singles:
-            offsets = torch.tensor([self.fields.offset(field) for field in self.fields.singles])
-            embedded.append(self._look_up(given["ids"] + offsets, given))
+            vectors[SINGLES] = self.look_up(given, tuple(field.table for field in self.fields.singles), given["ids"])
         for field in self.fields.lists:
-            ids, weights, lengths = (given[f"{role}/{field.name}"] for role in ("ids", "weights", "lengths"))
-            mask = torch.arange(ids.shape[1]) < lengths[:, None]
-            vectors = self._look_up(torch.where(mask, ids, 0) + self.fields.offset(field), given) * mask[:, :, None]
-            embedded.append((vectors * weights[:, :, None]).sum(1, keepdim=True))
-            histories += [(vectors, mask)] * (field.config.holds == "history")
-        dense = given.get("dense", embedded[0][:, 0, :0])
-        logits = self.dense_part(dense, torch.cat(embedded, dim=1), *[histories] * self.task.model.reads_histories)
-        # onnxruntime's own Sigmoid is an approximation, which makes ties of small scores.
-        scores = 1 / (1 + (-logits.reshape(-1, len(self.outputs))).exp())
-        return tuple(scores[:, at] for at in range(len(self.outputs)))
-
-    def _look_up(self, keys: torch.Tensor, given: dict[str, torch.Tensor]) -> torch.Tensor:
-        """A dynamic table is searched by halving, as ONNX has no map that can hold it."""
-        embed = torch.nn.functional.embedding
-        if self.keys is None:
-            return embed(keys, given[_VECTORS])
-        rows, count, known = torch.zeros_like(keys), len(self.keys), given[_KEYS]
-        while count > 1:
-            further = rows + count // 2
-            rows, count = torch.where(embed(further, known)[..., 0] <= keys, further, rows), count - count // 2
-        return embed(rows, given[_VECTORS]) * (embed(rows, known) == keys[..., None])
-
-    def tables(self, scratch: Path) -> Arrays:
-        if self.fields.is_dynamic:
-            # Key 0 keeps the table from being empty. If it has no row, it gets the zeros that it would get anyway.
-            self.keys = np.concatenate([*(part.keys for part in self.stored.parts), np.zeros(1, np.int64)])
-            self.keys.sort()
-        count, dim = (
-            sum(self.fields.table_rows or []) if self.keys is None else len(self.keys),
-            self.stored.collection.dim,
-        )
-        vectors, step = np.memmap(scratch / _VECTORS, np.float32, "w+", shape=(count, dim)), PART_BYTES // (4 * dim)
-        for start in range(0, count, step):
-            rows = np.arange(start, min(start + step, count))
-            vectors[start : start + step] = self.stored.read(rows if self.keys is None else self.keys[rows])
-        return {_VECTORS: np.asarray(vectors)} | ({} if self.keys is None else {_KEYS: self.keys[:, None]})
+            ids = given[f"ids/{field.name}"]
+            mask = torch.arange(ids.shape[1]) < given[f"lengths/{field.name}"][:, None]
+            vectors[field.name] = self.look_up(given, field.table, torch.where(mask, ids, 0)) * mask[:, :, None]
+            bags[field.name] = Bags.of_padded(given[f"weights/{field.name}"])
+            if field.config.holds == "history":
+                histories[field.name] = Padding(None, mask)
+        dense = given.get("dense", next(iter(vectors.values()))[:, 0, :0])  # without dense features, [rows, 0]
+        impressions = Impressions(dense, {}, bags, histories if self.with_histories else None)
+        outputs = self.dense_part(*pooled_inputs(vectors, impressions)).reshape(-1, len(self.heads))
+        return tuple(head.objective.link_in_graph(outputs[:, column]) for column, head in enumerate(self.heads))
 
     def inputs(self, rows: Rows) -> Arrays:
         arrays = {"dense": rows["dense"], "ids": rows["ids"].astype(np.int64)}
-        for name in (field.name for field in self.fields.lists):
-            arrays[f"lengths/{name}"] = lengths = rows[f"ids/{name}"].lengths
-            arrays |= {each: padded(rows[each].values, lengths, 0) for each in (f"ids/{name}", f"weights/{name}")}
+        for field in self.fields.lists:
+            lengths = rows[f"ids/{field.name}"].lengths
+            arrays[f"lengths/{field.name}"] = lengths
+            for name in (f"ids/{field.name}", f"weights/{field.name}"):
+                arrays[name] = padded(rows[name].values, lengths, 0)
         return {name: arrays[name] for name in self.axes}
 
-    def made_up_rows(self, count: int, random: np.random.Generator) -> Rows:
-        def ids(field: Field, size: int) -> np.ndarray:
-            if self.keys is not None:
-                return random.choice(self.keys, size) + (random.random(size) < 0.2)
-            last = field.id_mapper.num_rows - 1
-            return (random.uniform(-0.05, 1.05, size) * (last + 1)).astype(np.int64).clip(0, last)
-
-        singles = np.array([ids(field, count) for field in self.fields.singles], np.int64).reshape(-1, count)
-        rows = {"dense": random.random((count, self.task.shape.num_dense), np.float32), "ids": singles.T.copy()}
+    def example_rows(self, count: int, random: np.random.Generator) -> Rows:
+        singles = np.array([self._example_ids(field, count, random) for field in self.fields.singles], np.int64)
+        dense = random.random((count, self.features.dense.width), np.float32)
+        rows: Rows = {"dense": dense, "ids": singles.reshape(-1, count).T.copy()}
         for field in self.fields.lists:
             lengths = random.integers(2 + count.bit_length(), size=count)
-            values = {"ids": ids(field, lengths.sum()), "weights": random.random(lengths.sum(), np.float32)}
-            rows |= {f"{role}/{field.name}": Ragged.of_lengths(lengths, each) for role, each in values.items()}
+            rows[f"ids/{field.name}"] = Ragged.of_lengths(lengths, self._example_ids(field, lengths.sum(), random))
+            rows[f"weights/{field.name}"] = Ragged.of_lengths(lengths, random.random(lengths.sum(), np.float32))
         return rows
 
-    def agrees(self, rows: Rows, outputs: Arrays) -> bool:
-        expected = self.original.predict_rows(rows, PredictOptions())
-        return all(np.allclose(outputs[name], expected[name].to_numpy(), **TOLERANCE) for name in self.outputs)
+    def _example_ids(self, field: Field, count: int, random: np.random.Generator) -> np.ndarray:
+        """Random ids, among which are a table's first and last rows, or a dynamic table's unknown keys."""
+        if self.fields.is_dynamic:
+            return random.choice(self.dynamic_keys[COLLECTION], count) + (random.random(count) < _UNKNOWN_SHARE)
+        num_rows = field.id_mapper.num_rows
+        return (random.uniform(-0.05, 1.05, count) * num_rows).astype(np.int64).clip(0, num_rows - 1)
 
-    def spec(self) -> dict[str, Any]:
-        features = self.task.features
+    def spec(self) -> dict[str, object]:
+        features = self.features
         return {
             "labels": [label.name for label in features.labels],
             "constants": features.constants,
@@ -118,11 +95,16 @@ class ClickGraph(Graph):
             },
         }
 
-    def _field_spec(self, field: Field) -> dict[str, Any]:
-        """64-bit numbers are text, which every JSON parser keeps whole."""
-        id_mapper, config, kind = field.id_mapper, field.config, field.id_mapper.config.ids
-        spec: dict[str, Any] = {"name": field.name, "holds": config.holds, "ids": "cross" if config.cross else kind}
-        spec |= {"parts": config.cross} if config.cross else {"column": field.column}
+    def _field_spec(self, field: Field) -> dict[str, object]:
+        """How a field's cells become ids. 64-bit numbers are written as text, which every JSON parser keeps whole."""
+        id_mapper = field.id_mapper
+        config = field.config
+        kind = id_mapper.config.ids
+        spec: dict[str, object] = {"name": field.name, "holds": config.holds}
+        if config.cross:
+            spec |= {"ids": "cross", "parts": config.cross}
+        else:
+            spec |= {"ids": kind, "column": field.column}
         if not id_mapper.reads_numbers:
             spec |= {"seed": str(id_mapper.seed), "spelling": id_mapper.spelling}
         if kind != "dynamic":
@@ -133,11 +115,10 @@ class ClickGraph(Graph):
         elif kind == "vocabulary":
             spec["vocabulary"] = id_mapper.owner
         elif kind == "buckets":
-            spec["bounds"] = (
-                id_mapper.config.bounds if id_mapper.fitted_state is None else id_mapper.fitted_state.tolist()
-            )
+            fitted_bounds = id_mapper.fitted_state
+            spec["bounds"] = id_mapper.config.bounds if fitted_bounds is None else fitted_bounds.tolist()
         if config.holds != "one":
-            spec |= {key: getattr(config, key) for key in ("separator", "weights", "pooling")}
+            spec |= {"separator": config.separator, "weights": config.weights, "pooling": config.pooling}
             spec["max_length"] = field.max_length
-            spec["padding"] = padding_id(self.task.features.padding if config.padding is None else config.padding)
+            spec["padding"] = padding_id(self.features.padding if config.padding is None else config.padding)
         return spec

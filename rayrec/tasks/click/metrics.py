@@ -1,34 +1,38 @@
-"""Exact click metrics, in a few bytes a row.
+"""Exact metrics of a binary label, in a few bytes a row. `metrics_of_sums` defines them for `eval` and `compare`.
 
 A row of weight 3 counts as three such rows would. Where `weights` is None every row counts once, and no array of
 ones is made.
 """
 
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from rayrec.tasks.base import Curves, Metrics
-from rayrec.tasks.click.features.fields import keys_of
+from rayrec.tasks.base import Metrics
+from rayrec.tasks.evaluation import missing_group
+from rayrec.tasks.jackknife import Groups, RowIndex, Values, add_up, finite_or_none
 
 CLICK_METRICS = ("auc", "logloss", "ne", "calibration")
 Weights = np.ndarray | None
 _SLICE_ROWS = 2**18
+_SORTED_ROWS = 2**20
+_ROUNDING = 1e-12  # of a total of weights: no more is left where one group had it all
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
+    """The sigmoid, computed in float64 so that small scores keep their order."""
     return (1 / (1 + np.exp(np.minimum(-logits.astype(np.float64), 700)))).astype(np.float32)
 
 
 def log_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each row's binary cross-entropy, in a form that cannot overflow."""
     errors = (1 - 2.0 * labels) * logits
     return np.maximum(errors, 0) + np.log1p(np.exp(-np.abs(errors)))
 
 
-def weights_of(rows: Any, weights: Weights) -> Weights:
+def weights_of(rows: RowIndex, weights: Weights) -> Weights:
     """The weights of the `rows`, which are given as a slice, a mask or an index."""
     return None if weights is None else weights[rows]
 
@@ -38,16 +42,10 @@ def weighted(values: np.ndarray, weights: Weights) -> np.ndarray:
     return values if weights is None else np.multiply(values, weights, dtype=np.float64)
 
 
-def ratio(above: Any, below: Any) -> Any:
+def ratio(numerator: Any, denominator: Any) -> Any:
     """The quotient of numbers or arrays, with NaN where there is nothing to divide by."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(below > 0, np.divide(above, below), np.nan)
-
-
-@cache
-def missing_group() -> int:
-    """The key of a row whose group is missing. Such a row belongs to no group."""
-    return int(keys_of(pa.array([""]), "group", 0)[0])
+        return np.where(denominator > 0, np.divide(numerator, denominator), np.nan)
 
 
 class SortedClass:
@@ -61,7 +59,8 @@ class SortedClass:
             self.scores.sort()
         else:
             order = np.argsort(self.scores)
-            self.scores, self.weights = self.scores[order], weights[members][order]
+            self.scores = self.scores[order]
+            self.weights = weights[members][order]
             self._weight_before = np.zeros(len(order) + 1)
             np.cumsum(self.weights, dtype=np.float64, out=self._weight_before[1:])
             self.total = float(self._weight_before[-1])
@@ -75,7 +74,7 @@ class SortedClass:
         return self._weight_before[below] + self._weight_before[up_to]
 
 
-def metrics_of_sums(sums: Mapping[str, Any]) -> dict[str, Any]:
+def metrics_of_sums(sums: Values) -> Values:
     """The click metrics as functions of weighted sums, which may be numbers or arrays. NaN stands for undefined.
 
     `clicks` and `others` are the weights of the two classes, `wins` that of their pairs which are in the right order,
@@ -83,7 +82,8 @@ def metrics_of_sums(sums: Mapping[str, Any]) -> dict[str, Any]:
     """
     clicks, others = sums["clicks"], sums["others"]
     rows = clicks + others
-    logloss, rate = ratio(sums["loss"], rows), ratio(clicks, rows)
+    logloss = ratio(sums["loss"], rows)
+    rate = ratio(clicks, rows)
     with np.errstate(divide="ignore", invalid="ignore"):
         loss_of_guessing_the_rate = -rate * np.log(rate) - (1 - rate) * np.log1p(-rate)
     return {
@@ -95,20 +95,24 @@ def metrics_of_sums(sums: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def click_metrics(logits: np.ndarray, labels: np.ndarray, weights: Weights = None) -> Metrics:
-    """`ne` is the log loss over that of always guessing the click rate; `calibration` is predicted over real clicks."""
+    """The metrics of all rows.
+
+    `ne` is the log loss over that of always guessing the click rate, and `calibration` is predicted over real clicks.
+    """
     if not len(logits) or not np.isfinite(logits).all():
         return dict.fromkeys(CLICK_METRICS)
-    scores, loss = np.empty_like(logits), 0.0
+    scores = np.empty_like(logits)
+    sums: Values = defaultdict(float)
     for part in _slices(len(logits)):
         scores[part] = probabilities(logits[part])
-        loss += float(weighted(log_losses(logits[part], labels[part]), weights_of(part, weights)).sum())
-    sums = {"loss": loss, "predicted": weighted(scores, weights).sum(dtype=np.float64)}
-    found = metrics_of_sums(sums | _pair_sums(scores, labels, weights))
-    return {name: float(value) if np.isfinite(value) else None for name, value in found.items()}
+        for name, values in _row_terms(logits[part], scores[part], labels[part]).items():
+            sums[name] += weighted(values, weights_of(part, weights)).sum(dtype=np.float64)
+    sums |= _pair_sums(scores, labels, weights)
+    return {name: finite_or_none(value) for name, value in metrics_of_sums(sums).items()}
 
 
 def auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
-    """The chance that a positive outscores a negative, with ties as a half."""
+    """The probability that a positive outscores a negative, with ties as a half."""
     sums = _pair_sums(scores, labels, None)
     pairs = sums["clicks"] * sums["others"]
     return sums["wins"] / pairs if pairs else None
@@ -142,37 +146,53 @@ def group_aucs(
     return np.divide(wins, pairs, out=np.zeros(count), where=pairs > 0), np.where(pairs > 0, clicks + others, 0)
 
 
-def click_curves(logits: np.ndarray, labels: np.ndarray, weights: Weights = None) -> Curves:
-    """ROC and calibration, drawn from an even sample of the rows."""
-    sample = np.arange(0, len(logits), len(logits) // _SLICE_ROWS + 1)
-    if weights is not None:
-        sample = sample[weights[sample] > 0]
-    sample = sample[np.argsort(-logits[sample], kind="stable")]
-    scores, clicks, weights = probabilities(logits[sample]), labels[sample], weights_of(sample, weights)
-    if clicks.all() or not clicks.any() or not np.isfinite(scores).all():
-        return {}
-    thresholds = scores[np.linspace(0, len(scores) - 1, 60).astype(int)]
-    above = np.searchsorted(-scores, -thresholds, "right")  # rows with equal scores count together
-    tenths = _tenths(len(scores), weights)
+class ClickTally:
+    """The sums behind `click_metrics` and `gauc` for each group of rows, as a Tally for the jackknife."""
 
-    def share_above_thresholds(members: np.ndarray) -> list[float]:
-        running = np.cumsum(weighted(members, weights))
-        return [0, *running[above - 1] / running[-1]]
+    def __init__(
+        self, logits: np.ndarray, labels: np.ndarray, weights: Weights, groups: Groups, with_gauc: bool
+    ) -> None:
+        self.logits = logits
+        self.labels = labels
+        self.weights = weights
+        self.with_gauc = with_gauc
+        self.has_larger_groups = groups.count < len(labels)
+        self.scores = np.concatenate([probabilities(logits[part]) for part in _slices(len(logits))])
+        self.doubled_wins = _doubled_wins_by_row(self.scores, labels, weights)
+        # A pair belongs to the groups of both its rows, so these do not add up as the other sums do.
+        all_wins = self.doubled_wins.sum(dtype=np.int64 if weights is None else np.float64) / 4
+        self.totals = add_up(self, groups) | {"wins": all_wins}
 
-    def means_by_tenth(values: np.ndarray) -> list[float]:
-        return [np.average(values[rows], weights=weights_of(rows, weights)) for rows in tenths]
+    def sums(self, rows: RowIndex, groups: np.ndarray) -> Values:
+        labels, scores, weights = self.labels[rows], self.scores[rows], weights_of(rows, self.weights)
+        terms = {"clicks": labels, "others": ~labels} | _row_terms(self.logits[rows], scores, labels)
+        sums: Values = {name: np.bincount(groups, weighted(values, weights)) for name, values in terms.items()}
+        sums["wins"] = np.bincount(groups, self.doubled_wins[rows]) / 2
+        if self.has_larger_groups or self.with_gauc:
+            aucs, sizes = group_aucs(scores, labels, groups, weights)
+            sums["wins"] -= aucs * sums["clicks"] * sums["others"]  # pairs inside a group
+            sums |= {"sized_aucs": aucs * sizes, "sizes": sizes}
+        return sums
 
-    def curve(x_label: str, x: list, y_label: str, y: list) -> dict:
-        return {"x_label": x_label, "y_label": y_label} | {
-            axis: [float(f"{value:.4g}") for value in values] for axis, values in (("x", x), ("y", y))
-        }
+    def metrics(self, sums: Values) -> Values:
+        if self.weights is not None:
+            sums = dict(sums)
+            for name in sums.keys() & {"clicks", "others", "sizes"}:  # which the metrics divide by
+                sums[name] = np.where(sums[name] > _ROUNDING * self.totals[name], sums[name], 0)
+        metrics = metrics_of_sums(sums)
+        if self.with_gauc:
+            metrics["gauc"] = ratio(sums["sized_aucs"], sums["sizes"])
+        return metrics
 
-    false_rate, true_rate = share_above_thresholds(~clicks), share_above_thresholds(clicks)
-    predicted, real = means_by_tenth(scores), means_by_tenth(clicks)
-    return {
-        "ROC": curve("false positive rate", false_rate, "true positive rate", true_rate),
-        "Calibration, by tenths of the rows": curve("mean score", predicted, "click rate", real),
-    }
+    def merit(self, name: str, value: Any) -> Any:
+        if name == "calibration":
+            return -abs(value - 1)
+        return value if name in ("auc", "gauc") else -value
+
+
+def _row_terms(logits: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """What each row adds, before its weight, to the `loss` and `predicted` of `metrics_of_sums`."""
+    return {"loss": log_losses(logits, labels), "predicted": scores}
 
 
 def _pair_sums(scores: np.ndarray, labels: np.ndarray, weights: Weights) -> dict[str, float]:
@@ -185,14 +205,18 @@ def _pair_sums(scores: np.ndarray, labels: np.ndarray, weights: Weights) -> dict
     return {"clicks": float(positives.total), "others": float(negatives.total), "wins": doubled_wins / 2}
 
 
-def _tenths(num_rows: int, weights: Weights) -> list[np.ndarray]:
-    """The row numbers in up to ten runs of about equal weight."""
-    if weights is None:
-        return np.array_split(np.arange(num_rows), min(10, num_rows))
-    running = np.cumsum(weights, dtype=np.float64)
-    cuts = np.searchsorted(running, running[-1] * np.arange(1, 10) / 10, "right")
-    return [rows for rows in np.split(np.arange(num_rows), cuts) if len(rows)]
+def _doubled_wins_by_row(scores: np.ndarray, labels: np.ndarray, weights: Weights) -> np.ndarray:
+    """For each row, twice the weight of its pairs with the other class that are in the right order. A tie is half."""
+    positives, negatives = SortedClass(scores, labels, weights), SortedClass(scores, ~labels, weights)
+    wins = np.empty(len(scores), np.uint32 if weights is None else np.float64)
+    for part in _slices(len(scores), _SORTED_ROWS):
+        order = np.argsort(scores[part])  # searching in ascending order stays in the cache
+        is_clicked = labels[part][order]
+        clicked, others = order[is_clicked], order[~is_clicked]
+        wins[part][clicked] = negatives.doubled_below(scores[part][clicked])
+        wins[part][others] = 2 * positives.total - positives.doubled_below(scores[part][others])
+    return weighted(wins, weights)
 
 
-def _slices(length: int) -> Iterator[slice]:
-    return (slice(start, start + _SLICE_ROWS) for start in range(0, length, _SLICE_ROWS))
+def _slices(length: int, size: int = _SLICE_ROWS) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, length, size))

@@ -1,15 +1,16 @@
 """Predicting whether an impression is clicked."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
 
+from rayrec.data.config import DataConfig
 from rayrec.data.preparation import FittedState
-from rayrec.data.rows import Rows
+from rayrec.data.rows import Encoder, Rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.spec import TableSpec
 from rayrec.models.click import ClickModelConfig, ClickShape
@@ -22,16 +23,24 @@ from rayrec.models.click.logistic import LogisticConfig
 from rayrec.models.click.mmoe import MMoEConfig
 from rayrec.models.click.wide_deep import WideDeepConfig
 from rayrec.settings import Settings
-from rayrec.tasks.base import Curves, Metrics, PredictOptions, StepSeed, Task
+from rayrec.tasks.base import Curves, DraftedConfig, Metrics, PredictOptions, StepSeed, Task
 from rayrec.tasks.click.batch import ClickBatch, Collator, Impressions, histories_of, model_inputs, table_specs
-from rayrec.tasks.click.features.config import ClickFeatures
+from rayrec.tasks.click.comparison import ClickComparison
+from rayrec.tasks.click.export import ClickGraph
+from rayrec.tasks.click.features.config import ClickFeatures, Label
 from rayrec.tasks.click.inputs import ClickInputs
-from rayrec.tasks.click.metrics import click_curves, click_metrics, gauc, probabilities
+from rayrec.tasks.click.objective import BinaryObjective, Head, Objective
+from rayrec.tasks.click.standalone import standalone_encoder
+from rayrec.tasks.click.weights import evaluation_setup
+from rayrec.tasks.evaluation import GROUP, WEIGHT, EvaluationSetup, ImportanceSetup
 from rayrec.tasks.network import Network
+
+if TYPE_CHECKING:  # training does not need it
+    from rayrec.tasks.click.check import ClickChecks
 
 
 class ClickTask(Task[ClickBatch]):
-    """Binary labels of an impression, from its dense values and its ids."""
+    """The labels of an impression, from its dense values and its ids. What a label means is its Objective's matter."""
 
     features_type = ClickFeatures
     model_types: ClassVar[Mapping[str, type[Settings]]] = {
@@ -45,6 +54,7 @@ class ClickTask(Task[ClickBatch]):
         "mmoe": MMoEConfig,
     }
     model_family = ClickModelConfig
+    has_group_metrics = True
     keys_beside_weights = (
         *(f"features.{key}" for key in ("label", "weight", "group", "time", "constants", "padding")),
         "model.dropout",
@@ -65,24 +75,36 @@ class ClickTask(Task[ClickBatch]):
     ) -> None:
         super().__init__(features, model, embeddings, fitted_state, weighted_metrics)
         self.inputs = ClickInputs(features, fitted_state, weighted_metrics)
-        self.fields = fields = self.inputs.fields
-        self._collator = Collator(fields, model.reads_histories)
-        encoder, labels = self.inputs.encoder(), features.labels
-        self.num_outputs = len(labels)
-        self.suffixes = ["", *(f"/{label.name}" for label in labels[1:])]  # of each label's arrays and metrics
-        better = {"auc": True, "logloss": False, "ne": False} | ({"gauc": True} if features.group else {})
-        self.higher_is_better = {name + suffix: each for suffix in self.suffixes for name, each in better.items()}
+        self.fields = self.inputs.fields
+        self.heads = [
+            Head(label, self.objective_of(label), suffix=f"/{label.name}" if number else "")
+            for number, label in enumerate(features.labels)
+        ]
+        self.num_outputs = len(self.heads)
+        self.higher_is_better = {
+            name + head.suffix: higher
+            for head in self.heads
+            for name, higher in head.objective.higher_is_better(with_groups=bool(features.group)).items()
+        }
         self.shape = ClickShape(
-            features.dense.width, len(fields.all), embeddings.dim, len(labels), histories_of(fields)
+            features.dense.width, len(self.fields.all), embeddings.dim, len(self.heads), histories_of(self.fields)
         )
-        model.check(self.shape)
-        if len(labels) > 1 and not model.several_labels:
-            raise ValueError(f"model.name={model.name} predicts one label; mmoe predicts several")
-        if leaked := encoder.feature_columns().keys() & {label.column for label in labels}:
+        self._collator = Collator(self.fields, model.reads_histories)
+        self._check_sections()
+
+    def objective_of(self, label: Label) -> Objective:
+        return BinaryObjective()
+
+    def _check_sections(self) -> None:
+        """Raise ValueError if the `features`, `model` and `embeddings` sections do not fit together."""
+        self.model.check(self.shape)
+        if len(self.heads) > 1 and not self.model.several_labels:
+            raise ValueError(f"model.name={self.model.name} predicts one label; mmoe predicts several")
+        if leaked := self.inputs.encoder().feature_columns().keys() & {head.label.column for head in self.heads}:
             raise ValueError(f"column {min(leaked)} is both a label and a feature")
-        if not fields.is_dynamic and (embeddings.min_count > 1 or embeddings.max_rows):
+        if not self.fields.is_dynamic and (self.embeddings.min_count > 1 or self.embeddings.max_rows):
             raise ValueError("embeddings.min_count and embeddings.max_rows need features.sparse.ids=dynamic")
-        if embeddings.replicate_below and not fields.is_regular:
+        if self.embeddings.replicate_below and not self.fields.is_regular:
             raise ValueError("embeddings.replicate_below is not for bags, histories or fields that name a table")
 
     def build_model(self) -> nn.Module:
@@ -92,46 +114,90 @@ class ClickTask(Task[ClickBatch]):
         return table_specs(self.fields, self.embeddings)
 
     def collate(self, rows: Rows, seed: StepSeed) -> ClickBatch:
-        labels = np.stack([rows[f"label{suffix}"] for suffix in self.suffixes], axis=1)
-        weights = torch.from_numpy(rows["weight"][:, None]) if "weight" in rows else None
+        labels = np.stack([rows[head.label_key] for head in self.heads], axis=1)
+        weights = torch.from_numpy(rows[WEIGHT][:, None]) if WEIGHT in rows else None
         return ClickBatch(self._collator(rows), torch.from_numpy(labels), weights, len(labels))
 
     def loss(self, network: Network, batch: ClickBatch) -> torch.Tensor:
-        logits = self._logits(network, batch.impressions)
-        weights = None if batch.weights is None else batch.weights.to(logits)
-        return nn.functional.binary_cross_entropy_with_logits(logits, batch.labels.to(logits), weights, reduction="sum")
+        outputs = self._outputs(network, batch.impressions)
+        labels = batch.labels.to(outputs)
+        weights = None if batch.weights is None else batch.weights.to(outputs)
+        first, *others = (head.objective for head in self.heads)
+        if all(other == first for other in others):
+            return first.loss(outputs, labels, weights)
+        by_head = zip(self.heads, outputs.split(1, dim=1), labels.split(1, dim=1), strict=True)
+        return torch.stack([head.objective.loss(output, label, weights) for head, output, label in by_head]).sum()
 
     def eval_step(self, network: Network, rows: Rows) -> Rows:
-        observed = {"group": rows["group"]} if "group" in rows else {}
-        if "weight" in rows and self.weighted_metrics:
-            observed["weight"] = rows["weight"]
-        for suffix, logits in self._by_label(network, rows):
-            observed |= {f"logit{suffix}": logits, f"label{suffix}": rows[f"label{suffix}"].astype(bool)}
+        observed = {}
+        if GROUP in rows:
+            observed[GROUP] = rows[GROUP]
+        if WEIGHT in rows and self.weighted_metrics:
+            observed[WEIGHT] = rows[WEIGHT]
+        for head, outputs in self._outputs_by_head(network, rows):
+            observed[head.output_key] = outputs
+            observed[head.label_key] = rows[head.label_key].astype(head.objective.label_dtype)
         return observed
 
     def metrics(self, observed: Rows) -> Metrics:
-        metrics: Metrics = {}
-        weights = observed.get("weight")
-        for suffix in self.suffixes:
-            logits, labels = observed[f"logit{suffix}"], observed[f"label{suffix}"]
-            own = click_metrics(logits, labels, weights)
-            if "group" in observed:
-                own["gauc"] = gauc(probabilities(logits), labels, observed["group"], weights)
-            metrics |= {name + suffix: value for name, value in own.items()}
-        return metrics
+        return {
+            name + head.suffix: value
+            for head in self.heads
+            for name, value in head.objective.metrics(head.outcomes(observed)).items()
+        }
 
     def curves(self, observed: Rows) -> Curves:
-        return click_curves(observed["logit"], observed["label"], observed.get("weight"))
+        first = self.heads[0]
+        return first.objective.curves(first.outcomes(observed))
 
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
-        return {f"score{suffix}": probabilities(logits) for suffix, logits in self._by_label(network, rows)}
+        return {head.score_key: head.objective.link(outputs) for head, outputs in self._outputs_by_head(network, rows)}
 
-    def _by_label(self, network: Network, rows: Rows) -> list[tuple[str, np.ndarray]]:
-        """For each label, its suffix and its logits."""
-        logits = self._logits(network, network.to_device(self._collator(rows)))
-        return list(zip(self.suffixes, np.ascontiguousarray(logits.cpu().numpy().T), strict=True))
+    def number_columns(self) -> dict[str, pa.DataType]:
+        types = dict.fromkeys(self.features.dense.columns, pa.float64())
+        for head in self.heads:
+            types[head.label.column] = pa.float64() if head.label.comparison else head.objective.column_type
+        return types
 
-    def _logits(self, network: Network, impressions: Impressions) -> torch.Tensor:
-        """[rows, labels]"""
-        logits = network.forward(*model_inputs(network.tables, impressions))
-        return logits.view(len(impressions.dense), len(self.suffixes))
+    def evaluation_setup(
+        self, inputs: Sequence[str], data: DataConfig, group: str | None, weight: str | None
+    ) -> EvaluationSetup:
+        return evaluation_setup(self.inputs.encoder("evaluate"), inputs, data, group, weight, self.weighted_metrics)
+
+    def importance_setup(self) -> ImportanceSetup:
+        """Each input column is a feature, and the weights of a bag or history move with its ids."""
+        weights_of = {field.column: field.config.weights for field in self.fields.lists if field.config.weights}
+        features = {}
+        for column in self.inputs.encoder("predict").columns:
+            if column not in weights_of.values():
+                features[column] = [column, weights_of[column]] if column in weights_of else [column]
+        return ImportanceSetup(features, [head.output_key for head in self.heads], self.heads[0].objective.loss_metric)
+
+    def comparison(self, other: Self) -> ClickComparison:
+        return ClickComparison(self.heads, other.heads)
+
+    def export_graph(self, network: Network, options: PredictOptions) -> ClickGraph:
+        return ClickGraph(network, self.features, self.fields, self.heads, self.model.reads_histories)
+
+    def checks(self) -> "ClickChecks":
+        from rayrec.tasks.click.check import ClickChecks
+
+        return ClickChecks(self.inputs, self.heads, self.model, self.shape)
+
+    def standalone_encoder(self, exact_numbers: bool) -> Encoder:
+        return standalone_encoder(self.features, exact_numbers)
+
+    @classmethod
+    def draft_config(cls, data: DataConfig, label: str) -> DraftedConfig:
+        from rayrec.tasks.click.drafting.draft import draft_config
+
+        return draft_config(data, label)
+
+    def _outputs_by_head(self, network: Network, rows: Rows) -> list[tuple[Head, np.ndarray]]:
+        outputs = self._outputs(network, network.to_device(self._collator(rows)))
+        return list(zip(self.heads, np.ascontiguousarray(outputs.cpu().numpy().T), strict=True))
+
+    def _outputs(self, network: Network, impressions: Impressions) -> torch.Tensor:
+        """The model's outputs, such as logits, as [rows, heads]."""
+        outputs = network.forward(*model_inputs(network.tables, impressions))
+        return outputs.view(len(impressions.dense), len(self.heads))

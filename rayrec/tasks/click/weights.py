@@ -10,18 +10,49 @@ from dataclasses import replace
 import numpy as np
 
 from rayrec.data.columns import cells
-from rayrec.data.config import SYNTHETIC, DataConfig
+from rayrec.data.config import SYNTHETIC, DataConfig, absolute_inputs
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Reader
 from rayrec.data.formats.registry import open_reader
 from rayrec.errors import UserError
 from rayrec.tasks.click.features.encoder import ClickEncoder
+from rayrec.tasks.evaluation import EvaluationSetup
 
 Presence = dict[str, bool]
 """For each file, by its name, whether it gives weights."""
 
 _FIRST_LOOK_MB = 1  # as `data.block_mb`, which makes chunks of a few hundred rows
 _REMOTE_THREADS = 16
+
+
+def evaluation_setup(
+    encoder: ClickEncoder,
+    inputs: Sequence[str],
+    data: DataConfig,
+    group: str | None,
+    weight: str | None,
+    weighted: bool,
+) -> EvaluationSetup:
+    """Settings with which a trained model asks `inputs` only for the groups and weights that will be used.
+
+    `group` and `weight` replace the model's own columns. `weighted` is the config's `eval.weighted`.
+    """
+    features = encoder.features
+    overrides: dict[str, object] = {}
+    if not group and features.spelling == "verbatim" and features.group in encoder.columns:
+        group = features.group  # with ids taken as they are written, every `NULL` would fall into one group
+    if group and group != features.group:
+        overrides |= {"features.group": None, "eval.metric": None}
+        encoder = replace(encoder, features=features.model_copy(update={"group": None}))
+    data = data.expecting(encoder.usual_columns)  # without a header, the weights keep their place even if unread
+    if weight in features.constants:
+        raise UserError(f"--weight {weight}: features.constants gives that column one value in every row.")
+    if not weight and weighted and reads_weights(encoder):
+        presence = find_weights(absolute_inputs(inputs), encoder, data)
+        weight = features.weight if all_have_weights([presence], features.weight) else None
+    if weight or features.weight:
+        overrides |= {"features.weight": weight, "eval.weighted": True}
+    return EvaluationSetup(data, group, weight or None, overrides)
 
 
 def without_weights(encoder: ClickEncoder) -> ClickEncoder:
@@ -40,8 +71,8 @@ def find_weights(inputs: Sequence[str], encoder: ClickEncoder, data: DataConfig)
     files = [file for name in inputs if name not in generated for file in find_files(name)]
     remote = any(not file.location.is_local for file in files)
     with ThreadPoolExecutor(_REMOTE_THREADS if remote else 1) as pool:
-        found = list(pool.map(lambda file: _gives_weights(file, encoder, data), files))
-    presence = {str(file): gives for file, gives in zip(files, found, strict=True) if gives is not None}
+        answers = list(pool.map(lambda file: _gives_weights(file, encoder, data), files))
+    presence = {str(file): gives for file, gives in zip(files, answers, strict=True) if gives is not None}
     return presence | dict.fromkeys(generated, False)
 
 
@@ -51,7 +82,8 @@ def all_have_weights(presences: Sequence[Presence], column: str | None) -> bool:
     A file without the column may be a whole log, whose rows weigh 1, or a sampled one that lost its weights.
     """
     files = [file for presence in presences for file in presence.items()]
-    having, lacking = [name for name, gives in files if gives], [name for name, gives in files if not gives]
+    having = [name for name, gives in files if gives]
+    lacking = [name for name, gives in files if not gives]
     if having and lacking:
         raise UserError(
             f"{having[0]} has weights in column {column}, but {lacking[0]} has none, so it is unclear how much its "
@@ -61,7 +93,7 @@ def all_have_weights(presences: Sequence[Presence], column: str | None) -> bool:
 
 
 def _gives_weights(file: InputFile, encoder: ClickEncoder, data: DataConfig) -> bool | None:
-    """None for a file that has no rows, or that cannot be read: whoever opens it next says why."""
+    """Whether a file has weights. None if it has no rows or cannot be read: whoever opens it next says why."""
     try:
         return _has_a_weight(open_reader(file, encoder.columns, data), encoder)
     except UserError as error:
@@ -76,7 +108,8 @@ def _gives_weights(file: InputFile, encoder: ClickEncoder, data: DataConfig) -> 
 
 def _has_a_weight(reader: Reader, encoder: ClickEncoder) -> bool | None:
     """Whether any cell of the column is filled. Padded lines and optional columns give one that is wholly empty."""
-    column, found = str(encoder.features.weight), None
+    column = str(encoder.features.weight)
+    has_rows = False
     for split in range(len(reader.split_sizes())):
         for chunk in reader.chunks(split):
             table = chunk.table()
@@ -86,5 +119,5 @@ def _has_a_weight(reader: Reader, encoder: ClickEncoder) -> bool | None:
                 weights, problems = cells.numbers(encoder.column_map.apply(table)[0][column], column)
                 if problems or not np.isnan(weights).all():
                     return True
-                found = False
-    return found
+                has_rows = True
+    return False if has_rows else None

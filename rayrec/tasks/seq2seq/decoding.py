@@ -1,4 +1,4 @@
-"""Writing with a Transformer: beam search, a step at a time, with the keys and values of earlier steps kept."""
+"""Generating with a Transformer: beam search, a step at a time, with the keys and values of earlier steps cached."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -14,56 +14,67 @@ from rayrec.models.seq2seq.transformer import Transformer
 from rayrec.ops.matmul import for_products
 from rayrec.ops.softmax import score_blocks
 
-_NEVER_WRITTEN = [PAD, START, MASK]
-_CPU_TOKENS, _GPU_TOKENS = 2**12, 2**15  # that are scored together
+_NEVER_GENERATED = [PAD, START, MASK]
+_CPU_TOKENS = 2**12  # that are scored together
+_GPU_TOKENS = 2**15
 _USUAL_CACHE_PER_TOKEN = 2**12
 
 
 def in_parts(lengths: np.ndarray, device: torch.device, cost: int = 1) -> Iterator[np.ndarray]:
     """Row numbers by length, in parts whose memory does not depend on the size of the batch."""
-    order, most = np.argsort(lengths, kind="stable"), (_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS) // cost
+    order = np.argsort(lengths, kind="stable")
+    max_tokens = (_CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS) // cost
     while len(order):
-        count = max(1, np.count_nonzero(lengths[order[:most]] * np.arange(1, min(most, len(order)) + 1) <= most))
+        shortest = lengths[order[:max_tokens]]
+        padded_tokens = shortest * np.arange(1, len(shortest) + 1)  # of a part that ends at each row
+        count = max(1, np.count_nonzero(padded_tokens <= max_tokens))
         yield order[:count]
         order = order[count:]
 
 
-def write(model: Transformer, source: Ragged, max_length: int, to_device: ToDevice) -> list[list[int]]:
+def generate(model: Transformer, source: Ragged, max_length: int, to_device: ToDevice) -> list[list[int]]:
     """The tokens that beam search finds for each source."""
     config = model.config
-    written: list[list[int]] = [[]] * len(source)
+    generated: list[list[int]] = [[]] * len(source)
     sizes = np.maximum(source.lengths, max_length // 8)  # a short source may still get a long answer
     cache_per_token = config.beam_width * config.decoder_layers * config.dim
     for rows in in_parts(sizes, model.tokens.weight.device, -(-cache_per_token // _USUAL_CACHE_PER_TOKEN)):
         decoder = CachedDecoder(model, source.take(rows), to_device)
-        found = beam_search(decoder.extend, len(rows), config.beam_width, config.length_penalty, max_length)
-        for row, tokens in zip(rows, found, strict=True):
-            written[row] = tokens
-    return written
+        best = beam_search(decoder.extend, len(rows), config.beam_width, config.length_penalty, max_length)
+        for row, tokens in zip(rows, best, strict=True):
+            generated[row] = tokens
+    return generated
 
 
 class CachedDecoder:
+    """A decoder that extends hypotheses by one token, keeping each layer's keys and values of their earlier tokens."""
+
     def __init__(self, model: Transformer, source: Ragged, to_device: ToDevice) -> None:
-        self.model, self.source, self.to_device = model, source, to_device
+        self.model = model
+        self.source = source
+        self.to_device = to_device
         self.memories = model.encode(encoder_input(source, to_device))
-        self.vectors, self.streams = for_products(model.tokens.weight), model.config.decoding_streams
-        self.owners, self.step = np.arange(len(source)), 0  # the source of each hypothesis
+        self.vectors = for_products(model.tokens.weight)
+        self.streams = model.config.decoding_streams
+        self.owners = np.arange(len(source))  # the source of each hypothesis
+        self.step = 0
         self.caches = [memory.new_zeros((len(source), memory.shape[1])) for memory in self.memories]
         self.stride = 1  # rows of a cache for each hypothesis
 
     def extend(self, parents: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """See `beam_search.Extend`."""
-        found = []
+        """The likeliest next tokens of each hypothesis, after their log-probabilities. See `beam_search.Extend`."""
+        blocks = []
         for _, logits in score_blocks(for_products(self.states(parents, tokens)), self.vectors):
-            chances = logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
-            chances[:, _NEVER_WRITTEN] = -torch.inf
-            found.append(_top(chances, min(self.model.config.beam_width, len(self.vectors))))
-        gains, proposed = (torch.cat(parts)[: len(tokens)].cpu().numpy() for parts in zip(*found, strict=True))
+            log_probabilities = logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
+            log_probabilities[:, _NEVER_GENERATED] = -torch.inf
+            blocks.append(_top(log_probabilities, min(self.model.config.beam_width, len(self.vectors))))
+        gains, proposed = (torch.cat(parts)[: len(tokens)].cpu().numpy() for parts in zip(*blocks, strict=True))
         return gains, proposed
 
     def states(self, parents: np.ndarray, tokens: np.ndarray) -> torch.Tensor:
-        """A row for each hypothesis, and then idle ones."""
-        self.owners, stride = self.owners[parents], self.step + 1 + self.streams
+        """The decoder's state after `tokens`: a row for each hypothesis, and then rows of padding."""
+        self.owners = self.owners[parents]
+        stride = self.step + 1 + self.streams
         inherited = self.to_device(
             (parents[:, None] * self.stride + np.minimum(np.arange(stride), self.stride - 1)).ravel()
         )
@@ -75,8 +86,9 @@ class CachedDecoder:
             return cache
 
         target = next_input(self.source, self.owners, tokens, self.step, self.streams, self.to_device)
-        states = self.model.decode(target, self.memories, [partial(recall, at) for at in range(len(self.caches))])
-        self.step, self.stride = self.step + 1, stride
+        states = self.model.decode(target, self.memories, [partial(recall, layer) for layer in range(len(self.caches))])
+        self.step += 1
+        self.stride = stride
         return states
 
 

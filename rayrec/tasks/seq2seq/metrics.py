@@ -16,15 +16,19 @@ _WORDS = SimpleNamespace(tokenize=lambda text: re.findall(r"[^\W_]+", text.lower
 
 
 class TextScorer:
+    """Scores generated texts against their references."""
+
     def __init__(self, bleu_tokenizer: str) -> None:
         self._bleu = import_extra("sacrebleu", "text").BLEU(tokenize=bleu_tokenizer, effective_order=True, force=True)
         self._rouge = import_extra("rouge_score.rouge_scorer", "text").RougeScorer(ROUGES, tokenizer=_WORDS)
 
-    def observe(self, written: Sequence[str], references: Sequence[str]) -> Rows:
-        counts, rouges = np.zeros((len(written), 10), np.int64), np.zeros((len(written), len(ROUGES)))
-        for row, (text, reference) in enumerate(zip(written, references, strict=True)):
-            found = self._bleu.sentence_score(text, [reference])
-            counts[row] = *found.counts, *found.totals, found.sys_len, found.ref_len
+    def observe(self, generated: Sequence[str], references: Sequence[str]) -> Rows:
+        """For each row, its ROUGE scores and BLEU's counts: matched and all n-grams up to 4, and the two lengths."""
+        counts = np.zeros((len(generated), 10), np.int64)
+        rouges = np.zeros((len(generated), len(ROUGES)))
+        for row, (text, reference) in enumerate(zip(generated, references, strict=True)):
+            bleu = self._bleu.sentence_score(text, [reference])
+            counts[row] = *bleu.counts, *bleu.totals, bleu.sys_len, bleu.ref_len
             rouges[row] = [score.fmeasure for score in self._rouge.score(reference, text).values()]
         return {"bleu": counts, "rouge": rouges}
 

@@ -1,8 +1,8 @@
-"""Writing one sequence from another, and pre-training for that on plain text."""
+"""Generating one sequence from another, and pre-training for that on plain text."""
 
 import math
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -21,12 +21,16 @@ from rayrec.models.seq2seq.transformer import Transformer
 from rayrec.ops.softmax import full_softmax_loss, score_blocks
 from rayrec.settings import Settings
 from rayrec.tasks.base import Metrics, PredictOptions, StepSeed, Task
+from rayrec.tasks.comparison import BlockComparison
 from rayrec.tasks.network import Network
-from rayrec.tasks.seq2seq.decoding import in_parts, write
+from rayrec.tasks.seq2seq.decoding import generate, in_parts
 from rayrec.tasks.seq2seq.features.config import TextFeatures
 from rayrec.tasks.seq2seq.features.masking import mask_spans, mask_tokens
 from rayrec.tasks.seq2seq.inputs import TextInputs
 from rayrec.tasks.seq2seq.metrics import ROUGES, TextScorer
+
+if TYPE_CHECKING:  # training does not need it
+    from rayrec.tasks.seq2seq.check import TextChecks
 
 _SCORING_SEED = (0, 0)  # validation hides the same spans every time
 
@@ -83,14 +87,14 @@ class Seq2SeqTask(Task[TextBatch]):
         super().__init__(features, model, embeddings, fitted_state, weighted_metrics)
         self.inputs = TextInputs(features, fitted_state)
         self.vocabulary = self.inputs.vocabulary
-        of_text = () if features.pretrain else ("bleu", *ROUGES)
-        self.higher_is_better = dict.fromkeys(of_text, True) | {"perplexity": False}
+        text_metrics = () if features.pretrain else ("bleu", *ROUGES)
+        self.higher_is_better = dict.fromkeys(text_metrics, True) | {"perplexity": False}
 
     def build_model(self) -> nn.Module:
         return Transformer(self.model, self._num_tokens)
 
     def collate(self, rows: Rows, seed: StepSeed) -> TextBatch:
-        """Each token counts as a target once in every stream that predicts it."""
+        """Mask and pack the examples. Each token counts as a target once in every stream that predicts it."""
         if not count_rows(rows):
             return TextBatch(None, 0)
         source, decoder = self._masked(rows, seed)
@@ -100,40 +104,68 @@ class Seq2SeqTask(Task[TextBatch]):
         return TextBatch(forced, int((forced.targets != NO_TARGET).sum()))
 
     def loss(self, network: Network, batch: TextBatch) -> torch.Tensor:
-        vectors, config = _model_of(network).tokens.weight, self.model
+        vectors = _model_of(network).tokens.weight
+        config = self.model
         if batch.forced is None:
             return vectors[:0].sum()
-        states, targets = network.forward(batch.forced.encoder, batch.forced.decoder), batch.forced.targets
+        states = network.forward(batch.forced.encoder, batch.forced.decoder)
+        targets = batch.forced.targets
         with network.autocast():
             loss = full_softmax_loss(states, vectors, targets)
         if config.label_smoothing:
             # Each token gets this share. The sum of a row's logits is one more product, so no logits are needed.
-            share = config.label_smoothing / (len(vectors) - (config.ngram == 0))
+            num_sharing = len(vectors) if config.ngram else len(vectors) - 1
+            share = config.label_smoothing / num_sharing
             gaps = len(vectors) * vectors.index_select(0, targets.clamp(min=0)) - vectors.sum(0)
             loss = loss + share * (states * gaps).sum(1).where(targets != NO_TARGET, 0).sum()
         return loss
 
     def eval_step(self, network: Network, rows: Rows) -> Rows:
-        """Perplexity is that of the stream that decodes, without smoothing."""
+        """Each row's terms of perplexity, BLEU and ROUGE. Perplexity is the decoding stream's, without smoothing."""
         source, decoder = self._masked(rows, _SCORING_SEED)
-        surprise = np.zeros(len(source))
+        nll = np.zeros(len(source))
         for part in in_parts(np.maximum(source.lengths, decoder.lengths), network.group.device):
             if decoder.lengths[part].any():
-                surprise[part] = _surprise(network, source.take(part), decoder.take(part))
-        observed = {"surprise": surprise, "tokens": only(decoder, decoder.values[:, TARGET] != NO_TARGET).lengths}
+                nll[part] = _negative_log_likelihoods(network, source.take(part), decoder.take(part))
+        observed = {"nll": nll, "tokens": only(decoder, decoder.values[:, TARGET] != NO_TARGET).lengths}
         if self.features.pretrain:
             return observed
-        return observed | self._scorer().observe(self._write(network, source), as_text(rows["reference"]))
+        return observed | self._scorer().observe(self._generate(network, source), as_text(rows["reference"]))
 
     def metrics(self, observed: Rows) -> Metrics:
         tokens = int(observed["tokens"].sum())
-        perplexity = math.exp(min(observed["surprise"].sum() / tokens, 700)) if tokens else None
+        perplexity = math.exp(min(observed["nll"].sum() / tokens, 700)) if tokens else None
         return ({} if self.features.pretrain else self._scorer().metrics(observed)) | {"perplexity": perplexity}
 
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
         if self.features.pretrain:
             raise UserError("This model is only pre-trained. Fine-tune it on pairs, with train.init_from, to use it.")
-        return {"text": pa.array(self._write(network, rows["source"]), pa.string())}
+        return {"text": pa.array(self._generate(network, rows["source"]), pa.string())}
+
+    def comparison(self, other: Self) -> BlockComparison:
+        """Compares the metrics that mean the same for both models."""
+        shared = {name: higher for name, higher in self.higher_is_better.items() if name in other.higher_is_better}
+        if self.features.bleu_tokenizer != other.features.bleu_tokenizer:
+            shared.pop("bleu", None)
+        if not self._predicts_same_tokens(other):
+            del shared["perplexity"]
+        return BlockComparison(self.metrics, other.metrics, shared)
+
+    def checks(self) -> "TextChecks":
+        from rayrec.tasks.seq2seq.check import TextChecks
+
+        return TextChecks(self.inputs)
+
+    def _predicts_same_tokens(self, other: Self) -> bool:
+        """Whether both models cut a text into the same targets, without which their perplexities do not compare."""
+        keys = ["vocabulary", "max_length", "pretrain"]
+        if self.features.pretrain:
+            keys.append("masking")
+        return (
+            all(getattr(self.features, key) == getattr(other.features, key) for key in keys)
+            and self.fitted_state.keys() == other.fitted_state.keys()
+            and all(np.array_equal(array, other.fitted_state[name]) for name, array in self.fitted_state.items())
+        )
 
     @property
     def _num_tokens(self) -> int:
@@ -142,19 +174,21 @@ class Seq2SeqTask(Task[TextBatch]):
     def _scorer(self) -> TextScorer:
         return TextScorer(self.features.bleu_tokenizer)
 
-    def _masked(self, rows: Rows, seed: tuple[int, int]) -> tuple[Ragged, Ragged]:
+    def _masked(self, rows: Rows, seed: StepSeed) -> tuple[Ragged, Ragged]:
+        """The encoder's and the decoder's tokens. Pre-training makes both by hiding spans of the source."""
         if self.features.pretrain:
             rows = mask_spans(rows["source"], self.features.masking, self._num_tokens, seed)
         return rows["source"], rows["decoder"]
 
-    def _write(self, network: Network, source: Ragged) -> list[str]:
-        """An empty source gets an empty text."""
+    def _generate(self, network: Network, source: Ragged) -> list[str]:
+        """The text that beam search finds for each source. An empty source gets an empty text."""
         assert self.vocabulary
-        texts, rows = [""] * len(source), np.flatnonzero(~is_empty(source))
+        texts = [""] * len(source)
+        rows = np.flatnonzero(~is_empty(source))
         max_length = self.model.max_decode_length or self.features.max_length
         with network.autocast():
-            written = write(_model_of(network), source.take(rows), max_length, network.group.to_device)
-        for row, tokens in zip(rows, written, strict=True):
+            generated = generate(_model_of(network), source.take(rows), max_length, network.group.to_device)
+        for row, tokens in zip(rows, generated, strict=True):
             texts[row] = self.vocabulary.decode(tokens)
         return texts
 
@@ -164,13 +198,13 @@ def _teacher_forced(source: Ragged, decoder: Ragged, streams: int) -> TeacherFor
     return TeacherForced(encoder_input(source, torch.from_numpy), decoder_input, torch.from_numpy(targets))
 
 
-def _surprise(network: Network, source: Ragged, decoder: Ragged) -> np.ndarray:
-    """Each row's negative log-likelihood."""
+def _negative_log_likelihoods(network: Network, source: Ragged, decoder: Ragged) -> np.ndarray:
+    """For each row, the sum over its target tokens."""
     model = _model_of(network)
     forced = network.to_device(_teacher_forced(source, decoder, model.config.decoding_streams))
-    states, targets = network.forward(forced.encoder, forced.decoder), forced.targets
+    states = network.forward(forced.encoder, forced.decoder)
     losses = [
-        nn.functional.cross_entropy(logits, targets[block], ignore_index=NO_TARGET, reduction="none")
+        nn.functional.cross_entropy(logits, forced.targets[block], ignore_index=NO_TARGET, reduction="none")
         for block, logits in score_blocks(states, model.tokens.weight)
     ]
     return np.bincount(decoder.row_numbers(), torch.cat(losses)[: len(decoder.values)].cpu().numpy(), len(decoder))

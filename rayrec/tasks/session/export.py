@@ -1,59 +1,67 @@
-"""A session model from padded item numbers to its top items."""
-
-from typing import Any
+"""The export graph of a session model: from padded item numbers to its top items."""
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from rayrec.data.rows import Rows
-from rayrec.inference.model import Model
 from rayrec.models.session import SessionModel
-from rayrec.tasks.base import PredictOptions
-from rayrec.tasks.export import TOLERANCE, Arrays, Graph, padded
-from rayrec.tasks.session.task import DEFAULT_TOP_K, SessionTask
+from rayrec.tasks.export import Arrays, Graph, Tensors, are_close, padded
+from rayrec.tasks.network import Network
+from rayrec.tasks.session.inputs import SessionInputs
+from rayrec.tasks.session.popularity import PopularItems
 
 
 class SessionGraph(Graph):
-    def __init__(self, model: Model, top_k: int | None) -> None:
-        super().__init__()
-        assert isinstance(model.task, SessionTask) and isinstance(model.network.model, SessionModel)
-        self.original, self.features, self.vocabulary = model, model.task.features, model.task.vocabulary
-        self.dense_part, self.k = model.network.model, min(top_k or DEFAULT_TOP_K, len(self.vocabulary))
-        self.axes, self.outputs = {"clicks": ["rows", "length"]}, ["items", "scores"]
-        self.shares = torch.from_numpy(self.vocabulary.clicks / self.vocabulary.clicks.sum()).float()
+    """Takes `clicks`, where -1 is padding or an unknown item, and gives the top `k` `items` with their `scores`."""
 
-    def forward(self, given: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    dense_part: SessionModel
+
+    def __init__(self, network: Network, inputs: SessionInputs, k: int) -> None:
+        super().__init__(network)
+        self.features = inputs.features
+        self.vocabulary = inputs.vocabulary
+        self.encoder = inputs.encoder("predict")
+        self.k = k
+        self.axes = {"clicks": ["rows", "length"]}
+        self.outputs = ["items", "scores"]
+        self.popular_items, self.popular_scores = map(torch.tensor, PopularItems.of(self.vocabulary.clicks, k))
+
+    def forward(self, given: Tensors) -> tuple[torch.Tensor, ...]:
         clicks = given["clicks"]
-        known = (clicks >= 0).long()
-        ages = known.sum(1, keepdim=True) - known.cumsum(1)
-        counted = (clicks >= 0) & (ages < self.features.max_length)
-        sessions = self.dense_part.forward_padded(clicks.clamp(min=0), torch.where(counted, ages, -1))
-        chances = (sessions @ self.dense_part.item_vectors().T).softmax(1)
-        scores, items = torch.where(known.sum(1, keepdim=True) > 0, chances, self.shares).topk(self.k)
-        return items, scores
+        is_known = (clicks >= 0).long()
+        num_known = is_known.sum(1, keepdim=True)
+        ages = num_known - is_known.cumsum(1)
+        is_counted = (clicks >= 0) & (ages < self.features.max_length)
+        sessions = self.dense_part.forward_padded(clicks.clamp(min=0), torch.where(is_counted, ages, -1))
+        scores, items = (sessions @ self.dense_part.item_vectors().T).softmax(1).topk(self.k)
+        return (
+            torch.where(num_known > 0, items, self.popular_items),
+            torch.where(num_known > 0, scores, self.popular_scores),
+        )
 
     def inputs(self, rows: Rows) -> Arrays:
         return {"clicks": padded(rows["seen"].values, rows["seen"].lengths, -1)}
 
-    def made_up_rows(self, count: int, random: np.random.Generator) -> Rows:
-        """Sessions go back and forth among a few items, and some are too long."""
-        lengths = random.choice([0, 1, 2, 3, 5, 8, self.features.max_length + 3], count)
-        numbers = [random.choice(random.integers(len(self.vocabulary), size=2 + size // 2), size) for size in lengths]
-        sessions = pa.array([self.vocabulary.items.take(each).to_pylist() for each in numbers], pa.list_(pa.string()))
-        return self.original.encoder.encode(pa.table({self.features.items: sessions}))[0]
+    def example_rows(self, count: int, random: np.random.Generator) -> Rows:
+        """Sessions that go back and forth among a few items. Some are empty, and some too long."""
+        sessions = []
+        for length in random.choice([0, 1, 2, 3, 5, 8, self.features.max_length + 3], count):
+            numbers = random.choice(random.integers(len(self.vocabulary), size=2 + length // 2), length)
+            sessions.append(self.vocabulary.items.take(numbers).to_pylist())
+        return self.encoder.encode(pa.table({self.features.items: pa.array(sessions, pa.list_(pa.string()))}))[0]
 
-    def agrees(self, rows: Rows, outputs: Arrays) -> bool:
-        """Items with all but equal scores may change places, even across the cut."""
-        expected = self.original.predict_rows(rows, PredictOptions(self.k)).to_pylist()
-        for row, numbers, scores in zip(expected, outputs["items"], outputs["scores"], strict=True):
-            by_item = dict(zip(row["items"], row["scores"], strict=True))
-            theirs = [by_item.get(item, row["scores"][-1]) for item in self.vocabulary.own_ids(numbers).to_pylist()]
-            if not np.allclose([scores, scores], [row["scores"], theirs], **TOLERANCE):
+    def agrees(self, outputs: Arrays, predicted: pa.Table) -> bool:
+        """Whether the recommendations agree. Items with nearly equal scores may change places, even across the cut."""
+        for row, numbers, scores in zip(predicted.to_pylist(), outputs["items"], outputs["scores"], strict=True):
+            score_of = dict(zip(row["items"], row["scores"], strict=True))
+            items = self.vocabulary.own_ids(numbers).to_pylist()
+            by_item = np.array([score_of.get(item, row["scores"][-1]) for item in items])
+            if not (are_close(scores, row["scores"]) and are_close(scores, by_item)):
                 return False
         return True
 
-    def spec(self) -> dict[str, Any]:
+    def spec(self) -> dict[str, object]:
         return {
             "max_length": self.features.max_length,
             "top_k": self.k,

@@ -1,7 +1,7 @@
 """Predicting the next item of a session."""
 
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +19,15 @@ from rayrec.ops.softmax import full_softmax_loss, sampled_softmax_loss, score_bl
 from rayrec.settings import Settings
 from rayrec.tasks.base import Metrics, PredictOptions, StepSeed, Task
 from rayrec.tasks.network import Network
+from rayrec.tasks.session.export import SessionGraph
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.encoder import NO_TARGET
 from rayrec.tasks.session.inputs import SessionInputs
-from rayrec.tasks.session.metrics import rank_gains
+from rayrec.tasks.session.metrics import SessionComparison, metric_names, rank_gains
+from rayrec.tasks.session.popularity import PopularItems
+
+if TYPE_CHECKING:
+    from rayrec.tasks.checks import TaskChecks
 
 DEFAULT_TOP_K = 20
 _NEVER = np.iinfo(np.int32).max  # the rank of an item that the model does not know
@@ -69,7 +74,7 @@ class SessionTask(Task[SessionBatch]):
         super().__init__(features, model, embeddings, fitted_state, weighted_metrics)
         self.inputs = SessionInputs(features, fitted_state, model.causal, model.needs_graphs)
         self.vocabulary = self.inputs.vocabulary
-        self.higher_is_better = {f"{name}@{k}": True for k in features.k for name in ("hr", "mrr", "ndcg")}
+        self.higher_is_better = dict.fromkeys(metric_names(features.k), True)
 
     def build_model(self) -> nn.Module:
         return self.model.build(len(self.vocabulary), self.features.max_length)
@@ -81,9 +86,11 @@ class SessionTask(Task[SessionBatch]):
     def collate(self, rows: Rows, seed: StepSeed) -> SessionBatch:
         if "targets" in rows:  # of a causal model, with a target after each click
             wanted = np.flatnonzero(rows["targets"].values != NO_TARGET)
-            clicks, targets = _collate_clicks(rows, wanted), rows["targets"].values[wanted].astype(np.int64)
+            clicks = _collate_clicks(rows, wanted)
+            targets = rows["targets"].values[wanted].astype(np.int64)
         else:
-            clicks, targets = _collate_clicks(rows), rows["target"].astype(np.int64)
+            clicks = _collate_clicks(rows)
+            targets = rows["target"].astype(np.int64)
         if not 0 < self.model.negatives < len(self.vocabulary):
             return SessionBatch(clicks, torch.from_numpy(targets), None, len(targets))
         # Every rank draws the same negatives, so the loss does not depend on how the batch is divided.
@@ -95,18 +102,23 @@ class SessionTask(Task[SessionBatch]):
         return SessionBatch(clicks, items, accidental_hits, len(targets))
 
     def loss(self, network: Network, batch: SessionBatch) -> torch.Tensor:
-        sessions, model = network.forward(batch.clicks), _model_of(network)
+        model = _model_of(network)
+        sessions = network.forward(batch.clicks)
         if batch.accidental_hits is None:
             return full_softmax_loss(sessions, model.item_vectors(), batch.items)
         positives, negatives = model.item_vectors(batch.items).split([batch.num_targets, self.model.negatives])
         return sampled_softmax_loss(sessions, positives, negatives, batch.accidental_hits, len(self.vocabulary))
 
     def eval_step(self, network: Network, rows: Rows) -> Rows:
-        """A session with no known click gets the popular items. An unknown target is a miss."""
+        """The rank of each target, by the model and by popularity.
+
+        A session with no known click gets the popular items. An unknown target is a miss.
+        """
         targets = rows["target"].astype(np.int64)
         popular = np.where(targets >= 0, self.vocabulary.popularity_ranks[targets], _NEVER)
         scored = np.flatnonzero((targets >= 0) & (rows["clicks"].lengths > 0))
-        sessions, ranks = self._sessions(network, take_rows(rows, scored)), popular.copy()
+        sessions = self._sessions(network, take_rows(rows, scored))
+        ranks = popular.copy()
         ranks[scored] = target_ranks(
             sessions, _model_of(network).item_vectors(), network.group.to_device(targets[scored])
         )
@@ -120,24 +132,42 @@ class SessionTask(Task[SessionBatch]):
         }
 
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
-        """`scores` are probabilities over all items; for a session with no known click, shares of all clicks."""
-        vocabulary, to_device = self.vocabulary, network.group.to_device
-        k, scored = min(options.top_k or DEFAULT_TOP_K, len(vocabulary)), np.flatnonzero(rows["clicks"].lengths)
-        popular = (
-            np.argsort(-vocabulary.clicks, kind="stable")[:k] if len(scored) < len(rows["clicks"]) else np.arange(k)
-        )
-        items = np.tile(popular, (len(rows["clicks"]), 1))
-        scores = (vocabulary.clicks[items] / vocabulary.clicks.sum()).astype(np.float32)
+        """The top `items` with their `scores`, which are probabilities over all items, or those of PopularItems."""
+        k = self._top_k(options)
+        has_clicks = rows["clicks"].lengths > 0
+        items = np.empty((len(has_clicks), k), np.int64)
+        scores = np.empty((len(has_clicks), k), np.float32)
+        if not has_clicks.all():
+            items[~has_clicks], scores[~has_clicks] = PopularItems.of(self.vocabulary.clicks, k)
+        scored = np.flatnonzero(has_clicks)
         rows = take_rows(rows, scored)
+        to_device = network.group.to_device
         for block, logits in score_blocks(self._sessions(network, rows), _model_of(network).item_vectors()):
-            chances, seen = logits.softmax(1), rows["seen"][block]
+            probabilities = logits.softmax(1)
             if options.exclude_seen:
-                chances[to_device(seen.row_numbers()), to_device(seen.values.astype(np.int64))] = -1
-            scores[scored[block]], items[scored[block]] = (each.cpu().numpy() for each in chances.topk(k))
+                seen = rows["seen"][block]
+                probabilities[to_device(seen.row_numbers()), to_device(seen.values.astype(np.int64))] = -1
+            top = probabilities.topk(k)
+            items[scored[block]] = top.indices.cpu().numpy()
+            scores[scored[block]] = top.values.cpu().numpy()
         offered = ~(scores < 0)  # fewer than k where nearly all items were seen
         offsets = Ragged.of_lengths(offered.sum(1), items).offsets.astype(np.int32)
-        columns = {"items": vocabulary.own_ids(items[offered]), "scores": pa.array(scores[offered])}
+        columns = {"items": self.vocabulary.own_ids(items[offered]), "scores": pa.array(scores[offered])}
         return {name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}
+
+    def comparison(self, other: Self) -> SessionComparison:
+        return SessionComparison([*self.features.k, *other.features.k])
+
+    def export_graph(self, network: Network, options: PredictOptions) -> SessionGraph:
+        return SessionGraph(network, self.inputs, self._top_k(options))
+
+    def checks(self) -> "TaskChecks":
+        checks = super().checks()
+        checks.floats_per_item = self.model.dim
+        return checks
+
+    def _top_k(self, options: PredictOptions) -> int:
+        return min(options.top_k or DEFAULT_TOP_K, len(self.vocabulary))
 
     def _sessions(self, network: Network, rows: Rows) -> torch.Tensor:
         """The vector of each row's session, after its last click."""
@@ -145,7 +175,7 @@ class SessionTask(Task[SessionBatch]):
 
 
 def _collate_clicks(rows: Rows, wanted: np.ndarray | None = None) -> Clicks:
-    """`wanted` are the clicks after which the next item is to be predicted; by default each row's last."""
+    """A model's input, for predicting the next item after the `wanted` clicks; by default after each row's last."""
     clicks = rows["clicks"]
     if wanted is None:
         wanted = clicks.offsets[1:] - 1

@@ -3,8 +3,9 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score, roc_curve
 
+from rayrec.tasks.click.curves import click_curves
 from rayrec.tasks.click.features.fields import keys_of
-from rayrec.tasks.click.metrics import click_curves, click_metrics, gauc, probabilities
+from rayrec.tasks.click.metrics import click_metrics, gauc, probabilities
 
 
 def reference_metrics(labels, scores, weights=None):

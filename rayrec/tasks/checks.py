@@ -1,0 +1,67 @@
+"""The hook of `check`: how a task's inputs are sampled, and what the task can tell from the samples."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import nn
+
+from rayrec.data.config import SYNTHETIC, DataConfig
+from rayrec.data.files import InputFile, find_files
+from rayrec.data.source import Source
+from rayrec.errors import UserError
+from rayrec.inspection.inputs import Drawn
+from rayrec.inspection.report import Report
+from rayrec.inspection.sampling import choose_files
+from rayrec.tasks.inputs import TaskInputs
+
+SAMPLE_SECTION = "Sample"
+
+
+class SampledInput(NamedTuple):
+    """An input, opened on the files that were chosen for its sample."""
+
+    source: Source
+    chosen: list[InputFile]
+    all_files: list[InputFile]
+
+
+class TaskChecks:
+    """A task's part in `check`. As it is, it suits any task whose inputs are plain files."""
+
+    floats_per_item = 0
+    """Dense weights for each distinct item, where the number of items is not known before training."""
+
+    def __init__(self, inputs: TaskInputs) -> None:
+        self.inputs = inputs
+
+    def open_inputs(self, data: DataConfig, seed: int, report: Report) -> dict[str, SampledInput]:
+        """Open some files of each input. An input that cannot be opened is reported and left out."""
+        opened = {}
+        for role, names in data.inputs.items():
+            files = [file for name in names if not name.startswith(SYNTHETIC) for file in self.find_files(name)]
+            chosen = choose_files(files)
+            if reason := self.reason_to_skip(chosen, data):
+                report.add(SAMPLE_SECTION, role, f"not read: {reason}")
+                continue
+            to_open = names if len(chosen) == len(files) else list(map(str, chosen))
+            try:
+                opened[role] = SampledInput(self.inputs.open(to_open, data, role, None), chosen, files)
+            except UserError as error:
+                report.errors.append(str(error))
+        return opened
+
+    def find_files(self, name: str) -> list[InputFile]:
+        """The files of an input, among which the sample's are chosen."""
+        return find_files(name)
+
+    def reason_to_skip(self, chosen: list[InputFile], data: DataConfig) -> str | None:
+        """Why opening these files would take too long for a check, if it would."""
+        return None
+
+    def report_samples(self, samples: Mapping[str, Drawn], report: Report) -> dict[str, float]:
+        """Add the task's own findings to the report. Returns the expected rows of tables that grow with the data."""
+        return {}
+
+    def activation_floats(self, model: nn.Module, samples: Mapping[str, Drawn], fused: bool) -> float | None:
+        """The most numbers that a step holds for each row, if that is known. `fused` says whether CPU kernels run."""
+        return None
