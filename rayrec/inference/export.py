@@ -1,9 +1,8 @@
-"""`rayrec export`: converting a task's graph to ONNX, checking it in onnxruntime, and only then putting its files in place."""
+"""Converting a task's graph to ONNX, checking it in onnxruntime, and only then putting its files in place."""
 
 import logging
 import os
 import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from rayrec.checkpoints.snapshot import Snapshot
-from rayrec.config.loading import merge
+from rayrec.config.loading import load_config
 from rayrec.errors import UserError, import_extra
 from rayrec.inference.model import Model, checked_options
 from rayrec.inference.output import Output
@@ -41,7 +40,7 @@ def export_model(snapshot: Snapshot, out: str, top_k: int | None = None) -> list
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     runtime = import_extra("onnxruntime", "onnx")
     runtime.disable_telemetry_events()
-    model = Model(replace(snapshot, manifest=merge(snapshot.manifest, {"config.train.precision": "fp32"})))
+    model = Model(snapshot.with_config(load_config(snapshot.config, {"train.precision": "fp32"})))
     options = checked_options(model.task, top_k, False)
     graph = model.export_graph(options).eval()
     spec_name = f"{target.name[: -len('.onnx')]}.features.json"

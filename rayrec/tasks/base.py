@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
+from typing_extensions import TypedDict  # which pydantic needs before Python 3.12
 
 from rayrec.data.config import DataConfig
 from rayrec.data.preparation import FittedState

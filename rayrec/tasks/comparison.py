@@ -40,7 +40,9 @@ class Comparison(ABC):
 class BlockComparison(Comparison):
     """Works for any metrics, by computing them again without each block of groups."""
 
-    def __init__(self, metrics_a: MetricsFunction, metrics_b: MetricsFunction, higher_is_better: Mapping[str, bool]):
+    def __init__(
+        self, metrics_a: MetricsFunction, metrics_b: MetricsFunction, higher_is_better: Mapping[str, bool]
+    ) -> None:
         self._metrics_a = metrics_a
         self._metrics_b = metrics_b
         self._higher_is_better = higher_is_better

@@ -77,7 +77,7 @@ class Graph(nn.Module, ABC):
         }
 
     def tables(self, scratch: Path) -> Arrays:
-        """The tables, as files in `scratch`. They may be too large for the exporter, so they join the graph after it."""
+        """The tables, as files in `scratch`. They may be too large for the exporter, and join the graph after it."""
         arrays = {}
         for name, stored in self._collections.items():
             vectors_input, keys_input = self._table_inputs(name)

@@ -19,7 +19,10 @@ from rayrec.embeddings.spec import TableSpec
 from rayrec.optim.config import TableOptimizerConfig
 from rayrec.settings import Settings
 from rayrec.tasks.base import Task
+from rayrec.tasks.export import Graph
 from rayrec.tasks.inputs import TaskInputs
+
+TABLES = {"user": "users", "item": "items", "previous": "items"}
 
 
 class PairFeatures(Settings):
@@ -76,6 +79,26 @@ class PairBatch(NamedTuple):
     num_targets: int
 
 
+class PairGraph(Graph):
+    """Only `export` needs this."""
+
+    axes = {name: ["rows"] for name in TABLES}
+    outputs = ["rating"]
+
+    def __init__(self, network, table_rows):
+        super().__init__(network)
+        self.table_rows = table_rows
+
+    def forward(self, given):
+        return (self.dense_part(*(self.look_up(given, table, given[name]) for name, table in TABLES.items())),)
+
+    def inputs(self, rows):
+        return {name: rows[name].astype(np.int64) for name in TABLES}
+
+    def example_rows(self, count, random):
+        return {name: random.integers(self.table_rows, size=count, dtype=np.int32) for name in TABLES}
+
+
 @plugins.task("pairs")
 class PairTask(Task):
     features_type = PairFeatures
@@ -111,9 +134,11 @@ class PairTask(Task):
     def predict(self, network, rows, options):
         return {"rating": self._ratings(network, self._ids(rows)).cpu().numpy()}
 
+    def export_graph(self, network, options):
+        return PairGraph(network, self.features.rows)
+
     def _ids(self, rows):
-        tables = {"user": "users", "item": "items", "previous": "items"}
-        return {name: Ids(table, rows[name]) for name, table in tables.items()}
+        return {name: Ids(table, rows[name]) for name, table in TABLES.items()}
 
     def _ratings(self, network, ids):
         pair = network.tables.lookup({"user": ids["user"], "item": ids["item"]})

@@ -1,12 +1,14 @@
-"""The task in pairs_task.py gets training, resuming and the scoring commands with no change to the package."""
+"""The task in pairs_task.py gets training, resuming and the other commands with no change to the package."""
 
 import numpy as np
+import onnxruntime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from scipy import stats
 
 import rayrec
-from rayrec.config.loading import load_config
+from rayrec.config.loading import load_config, to_yaml
 from rayrec.training.launch import execute_locally, without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.verify import TrainBriefly, compare_with_reference
@@ -67,3 +69,47 @@ def test_it_trains_on_two_ranks_resumes_and_scores(ranks, pairs, tmp_path):
     cli("predict", run, valid, "-o", tmp_path / "rated.parquet", "--code", CODE)
     errors = pq.read_table(tmp_path / "rated.parquet")["rating"].to_numpy() - ratings(400, 1)["rating"].to_numpy()
     assert (errors**2).mean() == pytest.approx(unbroken["metrics"]["mse"], rel=1e-4)
+
+
+def test_compare_gives_a_paired_interval(pairs, tmp_path):
+    weak = train(pairs, train__max_steps=2, run__dir=tmp_path / "weak")["run_dir"]
+    strong = train(pairs, train__epochs=2)["run_dir"]
+    rows, file = ratings(90, 2), tmp_path / "fresh.parquet"
+    pq.write_table(rows, file)
+    result = cli_json("compare", weak, strong, file, "--gate", "--code", CODE)
+    assert (result["verdict"], result["metric"], result["groups"]) == ("better", "mse", 90)
+
+    # For a mean, the jackknife's standard error is that of the paired t-test.
+    predicted = [rayrec.load(run, code=CODE).predict(rows)["rating"].to_numpy() for run in (weak, strong)]
+    a, b = ((values - rows["rating"].to_numpy()) ** 2 for values in predicted)
+    mse = result["metrics"]["mse"]
+    assert (mse["a"], mse["b"]) == pytest.approx((a.mean(), b.mean()), rel=1e-4)
+    assert (mse["low"], mse["high"]) == pytest.approx(stats.ttest_rel(b, a).confidence_interval(), rel=0.01)
+
+    valid = pairs["data"]["valid"]
+    assert "B is worse than A by mse" in cli("compare", strong, weak, valid, "--gate", "--code", CODE, code=1)
+    assert rayrec.compare(weak, strong, valid, group="user", code=CODE)["groups"] == 30
+    assert rayrec.compare(weak, weak, valid, code=CODE)["verdict"] == "not distinguishable"
+    for option in ("--weight=rating", "--group=user", "--importance"):
+        assert "does not apply" in cli("eval", weak, valid, option, "--code", CODE, code=2)
+
+
+def test_check_reads_its_rows_and_counts_its_tables(pairs, tmp_path):
+    config = tmp_path / "pairs.yaml"
+    config.write_text(to_yaml(pairs))
+    report = cli("check", config, "features.rows=1048576")
+    assert "all 3,000 rows of 1 file" in report
+    assert "40.0 MiB  1,048,576 rows of 6 and 1,048,576 rows of 4" in report
+    (tmp_path / "bad.csv").write_text("user,item,previous,rating\n1,2,3,good\n")
+    assert "line 2, column rating" in cli("check", config, f"data.train={tmp_path / 'bad.csv'}", code=2)
+
+
+def test_it_exports_if_it_has_a_graph(pairs, tmp_path, monkeypatch):
+    run, out = train(pairs, train__max_steps=20)["run_dir"], tmp_path / "pairs.onnx"
+    cli("export", run, "-o", out, "--code", CODE)
+    model, rows = rayrec.load(run, code=CODE), ratings(50, 3)
+    (exported,) = onnxruntime.InferenceSession(out).run(None, model.onnx_inputs(rows))
+    np.testing.assert_allclose(exported, model.predict(rows)["rating"], atol=1e-5)
+
+    monkeypatch.delattr(type(model.task), "export_graph")
+    assert "A pairs model cannot be exported" in cli("export", run, "-o", out, "--code", CODE, code=2)

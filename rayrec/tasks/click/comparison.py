@@ -25,7 +25,7 @@ class ClickComparison(Comparison):
             self.metrics += [metric._replace(name=metric.name + a.suffix) for metric in a.objective.compared_metrics]
 
     def differences(self, a: Rows, b: Rows, groups: Groups) -> dict[str, Difference]:
-        differences = {}
+        differences: dict[str, Difference] = {}
         for head_a, head_b in self._pairs:
             of_label = compare_outcomes(head_a.objective, head_a.outcomes(a), head_b.outcomes(b), groups)
             differences |= {name + head_a.suffix: difference for name, difference in of_label.items()}

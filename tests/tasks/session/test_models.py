@@ -148,9 +148,21 @@ def test_losses_and_ranks_equal_the_plain_ones(monkeypatch, fused):
         )
 
 
-def test_a_million_items_are_ranked_in_bounded_blocks():
-    blocks = softmax.score_blocks(torch.empty(5000, 2, device="meta"), torch.empty(10**6, 2, device="meta"))
-    assert max(logits.numel() for _, logits in blocks) <= 2**26
+def test_a_million_items_are_ranked_in_bounded_blocks(monkeypatch):
+    """Item i is the vector [i], so state [1] ranks the items from the last and state [-1] from the first."""
+    num_items, block_sizes, multiply = 10**6, [], softmax.times_transposed
+
+    def recording(states, items):
+        block_sizes.append(len(states) * len(items))
+        return multiply(states, items)
+
+    monkeypatch.setattr(softmax, "times_transposed", recording)
+    items = torch.arange(num_items, dtype=torch.float32)[:, None]
+    targets = torch.randint(num_items, (70,), generator=torch.Generator().manual_seed(0))
+    signs = torch.tensor([1.0, -1.0]).repeat(35)
+    ranks = softmax.target_ranks(signs[:, None], items, targets)
+    assert ranks.tolist() == torch.where(signs > 0, num_items - targets, targets + 1).tolist()
+    assert sum(block_sizes) == 70 * num_items > 2**26 >= max(block_sizes)
 
 
 def test_step_and_exponential_decay_equal_torchs():
