@@ -25,8 +25,9 @@ from rayrec.data.batches import BlockShards, Position
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import Interrupted, PeerLost, RunFailed, Unavailable, UserError, is_outage
 from rayrec.runtime.process import computing
+from rayrec.training.events import Event
 from rayrec.training.launch import WorkerJob
-from rayrec.training.plan import Event, Plan
+from rayrec.training.plan import Plan
 
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)  # a peer may be decompressing its way to the position, or writing a table

@@ -12,9 +12,10 @@ from rayrec.errors import Diverged, Interrupted, RunFailed, UserError
 from rayrec.storage import Location
 from rayrec.sweeps.space import Draws
 from rayrec.tasks.base import Metrics
+from rayrec.training.events import Event
 from rayrec.training.launch import Driver, Executor, run_in_folder
 from rayrec.training.monitor import say
-from rayrec.training.plan import Event, Plan
+from rayrec.training.plan import Plan
 
 Status = Literal["running", "completed", "stopped", "diverged", "failed"]
 
