@@ -12,7 +12,7 @@ from typing_extensions import TypedDict  # which pydantic needs before Python 3.
 
 from rayrec.data.config import DataConfig
 from rayrec.data.preparation import FittedState
-from rayrec.data.rows import Encoder, Rows
+from rayrec.data.rows import Rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.spec import TableSpec
 from rayrec.errors import UserError
@@ -195,10 +195,6 @@ class Task(ABC, Generic[BatchT]):
         from rayrec.tasks.checks import TaskChecks
 
         return TaskChecks(self.inputs)
-
-    def standalone_encoder(self, exact_numbers: bool) -> Encoder | None:
-        """For `encode`: an encoder that needs no training data, in float64 if `exact_numbers`. None refuses."""
-        return None
 
     @classmethod
     def draft_config(cls, data: DataConfig, label: str) -> DraftedConfig:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from rayrec import plugins
 
 if TYPE_CHECKING:
-    from rayrec.data.rows import Encoder
     from rayrec.tasks.base import Task
+    from rayrec.tasks.inputs import TaskInputs
 
 DEFAULT_TASK = "click"
 
@@ -54,11 +54,11 @@ class _Tasks(Mapping[str, "type[Task]"]):
 TASKS = _Tasks()
 
 
-def encoder_without_torch(task: str, features: Mapping[str, Any], exact_numbers: bool) -> Encoder | None:
-    """What `Task.standalone_encoder` gives for these `features`, if it can be had without importing the models."""
-    if task != "click":
+def unchecked_inputs(settings: Mapping[str, Any]) -> TaskInputs | None:
+    """The inputs of a config that is known to be valid, without importing torch. None if they depend on the model."""
+    if settings.get("task", DEFAULT_TASK) != "click":
         return None
     from rayrec.tasks.click.features.config import ClickFeatures
-    from rayrec.tasks.click.standalone import standalone_encoder
+    from rayrec.tasks.click.inputs import ClickInputs
 
-    return standalone_encoder(ClickFeatures(**features), exact_numbers)
+    return ClickInputs(ClickFeatures(**settings.get("features", {})), fitted_state={}, weighted_metrics=True)

@@ -10,7 +10,7 @@ from torch import nn
 
 from rayrec.data.config import DataConfig
 from rayrec.data.preparation import FittedState
-from rayrec.data.rows import Encoder, Rows
+from rayrec.data.rows import Rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.spec import TableSpec
 from rayrec.models.click import ClickModelConfig, ClickShape
@@ -30,7 +30,6 @@ from rayrec.tasks.click.export import ClickGraph
 from rayrec.tasks.click.features.config import ClickFeatures, Label
 from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.click.objective import BinaryObjective, Head, Objective
-from rayrec.tasks.click.standalone import standalone_encoder
 from rayrec.tasks.click.weights import evaluation_setup
 from rayrec.tasks.evaluation import GROUP, WEIGHT, EvaluationSetup, ImportanceSetup
 from rayrec.tasks.network import Network
@@ -183,9 +182,6 @@ class ClickTask(Task[ClickBatch]):
         from rayrec.tasks.click.check import ClickChecks
 
         return ClickChecks(self.inputs, self.heads, self.model, self.shape)
-
-    def standalone_encoder(self, exact_numbers: bool) -> Encoder:
-        return standalone_encoder(self.features, exact_numbers)
 
     @classmethod
     def draft_config(cls, data: DataConfig, label: str) -> DraftedConfig:

@@ -75,6 +75,18 @@ def test_it_learns_to_translate(trained):
     ]
 
 
+def test_two_models_compare_by_the_metrics_that_mean_the_same(numbers, trained, tmp_path):
+    folder, result = trained
+    weak = train(numbers, run__dir=tmp_path / "weak", train__max_steps=2, data__valid=None)["run_dir"]
+    compared = rayrec.compare(weak, folder, numbers["data"]["valid"])
+    assert (compared["verdict"], compared["metric"], compared["groups"]) == ("better", "bleu", 30)
+    assert {name: entry["b"] for name, entry in compared["metrics"].items()} == pytest.approx(result["metrics"], 1e-4)
+
+    other_tokens = {"features.vocabulary.size": 40, "train.max_steps": 1, "data.valid": None}
+    other = train(numbers, run__dir=tmp_path / "other", **other_tokens)["run_dir"]
+    assert "perplexity" not in rayrec.compare(other, folder, numbers["data"]["valid"])["metrics"]
+
+
 def test_every_line_is_scored_and_the_metrics_are_the_libraries(trained, tmp_path, capsys):
     sources, references = pairs(20, 2)
     sources += ["", "one two " * 200, "seven", " "]
