@@ -159,7 +159,10 @@ def _look_up(rows: CollectionRows, requests: Sequence[_Request]) -> list[torch.T
         # The usual click model has one table for all columns or one for each. Its ids are then used without a copy.
         tables = first.tables[:num_tables]
         keys = Keys(first.values.reshape(-1, num_tables), collection.offsets[tables], tables)
-        return [rows.vectors(keys).view(*first.values.shape, collection.dim)]
+        vectors = rows.vectors(keys)
+        if keys.ids.shape != first.values.shape:  # a needless view would add a node to the backward pass
+            vectors = vectors.view(*first.values.shape, collection.dim)
+        return [vectors]
     return _look_up_in_one_column(rows, requests, marks_leaders)
 
 

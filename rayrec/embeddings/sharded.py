@@ -149,8 +149,9 @@ class ShardedCollection:
         by_key = [self._sum_by_key(lookup, gradient) for lookup, gradient in zip(lookups, gradients, strict=True)]
         if num_replicated:
             self._update_replica(lookups, [summed[:num_replicated] for summed in by_key], scale, lr_scale, step)
+            by_key = [summed[num_replicated:] for summed in by_key]
         by_row = [
-            lookup.exchange.sum_at_owners(summed[num_replicated:]).to(store.device)
+            lookup.exchange.sum_at_owners(summed).to(store.device)
             for lookup, summed in zip(lookups, by_key, strict=True)
         ]
         rows, gradient = lookups[0].rows, by_row[0]

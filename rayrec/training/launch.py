@@ -159,11 +159,12 @@ def execute_locally(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
         return run_alone(job, plan, driver)
 
 
+def show_notes(event: Event) -> None:
+    """Print an event if it is a note. This is all the output of a driver that has no progress to show."""
+    if event["kind"] == "note":
+        say(event["text"])
+
+
 def without_folder(job: WorkerJob, plan: Plan, execute: Executor) -> Any:
     """Run a job that writes nothing, such as those of `rayrec time` and `rayrec verify`."""
-
-    def show_notes(event: Event) -> None:
-        if event["kind"] == "note":
-            say(event["text"])
-
     return execute(job, plan, Driver(show_notes, has_folder=False))
