@@ -69,7 +69,7 @@ def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Itera
     """Each block's pieces, rank by rank."""
     # A group of short splits overshoots a block by at most one split, and must not be cut.
     block_bytes = group.config.block_bytes * (MAX_OPEN_STREAMS + 1) // MAX_OPEN_STREAMS
-    group_bytes = sum(split.size for split in group.splits)
+    group_bytes = group.nbytes
     for block, members in groupby(_parts_by_start(group), key=lambda member: member[0] // block_bytes):
         if block < first_block:
             continue
@@ -87,7 +87,7 @@ def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Itera
             random.shuffle(order)
             if LENGTH in rows and group.batch_size:
                 order = _grouped_by_length(order, rows[LENGTH], group.batch_size, random)
-        start, stop = np.interp([block * block_bytes, (block + 1) * block_bytes], [0, group_bytes], group.share)
+        start, stop = np.interp([block * block_bytes, (block + 1) * block_bytes], [0, group_bytes], group.epoch_span)
         for rank in range(num_ranks):
             mine = take_rows(rows, order[rank::num_ranks])
             yield BlockShard(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, mine)

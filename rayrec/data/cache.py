@@ -17,7 +17,6 @@ from itertools import islice
 from typing import Literal
 
 import pyarrow as pa
-import xxhash
 from pydantic import NonNegativeFloat, field_validator
 
 from rayrec.data.files import InputFile
@@ -25,7 +24,6 @@ from rayrec.data.stored_rows import HEADER_BYTES, Encoding, Part, make_private, 
 from rayrec.settings import Settings
 from rayrec.storage import Location, absolute_output
 
-ENCODING_VERSION = 2  # part of every key: raise it when the same file and settings would encode differently
 _END = b"end of this entry".ljust(HEADER_BYTES, b".")
 _LAST_USE = "last-use"
 _INPUT_FOLDER = re.compile(r"[0-9a-f]{32}")
@@ -115,10 +113,6 @@ class CachedInput:
             with suppress(OSError):
                 draft.delete()
             held.close()
-
-
-def entry_key(*identity: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr((ENCODING_VERSION, *identity)).encode())
 
 
 def make_room(root: Location, wanted: Mapping[Location, float], max_bytes: float) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from rayrec.data.blocks import read_group
 from rayrec.data.config import DataConfig
+from rayrec.data.passes import GroupResults, map_groups
 from rayrec.data.preparation import RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow, Rows, concat_rows, count_rows, rows_bytes, take_rows
@@ -35,14 +36,11 @@ def write_shuffled(
     source: Source, encoded_bytes: float, config: DataConfig, folder: Location, rejects: Rejects, run: RunWork
 ) -> list[Extent]:
     """Write the rows on the source's side of its hold-out into `folder`. `encoded_bytes` may be an estimate."""
-    scratch, block_bytes = folder / ".piles", config.block_bytes
-    count, side = _num_piles(encoded_bytes, block_bytes), Selection(source.selection.holdout)
-    groups = [replace(group, selection=side) for group in source.in_file_order().groups(0)]
-    files: list[_Dealt] = []
-    for dealt, bad_rows in run([partial(_deal_input, group, count, scratch) for group in groups]):
-        rejects.add(bad_rows)
-        files.append(dealt)
-    piles = _piles_of(files)
+    scratch = folder / ".piles"
+    block_bytes = config.block_bytes
+    num_piles = _num_piles(encoded_bytes, block_bytes)
+    unsampled = source.replace(seed=None, selection=Selection(source.selection.holdout))
+    piles = _piles_of(map_groups(partial(_deal_input, num_piles, scratch), [unsampled], rejects, run))
     for round_number in range(1, _MOST_ROUNDS):
         large = [pile for pile in piles if _size(pile) > _LARGEST_PILE * block_bytes]
         if not large:
@@ -61,14 +59,13 @@ def read_shuffled(
 ) -> Source:
     """`source`, read from its copy. Each epoch still draws its own sample and order, and meets the bad rows once."""
     readers = [StoredReader(folder, extent, () if at else bad_rows) for at, extent in enumerate(extents)]
-    copy = source.reading([OpenedInput(reader, []) for reader in readers])
-    copy.config, copy.selection = config, replace(source.selection, holdout=None)
-    return copy
+    copy = source.with_inputs([OpenedInput(reader, []) for reader in readers])
+    return copy.replace(config=config, selection=replace(source.selection, holdout=None))
 
 
-def _deal_input(group: SplitGroup, count: int, scratch: Location) -> Iterator[tuple[_Dealt, list[BadRow]]]:
-    for piece in read_group(group, 1):
-        yield _deal(piece.rows, count, (0, group.number, piece.block), scratch), piece.bad_rows
+def _deal_input(num_piles: int, scratch: Location, group: SplitGroup) -> GroupResults[_Dealt]:
+    for block in read_group(group, num_ranks=1):
+        yield _deal(block.rows, num_piles, (0, group.number, block.block), scratch), block.bad_rows
 
 
 def _deal_again(pile: _Pile, name: tuple[int, int], block_bytes: int, scratch: Location) -> Iterator[_Pile]:

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from rayrec.data.ragged import Ragged
-from rayrec.data.rows import Rows, count_rows, take_rows
+from rayrec.data.rows import LABEL, Rows, count_rows, take_rows
 
 _KEPT_ROWS = 256
 _SIGMAS = 5  # how far beyond chance a difference must lie
@@ -30,7 +30,7 @@ class ChunkSample:
     @classmethod
     def of(cls, rows: Rows) -> Self:
         num_rows = count_rows(rows)
-        labels = [name for name in rows if name.partition("/")[0] == "label"]
+        labels = [name for name in rows if name.partition("/")[0] == LABEL]
         kept = np.random.default_rng(0).permutation(num_rows)[:_KEPT_ROWS]
         numbers, ids = [np.empty((len(kept), 0))], [np.empty((len(kept), 0), np.int64)]
         for array in take_rows({name: rows[name] for name in rows if name not in labels}, kept).values():

@@ -12,8 +12,8 @@ from rayrec.data.blocks import chunk_size, encode_chunk
 from rayrec.data.formats.base import Chunk
 from rayrec.data.order_statistics import ChunkSample, features_are_clustered, label_spread
 from rayrec.data.preparation import RunWork, run_here
-from rayrec.data.rows import count_rows
-from rayrec.data.source import MAX_OPEN_STREAMS, Source, Split, SplitGroup
+from rayrec.data.rows import TIME, count_rows
+from rayrec.data.source import MAX_OPEN_STREAMS, Source, Split, SplitGroup, SplitSize
 
 _SAMPLED_CHUNKS = 32
 _SAMPLED_FILES = 16
@@ -34,8 +34,8 @@ _SplitId = tuple[int, int]
 
 @dataclass(frozen=True)
 class Survey:
-    sizes: list[tuple[int, int, int]]
-    """For Source.with_sizes."""
+    sizes: list[SplitSize]
+    """The true sizes of the splits whose readers could only estimate them."""
     needs_shuffling: bool
 
 
@@ -55,7 +55,7 @@ def needs_survey(source: Source) -> bool:
 
 def survey(source: Source, run: RunWork) -> Survey:
     """Unpack every compressed split, and encode a sample of chunks. The result does not depend on the run's seed."""
-    groups = source.in_file_order().groups(0)
+    groups = source.replace(seed=None).groups(0)
     splits = {_id_of(split): split for group in groups for split in group.splits}
     strides = _choose_chunks(source, list(splits.values())) if source.seed is not None else {}
     readings = _read(groups, lambda split: bool(split.reader.codec) or _id_of(split) in strides, strides, run)
@@ -70,7 +70,7 @@ def survey(source: Source, run: RunWork) -> Survey:
     true_sizes = [sizes.get(name, split.size) for name, split in splits.items()]
     samples = [sample for each in readings for sample in each.samples]
     needs_shuffling = sum(true_sizes) > source.config.block_bytes and _order_matters(samples, true_sizes)
-    return Survey([(*name, size) for name, size in sizes.items()], needs_shuffling)
+    return Survey([SplitSize(*name, size) for name, size in sizes.items()], needs_shuffling)
 
 
 def _order_matters(samples: list[ChunkSample], sizes: list[int]) -> bool:
@@ -138,8 +138,8 @@ def _sample(chunk: Chunk, number: int, split: Split, group: SplitGroup) -> list[
     rows = encode_chunk(chunk, split.reader.name, group.encoder).rows
     if not count_rows(rows):
         return []
-    observed = {name: array for name, array in rows.items() if name != "time"}
-    if "time" in rows and split.size > group.config.block_bytes:
+    observed = {name: array for name, array in rows.items() if name != TIME}
+    if TIME in rows and split.size > group.config.block_bytes:
         # Held-out rows that lie together in a long split would count as progress, though nothing is trained on.
         observed["is_trained_on"] = group.selection.on_its_side(rows, (*_id_of(split), number)).astype(np.float32)
     return [ChunkSample.of(observed)]

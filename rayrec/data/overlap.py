@@ -13,35 +13,38 @@ _ADVICE = "Give each its own files, or set data.overlap=allow to score on rows t
 
 
 def without_scored_files(sources: Mapping[str, Source], data: DataConfig) -> tuple[dict[str, Source], list[InputFile]]:
-    """The sources, named as in Plan.inputs, with no validation or test file left in training; and those files."""
-    kept_sources, left_out = dict(sources), []
+    """The sources with no validation or test file left in training, and the files that were taken out."""
+    kept_sources = dict(sources)
     if data.overlap == "allow":
         return kept_sources, []
-    scored = {file_identity(file): "data.held_back" for file in _held_back_files(data)}
-    for name, source in sources.items():
-        if not _reads_training_files(name, source):
-            scored |= dict.fromkeys(map(file_identity, source.files), _setting(name))
-    for name, source in sources.items():
-        if not _reads_training_files(name, source):
+    scored_by = {file_identity(file): "data.held_back" for file in _held_back_files(data)}
+    for source in sources.values():
+        if not _reads_training_files(source):
+            scored_by |= dict.fromkeys(map(file_identity, source.files), _config_key(source))
+    left_out = []
+    for key, source in sources.items():
+        if not _reads_training_files(source):
             continue
-        dropped = [file for file in source.files if file_identity(file) in scored]
+        dropped = [file for file in source.files if file_identity(file) in scored_by]
         if not dropped:
             continue
         unwanted = set(dropped)
-        kept_sources[name] = source.reading([each for each in source.opened if unwanted.isdisjoint(each.files)])
-        if not kept_sources[name].nbytes:
+        kept_sources[key] = source.with_inputs(
+            [opened for opened in source.opened if unwanted.isdisjoint(opened.files)]
+        )
+        if not kept_sources[key].nbytes:
             raise UserError(
-                f"{_setting(name)} has no rows besides those of files that are scored: {dropped[0]} is also in "
-                f"{scored[file_identity(dropped[0])]}. {_ADVICE}"
+                f"{_config_key(source)} has no rows besides those of files that are scored: {dropped[0]} is also in "
+                f"{scored_by[file_identity(dropped[0])]}. {_ADVICE}"
             )
         left_out += dropped
-    _check_held_out_parts(kept_sources)
+    _check_held_out_parts([source for source in kept_sources.values() if source.role == "train"])
     return kept_sources, list(dict.fromkeys(left_out))
 
 
-def _reads_training_files(name: str, source: Source) -> bool:
-    """A held-out part counts too: both sides must read the same files, or their draws would not be complementary."""
-    return name.startswith("train") or source.selection.held_out
+def _reads_training_files(source: Source) -> bool:
+    """Whether it trains, or is a held-out part: both sides must read the same files for their draws to match."""
+    return source.role == "train" or source.selection.held_out
 
 
 def _held_back_files(data: DataConfig) -> list[InputFile]:
@@ -58,35 +61,37 @@ def _held_back_files(data: DataConfig) -> list[InputFile]:
     return files
 
 
-def _check_held_out_parts(sources: Mapping[str, Source]) -> None:
+def _check_held_out_parts(training: list[Source]) -> None:
     """Refuse a mix in which one source trains on rows that another holds out of the same file."""
-    training = {name: source for name, source in sources.items() if name.startswith("train/")}
-    places: dict[str, dict[Hashable, int]] = {
-        name: {file_identity(file): place for place, each in enumerate(source.opened) for file in each.files}
-        for name, source in training.items()
-    }
-    for (name, source), (other_name, other) in permutations(training.items(), 2):
+    for source, other in permutations(training, 2):
         holdout = source.selection.holdout
-        for file in source.files if holdout else ():
-            place, other_place = (places[each].get(file_identity(file)) for each in (name, other_name))
-            if other_place is None:
+        if holdout is None:
+            continue
+        indices = _input_indices(source)
+        other_indices = _input_indices(other)
+        for file in source.files:
+            identity = file_identity(file)
+            if identity not in other_indices:
                 continue
+            index = other_indices[identity]
             # A random part is drawn by a row's place: its file, and the chunk that it falls into.
-            is_same_part = holdout == other.selection.holdout and (
-                (holdout and holdout.after is not None)
-                or (place == other_place and _sizes(source, other_place) == _sizes(other, other_place))
-            )
-            if not is_same_part:
+            has_same_places = indices[identity] == index and _split_sizes(source, index) == _split_sizes(other, index)
+            if holdout != other.selection.holdout or (holdout.after is None and not has_same_places):
                 raise UserError(
-                    f"{_setting(name)} holds out {holdout} of {file}, but {_setting(other_name)} would train on "
+                    f"{_config_key(source)} holds out {holdout} of {file}, but {_config_key(other)} would train on "
                     f"those rows. {_ADVICE}"
                 )
 
 
-def _sizes(source: Source, place: int) -> list[int]:
-    return list(source.readers[place].split_sizes())
+def _input_indices(source: Source) -> dict[Hashable, int]:
+    """By the identity of each file, the index of the input that reads it."""
+    return {file_identity(file): index for index, opened in enumerate(source.opened) for file in opened.files}
 
 
-def _setting(name: str) -> str:
-    role, _, source = name.partition("/")
-    return f"data.sources.{source}.{role}" if source else f"data.{role}"
+def _split_sizes(source: Source, index: int) -> list[int]:
+    return list(source.opened[index].reader.split_sizes())
+
+
+def _config_key(source: Source) -> str:
+    """The key of the config that names the source's files."""
+    return f"data.sources.{source.mix_name}.{source.role}" if source.mix_name else f"data.{source.role}"

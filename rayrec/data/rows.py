@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -10,16 +10,28 @@ import pyarrow as pa
 from rayrec.data.ragged import Ragged
 
 Rows = dict[str, Any]
-"""Arrays whose first axis is the row, and Ragged ones."""
+"""Encoded rows, as named arrays: NumPy ones whose first axis is the row, and Ragged ones."""
 
+# An encoder names its arrays freely. These names, if it uses them, mean something to the code that reads and batches.
+LABEL = "label"
+"""Binary labels, with further ones as `label/NAME`. Their rates show whether an input is sorted."""
+WEIGHT = "weight"
+"""How much each row counts in the loss and the metrics."""
+TIME = "time"
+"""Each row's time in seconds, which decides its side of a hold-out by time."""
 LENGTH = "length"
-"""If an encoder gives this array, training batches hold rows of about one length."""
+"""Each row's length. Training batches then hold rows of about one length."""
 ORIGIN = "origin"
-"""Where a row of input gives several encoded rows, the input row of each."""
+"""For each encoded row, the input row that it came from, where one input row gives several."""
 
 Purpose = Literal["train", "evaluate", "predict"]
+"""What rows are encoded for. Prediction reads no labels."""
 Kind = Literal["label", "number", "id", "numbers", "ids", "text", "list", "extra"]
-"""`numbers` and `ids` are several in a cell: a list, or text with separators. A `list` is a whole session."""
+"""What a column holds, which tells a reader how to parse it.
+
+`numbers` and `ids` are several in a cell: a list, or text with separators. A `list` is a whole session. An `extra`
+column is only passed through, as `predict --keep` asks.
+"""
 Columns = dict[str, Kind]
 """The columns to read, in the order that a file without a header is taken to have them."""
 
@@ -34,6 +46,8 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True, order=True)
 class BadRow:
+    """A row of input that could not be parsed or encoded: where it is, why, and its text."""
+
     file: str
     place: int  # in the format's own unit; see Reader.line_numbers
     column: str
@@ -45,10 +59,23 @@ class Encoder(Protocol):
     """Turns Arrow columns into arrays, the same way for training and for scoring."""
 
     @property
-    def columns(self) -> Columns: ...
+    def columns(self) -> Columns:
+        """The columns that `encode` needs."""
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
-        """For prediction, one encoded row for each row of `table`. If there are problems, the rows are arbitrary."""
+        """The arrays for `table`, and the cells that could not be used.
+
+        If there are such problems, the arrays may hold anything. For prediction, there must be one encoded row for each
+        row of `table`.
+        """
+
+
+@runtime_checkable
+class CacheableEncoder(Protocol):
+    """An encoder whose rows may be kept on disk for later epochs and runs. Others encode their input every time."""
+
+    def cache_key(self) -> str:
+        """A text that changes whenever the same table would give other rows. For a dataclass, `digest(self)` does."""
 
 
 def count_rows(rows: Rows) -> int:
@@ -68,21 +95,28 @@ def take_rows(rows: Rows, index: np.ndarray) -> Rows:
 
 
 def concat_rows(parts: Sequence[Rows]) -> Rows:
-    """Always a fresh, writable copy."""
-    join: dict[str, Any] = {
-        name: Ragged.concat if isinstance(array, Ragged) else np.concatenate for name, array in parts[0].items()
-    }
-    return {name: join[name]([part[name] for part in parts]) for name in parts[0]}
+    """The parts one after another, always as a fresh, writable copy."""
+    joined: Rows = {}
+    for name, first in parts[0].items():
+        arrays = [part[name] for part in parts]
+        joined[name] = Ragged.concat(arrays) if isinstance(first, Ragged) else np.concatenate(arrays)
+    return joined
 
 
 def as_plain_arrays(rows: Rows) -> dict[str, np.ndarray]:
+    """The rows as NumPy arrays only, for storing or sending: a Ragged one becomes `NAME` and `NAME/offsets`."""
     arrays: dict[str, np.ndarray] = {}
     for name, array in rows.items():
-        arrays |= {name: array.values, f"{name}/offsets": array.offsets} if isinstance(array, Ragged) else {name: array}
+        if isinstance(array, Ragged):
+            arrays[name] = array.values
+            arrays[f"{name}/offsets"] = array.offsets
+        else:
+            arrays[name] = array
     return arrays
 
 
 def from_plain_arrays(arrays: dict[str, np.ndarray]) -> Rows:
+    """The inverse of `as_plain_arrays`."""
     return {
         name: Ragged(arrays[f"{name}/offsets"], array) if f"{name}/offsets" in arrays else array
         for name, array in arrays.items()

@@ -1,63 +1,267 @@
 """A set of inputs, and the order in which an epoch reads them.
 
-An epoch is a list of groups, a group is a few splits, and a group's chunks are joined into blocks (`blocks.py`).
-All of this depends on the data, the config and the seed alone, never on the number of workers.
+An input is a file with its reader. The reader cuts it into splits, which can be read independently, and a split into
+chunks, which are encoded one at a time. An epoch is a list of groups of a few splits each, and a group's chunks are
+joined into blocks, the unit of shuffling (`blocks.py`). All of this depends on the data, the config and the seed
+alone, never on the number of workers.
 """
 
 import copy
 import os
 import posixpath
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from itertools import pairwise
+from typing import Literal, NamedTuple, Self, TypedDict, Unpack
 
 import numpy as np
 
 from rayrec.data.cache import CachedInput
 from rayrec.data.config import SYNTHETIC, DataConfig
+from rayrec.data.digest import digest
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Reader
 from rayrec.data.formats.registry import open_reader
 from rayrec.data.formats.synthetic import SyntheticReader
-from rayrec.data.rows import Columns, Encoder
+from rayrec.data.rows import CacheableEncoder, Columns, Encoder
 from rayrec.data.selection import Selection
 from rayrec.errors import UserError
 
-MAX_OPEN_STREAMS = 4  # of splits too long for one block: each holds a decompressor or a page of every column
-_HASHED_INPUT_BYTES = 2**28
+MAX_OPEN_STREAMS = 4
+"""How many long splits a group reads side by side. Each holds a decompressor, or a page of every column."""
+_HASHED_INPUT_BYTES = 2**28  # a source up to this size is identified by its content, a larger one by sizes and times
+_REMOTE_THREADS = 16
+
+Role = Literal["train", "valid", "test"]
 
 
 class OpenedInput(NamedTuple):
+    """A reader, and the files that it reads: none for generated rows, and several for parallel text."""
+
     reader: Reader
-    files: list[InputFile]  # that it reads
+    files: list[InputFile]
+
+
+class SplitSize(NamedTuple):
+    """The measured size of a split whose reader could only estimate it."""
+
+    input: int
+    number: int
+    nbytes: int
 
 
 class Split(NamedTuple):
+    """A part of an input that can be read by itself."""
+
     reader: Reader
-    input: int  # its place in the source
-    number: int
-    size: int
+    input: int  # the input's index in the source
+    number: int  # the split's index in that input
+    size: int  # in bytes
     cached: CachedInput | None
 
 
 @dataclass(frozen=True)
 class SplitGroup:
-    """The work of one reading task."""
+    """The work of one reading task: some splits, and everything that is needed to turn them into rows."""
 
     epoch: int
     number: int
     splits: list[Split]
-    share: tuple[float, float]  # the part of the epoch that it spans
+    epoch_span: tuple[float, float]
+    """The fractions of the epoch's bytes that are read before this group, and after it."""
     encoder: Encoder
     config: DataConfig
-    seed: int | None  # None keeps file order
+    seed: int | None
     batch_size: int
     selection: Selection
 
+    @property
+    def nbytes(self) -> int:
+        return sum(split.size for split in self.splits)
+
     def is_to_be_cached(self) -> bool:
-        return any(s.cached and s.cached.allowance and not s.cached.entry(s.number).exists() for s in self.splits)
+        """Whether reading this group would add an entry to the cache."""
+        return any(
+            split.cached and split.cached.allowance and not split.cached.entry(split.number).exists()
+            for split in self.splits
+        )
+
+
+class _Changes(TypedDict, total=False):
+    """What `Source.replace` can change."""
+
+    config: DataConfig
+    seed: int | None
+    role: Role
+    mix_name: str
+    selection: Selection
+    batch_size: int
+    cached: Mapping[str, CachedInput]
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Source:
+    """Opened inputs that are read together, with the encoder and the settings that turn them into rows.
+
+    A source is immutable: `replace`, `with_inputs` and `with_sizes` return a changed copy.
+    """
+
+    name: str
+    """The inputs as the user named them, for messages."""
+    opened: Sequence[OpenedInput]
+    encoder: Encoder
+    config: DataConfig
+    seed: int | None
+    """Gives every epoch a fresh order. None reads in file order."""
+    _split_sizes: np.ndarray
+    """The bytes of each split, input after input."""
+    _first_splits: np.ndarray
+    """Input i has the splits from _first_splits[i] up to _first_splits[i + 1]."""
+    cached: Mapping[str, CachedInput]
+    """The cache's entries, by the name of the reader."""
+    role: Role = "test"
+    """What a run uses the rows for. Files that a trained model scores count as test rows."""
+    mix_name: str = ""
+    """Its name in `data.sources`, or empty outside a mix."""
+    selection: Selection = Selection()  # noqa: RUF009 (it is immutable)
+    batch_size: int = 0
+    """If set, and the encoder gives a LENGTH, shuffled rows come in runs of this many of about one length."""
+
+    def __init__(
+        self,
+        inputs: Sequence[str | OpenedInput],
+        encoder: Encoder,
+        config: DataConfig,
+        seed: int | None = None,
+        columns: Columns | None = None,
+    ) -> None:
+        """List the files of `inputs` and open a reader on each, for `columns` or else for those of the encoder."""
+        name = ", ".join(given if isinstance(given, str) else given.reader.name for given in inputs)
+        opened = _open_inputs(inputs, columns or encoder.columns, config)
+        vars(self).update(name=name, encoder=encoder, config=config, seed=seed, **_fields_for(opened))
+        if not self.nbytes:
+            raise UserError(f"{name} holds no rows.")
+
+    def replace(self, **changes: Unpack[_Changes]) -> Self:
+        """A copy that reads the same inputs in another way."""
+        return self._copy_with(changes)
+
+    def with_inputs(self, opened: Sequence[OpenedInput]) -> Self:
+        """A copy that reads other inputs in the same way. It may be empty."""
+        other = self._copy_with(_fields_for(opened))
+        vars(other).pop("fingerprints", None)
+        vars(other).pop("_is_hashed", None)
+        return other
+
+    def with_sizes(self, measured: Sequence[SplitSize]) -> Self:
+        """A copy that knows the true size of some splits."""
+        sizes = self._split_sizes.copy()
+        for split in measured:
+            sizes[self._first_splits[split.input] + split.number] = split.nbytes
+        return self._copy_with({"_split_sizes": sizes})
+
+    def _copy_with(self, changes: Mapping[str, object]) -> Self:
+        # dataclasses.replace would call the constructor, and so list, open and hash the files again.
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    @property
+    def key(self) -> str:
+        """Its name among the sources of a run: the role, or ROLE/NAME in a mix."""
+        return f"{self.role}/{self.mix_name}" if self.mix_name else self.role
+
+    @property
+    def readers(self) -> list[Reader]:
+        return [opened.reader for opened in self.opened]
+
+    @property
+    def files(self) -> list[InputFile]:
+        return [file for opened in self.opened for file in opened.files]
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._split_sizes.sum())
+
+    def input_bytes(self, index: int) -> int:
+        return int(self._split_sizes[self._first_splits[index] : self._first_splits[index + 1]].sum())
+
+    def groups(self, epoch: int) -> list[SplitGroup]:
+        """The reading tasks of an epoch, in order. Each reads about one block's worth of splits."""
+        # A long split is streamed, so it fills only a part of a group.
+        weights = np.minimum(self._split_sizes, self.config.block_bytes // MAX_OPEN_STREAMS)
+        num_groups = -(-int(weights.sum()) // self.config.block_bytes)
+        order = self._split_order(epoch, num_groups)
+        splits = self._splits(order)
+        # Groups come out about equal, so no epoch ends on a small, badly mixed remainder.
+        weight_so_far = np.cumsum(weights[order])
+        targets = np.arange(1, num_groups + 1) * weight_so_far[-1] // num_groups
+        borders = np.unique([0, *np.searchsorted(weight_so_far, targets) + 1]).tolist()
+        progress = (np.cumsum([0, *self._split_sizes[order]]) / self.nbytes).tolist()
+        return [
+            SplitGroup(
+                epoch=epoch,
+                number=number,
+                splits=splits[start:stop],
+                epoch_span=(progress[start], progress[stop]),
+                encoder=self.encoder,
+                config=self.config,
+                seed=self.seed,
+                batch_size=self.batch_size,
+                selection=self.selection,
+            )
+            for number, (start, stop) in enumerate(pairwise(borders))
+        ]
+
+    def _split_order(self, epoch: int, num_groups: int) -> np.ndarray:
+        """The indices of the splits that are not empty, in the order of `epoch`."""
+        order = np.flatnonzero(self._split_sizes)
+        if self.seed is None:
+            return order
+        random = np.random.default_rng([self.seed, epoch])
+        if self.config.order == "even":
+            return order[_stratified_permutation(len(order), num_groups, random)]
+        return random.permutation(order)
+
+    def _splits(self, indices: np.ndarray) -> list[Split]:
+        inputs = np.searchsorted(self._first_splits, indices, side="right") - 1
+        numbers = indices - self._first_splits[inputs]
+        readers = self.readers
+        return [
+            Split(readers[index], index, number, size, self.cached.get(readers[index].name))
+            for index, number, size in zip(
+                inputs.tolist(), numbers.tolist(), self._split_sizes[indices].tolist(), strict=True
+            )
+        ]
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """For each file, a text that changes when the file does. Runs store these, and refuse to resume on others."""
+        return {
+            str(file): f"{file.size}:{file.content_hash() if self._is_hashed else file.modified_ns}"
+            for file in self.files
+        }
+
+    @property
+    def is_cacheable(self) -> bool:
+        """Whether the encoder has a key, so that `cache_keys` changes whenever the encoded rows would."""
+        return isinstance(self.encoder, CacheableEncoder)
+
+    def cache_keys(self, settings: Mapping[str, object]) -> list[str]:
+        """For each input, a hash of its files, of the encoder's key and of the `settings` that shape its rows."""
+        encoder_key = self.encoder.cache_key() if isinstance(self.encoder, CacheableEncoder) else None
+        encoding = digest(encoder_key, settings)
+        return [digest(reader.name, list(map(self._version, files)), encoding) for reader, files in self.opened]
+
+    def _version(self, file: InputFile) -> tuple[str, int]:
+        """The fingerprint, and a large file's time of change: no reason to refuse a run, but enough to read again."""
+        return self.fingerprints[str(file)], 0 if self._is_hashed else file.changed_ns
+
+    @cached_property
+    def _is_hashed(self) -> bool:
+        return sum(file.size for file in self.files) <= _HASHED_INPUT_BYTES
 
 
 def file_identity(file: InputFile) -> Hashable:
@@ -70,13 +274,46 @@ def file_identity(file: InputFile) -> Hashable:
     return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(location.path)
 
 
-def _each_once(found: list[InputFile | OpenedInput]) -> list[InputFile | OpenedInput]:
+def _open_inputs(inputs: Sequence[str | OpenedInput], columns: Columns, config: DataConfig) -> list[OpenedInput]:
+    entries: list[InputFile | OpenedInput] = []
+    for given in inputs:
+        if isinstance(given, OpenedInput):
+            entries.append(given)
+        elif given.startswith(SYNTHETIC):
+            entries.append(OpenedInput(SyntheticReader(given, columns, config), []))
+        else:
+            entries += find_files(given)
+    if config.overlap == "exclude":
+        entries = _without_repeats(entries)
+
+    def open_entry(entry: InputFile | OpenedInput) -> OpenedInput:
+        if isinstance(entry, OpenedInput):
+            return entry
+        return OpenedInput(open_reader(entry, columns, config), [entry])
+
+    is_remote = any(isinstance(entry, InputFile) and not entry.location.is_local for entry in entries)
+    with ThreadPoolExecutor(_REMOTE_THREADS if is_remote else 1) as pool:
+        return list(pool.map(open_entry, entries))
+
+
+def _without_repeats(entries: list[InputFile | OpenedInput]) -> list[InputFile | OpenedInput]:
     """The inputs without those whose files an earlier one reads."""
-    first: dict[Hashable, InputFile | OpenedInput] = {}
-    for place, each in enumerate(found):
-        files = each.files if isinstance(each, OpenedInput) else [each]
-        first.setdefault(tuple(map(file_identity, files)) if files else place, each)
-    return list(first.values())
+    first_entries: dict[Hashable, InputFile | OpenedInput] = {}
+    for index, entry in enumerate(entries):
+        files = entry.files if isinstance(entry, OpenedInput) else [entry]
+        first_entries.setdefault(tuple(map(file_identity, files)) if files else index, entry)
+    return list(first_entries.values())
+
+
+def _fields_for(opened: Sequence[OpenedInput]) -> dict[str, object]:
+    """The fields of a Source that follow from its inputs."""
+    sizes = [np.array(reader.split_sizes(), np.int64) for reader, _ in opened]
+    return {
+        "opened": tuple(opened),
+        "cached": {},
+        "_split_sizes": np.concatenate([np.zeros(0, np.int64), *sizes]),
+        "_first_splits": np.cumsum([0, *map(len, sizes)]),
+    }
 
 
 def _stratified_permutation(count: int, num_groups: int, random: np.random.Generator) -> np.ndarray:
@@ -86,124 +323,5 @@ def _stratified_permutation(count: int, num_groups: int, random: np.random.Gener
     """
     strata = np.arange(count) // num_groups
     shuffled = np.lexsort((random.random(count), strata))
-    turns = (np.arange(count) % num_groups + random.random(count)) / np.bincount(strata)[strata]
-    return shuffled[np.argsort(turns, kind="stable")]
-
-
-class Source:
-    def __init__(
-        self,
-        inputs: Sequence[str | OpenedInput],
-        encoder: Encoder,
-        config: DataConfig,
-        seed: int | None = None,
-        columns: Columns | None = None,
-    ) -> None:
-        """List and examine `inputs`. With a seed, every epoch has a fresh order."""
-        self.name = ", ".join(each if isinstance(each, str) else each.reader.name for each in inputs)
-        self.encoder, self.config, self.seed = encoder, config, seed
-        self.batch_size = 0  # for grouping rows by LENGTH
-        self.selection = Selection()
-        wanted = columns or encoder.columns
-        found: list[InputFile | OpenedInput] = []
-        for each in inputs:
-            if isinstance(each, OpenedInput):
-                found.append(each)
-            elif each.startswith(SYNTHETIC):
-                found.append(OpenedInput(SyntheticReader(each, wanted, config), []))
-            else:
-                found += find_files(each)
-        if config.overlap == "exclude":
-            found = _each_once(found)
-
-        def examine(each: InputFile | OpenedInput) -> OpenedInput:
-            return each if isinstance(each, OpenedInput) else OpenedInput(open_reader(each, wanted, config), [each])
-
-        remote = any(isinstance(each, InputFile) and not each.location.is_local for each in found)
-        with ThreadPoolExecutor(16 if remote else 1) as pool:
-            self._hold(list(pool.map(examine, found)))
-        if not self.nbytes:
-            raise UserError(f"{self.name} holds no rows.")
-
-    def _hold(self, opened: list[OpenedInput]) -> None:
-        self.opened = opened
-        self.readers = [each.reader for each in self.opened]
-        self.files = [file for each in self.opened for file in each.files]
-        sizes = [np.array(reader.split_sizes(), np.int64) for reader in self.readers]
-        self._sizes = np.concatenate([np.zeros(0, np.int64), *sizes])
-        self._first_splits = np.cumsum([0, *map(len, sizes)])
-        self.cached: dict[str, CachedInput] = {}  # by the name of the reader
-        self.nbytes = int(self._sizes.sum())
-
-    def reading(self, opened: list[OpenedInput]) -> Self:
-        """A source like this one that reads other inputs. It may be empty."""
-        other = copy.copy(self)
-        for computed in ("fingerprints", "_is_small"):
-            vars(other).pop(computed, None)
-        other._hold(opened)
-        return other
-
-    def with_sizes(self, measured: Sequence[tuple[int, int, int]]) -> Self:
-        """A source like this one that knows the true size of some splits, each given as (input, split, bytes)."""
-        other = copy.copy(self)
-        other._sizes, other.cached = self._sizes.copy(), {}
-        for owner, number, size in measured:
-            other._sizes[self._first_splits[owner] + number] = size
-        other.nbytes = int(other._sizes.sum())
-        return other
-
-    def input_bytes(self, place: int) -> int:
-        return int(self._sizes[self._first_splits[place] : self._first_splits[place + 1]].sum())
-
-    def in_file_order(self) -> Self:
-        other = copy.copy(self)
-        other.seed = None
-        return other
-
-    def groups(self, epoch: int) -> list[SplitGroup]:
-        order = np.flatnonzero(self._sizes)
-        # A long split is streamed, so it fills only a part of a group.
-        most_weight = self.config.block_bytes // MAX_OPEN_STREAMS
-        count = -(-int(np.minimum(self._sizes, most_weight).sum()) // self.config.block_bytes)
-        if self.seed is not None:
-            random = np.random.default_rng([self.seed, epoch])
-            if self.config.order == "even":
-                order = order[_stratified_permutation(len(order), count, random)]
-            else:
-                order = random.permutation(order)
-        sizes = self._sizes[order]
-        owners = np.searchsorted(self._first_splits, order, side="right") - 1
-        splits = [
-            Split(self.readers[owner], owner, number, size, self.cached.get(self.readers[owner].name))
-            for owner, number, size in zip(
-                owners.tolist(), (order - self._first_splits[owners]).tolist(), sizes.tolist(), strict=True
-            )
-        ]
-        # Groups come out about equal, so no epoch ends on a small, badly mixed remainder.
-        weights = np.cumsum(np.minimum(sizes, most_weight))
-        cuts = np.unique([0, *np.searchsorted(weights, np.arange(1, count + 1) * weights[-1] // count) + 1]).tolist()
-        shares = (np.cumsum([0, *sizes]) / self.nbytes)[cuts].tolist()
-        return [
-            SplitGroup(epoch, at, splits[cuts[at] : cuts[at + 1]], (shares[at], shares[at + 1]), *self._how_to_read)
-            for at in range(len(cuts) - 1)
-        ]
-
-    @property
-    def _how_to_read(self) -> tuple[Encoder, DataConfig, int | None, int, Selection]:
-        return self.encoder, self.config, self.seed, self.batch_size, self.selection
-
-    @cached_property
-    def fingerprints(self) -> dict[str, str]:
-        """For each file, a text that changes when the file does. Large inputs are judged by size and time."""
-        return {
-            str(file): f"{file.size}:{file.content_hash() if self._is_small else file.modified_ns}"
-            for file in self.files
-        }
-
-    def strict_fingerprint(self, file: InputFile) -> str:
-        """Also changes with a large file's metadata: no reason to refuse a run, but reason enough to read again."""
-        return f"{self.fingerprints[str(file)]}:{0 if self._is_small else file.changed_ns}"
-
-    @cached_property
-    def _is_small(self) -> bool:
-        return sum(file.size for file in self.files) <= _HASHED_INPUT_BYTES
+    positions = (np.arange(count) % num_groups + random.random(count)) / np.bincount(strata)[strata]
+    return shuffled[np.argsort(positions, kind="stable")]

@@ -6,40 +6,39 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeVar
 from uuid import uuid4
 
 import numba
-import numpy as np
 
 from rayrec.checkpoints.snapshot import Snapshot
-from rayrec.data.blocks import Encoded, encode_chunk
 from rayrec.data.config import DataConfig, absolute_inputs
-from rayrec.data.files import InputFile, find_files
-from rayrec.data.formats.base import Chunk, fold
+from rayrec.data.passes import EncodedChunk, GroupResults, PendingChunk, chunks_of, map_groups
 from rayrec.data.rejects import Rejects
-from rayrec.data.rows import BadRow, Columns, Purpose
-from rayrec.data.source import Source, SplitGroup
-from rayrec.errors import UserError
+from rayrec.data.rows import BadRow, Purpose
+from rayrec.data.source import SplitGroup
 from rayrec.inference.model import Model
 from rayrec.inference.runner import Runner, in_this_process
 from rayrec.runtime.process import computing, local_cpus
 from rayrec.storage import Location
 from rayrec.tasks.base import Task
+from rayrec.tasks.inputs import ScoringInput
 
+T = TypeVar("T")
 _MOST_THREADS = 8
 _loaded: dict[str, Model] = {}  # the one model of this process, kept from task to task
 _loading = threading.Lock()
 
 
 class Scorer:
-    """Stands for a model in tasks that may be sent elsewhere."""
+    """A handle on a stored model that is cheap to send to other processes. Each loads the model once."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot, self.config = snapshot, snapshot.config  # a config takes the user's code along
+        self.snapshot = snapshot
+        self.config = snapshot.config  # unpickling a config registers the user's plug-ins
         self._key = uuid4().hex
 
     @property
@@ -51,36 +50,18 @@ class Scorer:
             return _loaded[self._key]
 
 
-@dataclass
-class EncodedChunk(Encoded):
-    chunk: Chunk
-
-    def usable(self) -> np.ndarray:
-        """For each of the chunk's rows, bad ones too, whether it is in the table."""
-        if not self.bad_rows:
-            return np.ones(len(self.table), bool)
-        bad = [row.place for row in self.bad_rows]
-        return ~np.isin(np.union1d(self.chunk.inspect().places, bad), bad)
-
-
 @dataclass(frozen=True)
-class Opened:
-    source: Source
-    files: list[InputFile]
-    """The user's own."""
-    columns: dict[str, str]
-    """For each further column that was asked for, its name in the tables."""
-    regrouped: list[str]
-    """The columns that name the rows, if these were regrouped into files that only this process sees."""
+class Opened(ScoringInput):
+    """Files that are ready to be scored."""
 
-    def results(self, use: Callable[[EncodedChunk], Any], rejects: Rejects, run: Runner) -> Iterator[Any]:
+    def results(self, use: Callable[[EncodedChunk], T], rejects: Rejects, run: Runner) -> Iterator[T]:
         """What `use` makes of each chunk, in order."""
-        work = [partial(_use_group, use, group) for group in self.source.groups(0)]
+        if self.regrouped:  # those files are only on this machine
+            run = in_this_process
         try:
-            with closing((in_this_process if self.regrouped else run)(work, self.source)) as results:  # type: ignore[type-var]
-                for result, bad_rows in results:
-                    rejects.add(bad_rows)
-                    yield result
+            yield from map_groups(
+                partial(_map_in_threads, use), [self.source], rejects, lambda work: run(work, self.source)
+            )
         finally:
             _loaded.clear()
 
@@ -89,55 +70,38 @@ class Opened:
 def open_files(
     task: Task, purpose: Purpose, inputs: Sequence[str], data: DataConfig, further: Iterable[str] = ()
 ) -> Iterator[Opened]:
+    """Open `inputs` as the task reads them, with the `further` columns beside those that the model needs."""
     with tempfile.TemporaryDirectory() as scratch:
-        limit = None if purpose == "predict" else data.max_bad_rows
-        to_read, regrouped = task.inputs.regroup(absolute_inputs(inputs), data, Location.of(scratch), limit)
-        encoder = task.inputs.encoder(purpose)
-        known = {fold(name): name for name in encoder.columns}
-        columns = {
-            name: _session_column(name, regrouped[0], task) if regrouped else known.setdefault(fold(name), name)
-            for name in further
-        }
-        extra: Columns = {name: "extra" for name in regrouped or columns.values() if name not in encoder.columns}
-        if regrouped:
-            data = data.model_copy(update={"format": None})
-        elif not data.usual_columns:
-            data = data.expecting(task.inputs.usual_columns())
-        source = task.inputs.source(to_read, encoder, data, columns=encoder.columns | extra)
-        files = [file for name in inputs for file in find_files(name)] if regrouped else source.files
-        yield Opened(source, files, columns, regrouped)
+        opened = task.inputs.open_for_scoring(
+            absolute_inputs(inputs), data, purpose, list(further), Location.of(scratch)
+        )
+        yield Opened(opened.source, opened.files, opened.columns, opened.regrouped)
 
 
-def _session_column(name: str, regrouped: str, task: Any) -> str:
-    """Once clicks are joined into sessions, only the session's id is left of their columns."""
-    if fold(name).replace("_", "") in (regrouped, f"{regrouped}id") or name == task.features.events.session:
-        return regrouped
-    raise UserError(f"Column {name} belongs to a click, not to its session. A session has only the column {regrouped}.")
+def _map_in_threads(use: Callable[[EncodedChunk], T], group: SplitGroup) -> GroupResults[T]:
+    """Apply `use` to a group's chunks. Each thread takes a chunk from its text to its result, so no stage waits."""
+
+    def process(pending: PendingChunk) -> tuple[T, list[BadRow]]:
+        encoded = pending.encode()
+        return use(encoded), encoded.bad_rows
+
+    num_threads, torch_threads = _thread_counts(num_chunks=-(-group.nbytes // group.config.chunk_bytes))
+    in_flight: deque[Future[tuple[T, list[BadRow]]]] = deque()
+    with computing(torch_threads), ThreadPoolExecutor(num_threads, "rayrec-score") as pool:
+        for pending in chunks_of(group):
+            in_flight.append(pool.submit(process, pending))
+            if len(in_flight) > 2 * num_threads:
+                yield in_flight.popleft().result()
+        while in_flight:
+            yield in_flight.popleft().result()
 
 
-def _use_group(use: Callable[[EncodedChunk], Any], group: SplitGroup) -> Iterator[tuple[Any, list[BadRow]]]:
-    """Each thread takes a chunk from its text to its result, so no stage waits for another."""
-
-    def finish(chunk: Chunk, file: str) -> tuple[Any, list[BadRow]]:
-        encoded = EncodedChunk(**vars(encode_chunk(chunk, file, group.encoder)), chunk=chunk)
-        return use(encoded), encoded.bad_rows[: group.config.max_bad_rows + 1]
-
-    num_threads, each = _threads(-(-sum(split.size for split in group.splits) // group.config.chunk_bytes))
-    coming: deque[Future] = deque()
-    with computing(each), ThreadPoolExecutor(num_threads, "rayrec-score") as pool:
-        for split in group.splits:
-            for chunk in split.reader.chunks(split.number):
-                coming.append(pool.submit(finish, chunk, split.reader.name))
-                if len(coming) > 2 * num_threads:
-                    yield coming.popleft().result()
-        while coming:
-            yield coming.popleft().result()
-
-
-def _threads(num_chunks: int) -> tuple[int, int]:
-    """How many chunks to work on at once, and torch's threads for each. Ray gives a task its CPUs as OpenMP's."""
-    allowed = os.environ.get("OMP_NUM_THREADS", "")
+def _thread_counts(num_chunks: int) -> tuple[int, int]:
+    """How many chunks to work on at once, and how many threads torch gets for each."""
+    allowed = os.environ.get("OMP_NUM_THREADS", "")  # Ray sets it to a task's CPUs
     cpus = max(1, min(int(allowed) if allowed.isdigit() else local_cpus(), 2 * _MOST_THREADS))
-    numba.get_num_threads()  # makes numba choose its threading layer, of which one serves only one caller at a time
-    at_once = 1 if numba.threading_layer() == "workqueue" else min(cpus, num_chunks, _MOST_THREADS)
+    numba.get_num_threads()  # makes numba choose its threading layer
+    if numba.threading_layer() == "workqueue":  # which serves only one caller at a time
+        return 1, cpus
+    at_once = min(cpus, num_chunks, _MOST_THREADS)
     return at_once, cpus // at_once

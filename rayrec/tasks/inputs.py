@@ -2,76 +2,116 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from rayrec.data.config import DataConfig, Holdout
+from rayrec.data.files import InputFile
+from rayrec.data.formats.base import fold
 from rayrec.data.preparation import Prepared, RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Columns, Encoder, Purpose
-from rayrec.data.source import Source
+from rayrec.data.source import Role, Source
 from rayrec.storage import Location
 
+ROLES: tuple[Role, ...] = ("train", "valid", "test")
 
-def order_seed(data: DataConfig, role: str, seed: int) -> int | None:
+
+def purpose_of(role: Role) -> Purpose:
+    return "train" if role == "train" else "evaluate"
+
+
+def order_seed(data: DataConfig, role: Role, seed: int) -> int | None:
+    """The seed that shuffles a source, or None if it is read in file order."""
     return seed if role == "train" and data.shuffle else None
 
 
+@dataclass(frozen=True)
+class ScoringInput:
+    """Files that were opened for a trained model to evaluate or to predict."""
+
+    source: Source
+    files: list[InputFile]
+    """The user's files. The source reads these, unless they were regrouped."""
+    columns: dict[str, str]
+    """For each extra column that was asked for, its name in the tables that the source gives."""
+    regrouped: list[str]
+    """If the rows were regrouped into local files, as clicks are into sessions, the columns that name the new rows."""
+
+
 class TaskInputs(ABC):
-    """A task whose rows are plain files needs to define only `encoder`."""
+    """How a task reads its data. A task whose rows are plain files defines only `encoder`.
+
+    A run calls `open_all`. If `needs_preparing`, it then calls `prepare`, builds the task again with the state that
+    was fitted, and calls `open_all` on that task. `eval` and `predict` call `open_for_scoring`.
+    """
 
     needs_preparing = False
     """True until the task is built again with the state that `prepare` fitted."""
 
     @abstractmethod
-    def encoder(self, purpose: Purpose = "train") -> Encoder: ...
+    def encoder(self, purpose: Purpose = "train") -> Encoder:
+        """What turns this task's columns into arrays. Its rows are cached only if it is a CacheableEncoder."""
+
+    def standalone_encoder(self, full_precision: bool) -> Encoder | None:
+        """The encoder for `rayrec encode`, which has seen no training data. None if the task has no such encoder."""
+        return None
 
     def usual_columns(self) -> list[str]:
-        """Those of the training files, if they have no header."""
+        """The columns that a training file is taken to have if it has no header."""
         return list(self.encoder().columns)
 
+    def reads_with_own_code(self) -> bool:
+        """Whether the user's code shapes the rows. No key shows when that code changes, so they are not cached."""
+        return False
+
     def check_data(self, data: DataConfig) -> None:
-        """Raises ValueError for settings that this task cannot follow."""
+        """Raise ValueError for settings that this task cannot follow."""
         if data.sources or data.sample < 1 or data.keep_negatives < 1:
             raise ValueError("data.sources, data.sample and data.keep_negatives are for click models")
-        if data.holdout and not self.can_hold_out(data.holdout):
+        if data.holdout and not self._can_hold_out(data.holdout):
             raise ValueError(f"data.valid={data.holdout} is not for this task. Give it files to validate on")
 
-    def can_hold_out(self, holdout: Holdout) -> bool:
-        return False
+    def open(self, inputs: Sequence[str], data: DataConfig, role: Role, seed: int | None) -> Source:
+        """Open the user's files for one role. Without a seed they are read in file order."""
+        return self._open_files(inputs, self.encoder(purpose_of(role)), data).replace(role=role, seed=seed)
 
-    def reads_with_own_code(self) -> bool:
-        return False
-
-    def open_all(self, data: DataConfig, seed: int) -> dict[str, Source]:
-        """The user's inputs, as Plan.inputs."""
-        return {name: self.open(each, data, name, order_seed(data, name, seed)) for name, each in data.inputs.items()}
-
-    def open(self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None) -> Source:
-        """The user's `train`, `valid` or `test` input."""
-        return self.source(inputs, self.encoder("train" if name == "train" else "evaluate"), data, seed)
-
-    def source(
-        self,
-        inputs: Sequence[str],
-        encoder: Encoder,
-        data: DataConfig,
-        seed: int | None = None,
-        columns: Columns | None = None,
-    ) -> Source:
-        """Any of the user's inputs, for training or scoring. A task whose inputs are not plain files opens them."""
-        return Source(inputs, encoder, data, seed, columns)
+    def open_all(
+        self, data: DataConfig, seed: int, prepared: Mapping[str, Location] | None = None
+    ) -> dict[str, Source]:
+        """Open every source of a run, by `Source.key`. `prepared` has the folders that `prepare` wrote, by role."""
+        given = data.inputs
+        return {
+            role: self.open(given[role], data, role, order_seed(data, role, seed)) for role in ROLES if role in given
+        }
 
     def prepare(
         self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: RunWork
     ) -> Prepared:
-        """`fitted_state` is that of the warm start, if there is one. Its numbers must be kept."""
+        """Pass over the data to fit state, such as a vocabulary, and write any rewritten inputs into `folder`.
+
+        In a warm start the task was built with the state of the earlier model, whose ids must keep their numbers.
+        """
         raise NotImplementedError
 
-    def open_prepared(self, data: DataConfig, seed: int, folders: Mapping[str, Location]) -> dict[str, Source]:
-        """What the loop reads after `prepare`. The sources in `folders` were rewritten into those."""
-        return self.open_all(data, seed)
+    def open_for_scoring(
+        self, inputs: Sequence[str], data: DataConfig, purpose: Purpose, extra_columns: Sequence[str], scratch: Location
+    ) -> ScoringInput:
+        """Open files for a trained model, with `extra_columns` beside the encoder's. `scratch` is a local folder."""
+        encoder = self.encoder(purpose)
+        spellings = {fold(name): name for name in encoder.columns}
+        names = {name: spellings.setdefault(fold(name), name) for name in extra_columns}
+        extra: Columns = {name: "extra" for name in names.values() if name not in encoder.columns}
+        if not data.usual_columns:
+            data = data.expecting(self.usual_columns())
+        source = self._open_files(inputs, encoder, data, encoder.columns | extra)
+        return ScoringInput(source, source.files, names, regrouped=[])
 
-    def regroup(
-        self, inputs: Sequence[str], data: DataConfig, scratch: Location, limit: int | None
-    ) -> tuple[list[str], list[str]]:
-        """Inputs to score whose rows suit the encoder, and the columns that name those rows."""
-        return list(inputs), []
+    def _open_files(
+        self, inputs: Sequence[str], encoder: Encoder, data: DataConfig, columns: Columns | None = None
+    ) -> Source:
+        """For a subclass whose inputs are not plain files. Both `open` and `open_for_scoring` go through it."""
+        return Source(inputs, encoder, data, columns=columns)
+
+    def _can_hold_out(self, holdout: Holdout) -> bool:
+        """For a subclass that can validate on a part of its training data."""
+        return False

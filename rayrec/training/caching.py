@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rayrec import plugins
 from rayrec.config.schema import Config
-from rayrec.data.cache import CachedInput, entry_key, make_room, mark_used, tidy
+from rayrec.data.cache import CachedInput, make_room, mark_used, tidy
 from rayrec.data.source import Source
 from rayrec.data.stored_rows import StoredReader
 from rayrec.errors import UserError
@@ -23,11 +24,11 @@ _NOT_IN_THE_KEY = {
 def input_keys(source: Source) -> list[str]:
     """For each input of the source, a hash of its files and of every setting that shapes its encoded rows."""
     settings = source.config.model_dump(exclude=_NOT_IN_THE_KEY)
-    shaping = entry_key(source.encoder, settings)
-    return [entry_key(reader.name, *map(source.strict_fingerprint, files), shaping) for reader, files in source.opened]
+    return source.cache_keys(settings)
 
 
 def cache_root(config: Config, one_machine: bool) -> Location:
+    """The folder of the cache: `cache.dir`, or else one that every node of the run can reach."""
     if config.cache.dir:
         return Location.of(config.cache.dir)
     if one_machine or not config.run.dir:
@@ -36,40 +37,61 @@ def cache_root(config: Config, one_machine: bool) -> Location:
 
 
 @contextmanager
-def caching(plan: Plan, root: Location) -> Iterator[None]:
-    """Attach the cache to the plan's sources, and hold it to its size."""
-    config, max_bytes = plan.config, plan.config.cache.max_gb * 1e9
-    # A key cannot tell when the user's own way of reading has changed.
-    use = config.cache.use if not reads_with_own_code(plan) else False
-    # A shuffled copy holds encoded rows already.
-    sources = {name: each for name, each in plan.sources.items() if not isinstance(each.readers[0], StoredReader)}
-    fill = use is True or (use == "auto" and (config.train.epochs or 1) > 1)
-    fill = fill and 0 < sum(source.nbytes * plan.encoded_share[name] for name, source in sources.items()) <= max_bytes
-    allowance = max_bytes / sum(source.nbytes for source in sources.values()) if fill else 0
-    wanted: dict[Location, float] = {}
-    with suppress(OSError, UserError):
-        held = root.children() if use else {}
-        if held:
+def caching(plan: Plan, root: Location) -> Iterator[Plan]:
+    """Give the plan with the cache attached to its sources, and hold the cache to its size before and after."""
+    max_bytes = plan.config.cache.max_gb * 1e9
+    sources = _cacheable_sources(plan)
+    allowance = _write_allowance(plan, sources, max_bytes)
+    attached = dict(plan.sources)
+    expected_bytes: dict[Location, float] = {}
+    with suppress(OSError, UserError):  # a run never depends on the cache
+        existing = root.children() if sources else {}
+        if existing:
             tidy(root)
-        if fill and root.is_local:
+        if allowance and root.is_local:
             Path(root.path).mkdir(mode=0o700, parents=True, exist_ok=True)  # rows are as private as their files
-        for name, source in sources.items() if fill or held else ():
-            for place, ((reader, files), key) in enumerate(zip(source.opened, input_keys(source), strict=True)):
-                folder = root / key
-                if fill or folder in held:
-                    mark_used(folder)
-                    source.cached[reader.name] = CachedInput(folder, files, allowance)
-                    wanted[folder] = source.input_bytes(place) * plan.encoded_share[name]
-        if fill:
-            make_room(root, wanted, max_bytes)
+        if allowance or existing:
+            for key, source in sources.items():
+                cached = {}
+                for index, input_key in enumerate(input_keys(source)):
+                    folder = root / input_key
+                    if allowance or folder in existing:
+                        mark_used(folder)
+                        reader, files = source.opened[index]
+                        cached[reader.name] = CachedInput(folder, files, allowance)
+                        expected_bytes[folder] = source.input_bytes(index) * plan.bytes_per_input_byte[key]
+                attached[key] = source.replace(cached=cached)
+        if allowance:
+            make_room(root, expected_bytes, max_bytes)
+    plan.sources.update(attached)  # for callers that go on with the plan that they gave
     try:
-        yield
+        yield replace(plan, sources=attached)
     finally:
-        with suppress(OSError):
-            if fill:
-                make_room(root, dict.fromkeys(wanted, 0), max_bytes)
+        if allowance:
+            with suppress(OSError):
+                make_room(root, dict.fromkeys(expected_bytes, 0), max_bytes)
+
+
+def _cacheable_sources(plan: Plan) -> dict[str, Source]:
+    if not plan.config.cache.use or reads_with_own_code(plan):
+        return {}
+    # A shuffled copy holds encoded rows already.
+    return {key: source for key, source in plan.sources.items() if not isinstance(source.readers[0], StoredReader)}
+
+
+def _write_allowance(plan: Plan, sources: dict[str, Source], max_bytes: float) -> float:
+    """How many bytes may be written to the cache for each byte of input. Zero if this run only reads the cache."""
+    has_several_epochs = (plan.config.train.epochs or 1) > 1
+    if plan.config.cache.use == "auto" and not has_several_epochs:
+        return 0
+    encoded_bytes = sum(source.nbytes * plan.bytes_per_input_byte[key] for key, source in sources.items())
+    if not 0 < encoded_bytes <= max_bytes:
+        return 0
+    return max_bytes / sum(source.nbytes for source in sources.values())
 
 
 def reads_with_own_code(plan: Plan) -> bool:
-    own_format = any(source.config.format in plugins.registry.readers for source in plan.sources.values())
-    return own_format or plan.task.inputs.reads_with_own_code()
+    """Whether a user's reader, transform or keyless encoder shapes the rows, so that no key shows when they change."""
+    return plan.task.inputs.reads_with_own_code() or any(
+        source.config.format in plugins.registry.readers or not source.is_cacheable for source in plan.sources.values()
+    )

@@ -3,20 +3,20 @@
 What is found and written lies in `prepared/order-KEY`, so that later starts and a sweep's trials use it again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from uuid import uuid4
 
 from pydantic import BaseModel
 
-from rayrec.data.cache import entry_key
 from rayrec.data.config import DataConfig
+from rayrec.data.digest import digest
 from rayrec.data.external_shuffle import read_shuffled, write_shuffled
 from rayrec.data.order_survey import needs_survey, survey
 from rayrec.data.preparation import RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
-from rayrec.data.source import Source
+from rayrec.data.source import Source, SplitSize
 from rayrec.data.stored_rows import Extent, make_private
 from rayrec.errors import UserError
 from rayrec.storage import Location
@@ -30,7 +30,7 @@ _RECORD = "order.json"
 class _Order(BaseModel):
     """How a source is to be read."""
 
-    sizes: list[tuple[int, int, int]]
+    sizes: list[SplitSize]
     """See Source.with_sizes."""
     copy_name: str | None = None
     """The folder of the shuffled copy, if there is one. Trials may write side by side, so each picks its own name."""
@@ -38,23 +38,18 @@ class _Order(BaseModel):
     bad_rows: list[BadRow] = []
 
 
-def evenly_ordered(
-    plan: Plan, shaping: str, root: Location, run: RunWork, note: Callable[[str], None], is_shared: bool
-) -> Plan:
+def evenly_ordered(plan: Plan, root: Location, run: RunWork, note: Callable[[str], None], is_shared: bool) -> Plan:
     """The plan with true sizes for its training sources, and shuffled copies of those that need one.
 
-    `shaping` changes with whatever shapes the encoded rows besides the files and the config. Unless `root` is
-    shared with other trials, the copies that this plan does not read are deleted.
+    Unless `root` is shared with other trials, the copies that this plan does not read are deleted.
     """
     if plan.config.data.order != "even":
         return plan
     sources = dict(plan.sources)
     surveyed = [name for name in plan.parts("train").values() if needs_survey(sources[name])]
-    folders = {name: root / _folder_name(sources[name], shaping) for name in surveyed}
+    folders = {name: root / _folder_name(sources[name], plan) for name in surveyed}
     if not is_shared:
-        for earlier in root.children().keys() - folders.values():
-            if earlier.name.startswith(PREFIX):
-                earlier.delete()
+        delete_all(root, keep=folders.values())
     for name, folder in folders.items():
         source = sources[name]
         # A task may have shrunk the source's blocks because its rows grow when encoded. In a copy they have grown.
@@ -62,12 +57,19 @@ def evenly_ordered(
         order = _stored_order(folder)
         if order is None:
             make_private(root)
-            order = _find_order(source, plan.encoded_share[name], config, folder, run, note)
+            order = _find_order(source, plan.bytes_per_input_byte[name], config, folder, run, note)
         if order.copy_name:
             sources[name] = read_shuffled(source, config, folder / order.copy_name, order.extents, order.bad_rows)
         else:
             sources[name] = _measured(source, order)
     return replace(plan, sources=sources)
+
+
+def delete_all(root: Location, keep: Collection[Location] = ()) -> None:
+    """Delete the surveys and shuffled copies in `root`, but for the folders in `keep`."""
+    for folder in root.children():
+        if folder.name.startswith(PREFIX) and folder not in keep:
+            folder.delete()
 
 
 def delete_unfinished_copies(folder: Location) -> None:
@@ -80,8 +82,14 @@ def delete_unfinished_copies(folder: Location) -> None:
             child.delete()
 
 
-def _folder_name(source: Source, shaping: str) -> str:
-    return PREFIX + entry_key(input_keys(source), source.selection.holdout, source.seed is None, shaping)
+def _folder_name(source: Source, plan: Plan) -> str:
+    """A name that changes with whatever would change the source's survey or its shuffled copy."""
+    identity: list[object] = [input_keys(source), source.selection.holdout, source.seed is None]
+    if not source.is_cacheable:
+        # The encoder has no key, so everything that a task is built from stands in for one.
+        config = plan.config
+        identity += [config.task, config.features, config.model, config.embeddings, plan.task.fitted_state]
+    return PREFIX + digest(identity)
 
 
 def _stored_order(folder: Location) -> _Order | None:
@@ -96,7 +104,7 @@ def _stored_order(folder: Location) -> _Order | None:
 
 def _find_order(
     source: Source,
-    encoded_share: float,
+    bytes_per_input_byte: float,
     config: DataConfig,
     folder: Location,
     run: RunWork,
@@ -111,7 +119,7 @@ def _find_order(
     source, copy = _measured(source, order), folder / f"copy-{uuid4().hex[:8]}"
     rejects, is_in_use = Rejects([source], config.max_bad_rows), False
     try:
-        extents = write_shuffled(source, source.nbytes * encoded_share, config, copy, rejects, run)
+        extents = write_shuffled(source, source.nbytes * bytes_per_input_byte, config, copy, rejects, run)
         if finished_first := _stored_order(folder):  # by another trial, with the same rows
             return finished_first
         if extents:  # without any, reading the source itself says why it has no rows

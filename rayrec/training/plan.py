@@ -1,7 +1,7 @@
 """A run as the driver hands it to the workers: checked, with its inputs listed once."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from rayrec.checkpoints.run_folder import warm_start_weights
@@ -16,13 +16,13 @@ from rayrec.errors import UserError
 from rayrec.tasks.base import Task
 
 Event = dict[str, Any]
-"""Has `kind`: `note` with `text`; `progress`; or `line`, a line of metrics.jsonl."""
+"""A worker's message to the driver. Its `kind` is `note` (with `text`), `progress`, or `line` (of metrics.jsonl)."""
 
 _DEFINE_THE_WEIGHTS = ("task", "features.", "model.", "embeddings.dim")
 
 
 class Reporter(Protocol):
-    """Between a worker and whoever started the run. Neither call may block."""
+    """A worker's connection to whoever started the run. Neither call may block."""
 
     def emit(self, event: Event) -> None: ...
 
@@ -31,55 +31,76 @@ class Reporter(Protocol):
 
 @dataclass(frozen=True)
 class Plan:
+    """A run's config and task, with its sources opened. `prepare` and `caching` return changed copies."""
+
     config: Config
     task: Task
-    inputs: dict[str, Source]  # the user's `train`, `valid` and `test` where they are set; `train/NAME` in a mix
-    sources: dict[str, Source]  # what the loop reads: the inputs, unless the task has prepared others
-    encoded_share: dict[str, float]  # for each source, encoded bytes for a byte of input
-    bad_rows: Sequence[BadRow] = ()  # that preparing skipped
-    left_out: Mapping[str, int] = field(default_factory=dict)  # see Prepared
-    files_left_out: Sequence[InputFile] = ()  # that `train` names, but that validate or test
+    inputs: dict[str, Source]
+    """The user's files, by `Source.key`."""
+    sources: dict[str, Source]
+    """What the loop reads: the inputs, or what was prepared from them."""
+    bytes_per_input_byte: dict[str, float]
+    """For each source, about how many bytes of encoded rows a byte of its input makes."""
+    bad_rows: Sequence[BadRow] = ()
+    """The rows that preparing skipped."""
+    left_out: Mapping[str, int] = field(default_factory=dict)
+    """Counts of good rows that will not be trained on, by reason."""
+    files_left_out: Sequence[InputFile] = ()
+    """The files that `data.train` names, but that validate or test."""
     is_prepared: bool = False
-
-    def __post_init__(self) -> None:
-        self.sources[self.main].batch_size = self.config.train.batch_size
 
     @classmethod
     def of(cls, config: Config) -> "Plan":
-        data, task = config.data, config.build_task()
+        """Open the inputs of `config`, and refuse those whose first rows are unusable."""
+        data = config.data
+        task = config.build_task()
         if not data.train and not data.sources:
             raise UserError("data.train is not set. Give it a file, folder, glob or URI: data.train=logs/")
         inputs, files_left_out = without_scored_files(task.inputs.open_all(data, config.seed), data)
-        shares = {name: check_first_rows(source) for name, source in inputs.items()}
-        return cls(config, task, inputs, inputs, shares, files_left_out=files_left_out)
+        plan = cls(config, task, inputs, sources={}, bytes_per_input_byte={}, files_left_out=files_left_out)
+        plan = plan.reading(inputs)
+        return replace(plan, inputs=dict(plan.sources))  # the same objects, so that their files are hashed once
+
+    def reading(self, sources: Mapping[str, Source]) -> "Plan":
+        """A copy whose loop reads `sources`. Their first rows are checked."""
+        ready = dict(sources)
+        for key, source in sources.items():
+            if source.role == "train" and source.mix_name == (self.config.data.main or ""):
+                ready[key] = source.replace(batch_size=self.config.train.batch_size)
+        growth = {key: check_first_rows(source) for key, source in ready.items()}
+        return replace(self, sources=ready, bytes_per_input_byte=growth)
 
     @property
     def main(self) -> str:
-        """The source with which an epoch ends."""
+        """The key of the training source whose end is the end of an epoch."""
         return self.parts("train")[self.config.data.main or ""]
 
     @property
     def ratios(self) -> dict[str, int]:
+        """By the key of each training source, its rows in a batch relative to those of the others."""
         mixed = self.config.data.sources
         return {key: mixed[name].ratio if name else 1 for name, key in self.parts("train").items()}
 
     def parts(self, role: str) -> dict[str, str]:
-        """The keys of the `train`, `valid` or `test` sources, by their names in the mix. Outside it, by no name."""
-        return {key.partition("/")[2]: key for key in self.sources if key.partition("/")[0] == role}
+        """The keys of the sources that have `role`, by their names in the mix. Outside a mix, that name is empty."""
+        return {source.mix_name: key for key, source in self.sources.items() if source.role == role}
 
     def files_to_see(self) -> list[InputFile]:
-        """What every node must be able to read."""
+        """The files that every node must be able to read."""
         files = [file for source in self.sources.values() for file in source.files]
-        first = warm_start_weights(self.config)
-        return [first.manifest_file(), *files] if first else files
+        warm_start = warm_start_weights(self.config)
+        return [warm_start.manifest_file(), *files] if warm_start else files
 
     def fingerprints(self) -> dict[str, str]:
-        """Of the files that shape the run. The test set does not."""
-        shaping = [source for name, source in self.inputs.items() if not name.startswith("test")]
-        return {file: mark for source in shaping for file, mark in source.fingerprints.items()}
+        """The fingerprint of each file that a resumed run must find unchanged. Test files may change."""
+        fingerprints: dict[str, str] = {}
+        for source in self.inputs.values():
+            if source.role != "test":
+                fingerprints |= source.fingerprints
+        return fingerprints
 
     def check_warm_start(self) -> None:
-        """Weights that were trained on other features or another shape would be wrong, even where they fit."""
+        """Refuse a `train.init_from` with other features or another model, even if its weights would fit."""
         if first := warm_start_weights(self.config):
             theirs, ours = dict(flatten(first.config.as_dict())), dict(flatten(self.config.as_dict()))
             with_state = self.config.train.init_optimizers

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
-import xxhash
 
 from rayrec.checkpoints.run_folder import RunFolder, find_model
 from rayrec.checkpoints.snapshot import Damaged, Snapshot
-from rayrec.data.cache import entry_key
+from rayrec.data.digest import digest
 from rayrec.data.overlap import without_scored_files
 from rayrec.data.preparation import FittedState, RunWork
-from rayrec.data.rejects import Rejects, check_first_rows
+from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
 from rayrec.data.stored_rows import make_private
 from rayrec.storage import Location
@@ -49,13 +48,15 @@ def prepare(plan: Plan, run: RunWork, root: Location | None = None) -> Plan:
     if root.exists():
         make_private(root)
         if holds_lock:
-            _delete_leftovers(root, reads_with_own_code(plan))
+            _delete_leftovers(root)
     if files := plan.files_left_out:
         more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
         note(f"Left out of training, as validation or test files: {files[0]}{more}.")
     if plan.task.inputs.needs_preparing:
         plan = _prepare_task(plan, run, root, own)
-    plan = ordering.evenly_ordered(plan, entry_key(_digests(plan.task.fitted_state)), root, run, note, is_shared)
+    if holds_lock and reads_with_own_code(plan):
+        ordering.delete_all(root)  # no key shows whether the user's code has changed since
+    plan = ordering.evenly_ordered(plan, root, run, note, is_shared)
     return replace(plan, is_prepared=True)
 
 
@@ -67,16 +68,13 @@ def _run_served_by(root: Location, plan: Plan) -> RunFolder | None:
     return folder if root.parent in (folder.root, folder.root.parent.parent) else None
 
 
-def _delete_leftovers(root: Location, has_own_code: bool) -> None:
+def _delete_leftovers(root: Location) -> None:
     """Delete the drafts and the unfinished work of a process that was killed."""
     for child, info in root.children().items():
         if child.name.startswith("."):
             child.delete()
         elif child.name.startswith(ordering.PREFIX):
-            if has_own_code:  # a key cannot tell when the user's own way of reading has changed
-                child.delete()
-            else:
-                ordering.delete_unfinished_copies(child)
+            ordering.delete_unfinished_copies(child)
         elif info.is_file:
             continue
         elif (child / _DONE).exists():
@@ -109,19 +107,16 @@ def _prepare_task(plan: Plan, run: RunWork, root: Location, own: RunFolder | Non
             if "test" in _read_done(current).folders:
                 folders["test"] = current / "test"
     task = config.build_task(resumed or _read_learned(folder))
-    sources, _ = without_scored_files(task.inputs.open_prepared(config.data, config.seed, folders), config.data)
-    shares = {name: check_first_rows(source) for name, source in sources.items()}
-    return replace(
-        plan, task=task, sources=sources, encoded_share=shares, bad_rows=done.bad_rows, left_out=done.left_out
-    )
+    sources, _ = without_scored_files(task.inputs.open_all(config.data, config.seed, folders), config.data)
+    return replace(plan, task=task, bad_rows=done.bad_rows, left_out=done.left_out).reading(sources)
 
 
 def _prepared_afresh(plan: Plan, inherited: FittedState, root: Location, run: RunWork) -> Location:
     """The folder for these inputs and settings. The task fills it, unless it has done so before."""
     config = plan.config
-    marks = [source.fingerprints for source in plan.inputs.values()]
+    marks = [list(source.fingerprints.items()) for source in plan.inputs.values()]
     settings = config.data.model_dump(exclude={"shuffle"})
-    folder = root / entry_key(marks, _digests(inherited), config.task, config.features, settings)
+    folder = root / digest(marks, inherited, config.task, config.features, settings)
     if not (folder / _DONE).exists():
         make_private(root)
         rejects = Rejects(plan.inputs.values(), config.data.max_bad_rows)
@@ -165,7 +160,3 @@ def _read_done(folder: Location) -> _Done:
 
 def _read_learned(folder: Location) -> FittedState:
     return safetensors.numpy.load((folder / _LEARNED).read())
-
-
-def _digests(fitted_state: FittedState) -> dict[str, str]:
-    return {name: xxhash.xxh3_128_hexdigest(array.tobytes()) for name, array in sorted(fitted_state.items())}

@@ -21,24 +21,21 @@ class TextInputs(TaskInputs):
     """Parallel text, plain text to pre-train on, or examples that are token ids already."""
 
     def __init__(self, features: TextFeatures, fitted_state: FittedState) -> None:
-        self.features, self.needs_preparing = features, not fitted_state
+        self.features = features
+        self.needs_preparing = not fitted_state
         self.vocabulary = known_vocabulary(features.vocabulary, fitted_state)
 
     def encoder(self, purpose: Purpose = "train") -> TextEncoder:
         return TextEncoder(self.features, self.vocabulary, purpose)
 
-    def source(
-        self,
-        inputs: Sequence[str],
-        encoder: Encoder,
-        data: DataConfig,
-        seed: int | None = None,
-        columns: Columns | None = None,
+    def _open_files(
+        self, inputs: Sequence[str], encoder: Encoder, data: DataConfig, columns: Columns | None = None
     ) -> Source:
         if self.features.vocabulary.kind == "ids":
-            return Source(inputs, encoder, data, seed, columns)
+            return Source(inputs, encoder, data, columns=columns)
         data = data.expecting([self.features.source, self.features.target])
-        return Source(open_text(inputs, self.features, columns or encoder.columns, data), encoder, data, seed, columns)
+        opened = open_text(inputs, self.features, columns or encoder.columns, data)
+        return Source(opened, encoder, data, columns=columns)
 
     def prepare(
         self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: RunWork

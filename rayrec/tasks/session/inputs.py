@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
-import numpy as np
-import pyarrow as pa
-
 from rayrec.data.config import DataConfig, Holdout
+from rayrec.data.files import find_files
+from rayrec.data.formats.base import fold
 from rayrec.data.formats.session_lines import LAST_ONLY
 from rayrec.data.preparation import FittedState, Prepared, RunWork, run_here
 from rayrec.data.rejects import Rejects, check_first_rows
 from rayrec.data.rows import Columns, Purpose
-from rayrec.data.source import Source
+from rayrec.data.source import Role, Source
+from rayrec.errors import UserError
 from rayrec.storage import Location
-from rayrec.tasks.inputs import TaskInputs, order_seed
+from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed, purpose_of
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.encoder import SessionEncoder
 from rayrec.tasks.session.features.grouping import SESSION, write_sessions
@@ -30,55 +30,91 @@ class SessionInputs(TaskInputs):
 
     def __init__(self, features: SessionFeatures, fitted_state: FittedState, causal: bool, graphs: bool) -> None:
         """`causal` and `graphs` say which examples the model takes. See SessionEncoder."""
-        self.features, self._causal, self._graphs = features, causal, graphs
+        self.features = features
+        self._causal = causal
+        self._graphs = graphs
         self.needs_preparing = not fitted_state
-        nothing = Vocabulary(pa.array([], pa.string()), np.zeros(0, np.int64), False)
-        self.vocabulary = Vocabulary.from_arrays(fitted_state) if fitted_state else nothing
+        self.vocabulary = Vocabulary.from_arrays(fitted_state) if fitted_state else Vocabulary.empty()
 
     def encoder(self, purpose: Purpose = "train") -> SessionEncoder:
         return SessionEncoder(self.features, self.vocabulary, purpose, self._causal, self._graphs)
 
-    def can_hold_out(self, holdout: Holdout) -> bool:
-        return holdout.is_latest
+    def open(self, inputs: Sequence[str], data: DataConfig, role: Role, seed: int | None) -> Source:
+        """Open the user's files as `prepare` reads them: in file order, and with rows that are only checked."""
+        return open_input(inputs, self.features, data).replace(role=role)
 
-    def open(self, inputs: Sequence[str], data: DataConfig, name: str, seed: int | None) -> Source:
-        return open_input(inputs, self.features, data)
+    def open_all(
+        self, data: DataConfig, seed: int, prepared: Mapping[str, Location] | None = None
+    ) -> dict[str, Source]:
+        if not prepared:
+            return super().open_all(data, seed)
+        roles = [role for role in ROLES if role in prepared or role in data.inputs]
+        return {role: self._open_sessions(data, seed, role, prepared.get(role)) for role in roles}
 
     def prepare(
         self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: RunWork
     ) -> Prepared:
-        scratch, items = folder / f".parts-{uuid4().hex[:8]}", self.features.items
+        """Filter and split the training sessions, number their items, and group any other log into sessions."""
+        scratch = folder / f".parts-{uuid4().hex[:8]}"
+        items = self.features.items
         try:
             parts = write_sessions(inputs["train"], items, scratch / "train", rejects, run)
-            vocabulary, held_out = split_sessions(parts, self.features, data.holdout, self.vocabulary, folder, run)
-            logs = [name for name in inputs if name != "train" and isinstance(inputs[name].encoder, EventRows)]
-            for name in logs:
-                for file in write_sessions(inputs[name], items, scratch / name, rejects, run).files:
-                    (folder / name / file.name).write(file.read())
+            vocabulary, has_holdout = split_sessions(parts, self.features, data.holdout, self.vocabulary, folder, run)
+            written = ["train", "valid"] if has_holdout else ["train"]
+            for source in inputs.values():
+                if source.role != "train" and isinstance(source.encoder, EventRows):
+                    for file in write_sessions(source, items, scratch / source.role, rejects, run).files:
+                        (folder / source.role / file.name).write(file.read())
+                    written.append(source.role)
         finally:
             scratch.delete()
-        return Prepared(vocabulary.to_arrays(), ["train", *["valid"] * held_out, *logs])
+        return Prepared(vocabulary.to_arrays(), written)
 
-    def open_prepared(self, data: DataConfig, seed: int, folders: Mapping[str, Location]) -> dict[str, Source]:
-        def open_in_blocks(name: str, block_mb: float) -> Source:
-            encoder = self.encoder("train" if name == "train" else "evaluate")
-            columns: Columns = encoder.columns | ({LAST_ONLY: "extra"} if name in folders else {})
-            inputs = [str(folders[name])] if name in folders else given[name]
-            own = data.model_copy(update={"format": None, "block_mb": block_mb})
-            return Source(inputs, encoder, own, order_seed(data, name, seed), columns)
+    def open_for_scoring(
+        self, inputs: Sequence[str], data: DataConfig, purpose: Purpose, extra_columns: Sequence[str], scratch: Location
+    ) -> ScoringInput:
+        """Open files of sessions as they are, and group a log of clicks into sessions in `scratch` first."""
+        log = open_input(inputs, self.features, data)
+        if not isinstance(log.encoder, EventRows):
+            return super().open_for_scoring(inputs, data, purpose, extra_columns, scratch)
+        rejects = Rejects([log], None if purpose == "predict" else data.max_bad_rows)
+        parts = write_sessions(log, self.features.items, scratch, rejects, run_here)
+        names = {name: self._column_of_sessions(name) for name in extra_columns}
+        encoder = self.encoder(purpose)
+        columns: Columns = encoder.columns
+        columns.setdefault(SESSION, "extra")
+        as_parquet = data.model_copy(update={"format": None})
+        source = Source(list(map(str, parts.files)), encoder, as_parquet, columns=columns)
+        files = [file for name in inputs for file in find_files(name)]
+        return ScoringInput(source, files, names, regrouped=[SESSION])
 
-        given, sources = data.inputs, {}
-        for name in {**given, **folders}:
-            sources[name] = open_in_blocks(name, data.block_mb)
-            if (growth := check_first_rows(sources[name])) > _MOST_GROWTH:
-                sources[name] = open_in_blocks(name, max(0.01, data.block_mb * _MOST_GROWTH / growth))
-        return sources
+    def _can_hold_out(self, holdout: Holdout) -> bool:
+        return holdout.is_latest
 
-    def regroup(
-        self, inputs: Sequence[str], data: DataConfig, scratch: Location, limit: int | None
-    ) -> tuple[list[str], list[str]]:
-        source = open_input(inputs, self.features, data)
-        if not isinstance(source.encoder, EventRows):
-            return list(inputs), []
-        parts = write_sessions(source, self.features.items, scratch, Rejects([source], limit), run_here)
-        return list(map(str, parts.files)), [SESSION]
+    def _open_sessions(self, data: DataConfig, seed: int, role: Role, folder: Location | None) -> Source:
+        """Open the sessions that were prepared in `folder`, or else the user's own, to be encoded as examples."""
+        encoder = self.encoder(purpose_of(role))
+        columns = dict(encoder.columns)
+        if folder is None:
+            inputs = data.inputs[role]
+        else:
+            inputs = [str(folder)]
+            columns[LAST_ONLY] = "extra"
+
+        def open_in_blocks(block_mb: float) -> Source:
+            config = data.model_copy(update={"format": None, "block_mb": block_mb})
+            return Source(inputs, encoder, config, order_seed(data, role, seed), columns).replace(role=role)
+
+        source = open_in_blocks(data.block_mb)
+        growth = check_first_rows(source)
+        if growth > _MOST_GROWTH:
+            return open_in_blocks(max(0.01, data.block_mb * _MOST_GROWTH / growth))
+        return source
+
+    def _column_of_sessions(self, name: str) -> str:
+        """What a log's column is called once its clicks are grouped. Only the session's id outlives that."""
+        if fold(name).replace("_", "") in (SESSION, f"{SESSION}id") or name == self.features.events.session:
+            return SESSION
+        raise UserError(
+            f"Column {name} belongs to a click, not to its session. A session has only the column {SESSION}."
+        )

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from rayrec import plugins
 from rayrec.data.columns import cells, times
+from rayrec.data.digest import digest
 from rayrec.data.ids.config import AUTO
 from rayrec.data.ids.hashing import combine_keys
 from rayrec.data.ids.id_lists import IdLists, check_separator_is_known, for_rows, read_id_lists, split_cells
@@ -36,14 +37,20 @@ class ClickEncoder:
 
     features: ClickFeatures
     purpose: Purpose = "train"
-    fitted_state: FittedState = field(default_factory=dict, repr=False)
+    fitted_state: FittedState = field(default_factory=dict)
     rename: Mapping[str, str] = field(default_factory=dict)
-    split_by: Literal["lot", "time"] | None = None  # for the sides of a split, which must reject the same rows
-    exact_dense: bool = field(default=False, repr=False)  # float64, for printing
-    fields: Fields = field(init=False)
+    """From the features' names to those of one source of a mix."""
+    split_by: Literal["random", "time"] | None = None
+    """Set for both sides of a hold-out. They then read the same columns, so that they reject the same rows."""
+    exact_dense: bool = False
+    """Gives `dense` as float64, for printing."""
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "fields", Fields(self.features, self.fitted_state))
+    def cache_key(self) -> str:
+        return digest(self)
+
+    @cached_property
+    def fields(self) -> Fields:
+        return Fields(self.features, self.fitted_state)
 
     @property
     def columns(self) -> Columns:

@@ -15,8 +15,8 @@ from rayrec.data.columns import cells
 from rayrec.data.formats.base import fold
 from rayrec.data.ids.config import Spelling
 from rayrec.data.ids.hashing import hash_cells, key_cells
-from rayrec.data.ids.key_index import KeyIndex
 from rayrec.data.ids.spelling import id_text
+from rayrec.data.ids.vocabulary import IdVocabulary
 from rayrec.data.preparation import FittedState
 from rayrec.data.rows import Problem
 from rayrec.errors import did_you_mean
@@ -89,7 +89,7 @@ class IdMapper:
         if self.config.ids == "vocabulary":
             keys = np.empty(len(text), np.int64)
             key_cells(text, self.seed, keys)
-            self._index.find(keys, out)
+            self.vocabulary.find(keys, out)
         elif self.config.ids == "dynamic":
             key_cells(text, self.seed, out)
         else:
@@ -97,8 +97,9 @@ class IdMapper:
             hash_cells(text, self.seed % 2**32, self.num_rows, out, trim=self.spelling == "verbatim")
 
     @cached_property
-    def _index(self) -> KeyIndex:
-        return KeyIndex(np.zeros(0, np.int64) if self.fitted_state is None else self.fitted_state)
+    def vocabulary(self) -> IdVocabulary:
+        """The keys that have a row, which is their number. It is empty until it is fitted."""
+        return IdVocabulary(np.zeros(0, np.int64) if self.fitted_state is None else self.fitted_state)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,11 +137,6 @@ class Fields:
         one_for_all = len(sizes) == 1 and not self.is_dynamic
         self.is_regular = not self.lists and (len(sizes) == len(self.all) or one_for_all)
         """Whether `ids` [rows, fields] can be looked up as it is."""
-
-    def __repr__(self) -> str:
-        """For the cache's keys."""
-        fitted_state = [field.id_mapper.fitted_state for field in self.all]
-        return str([xxhash.xxh3_128_hexdigest(array.tobytes()) for array in fitted_state if array is not None])
 
     def offset(self, field: Field) -> int:
         """Where the field's rows start when all tables are counted through."""

@@ -1,118 +1,120 @@
-"""One pass over the training rows for the vocabularies and the quantile bounds of a click model."""
+"""One pass over the training rows, to fit the vocabularies and the quantile bounds of a click model."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from rayrec.data.blocks import encode_chunk
 from rayrec.data.columns import cells
+from rayrec.data.ids.vocabulary import COUNT, ID, Accumulator, IdVocabulary, count_ids, merge_counts
+from rayrec.data.passes import EncodedChunk, map_chunks
 from rayrec.data.preparation import FittedState, RunWork
 from rayrec.data.rejects import Rejects
-from rayrec.data.rows import BadRow
-from rayrec.data.source import Source, SplitGroup
+from rayrec.data.source import Source
 from rayrec.tasks.click.features.encoder import ClickEncoder
 from rayrec.tasks.click.features.fields import IdMapper
 from rayrec.tasks.click.features.table_sharing import Role, roles_in_tables
 
 QUANTILE_SAMPLE = 200_000
-
-_Tally = tuple[np.ndarray, np.ndarray]
-"""For a vocabulary, keys and their counts. For quantiles, values and random lots: the lowest lots are the sample."""
+_VALUE, _DRAW = 0, 1  # the columns of a sample; the values with the lowest random draws stay in it
 
 
-class _Subject(NamedTuple):
-    """What a tally is of. The fields that follow another's lead (see `table_sharing`) are counted apart from it."""
+class _Counted(NamedTuple):
+    """Whose ids are counted. A table's followers (see `table_sharing`) are counted apart from its leader."""
 
     owner: str
     of_followers: bool
 
 
-def learn(sources: Iterable[Source], id_mappers: Iterable[IdMapper], rejects: Rejects, run: RunWork) -> FittedState:
-    """What a numbering has learned before keeps its rows."""
-    by_owner = {each.owner: each for each in id_mappers if each.must_learn}
-    held: dict[_Subject, list[_Tally]] = {}
-    for tallies, bad_rows in run([partial(_tally, group) for each in sources for group in each.groups(0)]):
-        rejects.add(bad_rows)
-        for subject, tally in tallies.items():
-            parts = held.setdefault(subject, [])
-            parts.append(tally)
-            if sum(len(part[0]) for part in parts) > 2 * len(parts[0][0]):  # so that merging stays n log n
-                held[subject] = [_merged(by_owner[subject.owner], parts)]
+class _ChunkSummary(NamedTuple):
+    """What one chunk adds to the fit, field by field."""
+
+    counts: list[tuple[_Counted, pa.Table]]
+    samples: list[tuple[str, np.ndarray]]
+
+
+def fit_id_mappers(
+    sources: Iterable[Source], id_mappers: Iterable[IdMapper], rejects: Rejects, run: RunWork
+) -> FittedState:
+    """The state of each mapper that needs one, by its owner. What a mapper has already fitted keeps its rows."""
+    counts: dict[_Counted, Accumulator[pa.Table]] = defaultdict(partial(Accumulator, merge_counts))
+    samples: dict[str, Accumulator[np.ndarray]] = defaultdict(partial(Accumulator, _merge_samples))
+    for summary in map_chunks(_summarise, sources, rejects, run):
+        for counted, table in summary.counts:
+            counts[counted].add(table)
+        for owner, sample in summary.samples:
+            samples[owner].add(sample)
 
     fitted_state = {}
-    for owner, id_mapper in by_owner.items():
-        own = _merged(id_mapper, held[_Subject(owner, of_followers=False)])
+    for owner, id_mapper in {id_mapper.owner: id_mapper for id_mapper in id_mappers if id_mapper.must_learn}.items():
         if id_mapper.config.quantiles:
-            fitted_state[owner] = _quantile_bounds(id_mapper, own[0])
+            fitted_state[owner] = _quantile_bounds(id_mapper, samples[owner].total()[:, _VALUE])
         else:
-            followers = held.get(_Subject(owner, of_followers=True))
-            fitted_state[owner] = _vocabulary(id_mapper, own, _merged(id_mapper, followers) if followers else None)
+            leader = counts[_Counted(owner, of_followers=False)]
+            followers = counts.get(_Counted(owner, of_followers=True))
+            fitted_state[owner] = _vocabulary_keys(id_mapper, leader.total(), followers.total() if followers else None)
     return fitted_state
 
 
-def _tally(group: SplitGroup) -> Iterator[tuple[dict[_Subject, _Tally], list[BadRow]]]:
-    encoder = group.encoder
+def _summarise(chunk: EncodedChunk) -> _ChunkSummary:
+    """Count the ids and sample the numbers of those rows of a chunk that are not held out."""
+    encoder = chunk.group.encoder
     assert isinstance(encoder, ClickEncoder)
-    fields = [field for field in encoder.fields.all if field.id_mapper.must_learn]
-    id_mappers = {field.id_mapper.owner: field.id_mapper for field in fields}
-    sharing = roles_in_tables(encoder.fields)
-    for split in group.splits:
-        for number, chunk in enumerate(split.reader.chunks(split.number)):
-            encoded = encode_chunk(chunk, split.reader.name, encoder)
-            parts: dict[_Subject, list[_Tally]] = {}
-            place = (split.input, split.number, number)
-            table = encoded.table.filter(pa.array(group.selection.on_its_side(encoded.rows, place)))
-            named, random = encoder.column_map.apply(table)[0], np.random.default_rng(place)
-            for field in fields:
-                values, id_mapper = named[field.column], field.id_mapper
-                if field.config.holds != "one":
-                    values = encoder.listed_values(field, named)
-                if id_mapper.config.quantiles:
-                    numbers = cells.numbers(values, field.column)[0]
-                    tally = numbers[~np.isnan(numbers)], random.random((~np.isnan(numbers)).sum())
-                else:
-                    tally = id_mapper.keys(values, field.column), np.ones(len(values))
-                counted_apart = sharing[field.name] == Role.FOLLOWER and not id_mapper.config.quantiles
-                parts.setdefault(_Subject(id_mapper.owner, counted_apart), []).append(tally)
-            yield {each: _merged(id_mappers[each.owner], own) for each, own in parts.items()}, encoded.bad_rows
+    is_trained_on = chunk.group.selection.on_its_side(chunk.rows, chunk.place)
+    named, _ = encoder.column_map.apply(chunk.table.filter(pa.array(is_trained_on)))
+    roles = roles_in_tables(encoder.fields)
+    random = np.random.default_rng(chunk.place)
+    summary = _ChunkSummary([], [])
+    for field in encoder.fields.all:
+        id_mapper = field.id_mapper
+        if not id_mapper.must_learn:
+            continue
+        values = named[field.column] if field.config.holds == "one" else encoder.listed_values(field, named)
+        if id_mapper.config.quantiles:
+            numbers, _ = cells.numbers(values, field.column)
+            numbers = numbers[~np.isnan(numbers)]
+            sample = np.column_stack([numbers, random.random(len(numbers))])
+            summary.samples.append((id_mapper.owner, _merge_samples([sample])))
+        else:
+            counted = _Counted(id_mapper.owner, of_followers=roles[field.name] == Role.FOLLOWER)
+            summary.counts.append((counted, count_ids(id_mapper.keys(values, field.column))))
+    return summary
 
 
-def _merged(id_mapper: IdMapper, tallies: list[_Tally]) -> _Tally:
-    values, amounts = (np.concatenate(arrays) for arrays in zip(*tallies, strict=True))
-    if id_mapper.config.quantiles:
-        drawn = amounts.argpartition(QUANTILE_SAMPLE)[:QUANTILE_SAMPLE] if len(values) > QUANTILE_SAMPLE else ...
-        return values[drawn], amounts[drawn]
-    keys, places = np.unique(values, return_inverse=True)
-    return keys, np.bincount(places, amounts)
+def _merge_samples(samples: Sequence[np.ndarray]) -> np.ndarray:
+    merged = np.concatenate(samples)
+    if len(merged) <= QUANTILE_SAMPLE:
+        return merged
+    return merged[merged[:, _DRAW].argpartition(QUANTILE_SAMPLE)[:QUANTILE_SAMPLE]]
 
 
 def _quantile_bounds(id_mapper: IdMapper, values: np.ndarray) -> np.ndarray:
     if id_mapper.fitted_state is not None:
         return id_mapper.fitted_state
+    if not len(values):
+        return np.zeros(0)
     assert id_mapper.config.quantiles
-    shares = np.arange(1, id_mapper.config.quantiles) / id_mapper.config.quantiles
-    return np.unique(np.quantile(values, shares, method="higher")) if len(values) else values
+    levels = np.arange(1, id_mapper.config.quantiles) / id_mapper.config.quantiles
+    return np.unique(np.quantile(values, levels, method="higher"))
 
 
-def _vocabulary(id_mapper: IdMapper, leader: _Tally, followers: _Tally | None) -> np.ndarray:
+def _vocabulary_keys(id_mapper: IdMapper, leader: pa.Table, followers: pa.Table | None) -> np.ndarray:
     """The keys from row 1 on: those known before, the leading field's, and then those that only followers have.
 
     Whether an id of the leading field has a row thus depends on that field's counts alone.
     """
     config = id_mapper.config
-    keys = leader[0][:0] if id_mapper.fitted_state is None else id_mapper.fitted_state
-    keys = np.concatenate([keys, _frequent_keys(leader, config.min_count, left_out=keys)])
+    vocabulary = id_mapper.vocabulary.extended(_frequent_keys(leader, config.min_count))
     if followers is not None:
-        decided = np.concatenate([keys, leader[0]])
-        keys = np.concatenate([keys, _frequent_keys(followers, config.min_count, left_out=decided)])
-    return keys[: config.rows - 1] if config.rows else keys
+        keys = _frequent_keys(followers, config.min_count)
+        vocabulary = vocabulary.extended(keys[~IdVocabulary(leader[ID].to_numpy()).contains(keys)])
+    return vocabulary.ids[: config.rows - 1] if config.rows else vocabulary.ids
 
 
-def _frequent_keys(tally: _Tally, min_count: int, left_out: np.ndarray) -> np.ndarray:
-    """The most frequent first."""
-    keys, counts = tally
-    chosen = np.flatnonzero((counts >= min_count) & ~np.isin(keys, left_out))
-    return keys[chosen[np.argsort(-counts[chosen], kind="stable")]]
+def _frequent_keys(counts: pa.Table, min_count: int) -> np.ndarray:
+    """The keys that occur at least `min_count` times: the most frequent first, and equally frequent ones by value."""
+    frequent = counts.filter(counts[COUNT].to_numpy() >= min_count)
+    return frequent.sort_by([(COUNT, "descending"), (ID, "ascending")])[ID].to_numpy()

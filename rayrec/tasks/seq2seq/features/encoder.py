@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from rayrec.data.digest import digest
 from rayrec.data.rows import LENGTH, Columns, Problem, Purpose, Rows, take_rows
 from rayrec.models.seq2seq.tokens import (
     END,
@@ -32,6 +33,9 @@ class TextEncoder:
     features: TextFeatures
     vocabulary: Vocabulary | None  # without one, rows are only checked
     purpose: Purpose
+
+    def cache_key(self) -> str:
+        return digest(self)
 
     @property
     def columns(self) -> Columns:

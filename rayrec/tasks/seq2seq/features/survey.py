@@ -1,17 +1,13 @@
 """The passes over the training text: one to learn the vocabulary, one to count what is left out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-import pyarrow as pa
-
-from rayrec.data.blocks import encode_chunk
+from rayrec.data.passes import EncodedChunk, map_chunks
 from rayrec.data.preparation import Prepared, RunWork
 from rayrec.data.rejects import Rejects
-from rayrec.data.rows import BadRow
-from rayrec.data.source import Source, SplitGroup
+from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.models.seq2seq.tokens import TARGET, TOKEN, UNKNOWN
 from rayrec.tasks.seq2seq.features.cells import sentences
@@ -19,51 +15,60 @@ from rayrec.tasks.seq2seq.features.encoder import TextEncoder
 from rayrec.tasks.seq2seq.features.vocabulary import learn_vocabulary
 
 _MOST_UNKNOWN = 0.5
-_Count = Callable[[TextEncoder, pa.Table], Counter[str]]
+
+
+@dataclass
+class _ExampleCounts:
+    """How many examples and target tokens some text has, and how many of the examples are left out, by reason."""
+
+    rows: int = 0
+    tokens: int = 0
+    unknown_tokens: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: "_ExampleCounts") -> None:
+        self.rows += other.rows
+        self.tokens += other.tokens
+        self.unknown_tokens += other.unknown_tokens
+        self.left_out.update(other.left_out)
 
 
 def survey(source: Source, encoder: TextEncoder, rejects: Rejects, run: RunWork) -> Prepared:
-    """If `encoder` has a vocabulary, it is kept."""
+    """Learn a vocabulary unless `encoder` has one, and count the examples that training will leave out."""
+    vocabulary = encoder.vocabulary
+    is_inherited = vocabulary is not None
+    if vocabulary is None:
+        word_counts: Counter[str] = Counter()
+        for counts in map_chunks(partial(_count_words, encoder), [source], rejects, run):
+            word_counts.update(counts)
+        vocabulary = learn_vocabulary(encoder.features.vocabulary, word_counts)
 
-    def total(count: _Count) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for part, bad_rows in run([partial(_count_group, count, encoder, group) for group in source.groups(0)]):
-            rejects.add(bad_rows)
-            counts.update(part)
-        return counts
-
-    inherited = encoder.vocabulary
-    vocabulary = inherited or learn_vocabulary(encoder.features.vocabulary, total(_words))
-    encoder = replace(encoder, vocabulary=vocabulary)
-    left_out = total(_reasons)
-    unknown = left_out.pop("unknown_tokens", 0) / max(1, left_out.pop("tokens", 0))
-    if inherited and encoder.features.vocabulary.kind != "ids" and unknown > _MOST_UNKNOWN:
+    total = _ExampleCounts()
+    for part in map_chunks(partial(_count_examples, replace(encoder, vocabulary=vocabulary)), [source], rejects, run):
+        total.add(part)
+    left_out = {reason: count for reason, count in total.left_out.items() if count}
+    unknown = total.unknown_tokens / max(1, total.tokens)
+    if is_inherited and encoder.features.vocabulary.kind != "ids" and unknown > _MOST_UNKNOWN:
         raise UserError(
             f"The vocabulary of train.init_from lacks {unknown:.0%} of the target tokens in {source.name}, and it does "
             "not grow. Pre-train on the text of both sides."
         )
-    if left_out.pop("rows", 0) == left_out.total():
-        reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in (+left_out).items())
+    if total.rows == sum(left_out.values()):
+        reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in left_out.items())
         raise UserError(
             f"Nothing in {source.name} can be trained on ({reasons}). See features.max_length and, for pre-training, "
             "features.masking.min_length."
         )
-    return Prepared(vocabulary.to_arrays(), [], dict(sorted((+left_out).items())))
+    return Prepared(vocabulary.to_arrays(), folders=[], left_out=dict(sorted(left_out.items())))
 
 
-def _count_group(count: _Count, encoder: TextEncoder, group: SplitGroup) -> Iterator[tuple[Counter[str], list[BadRow]]]:
-    for split in group.splits:
-        for chunk in split.reader.chunks(split.number):
-            encoded = encode_chunk(chunk, split.reader.name, group.encoder)
-            yield count(encoder, encoded.table), encoded.bad_rows[: group.config.max_bad_rows + 1]
+def _count_words(encoder: TextEncoder, chunk: EncodedChunk) -> Counter[str]:
+    texts = [text for name in encoder.columns for text in sentences(chunk.table[name], name)[0]]
+    return Counter(" ".join(texts).split())
 
 
-def _words(encoder: TextEncoder, table: pa.Table) -> Counter[str]:
-    return Counter(" ".join(text for name in encoder.columns for text in sentences(table[name], name)[0]).split())
-
-
-def _reasons(encoder: TextEncoder, table: pa.Table) -> Counter[str]:
-    rows = encoder.examples(table)[0]
-    written = rows["decoder"].values[:, TARGET] if "decoder" in rows else rows["source"].values[:, TOKEN]
-    counts = {"rows": len(table), "tokens": len(written), "unknown_tokens": int((written == UNKNOWN).sum())}
-    return Counter(counts | {reason: int(mask.sum()) for reason, mask in encoder.left_out(rows).items()})
+def _count_examples(encoder: TextEncoder, chunk: EncodedChunk) -> _ExampleCounts:
+    rows, _ = encoder.examples(chunk.table)
+    targets = rows["decoder"].values[:, TARGET] if "decoder" in rows else rows["source"].values[:, TOKEN]
+    left_out = Counter({reason: int(mask.sum()) for reason, mask in encoder.left_out(rows).items()})
+    return _ExampleCounts(len(chunk.table), len(targets), int((targets == UNKNOWN).sum()), left_out)

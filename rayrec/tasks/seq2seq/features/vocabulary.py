@@ -11,7 +11,6 @@ from heapq import nsmallest
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from rayrec.data.preparation import FittedState
 from rayrec.errors import UserError, import_extra
@@ -21,7 +20,7 @@ from rayrec.tasks.seq2seq.features.config import VocabularyConfig
 _MOST_WORDS = 10**6  # that SentencePiece learns from
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Vocabulary(ABC):
     content: bytes
 
@@ -37,10 +36,6 @@ class Vocabulary(ABC):
 
     def to_arrays(self) -> FittedState:
         return {"vocabulary": np.frombuffer(self.content, np.uint8)}
-
-    def __repr__(self) -> str:
-        """It is part of the cache's keys."""
-        return f"{type(self).__name__}({xxhash.xxh3_128_hexdigest(self.content)})"
 
 
 class Words(Vocabulary):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from rayrec.data.digest import digest
 from rayrec.data.formats.session_lines import LAST_ONLY
 from rayrec.data.ids.config import AUTO, IdSettings
 from rayrec.data.ragged import Ragged
@@ -30,6 +31,9 @@ class SessionEncoder:
     purpose: Purpose
     causal: bool
     graphs: bool
+
+    def cache_key(self) -> str:
+        return digest(self)
 
     @property
     def columns(self) -> Columns:

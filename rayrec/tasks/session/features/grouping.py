@@ -1,4 +1,4 @@
-"""Any session input into Parquet parts of one shape, a session a row, with no part larger than memory."""
+"""Rewriting any session input as Parquet parts with a session in each row, none of them larger than memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,20 +10,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rayrec.data.blocks import Encoded, encode_chunk
+from rayrec.data.blocks import Encoded
 from rayrec.data.formats.session_lines import LAST_ONLY
 from rayrec.data.ids.hashing import hash_cells
 from rayrec.data.ids.padding import padding_id
+from rayrec.data.passes import GroupResults, chunks_of, map_groups
 from rayrec.data.preparation import RunWork
 from rayrec.data.rejects import Rejects
-from rayrec.data.rows import BadRow
+from rayrec.data.rows import TIME, concat_rows
 from rayrec.data.source import Source, SplitGroup
 from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.tasks.session.features.layouts import EventRows, SessionRows
 from rayrec.tasks.session.features.vocabulary import item_text, own_spellings, session_items
 
-SESSION, WHEN = "session", "when"
+SESSION = "session"
+"""The column with a session's id, as the user's log spells it."""
+WHEN = "when"
+"""The column with the time of a session's latest click or, without times, with its place in the input."""
 _KEY = "key"  # a session's id in its canonical spelling; SESSION has the user's own
 BUCKET_BYTES = 2**28  # of input; one task groups this much
 _ROW_GROUP_ROWS = 4096  # the unit of shuffling
@@ -31,13 +35,16 @@ _ROW_GROUP_ROWS = 4096  # the unit of shuffling
 
 @dataclass(frozen=True)
 class Parts:
-    """Their columns: `items`, SESSION, LAST_ONLY and WHEN, a session's latest time or else its place in the input."""
+    """Parquet files with a session in each row. They have the items, LAST_ONLY, WHEN and, for a log, SESSION."""
 
     files: list[Location]
-    is_log: bool  # its rows were clicks
+    is_log: bool
+    """Whether the rows of the input were clicks."""
     has_times: bool
-    has_text_ids: bool  # the input declared its ids to be strings
-    spellings: dict[str, str]  # see `own_spellings`
+    has_text_ids: bool
+    """Whether the input declared its ids to be strings."""
+    spellings: dict[str, str]
+    """See `own_spellings`."""
 
 
 def read_part(file: Location) -> pa.Table:
@@ -51,8 +58,9 @@ def write_part(file: Location, table: pa.Table) -> None:
     file.write(sink.getvalue())
 
 
-def as_lists(rows_of: np.ndarray, items: pa.Array, num_rows: int) -> pa.Array:
-    offsets = np.concatenate([[0], np.cumsum(np.bincount(rows_of, minlength=num_rows))])
+def as_lists(row_numbers: np.ndarray, items: pa.Array, num_rows: int) -> pa.Array:
+    """A list column of `items`, given the row of each. The items must be in the order of their rows."""
+    offsets = np.concatenate([[0], np.cumsum(np.bincount(row_numbers, minlength=num_rows))])
     return pa.ListArray.from_arrays(offsets.astype(np.int32), items)
 
 
@@ -62,94 +70,111 @@ class _Written(NamedTuple):
     files: list[Location]
     has_text_ids: bool
     spellings: dict[str, str]
-    bad_rows: list[BadRow]
 
 
 def write_sessions(source: Source, items: str, folder: Location, rejects: Rejects, run: RunWork) -> Parts:
-    """Clicks are spread over buckets by session, and each bucket is then grouped by itself."""
-    is_log, num_buckets = isinstance(source.encoder, EventRows), source.nbytes // BUCKET_BYTES + 1
-    has_times = isinstance(source.encoder, EventRows) and source.encoder.time is not None
-    work = [partial(_read_group, group, items, num_buckets, folder) for group in source.groups(0)]
+    """Write the sessions of `source` into `folder`, with their items in the column `items`.
+
+    The clicks of a log are first spread over buckets by session, and each bucket is then grouped by itself.
+    """
+    num_buckets = source.nbytes // BUCKET_BYTES + 1
     files: list[Location] = []
     spellings: dict[str, str] = {}
     has_text_ids = False
-    for written in run(work):
-        rejects.add(written.bad_rows)
+    for written in map_groups(partial(_write_blocks, items, num_buckets, folder), [source], rejects, run):
         files += written.files
         has_text_ids |= written.has_text_ids
         for item, spelling in written.spellings.items():
             spellings.setdefault(item, spelling)
     if not files:
         raise UserError(f"{source.name} holds no usable rows.")
-    if is_log:
-        buckets = sorted({file.parent for file in files})
-        files = list(run([partial(_group_clicks, bucket, items) for bucket in buckets]))
-    return Parts(files, is_log, has_times, has_text_ids, spellings)
+    if not isinstance(source.encoder, EventRows):
+        return Parts(files, is_log=False, has_times=False, has_text_ids=has_text_ids, spellings=spellings)
+    buckets = sorted({file.parent for file in files})
+    files = list(run([partial(_group_clicks, bucket, items) for bucket in buckets]))
+    has_times = source.encoder.time is not None
+    return Parts(files, is_log=True, has_times=has_times, has_text_ids=has_text_ids, spellings=spellings)
 
 
-def _read_group(group: SplitGroup, items: str, num_buckets: int, folder: Location) -> Iterator[_Written]:
-    encoder, place = group.encoder, group.number << 32
+def _write_blocks(items: str, num_buckets: int, folder: Location, group: SplitGroup) -> GroupResults[_Written]:
+    """Write each block of a group: sessions as one part, and clicks as one file in each of their buckets."""
+    encoder = group.encoder
     assert isinstance(encoder, EventRows | SessionRows)
-    features = encoder.features
-    for number, encoded in enumerate(_encoded_blocks(group)):
-        table, name = encoded.table, f"{group.number:06}-{number:06}.parquet"
-        places = place + np.arange(len(table))
-        place += len(places)
+    first_place = group.number << 32  # places rise through the whole input, without knowing the earlier groups' rows
+    for number, block in enumerate(_encoded_blocks(group)):
+        table = block.table
+        name = f"{group.number:06}-{number:06}.parquet"
+        places = first_place + np.arange(len(table))
+        first_place += len(table)
         if isinstance(encoder, EventRows):
             stored = table[encoder.item]
-            text = item_text(stored, encoder.item, features.spelling)
-            sessions = item_text(table[encoder.session], encoder.session, features.spelling)
-            own_sessions = item_text(table[encoder.session], encoder.session, "verbatim")
-            buckets = np.empty(len(places), np.int32)
-            hash_cells(sessions, 0, num_buckets, buckets)
-            timing = encoded.rows if encoder.time else encoded.rows | {"time": places.astype(np.float64)}
-            clicks = pa.table({_KEY: sessions, SESSION: own_sessions, "item": text, "place": places} | timing)
-            is_real = pc.not_equal(text, padding_id(features.padding) or "").to_numpy(zero_copy_only=False)
-            tables = {
-                folder / f"{bucket:05}/{name}": clicks.filter(is_real & (buckets == bucket))
-                for bucket in np.unique(buckets[is_real])
-            }
+            text = item_text(stored, encoder.item, encoder.features.spelling)
+            buckets = _clicks_by_bucket(block, encoder, text, places, num_buckets)
+            tables = {folder / f"{bucket:05}/{name}": clicks for bucket, clicks in buckets.items()}
         else:
-            marks = table[LAST_ONLY] if LAST_ONLY in table.column_names else np.zeros(len(places), bool)
-            rows_of, text, stored = session_items(table[items], items, features)
-            lists = as_lists(rows_of, text, len(places))
-            tables = {folder / name: pa.table({items: lists, LAST_ONLY: marks, WHEN: places.astype(np.float64)})}
+            last_only = table[LAST_ONLY] if LAST_ONLY in table.column_names else np.zeros(len(table), bool)
+            row_numbers, text, stored = session_items(table[items], items, encoder.features)
+            lists = as_lists(row_numbers, text, len(table))
+            tables = {folder / name: pa.table({items: lists, LAST_ONLY: last_only, WHEN: places.astype(np.float64)})}
         for file, part in tables.items():
             write_part(file, part)
-        bad_rows = encoded.bad_rows[: group.config.max_bad_rows + 1]
-        yield _Written(list(tables), "string" in str(stored.type), own_spellings(stored, text), bad_rows)
+        yield _Written(list(tables), "string" in str(stored.type), own_spellings(stored, text)), block.bad_rows
+
+
+def _clicks_by_bucket(
+    block: Encoded, log: EventRows, items: pa.Array, places: np.ndarray, num_buckets: int
+) -> dict[int, pa.Table]:
+    """A block's clicks without padding, split by a hash of their session."""
+    sessions = item_text(block.table[log.session], log.session, log.features.spelling)
+    as_written = item_text(block.table[log.session], log.session, "verbatim")
+    buckets = np.empty(len(places), np.int32)
+    hash_cells(sessions, 0, num_buckets, buckets)
+    timing = block.rows if log.time else block.rows | {TIME: places.astype(np.float64)}
+    clicks = pa.table({_KEY: sessions, SESSION: as_written, "item": items, "place": places} | timing)
+    is_real = pc.not_equal(items, padding_id(log.features.padding) or "").to_numpy(zero_copy_only=False)
+    return {bucket: clicks.filter(is_real & (buckets == bucket)) for bucket in np.unique(buckets[is_real]).tolist()}
 
 
 def _encoded_blocks(group: SplitGroup) -> Iterator[Encoded]:
-    """Chunks joined up to a block, so that there are few files. Only chunks of one schema can be joined."""
-    held: list[Encoded] = []
+    """The group's chunks, joined up to a block so that there are few files. Only chunks of one schema are joined."""
+    waiting: list[Encoded] = []
     nbytes = 0
+    for pending in chunks_of(group):
+        encoded = pending.encode()
+        if waiting and (nbytes > group.config.block_bytes or encoded.table.schema != waiting[0].table.schema):
+            yield _joined(waiting)
+            waiting = []
+            nbytes = 0
+        waiting.append(Encoded(encoded.table, encoded.rows, encoded.bad_rows))  # lets go of the chunk's raw bytes
+        nbytes += pending.chunk.nbytes
+    if waiting:
+        yield _joined(waiting)
 
-    def joined() -> Encoded:
-        rows = {name: np.concatenate([each.rows[name] for each in held]) for name in held[0].rows}
-        return Encoded(pa.concat_tables(each.table for each in held), rows, [r for each in held for r in each.bad_rows])
 
-    for split in group.splits:
-        for chunk in split.reader.chunks(split.number):
-            encoded = encode_chunk(chunk, split.reader.name, group.encoder)
-            if held and (nbytes > group.config.block_bytes or encoded.table.schema != held[0].table.schema):
-                yield joined()
-                held, nbytes = [], 0
-            held.append(encoded)
-            nbytes += chunk.nbytes
-    if held:
-        yield joined()
+def _joined(chunks: list[Encoded]) -> Encoded:
+    return Encoded(
+        pa.concat_tables(chunk.table for chunk in chunks),
+        concat_rows([chunk.rows for chunk in chunks]),
+        [row for chunk in chunks for row in chunk.bad_rows],
+    )
 
 
 def _group_clicks(bucket: Location, items: str) -> Iterator[Location]:
+    """Join a bucket's clicks into sessions, each in the order of its clicks, and yield the part that holds them."""
     clicks = pa.concat_tables(map(read_part, bucket.children())).combine_chunks()
     coded = pc.dictionary_encode(clicks[_KEY].chunk(0))  # numbered in order of first appearance
-    sessions, count = coded.indices.to_numpy(), len(coded.dictionary)
+    sessions = coded.indices.to_numpy()
+    num_sessions = len(coded.dictionary)
     order = np.lexsort((clicks["place"].to_numpy(), clicks["order"].to_numpy(), sessions))
-    latest = np.full(count, -np.inf)
-    np.maximum.at(latest, sessions, clicks["time"].to_numpy())
-    lists = as_lists(sessions, clicks["item"].chunk(0).take(order), count)
+    latest = np.full(num_sessions, -np.inf)
+    np.maximum.at(latest, sessions, clicks[TIME].to_numpy())
+    _, first_clicks = np.unique(sessions, return_index=True)
+    columns = {
+        items: as_lists(sessions, clicks["item"].chunk(0).take(order), num_sessions),
+        SESSION: clicks[SESSION].take(first_clicks),
+        LAST_ONLY: np.zeros(num_sessions, bool),
+        WHEN: latest,
+    }
     file = bucket.parent / f"{bucket.name}.parquet"
-    own_ids = clicks[SESSION].take(np.unique(sessions, return_index=True)[1])
-    write_part(file, pa.table({items: lists, SESSION: own_ids, LAST_ONLY: np.zeros(count, bool), WHEN: latest}))
+    write_part(file, pa.table(columns))
     yield file

@@ -1,9 +1,9 @@
 """Filtering sessions, holding out the latest and numbering the items, as SR-GNN's authors did.
 
-Unlike in their script, a session that falls exactly on the cut is kept: it validates.
+Unlike in their script, a session that falls exactly on the cutoff is kept: it validates.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 
 from rayrec.data.config import Holdout
 from rayrec.data.formats.session_lines import LAST_ONLY
+from rayrec.data.holdout import is_held_out, with_cutoff
+from rayrec.data.ids.vocabulary import COUNT, ID, Accumulator, IdVocabulary, count_ids, merge_counts
 from rayrec.data.preparation import RunWork
 from rayrec.errors import UserError
 from rayrec.storage import Location
@@ -19,118 +21,133 @@ from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.grouping import WHEN, Parts, as_lists, read_part, write_part
 from rayrec.tasks.session.features.vocabulary import Vocabulary
 
+_SHORTEST_SESSION = 2  # one click to see, and one to predict
+_PLACE = "place"
+
 
 def split_sessions(
     parts: Parts, features: SessionFeatures, holdout: Holdout | None, known: Vocabulary, folder: Location, run: RunWork
 ) -> tuple[Vocabulary, bool]:
-    """Writes `train/` and perhaps `valid/`. Returns `known` with the new items, and whether any was held out."""
-    name, rules = features.items, features.events
-    shortest, frequent = (rules.min_session_clicks if parts.is_log else 2), None
+    """Write `train/`, and perhaps `valid/`, into `folder`.
+
+    Returns the `known` vocabulary with the new items added, and whether any session was held out.
+    """
+    column = features.items
+    times = _filter_parts(parts, features, known, run)
+    holdout = with_cutoff(holdout, times, are_seconds=parts.has_times)
+    work = [partial(_write_training, file, column, holdout, folder / "train" / file.name) for file in parts.files]
+    vocabulary = _grown_vocabulary(known, _total_counts(run(work)), parts)
+    if features.max_items and len(vocabulary) > features.max_items:
+        raise UserError(f"Training has {len(vocabulary):,} items, but features.max_items is {features.max_items:,}.")
+    if holdout is not None:
+        items = IdVocabulary(vocabulary.items)
+        work = [
+            partial(_write_held_out, file, column, holdout, items, folder / "valid" / file.name) for file in parts.files
+        ]
+        if not sum(run(work)):
+            raise UserError(f"data.valid={holdout} leaves no session of known items to validate on. Hold out more.")
+    return vocabulary, holdout is not None
+
+
+def _filter_parts(parts: Parts, features: SessionFeatures, known: Vocabulary, run: RunWork) -> np.ndarray:
+    """Write a copy of each part without short sessions and, in a log, rare items. Returns the times of what is left."""
+    column = features.items
+    shortest = features.events.min_session_clicks if parts.is_log else _SHORTEST_SESSION
+    wanted = None
     if parts.is_log:
-        counts = _merged(run([partial(_count_items, file, name, shortest) for file in parts.files]))
-        frequent = counts.filter(pc.field("clicks") >= rules.min_item_clicks)["item"].combine_chunks()
-        frequent = pa.concat_arrays([frequent, known.items])
-    whens = np.concatenate([[], *run([partial(_filter, file, name, frequent, shortest) for file in parts.files])])
-    if not len(whens):
-        hint = " Lower features.events.min_item_clicks." * parts.is_log
+        counts = _total_counts(run([partial(_count_items, file, column, shortest) for file in parts.files]))
+        frequent = counts.filter(pc.field(COUNT) >= features.events.min_item_clicks)[ID].combine_chunks()
+        wanted = known.index.extended(frequent)
+    work = [partial(_write_filtered, file, column, wanted, shortest) for file in parts.files]
+    times = np.concatenate([[], *run(work)])
+    if not len(times):
+        hint = " Lower features.events.min_item_clicks." if parts.is_log else ""
         raise UserError(f"No training session has {shortest} clicks or more.{hint}")
-    cut = _find_cut(whens, holdout, parts.has_times)
-    work = [partial(_write_training, file, name, cut, folder / "train" / file.name) for file in parts.files]
-    counts = _merged(run(work)).sort_by([("when", "ascending"), ("place", "ascending"), ("item", "ascending")])
-    fresh = counts["item"].combine_chunks()
-    items = pa.concat_arrays([known.items, fresh.filter(pc.invert(pc.is_in(fresh, known.items)))])
-    if len(items) > (features.max_items or len(items)):
-        raise UserError(f"Training has {len(items):,} items, but features.max_items is {features.max_items:,}.")
-    clicks = counts["clicks"].take(pc.index_in(items, fresh)).fill_null(0).to_numpy()
-    as_integers = not parts.has_text_ids and _are_integers(items)
-    work = [partial(_write_held_out, file, name, cut, items, folder / "valid" / file.name) for file in parts.files]
-    if np.isfinite(cut) and not sum(run(work)):
-        raise UserError(f"data.valid={holdout} leaves no session of known items to validate on. Hold out more.")
-    spellings = _of_items(parts.spellings | dict(known.spellings), items)
-    return Vocabulary(items, clicks, as_integers, spellings), bool(np.isfinite(cut))
+    return times
 
 
-def _of_items(spellings: dict[str, str], items: pa.Array) -> dict[str, str]:
-    respelt = items.filter(pc.is_in(items, pa.array(list(spellings), pa.string())))
-    return {item: spellings[item] for item in respelt.to_pylist()}
+def _grown_vocabulary(known: Vocabulary, counts: pa.Table, parts: Parts) -> Vocabulary:
+    """The `known` items, and then the new ones in the order of their first clicks. Clicks are counted afresh."""
+    counts = counts.sort_by([(WHEN, "ascending"), (_PLACE, "ascending"), (ID, "ascending")])
+    clicked = counts[ID].combine_chunks()
+    index = known.index.extended(clicked)
+    clicks = np.zeros(len(index), np.int64)
+    clicks[index.find(clicked) - 1] = counts[COUNT].to_numpy()
+    spellings = parts.spellings | dict(known.spellings)
+    respelt = pa.array(list(spellings), pa.string())
+    kept_spellings = {item: spellings[item] for item in respelt.filter(index.contains(respelt)).to_pylist()}
+    return Vocabulary(index.ids, clicks, not parts.has_text_ids and _are_integers(index.ids), kept_spellings)
 
 
 def _are_integers(items: pa.Array) -> bool:
+    """Whether every item is an int64 as a program would print it."""
     try:
         return items.cast(pa.int64()).cast(pa.string()) == items
     except pa.ArrowInvalid:
         return False
 
 
-def _find_cut(whens: np.ndarray, holdout: Holdout | None, has_times: bool) -> float:
-    """Sessions from this moment on are held out."""
-    if holdout is None or (holdout.days and not has_times):
-        return np.inf
-    if holdout.days:
-        cut = whens.max() - holdout.days * 86_400
-    else:
-        cut = np.sort(whens)[min(len(whens) - 1, round(len(whens) * (1 - holdout.percent / 100)))]
-    if cut <= whens.min():
-        span = f" The log spans {np.ptp(whens) / 86_400:.1f} days." * has_times
-        raise UserError(f"data.valid={holdout} leaves nothing to train on.{span} Hold out less, as in last:10%.")
-    return cut
-
-
-def _keeping(sessions: pa.Table, name: str, wanted: pa.Array | None, shortest: int) -> pa.Table:
-    """Only the `wanted` items, and then only sessions of at least `shortest` clicks."""
+def _keeping(sessions: pa.Table, column: str, wanted: IdVocabulary | None, shortest: int) -> pa.Table:
+    """The sessions with only the `wanted` items, and then only those that have at least `shortest` clicks."""
     if wanted is not None:
-        lists = sessions[name].combine_chunks()
-        kept = pc.is_in(lists.flatten(), wanted)
-        rows_of = np.repeat(np.arange(len(lists)), lists.value_lengths())[kept.to_numpy(zero_copy_only=False)]
-        sessions = sessions.set_column(0, name, as_lists(rows_of, lists.flatten().filter(kept), len(lists)))
-    return sessions.filter(pc.greater_equal(pc.list_value_length(sessions[name]), shortest))
+        lists = sessions[column].combine_chunks()
+        items = lists.flatten()
+        is_kept = wanted.contains(items)
+        session_numbers = np.repeat(np.arange(len(lists)), lists.value_lengths())
+        sessions = sessions.set_column(0, column, as_lists(session_numbers[is_kept], items.filter(is_kept), len(lists)))
+    return sessions.filter(pc.greater_equal(pc.list_value_length(sessions[column]), shortest))
 
 
-def _item_counts(sessions: pa.Table, name: str) -> pa.Table:
-    """Each item's clicks, and the session time and place of its first one."""
-    lists = sessions[name].combine_chunks()
-    whens = np.repeat(sessions[WHEN].to_numpy(), lists.value_lengths())
-    clicks = pa.table({"item": lists.flatten(), "clicks": np.ones(len(whens), np.int64), "when": whens})
-    return _merged([clicks.append_column("place", pa.array(np.arange(len(whens))))])
+def _item_counts(sessions: pa.Table, column: str) -> pa.Table:
+    """Each item's clicks, with the time of the session that has its first click, and that click's place in the part."""
+    lists = sessions[column].combine_chunks()
+    times = np.repeat(sessions[WHEN].to_numpy(), lists.value_lengths())
+    return count_ids(lists.flatten(), first_seen={WHEN: times, _PLACE: np.arange(len(times))})
 
 
-def _merged(counts: Iterator[pa.Table] | list[pa.Table]) -> pa.Table:
-    merged = None
-    for table in counts:
-        both = table if merged is None else pa.concat_tables([merged, table]).sort_by("when")
-        how = [("clicks", "sum"), ("when", "first"), ("place", "first")]
-        merged = both.group_by("item", use_threads=False).aggregate(how).rename_columns(table.column_names)
-    if merged is None:
-        raise UserError("The training input holds no sessions.")
-    return merged
+def _total_counts(counts_of_parts: Iterable[pa.Table]) -> pa.Table:
+    total = Accumulator(merge_counts)
+    for counts in counts_of_parts:
+        total.add(counts)
+    return total.total()
 
 
-def _count_items(file: Location, name: str, shortest: int) -> Iterator[pa.Table]:
-    yield _item_counts(_keeping(read_part(file), name, None, shortest), name)
+def _count_items(file: Location, column: str, shortest: int) -> Iterator[pa.Table]:
+    yield _item_counts(_keeping(read_part(file), column, None, shortest), column)
 
 
-def _filtered(file: Location) -> Location:
+def _filtered_copy(file: Location) -> Location:
     return file.parent / f"filtered-{file.name}"
 
 
-def _filter(file: Location, name: str, frequent: pa.Array | None, shortest: int) -> Iterator[np.ndarray]:
-    sessions = _keeping(read_part(file), name, frequent, shortest).sort_by(WHEN)
-    write_part(_filtered(file), sessions)
+def _write_filtered(file: Location, column: str, wanted: IdVocabulary | None, shortest: int) -> Iterator[np.ndarray]:
+    sessions = _keeping(read_part(file), column, wanted, shortest).sort_by(WHEN)
+    write_part(_filtered_copy(file), sessions)
     yield sessions[WHEN].to_numpy()
 
 
-def _write_training(file: Location, name: str, cut: float, target: Location) -> Iterator[pa.Table]:
-    sessions = read_part(_filtered(file)).filter(pc.field(WHEN) < cut)
+def _read_side(file: Location, holdout: Holdout | None, held_out: bool) -> pa.Table:
+    """The filtered sessions of a part that are held out, or those that are not."""
+    sessions = read_part(_filtered_copy(file))
+    return sessions.filter(is_held_out(holdout, len(sessions), sessions[WHEN].to_numpy()) == held_out)
+
+
+def _write_training(file: Location, column: str, holdout: Holdout | None, target: Location) -> Iterator[pa.Table]:
+    """Write a part's training sessions, and yield the counts of their items."""
+    sessions = _read_side(file, holdout, held_out=False)
     write_part(target, sessions)
-    yield _item_counts(sessions, name)
+    yield _item_counts(sessions, column)
 
 
-def _write_held_out(file: Location, name: str, cut: float, known: pa.Array, target: Location) -> Iterator[int]:
-    sessions = read_part(_filtered(file)).filter(pc.field(WHEN) >= cut)
-    lists = sessions[name].combine_chunks()
-    lasts = lists.flatten().take(np.cumsum(lists.value_lengths().to_numpy()) - 1)
+def _write_held_out(
+    file: Location, column: str, holdout: Holdout, known: IdVocabulary, target: Location
+) -> Iterator[int]:
+    """Write a part's validation sessions without the items that training lacks, and yield how many there are."""
+    sessions = _read_side(file, holdout, held_out=True)
+    lists = sessions[column].combine_chunks()
+    last_items = lists.flatten().take(np.cumsum(lists.value_lengths().to_numpy()) - 1)
     # A single example whose target is unknown is dropped whole, or the click before would become its target.
-    has_target = pc.or_(pc.invert(sessions[LAST_ONLY]), pc.is_in(lasts, known))
-    sessions = _keeping(sessions.filter(has_target), name, known, 2)
+    has_target = ~sessions[LAST_ONLY].to_numpy() | known.contains(last_items)
+    sessions = _keeping(sessions.filter(has_target), column, known, _SHORTEST_SESSION)
     write_part(target, sessions)
     yield len(sessions)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
 from rayrec.data.columns import cells, lists
 from rayrec.data.ids.config import IdSettings, Spelling
 from rayrec.data.ids.id_lists import read_id_lists
 from rayrec.data.ids.spelling import Column, id_text
+from rayrec.data.ids.vocabulary import IdVocabulary
 from rayrec.data.rows import Problem
 from rayrec.errors import UserError
 
@@ -81,17 +81,20 @@ def own_spellings(stored: Column, items: pa.Array) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    items: pa.Array = field(repr=False)  # strings; an item's number is its place
-    clicks: np.ndarray = field(repr=False)
-    as_integers: bool  # whether the user's ids are
-    spellings: Mapping[str, str] = field(default_factory=dict, repr=False)  # see `own_spellings`
-    digest: str = field(init=False)  # stands for the items in a repr, and so in the cache's keys
+    """The items that a session model can rank. An item's number is its place among them, from 0."""
 
-    def __post_init__(self) -> None:
-        arrays = self.to_arrays()
-        object.__setattr__(
-            self, "digest", xxhash.xxh3_128_hexdigest(arrays["offsets"].tobytes() + arrays["text"].tobytes())
-        )
+    items: pa.Array
+    """Their ids as strings, as `item_text` gives them."""
+    clicks: np.ndarray
+    """How often each was clicked in training."""
+    as_integers: bool
+    """Whether the user's ids are integers, and are to be given back as such."""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """See `own_spellings`."""
+
+    @classmethod
+    def empty(cls) -> "Vocabulary":
+        return cls(pa.array([], pa.string()), np.zeros(0, np.int64), as_integers=False)
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Vocabulary":
@@ -110,9 +113,13 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.items)
 
+    @cached_property
+    def index(self) -> IdVocabulary:
+        return IdVocabulary(self.items)
+
     def numbers(self, items: pa.Array) -> np.ndarray:
-        """-1 for an unknown item."""
-        return pc.index_in(items, self.items).fill_null(-1).to_numpy()
+        """The number of each item, or -1 for an unknown one."""
+        return self.index.find(items) - 1
 
     def own_ids(self, numbers: np.ndarray) -> pa.Array:
         """The items with these numbers, as the training data spelt them."""
