@@ -1,7 +1,7 @@
 """Reading one group: chunks are encoded, joined into blocks, shuffled, and dealt out to the ranks."""
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, groupby
@@ -19,82 +19,99 @@ from rayrec.errors import UserError
 from rayrec.kernels.jit import mix64, serial
 
 ROW_HASH = "row_hash"
-_SORTED_BATCHES = 16
+"""An array that reading adds: a hash of each encoded row. A run's digest is made of these."""
+_SORTED_BATCHES = 16  # rows are sorted by length within a window of this many batches
+_MOST_QUOTED_CHARACTERS = 2000  # of a bad row
 
 
 @dataclass
 class BlockShard:
-    """One rank's rows of a block: rank r of n has rows r, r + n, ... The rest is the same for every rank."""
+    """One rank's rows of a block: rank r of n has rows r, r + n, ... All other fields are equal on every rank."""
 
     epoch: int
     group: int
     block: int
     block_rows: int
-    share: tuple[float, float]
+    """The number of rows over all ranks."""
+    epoch_span: tuple[float, float]
+    """The fractions of the epoch's bytes that are read before this block, and after it."""
     bad_rows: list[BadRow]
     rows: Rows
 
 
 @dataclass
 class Encoded:
+    """The good rows of a chunk, as read (`table`) and as encoded (`rows`), and its bad rows."""
+
     table: pa.Table
     rows: Rows
     bad_rows: list[BadRow]
 
 
 def encode_chunk(chunk: Chunk, file: str, encoder: Encoder) -> Encoded:
-    """The chunk's good rows, as read and as encoded, and its bad ones."""
+    """Parse and encode a chunk of `file`. Only a chunk with a fault takes the slow way, which sets bad rows aside."""
     table = chunk.table()
     try:
         if table is not None:
             rows, problems = encoder.encode(table)
             if not problems:
                 return Encoded(table, rows, [])
-        found = chunk.inspect()
-        rows, problems = encoder.encode(found.table)
+        inspected = chunk.inspect()
+        rows, problems = encoder.encode(inspected.table)
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
     first_problems = {problem.row: problem for problem in reversed(problems)}
-    cells = found.table.take(np.fromiter(first_problems, np.int64)).to_pylist()
-    bad_rows = found.bad_rows + [
-        BadRow(file, found.places[row], column, reason, "\t".join(map(_as_text, values.values()))[:2000])
-        for (row, column, reason), values in zip(first_problems.values(), cells, strict=True)
-    ]
-    good = np.delete(np.arange(len(found.table)), list(first_problems))
-    table = found.table.take(good)
-    return Encoded(table, encoder.encode(table)[0] if problems else rows, sorted(bad_rows))
+    records = inspected.table.take(np.fromiter(first_problems, np.int64)).to_pylist()
+    bad_rows = list(inspected.bad_rows)
+    for problem, record in zip(first_problems.values(), records, strict=True):
+        text = "\t".join(map(_as_text, record.values()))[:_MOST_QUOTED_CHARACTERS]
+        bad_rows.append(BadRow(file, inspected.places[problem.row], problem.column, problem.reason, text))
+    table = inspected.table.take(np.delete(np.arange(len(inspected.table)), list(first_problems)))
+    if problems:
+        rows, _ = encoder.encode(table)
+    return Encoded(table, rows, sorted(bad_rows))
 
 
 def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Iterator[BlockShard]:
-    """Each block's pieces, rank by rank."""
+    """The shards of a group's blocks from `first_block` on: block by block, and within a block rank by rank."""
     # A group of short splits overshoots a block by at most one split, and must not be cut.
     block_bytes = group.config.block_bytes * (MAX_OPEN_STREAMS + 1) // MAX_OPEN_STREAMS
-    group_bytes = group.nbytes
     for block, members in groupby(_parts_by_start(group), key=lambda member: member[0] // block_bytes):
         if block < first_block:
             continue
-        parts: list[Rows] = []
-        bad_rows: list[BadRow] = []
-        for _, encode in members:
-            good, bad = encode()
-            parts.append(good)
-            bad_rows += bad[: group.config.max_bad_rows + 1 - len(bad_rows)]
-        rows = concat_rows(parts)
-        parts.clear()
-        order = np.arange(count_rows(rows))
-        if group.seed is not None:
-            random = np.random.default_rng([group.seed, group.epoch, group.number, block + 1])
-            random.shuffle(order)
-            if LENGTH in rows and group.batch_size:
-                order = _grouped_by_length(order, rows[LENGTH], group.batch_size, random)
-        start, stop = np.interp([block * block_bytes, (block + 1) * block_bytes], [0, group_bytes], group.epoch_span)
+        rows, bad_rows = _encode_block((encode for _, encode in members), group.config.max_bad_rows)
+        order = _row_order(rows, group, block)
+        start, stop = np.interp([block * block_bytes, (block + 1) * block_bytes], [0, group.nbytes], group.epoch_span)
         for rank in range(num_ranks):
-            mine = take_rows(rows, order[rank::num_ranks])
-            yield BlockShard(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, mine)
+            shard = take_rows(rows, order[rank::num_ranks])
+            yield BlockShard(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, shard)
+
+
+def _encode_block(encoders: Iterable[Callable[[], Encoding]], max_bad_rows: int) -> Encoding:
+    """The rows of a block's chunks, joined. Of its bad rows, only as many are kept as it takes to pass the limit."""
+    parts: list[Rows] = []
+    bad_rows: list[BadRow] = []
+    for encode in encoders:
+        good, bad = encode()
+        parts.append(good)
+        bad_rows += bad[: max_bad_rows + 1 - len(bad_rows)]
+    return concat_rows(parts), bad_rows
+
+
+def _row_order(rows: Rows, group: SplitGroup, block: int) -> np.ndarray:
+    """The order in which a block's rows are used."""
+    order = np.arange(count_rows(rows))
+    if group.seed is None:
+        return order
+    random = np.random.default_rng([group.seed, group.epoch, group.number, block + 1])
+    random.shuffle(order)
+    if LENGTH in rows and group.batch_size:
+        return _grouped_by_length(order, rows[LENGTH], group.batch_size, random)
+    return order
 
 
 def _grouped_by_length(order: np.ndarray, lengths: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
-    """Runs of `size` rows of about one length, in random order. Each is drawn from a window of a few batches."""
+    """`order` rearranged into runs of `size` rows of about one length. The runs come in random order."""
     whole = order[: len(order) // size * size]
     windows = np.arange(len(whole)) // (_SORTED_BATCHES * size)
     runs = whole[np.lexsort((lengths[whole], windows))].reshape(-1, size)
@@ -102,28 +119,35 @@ def _grouped_by_length(order: np.ndarray, lengths: np.ndarray, size: int, random
 
 
 def fill_cache(group: SplitGroup) -> Iterator[None]:
+    """Encode a group's chunks only to have them cached. It is a generator, as all work for `RunWork` is."""
     for _, encode in _parts_by_start(group):
         encode()
     yield
 
 
 def _parts_by_start(group: SplitGroup) -> Iterator[tuple[int, Callable[[], Encoding]]]:
-    """Chunks with the bytes read before each. When shuffling, long splits advance side by side, in proportion."""
-    # Each entry is (the share of the split that is read, its place, its bytes read, its parts).
-    turns = [(0.0, at, 0, _selected_parts(split, group)) for at, split in enumerate(group.splits)]
+    """For each chunk, the group's bytes before it and a call that encodes it.
+
+    When shuffling, long splits advance side by side, each in proportion to its size, so that every block mixes them.
+    """
+    # The heap's entries are (the fraction of the split that is read, its index, its bytes read, its parts).
+    queue = [(0.0, index, 0, _selected_parts(split, group)) for index, split in enumerate(group.splits)]
     start = 0
-    while turns:
-        _, at, done, parts = heapq.heappop(turns)
+    while queue:
+        _, index, bytes_read, parts = heapq.heappop(queue)
         if part := next(parts, None):
             nbytes, encode = part
             yield start, encode
-            start, done = start + nbytes, done + nbytes
-            size = group.splits[at].size
-            in_turn = group.seed is None or size <= group.config.block_bytes // MAX_OPEN_STREAMS
-            heapq.heappush(turns, (0.0 if in_turn else done / size, at, done, parts))
+            start += nbytes
+            bytes_read += nbytes
+            size = group.splits[index].size
+            is_read_in_one_go = group.seed is None or size <= group.config.block_bytes // MAX_OPEN_STREAMS
+            heapq.heappush(queue, (0.0 if is_read_in_one_go else bytes_read / size, index, bytes_read, parts))
 
 
 def _selected_parts(split: Split, group: SplitGroup) -> Iterator[Part]:
+    """A split's parts, with only the rows that the group's selection keeps."""
+
     def select(number: int, encode: Callable[[], Encoding]) -> Encoding:
         rows, bad_rows = encode()
         return group.selection.apply(rows, (split.input, split.number, number), group.epoch), bad_rows
@@ -133,11 +157,12 @@ def _selected_parts(split: Split, group: SplitGroup) -> Iterator[Part]:
 
 
 def chunk_size(chunk: Chunk, config: DataConfig) -> int:
-    """How much of a block the chunk fills."""
+    """How many bytes of a block the chunk fills."""
     return chunk.true_bytes() if config.order == "even" else chunk.nbytes
 
 
 def _parts(split: Split, group: SplitGroup) -> Iterator[Part]:
+    """A split's parts: from a shuffled copy, from the cache, or else from its file."""
     if isinstance(split.reader, StoredReader):
         return split.reader.parts(split.number)
 
@@ -155,10 +180,13 @@ def _parts(split: Split, group: SplitGroup) -> Iterator[Part]:
 
 
 def _as_text(cell: object) -> str:
-    return cell.decode(errors="replace") if isinstance(cell, bytes) else "" if cell is None else str(cell)
+    if isinstance(cell, bytes):
+        return cell.decode(errors="replace")
+    return "" if cell is None else str(cell)
 
 
 def _row_hashes(rows: Rows) -> np.ndarray:
+    """A 64-bit hash of all the arrays of each row."""
     hashes = np.zeros(count_rows(rows), np.uint64)
     for array in rows.values():
         if isinstance(array, Ragged):
@@ -172,6 +200,7 @@ def _row_hashes(rows: Rows) -> np.ndarray:
 
 @serial
 def _absorb(hashes: np.ndarray, words: np.ndarray, offsets: np.ndarray) -> None:
+    """Mix words[offsets[i] : offsets[i + 1]] into hashes[i], for every row i."""
     longest = 0
     for row in range(len(hashes)):
         longest = max(longest, offsets[row + 1] - offsets[row])
@@ -179,7 +208,8 @@ def _absorb(hashes: np.ndarray, words: np.ndarray, offsets: np.ndarray) -> None:
     for column in range(longest):
         factors[column] = mix64(np.uint64(column + 1)) | np.uint64(1)
     for row in range(len(hashes)):
-        value, own = hashes[row], words[offsets[row] : offsets[row + 1]]
-        for column in range(len(own)):
-            value += np.uint64(own[column]) * factors[column]
+        value = hashes[row]
+        row_words = words[offsets[row] : offsets[row + 1]]
+        for column in range(len(row_words)):
+            value += np.uint64(row_words[column]) * factors[column]
         hashes[row] = mix64(value)

@@ -9,8 +9,8 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -47,72 +47,90 @@ class CacheConfig(Settings):
 
 @dataclass(frozen=True)
 class CachedInput:
-    """The entries of one input."""
+    """The cache's folder for one input, which has an entry for each of its splits."""
 
     folder: Location
     files: list[InputFile]
-    allowance: float  # bytes that may be written for a byte of input; zero only reads
+    allowance: float
+    """How many bytes may be written for a byte of input. With zero, the cache is only read."""
 
     def entry(self, split: int) -> Location:
         return self.folder / f"{split}.rows"
 
     def parts(self, split: int, size: int, encode: Callable[[], Iterator[Part]]) -> Iterator[Part]:
-        """From the cache if the split is there; otherwise from `encode`, and into the cache."""
-        done = 0
+        """The parts of a split: from the cache if it is there, and otherwise from `encode` and into the cache."""
+        num_read = 0
         try:
             for part in _read(self.entry(split)):
                 yield part
-                done += 1
+                num_read += 1
             return
         except FileNotFoundError:
             pass
-        except (OSError, ValueError):
+        except (OSError, ValueError):  # it is damaged, so the file gives the remaining parts
             with suppress(OSError):
                 self.entry(split).delete()
-        if done or not self.allowance:
-            yield from islice(encode(), done, None)
-        else:
-            yield from self._writing(self.entry(split), encode(), self.allowance * size + 4096)
+        if num_read or not self.allowance:
+            yield from islice(encode(), num_read, None)
+            return
+        with closing(_EntryWriter(self.entry(split), max_bytes=self.allowance * size + 4096)) as writer:
+            for part in encode():
+                yield writer.recording(part)
+            writer.publish(self.files)
 
-    def _writing(self, entry: Location, parts: Iterator[Part], room: float) -> Generator[Part, None, None]:
-        draft, file = entry.draft(), None
-        offered = written = 0
-        held = ExitStack()
 
-        def create() -> pa.NativeFile:
-            created = draft.create()
-            if draft.is_local:  # the lock ends with the process, which tells `tidy` a live draft from a dead one
+class _EntryWriter:
+    """Writes a split's parts to a draft as they are encoded. The draft becomes the entry only if it has them all."""
+
+    def __init__(self, entry: Location, max_bytes: float) -> None:
+        self._entry = entry
+        self._max_bytes = max_bytes
+        self._draft = entry.draft()
+        self._file: pa.NativeFile | None = None
+        self._lock = ExitStack()
+        self._num_offered = 0
+        self._num_written = 0
+
+    def recording(self, part: Part) -> Part:
+        """The same part, which is also written if its rows are asked for."""
+        nbytes, encode = part
+        self._num_offered += 1
+        return nbytes, partial(self._encode_and_write, nbytes, encode)
+
+    def publish(self, files: list[InputFile]) -> None:
+        """Make the draft the entry, unless a part is missing or one of the input's `files` has changed meanwhile."""
+        with suppress(OSError):
+            if self._num_written == self._num_offered and all(file.is_unchanged() for file in files):
+                draft = self._open_draft()
+                draft.write(_END)
+                draft.close()
+                self._draft.move(self._entry)
+
+    def close(self) -> None:
+        if self._file is not None:
+            with suppress(OSError):
+                self._file.close()
+        with suppress(OSError):
+            self._draft.delete()
+        self._lock.close()
+
+    def _encode_and_write(self, nbytes: int, encode: Callable[[], Encoding]) -> Encoding:
+        encoding = encode()
+        if self._num_written == self._num_offered - 1:  # no earlier part was skipped, or failed to fit
+            with suppress(OSError):
+                draft = self._open_draft()
+                write_part(draft, nbytes, *encoding)
+                if draft.tell() <= self._max_bytes:
+                    self._num_written += 1
+        return encoding
+
+    def _open_draft(self) -> pa.NativeFile:
+        if self._file is None:
+            self._file = self._draft.create()
+            if self._draft.is_local:  # the lock ends with the process, which tells `tidy` a live draft from a dead one
                 with suppress(OSError):
-                    held.enter_context(_locked(draft))
-            return created
-
-        def encode_and_write(nbytes: int, encode: Callable[[], Encoding]) -> Encoding:
-            nonlocal file, written
-            encoding = encode()
-            with suppress(OSError):
-                if written == offered - 1:  # no part before this one was skipped, or failed to fit
-                    file = file or create()
-                    write_part(file, nbytes, *encoding)
-                    written += file.tell() <= room
-            return encoding
-
-        try:
-            for nbytes, encode in parts:
-                offered += 1
-                yield nbytes, partial(encode_and_write, nbytes, encode)
-            with suppress(OSError):
-                if written == offered and all(each.is_unchanged() for each in self.files):
-                    file = file or create()
-                    file.write(_END)
-                    file.close()
-                    draft.move(entry)
-        finally:
-            with suppress(OSError):
-                if file:
-                    file.close()
-            with suppress(OSError):
-                draft.delete()
-            held.close()
+                    self._lock.enter_context(_locked(self._draft))
+        return self._file
 
 
 def make_room(root: Location, wanted: Mapping[Location, float], max_bytes: float) -> None:
@@ -149,13 +167,14 @@ def tidy(root: Location) -> None:
 
 @contextmanager
 def _locked(draft: Location) -> Iterator[None]:
-    """Raises OSError if someone else holds the lock."""
+    """Hold the lock of a local draft. Raises OSError if another process holds it."""
     with open(draft.path, "r+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
 
 
 def _is_abandoned(draft: Location) -> bool:
+    """Whether no process is writing the draft any more."""
     if draft.is_local:
         with suppress(OSError), _locked(draft):
             return True
@@ -163,11 +182,13 @@ def _is_abandoned(draft: Location) -> bool:
 
 
 def mark_used(folder: Location) -> None:
+    """Create an input's folder if need be, and note that it was used just now."""
     make_private(folder)
     (folder / _LAST_USE).write(b"")
 
 
 def _read(entry: Location) -> Iterator[Part]:
+    """The parts of an entry. Raises ValueError on reaching a damaged one."""
     with entry.open() as file:
         size = file.size()
         while (header := file.read(HEADER_BYTES)) != _END:

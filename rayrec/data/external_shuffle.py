@@ -28,6 +28,7 @@ _MOST_ROUNDS = 4  # enough for petabytes; only a single row that is larger than 
 _LARGEST_PILE = 1.5  # in blocks
 
 _Pile = list[Extent]
+"""A random part of all rows, as records in several scratch files."""
 _Dealt = dict[int, Extent]
 """The records of one file, by the pile that each belongs to."""
 
@@ -46,9 +47,11 @@ def write_shuffled(
         if not large:
             break
         piles = [pile for pile in piles if _size(pile) <= _LARGEST_PILE * block_bytes]
-        work = [partial(_deal_again, pile, (round_number, at), block_bytes, scratch) for at, pile in enumerate(large)]
+        work = [
+            partial(_deal_again, pile, (round_number, index), block_bytes, scratch) for index, pile in enumerate(large)
+        ]
         piles += run(work)
-    work = [partial(_finish, pile, at, config.chunk_bytes, scratch, folder) for at, pile in enumerate(piles)]
+    work = [partial(_finish, pile, index, config.chunk_bytes, scratch, folder) for index, pile in enumerate(piles)]
     extents = [extent for written in run(work) for extent in written]
     scratch.delete()
     return extents
@@ -58,38 +61,45 @@ def read_shuffled(
     source: Source, config: DataConfig, folder: Location, extents: Sequence[Extent], bad_rows: Sequence[BadRow]
 ) -> Source:
     """`source`, read from its copy. Each epoch still draws its own sample and order, and meets the bad rows once."""
-    readers = [StoredReader(folder, extent, () if at else bad_rows) for at, extent in enumerate(extents)]
+    readers = [StoredReader(folder, extent, bad_rows if index == 0 else ()) for index, extent in enumerate(extents)]
     copy = source.with_inputs([OpenedInput(reader, []) for reader in readers])
     return copy.replace(config=config, selection=replace(source.selection, holdout=None))
 
 
 def _deal_input(num_piles: int, scratch: Location, group: SplitGroup) -> GroupResults[_Dealt]:
+    """Read a group of the source, and deal each of its blocks onto the piles."""
     for block in read_group(group, num_ranks=1):
         yield _deal(block.rows, num_piles, (0, group.number, block.block), scratch), block.bad_rows
 
 
 def _deal_again(pile: _Pile, name: tuple[int, int], block_bytes: int, scratch: Location) -> Iterator[_Pile]:
-    count, blocks = _num_piles(_size(pile), block_bytes), dict[int, _Pile]()
+    """Deal a pile that is too large onto smaller ones, a block at a time."""
+    num_piles = _num_piles(_size(pile), block_bytes)
+    blocks: dict[int, _Pile] = {}
     for extent, end in zip(pile, np.cumsum([extent.nbytes for extent in pile]).tolist(), strict=True):
         blocks.setdefault(end // block_bytes, []).append(extent)
-    yield from _piles_of(_deal(_load(some, scratch), count, (*name, at), scratch) for at, some in blocks.items())
+    yield from _piles_of(
+        _deal(_load(extents, scratch), num_piles, (*name, index), scratch) for index, extents in blocks.items()
+    )
 
 
 def _finish(pile: _Pile, number: int, chunk_bytes: int, scratch: Location, folder: Location) -> Iterator[list[Extent]]:
-    count = math.ceil(_size(pile) / chunk_bytes)
-    yield list(_deal(_load(pile, scratch), count, (_MOST_ROUNDS, number, 0), folder).values())
+    """Shuffle a pile, and write it into the copy as records of about a chunk each."""
+    num_chunks = math.ceil(_size(pile) / chunk_bytes)
+    yield list(_deal(_load(pile, scratch), num_chunks, (_MOST_ROUNDS, number, 0), folder).values())
 
 
 def _deal(rows: Rows, count: int, name: tuple[int, int, int], folder: Location) -> _Dealt:
     """Write the rows as one file of `count` random records of equal size. `name` names the file and seeds the draw."""
     random = np.random.default_rng(name)
-    shares = np.array_split(random.permutation(count_rows(rows)), count)
-    target, dealt = folder / f"{'-'.join(map(str, name))}.rows", {}
+    row_numbers = np.array_split(random.permutation(count_rows(rows)), count)
+    target = folder / f"{'-'.join(map(str, name))}.rows"
+    dealt: _Dealt = {}
     try:
         with target.create() as file:
-            for pile, share in zip(random.permutation(count).tolist(), shares, strict=True):
-                if len(share):
-                    taken = take_rows(rows, share)
+            for pile, chosen in zip(random.permutation(count).tolist(), row_numbers, strict=True):
+                if len(chosen):
+                    taken = take_rows(rows, chosen)
                     dealt[pile] = Extent(target.name, file.tell(), rows_bytes(taken))
                     write_part(file, dealt[pile].nbytes, taken, [])
     except OSError as error:
@@ -101,6 +111,7 @@ def _deal(rows: Rows, count: int, name: tuple[int, int, int], folder: Location) 
 
 
 def _piles_of(files: Iterable[_Dealt]) -> list[_Pile]:
+    """Gather the records of several files by their pile."""
     piles: dict[int, _Pile] = {}
     for dealt in files:
         for number, extent in dealt.items():

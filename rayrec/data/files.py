@@ -32,6 +32,7 @@ _STORES = ("s3://", "gs://", "gcs://", "hdfs://", "abfs://", "abfss://", "file:/
 _PREPARED = re.compile(r"/prepared/[\da-f]{32}/")
 _MAX_LIST_BYTES = 2**26
 TYPICAL_COMPRESSION = 4
+"""The ratio by which the size of a compressed file is guessed before it is read."""
 
 
 @dataclass
@@ -59,9 +60,8 @@ class InputFile:
 
     @classmethod
     def of(cls, location: Location, info: FileInfo) -> "InputFile":
-        return cls(
-            location, info.size, info.mtime_ns or 0, os.stat(location.path).st_ctime_ns if location.is_local else 0
-        )
+        changed_ns = os.stat(location.path).st_ctime_ns if location.is_local else 0
+        return cls(location, info.size, info.mtime_ns or 0, changed_ns)
 
     def is_unchanged(self) -> bool:
         """Whether not even its metadata has changed."""
@@ -71,6 +71,7 @@ class InputFile:
             return file.size() == self.size and self._seen.version in (None, self._remote_version(file))
 
     def open(self) -> pa.NativeFile:
+        """Open the file's raw bytes, after checking that it is still the file that was listed."""
         file = self.location.open()
         try:
             self._check_content(file)
@@ -84,13 +85,16 @@ class InputFile:
             return file.read(count)
 
     def codec(self) -> str | None:
+        """The name of its compression, judged by its first bytes, or None."""
         return codec_of(self.first_bytes(8))
 
     def stream(self, codec: str | None) -> pa.NativeFile:
+        """Open the file's content, decompressed with `codec`."""
         return pa.input_stream(self.open(), compression=codec)
 
     @contextmanager
     def reading(self, codec: str | None, position: Callable[[], int] | None = None) -> Iterator[pa.NativeFile]:
+        """As `stream`, but errors become UserErrors, and the file is checked for changes again at the end."""
         with self.explaining(position), self.stream(codec) as stream:
             try:
                 yield stream
@@ -102,18 +106,24 @@ class InputFile:
 
     @contextmanager
     def explaining(self, position: Callable[[], int] | None = None) -> Iterator[None]:
+        """Turn an OSError into a UserError that names this file, and the byte that `position` gives."""
         try:
             yield
         except OSError as error:
-            raise UserError(f"{self} cannot be read{f' past byte {position()}' if position else ''}: {error}") from None
+            where = f" past byte {position()}" if position else ""
+            raise UserError(f"{self} cannot be read{where}: {error}") from None
 
     def content_hash(self) -> str:
+        """A hash of the whole file. From now on, a change of its times alone does not count as a change."""
         with self.open() as file:
             self._seen.content_hash = _hash_of(file)
         return self._seen.content_hash
 
     def _check_content(self, file: pa.NativeFile) -> None:
-        """Judges as a resumed run does: by the content if that was hashed, and otherwise by size and time."""
+        """Raise UserError if the file has changed since it was listed.
+
+        It judges as a resumed run does: by the content if that was hashed, and otherwise by size and time.
+        """
         if self.location.is_local:
             status = os.stat(self.location.path)
             version = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
@@ -138,20 +148,24 @@ class InputFile:
         self._seen.version = version
 
     def _remote_version(self, file: pa.NativeFile) -> str:
-        """Never compared with the listing's time, which some stores round otherwise than that of a single object."""
+        """The ETag of an object, or else its time of modification.
+
+        That is never compared with the listing's time, which some stores round differently.
+        """
         tag = file.metadata().get("ETag")
         return tag.decode() if tag else str(self.location.info().mtime_ns)
 
 
 def _hash_of(file: pa.NativeFile) -> str:
     digest = xxhash.xxh3_128()
-    while piece := file.read(2**22):
-        digest.update(piece)
+    while data := file.read(2**22):
+        digest.update(data)
     file.seek(0)
     return digest.hexdigest()
 
 
 def codec_of(start: bytes) -> str | None:
+    """The compression of a file that begins with `start`, or None."""
     return next((codec for codec, magic in _CODECS.items() if re.match(magic, start, re.DOTALL)), None)
 
 
@@ -165,24 +179,27 @@ def find_files(name: str) -> list[InputFile]:
         # A shell turns a glob into single files. Only a list is taken to name a table's current ones.
         refuse_enclosing_table(files[0].location, [files[0].location])
         return files
-    found = []
+    matches = []
     for line, entry in listed.items():
         try:
-            found += _matching_files(entry)
+            matches += _matching_files(entry)
         except UserError as error:
             raise UserError(f"{name}, line {line}: {error}") from None
-    return found
+    return matches
 
 
 def _listed_inputs(file: InputFile) -> dict[int, str]:
-    """By line number. A file is a list if one of its first lines is the path of a file, or its name ends in .list."""
+    """The inputs that a list of files names, by line number. Empty if `file` is no such list.
+
+    A file is a list if one of its first lines is the path of a file, or if its name ends in .list.
+    """
 
     def entries(text: bytes) -> dict[int, str]:
         lines = enumerate(map(str.strip, text.decode("utf-8-sig", "replace").splitlines()), 1)
         return {number: line for number, line in lines if line and not line.startswith("#")}
 
     def resolved(entry: str) -> str:
-        """Paths start at the list's folder or, as Paddle has it, at the working folder."""
+        """The full name of an entry. Paths start at the list's folder or, as in Paddle, at the working folder."""
         if is_uri(entry) or entry.startswith(("/", "~")):
             return entry
         beside = str(file.location.parent / entry)
@@ -206,43 +223,45 @@ def _listed_inputs(file: InputFile) -> dict[int, str]:
 
 
 def _matching_files(name: str) -> list[InputFile]:
+    """The files that a path, folder, glob or URI stands for. Raises UserError if there are none."""
     location = Location.of(name)
     info = location.info()
     if info.is_file:
-        found = {location: info}
+        matches = {location: info}
     elif location.exists():
-        found = _visible_files(location, ["**"])
-        refuse_enclosing_table(location, found)
+        matches = _visible_files(location, ["**"])
+        refuse_enclosing_table(location, matches)
     elif wildcard := _WILDCARD.search(location.path):
         folder = Location(location.root, location.path[: wildcard.start()], location.options).parent
-        found = _visible_files(folder, location.path[len(folder.path) :].strip("/").split("/"))
-        refuse_enclosing_table(folder, found)
+        matches = _visible_files(folder, location.path[len(folder.path) :].strip("/").split("/"))
+        refuse_enclosing_table(folder, matches)
     else:
         siblings = [] if location.parent.info().is_file else [child.name for child in location.parent.children()]
         raise UserError(f"{name} does not exist.{did_you_mean(location.name, siblings)}")
-    if not found:
+    if not matches:
         raise UserError(f"{name} holds no data files.")
-    return [InputFile.of(path, info) for path, info in found.items()]
+    return [InputFile.of(path, info) for path, info in matches.items()]
 
 
 def _visible_files(folder: Location, pattern: Sequence[str]) -> dict[Location, FileInfo]:
     """Files that match `pattern`, or lie in a folder that does. Markers such as _SUCCESS and .crc are no data."""
-    head, rest = pattern[0], pattern[1:]
-    found = _visible_files(folder, rest) if head == "**" and rest else {}
+    head, *rest = pattern
+    matches = _visible_files(folder, rest) if head == "**" and rest else {}
     children = folder.children()
-    for name in os.listdir(folder.path) if folder.is_local and os.path.isdir(folder.path) else ():
-        if folder / name not in children and _is_wanted(name, head) and os.path.islink((folder / name).path):
-            raise UserError(f"{folder / name} is a link to nothing.")
+    if folder.is_local and os.path.isdir(folder.path):
+        for name in os.listdir(folder.path):  # Arrow's listing leaves out broken links
+            if folder / name not in children and _is_wanted(name, head) and os.path.islink((folder / name).path):
+                raise UserError(f"{folder / name} is a link to nothing.")
     for child, info in children.items():
         if not _is_wanted(child.name, head):
             continue
         if not info.is_file:
-            found |= _visible_files(child, pattern if head == "**" else rest or ["**"])
+            matches |= _visible_files(child, pattern if head == "**" else rest or ["**"])
         elif not rest and not child.name.endswith(_NO_DATA):
-            found[child] = info
-    if found:
+            matches[child] = info
+    if matches:
         refuse_table(folder, [child.name for child in children])
-    return dict(sorted(found.items()))
+    return dict(sorted(matches.items()))
 
 
 def _is_wanted(name: str, pattern: str) -> bool:

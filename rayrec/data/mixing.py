@@ -8,30 +8,38 @@ from rayrec.data.rows import concat_rows
 
 
 def rows_due(total: int, ratios: Mapping[str, int]) -> dict[str, int]:
-    """Each source's share of the first `total` rows. No share ever falls as `total` grows, so no remainder is lost."""
-    due, left = {}, sum(ratios.values())
+    """How many of the first `total` rows each source gives. No count falls as `total` grows."""
+    due = {}
+    rows_left = total
+    ratios_left = sum(ratios.values())
     for name, ratio in sorted(ratios.items()):
-        due[name] = total * ratio // left
-        total, left = total - due[name], left - ratio
+        due[name] = rows_left * ratio // ratios_left
+        rows_left -= due[name]
+        ratios_left -= ratio
     return due
 
 
 def mixed_batch(batchers: Mapping[str, Batcher], ratios: Mapping[str, int], main: str, step: int, size: int) -> Batch:
-    """The main source says where the epoch is. If it ends within the batch, the others give less in proportion."""
-    before, after = rows_due(step * size, ratios), rows_due((step + 1) * size, ratios)
-    wanted = {name: after[name] - before[name] for name in ratios}
-    lead = batchers[main].take(wanted[main])
+    """The batch of `step`, with `size` rows drawn from the sources by their ratios.
+
+    The `main` source sets the epoch. If it ends within the batch, the others give fewer rows in proportion.
+    """
+    due_before = rows_due(step * size, ratios)
+    due_after = rows_due((step + 1) * size, ratios)
+    wanted = {name: due_after[name] - due_before[name] for name in ratios}
+    main_batch = batchers[main].take(wanted[main])
     if len(batchers) == 1:
-        return lead
-    filled = lead.size / wanted[main] if lead.ends_epoch and wanted[main] else 1
-    others = {
-        name: each.take_on(round(wanted[name] * filled)) for name, each in sorted(batchers.items()) if name != main
-    }
-    parts = [lead, *(part for parts in others.values() for part in parts)]
+        return main_batch
+    fraction = main_batch.size / wanted[main] if main_batch.ends_epoch and wanted[main] else 1
+    parts = [main_batch]
+    others_after = {}
+    for name in sorted(batchers.keys() - {main}):
+        parts += batchers[name].take_across_epochs(round(wanted[name] * fraction))
+        others_after[name] = parts[-1].after
     return replace(
-        lead,
+        main_batch,
         rows=concat_rows([part.rows for part in parts]),
         size=sum(part.size for part in parts),
         bad_rows=[row for part in parts for row in part.bad_rows],
-        others_after={name: parts[-1].after for name, parts in others.items()},
+        others_after=others_after,
     )

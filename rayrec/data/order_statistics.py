@@ -32,18 +32,23 @@ class ChunkSample:
         num_rows = count_rows(rows)
         labels = [name for name in rows if name.partition("/")[0] == LABEL]
         kept = np.random.default_rng(0).permutation(num_rows)[:_KEPT_ROWS]
-        numbers, ids = [np.empty((len(kept), 0))], [np.empty((len(kept), 0), np.int64)]
+        numbers = [np.empty((len(kept), 0))]
+        ids = [np.empty((len(kept), 0), np.int64)]
         for array in take_rows({name: rows[name] for name in rows if name not in labels}, kept).values():
             if isinstance(array, Ragged):
                 numbers.append(array.lengths[:, None])
             values = _middle_values(array) if isinstance(array, Ragged) else array
             columns = values.reshape(len(kept), math.prod(values.shape[1:]))
-            (numbers if values.dtype.kind == "f" else ids).append(columns)
+            if values.dtype.kind == "f":
+                numbers.append(columns)
+            else:
+                ids.append(columns)
         rates = np.array([rows[name].mean(dtype=np.float64) for name in labels])
         return cls(num_rows, rates, np.nan_to_num(np.hstack(numbers), posinf=0, neginf=0), np.hstack(ids))
 
 
 def _middle_values(lists: Ragged) -> np.ndarray:
+    """The middle value of each list, or zero for an empty one."""
     middles = np.zeros((len(lists), *lists.values.shape[1:]), lists.values.dtype)
     has_values = lists.lengths > 0
     middles[has_values] = lists.values[(lists.offsets[:-1] + lists.lengths // 2)[has_values]]
@@ -73,13 +78,13 @@ def features_are_clustered(samples: Sequence[ChunkSample]) -> bool:
     chunk_of = np.repeat(np.arange(len(samples)), counts)
     numbers = np.vstack([sample.numbers for sample in samples])
     ids = np.vstack([sample.ids for sample in samples])
-    return any(_number_is_clustered(column, chunk_of, counts) for column in numbers.T) or any(
-        _id_is_clustered(column, chunk_of, counts) for column in ids.T
-    )
+    if any(_number_is_clustered(column, chunk_of, counts) for column in numbers.T):
+        return True
+    return any(_id_is_clustered(column, chunk_of, counts) for column in ids.T)
 
 
 def _number_is_clustered(values: np.ndarray, chunk_of: np.ndarray, counts: np.ndarray) -> bool:
-    """The Kruskal-Wallis test. It goes by ranks, so a heavy tail hides no order."""
+    """Whether values differ between chunks, by the Kruskal-Wallis test. A heavy tail cannot hide an order of ranks."""
     _, distinct_of, ties = np.unique(values, return_inverse=True, return_counts=True)
     if len(ties) < 2:
         return False
@@ -97,7 +102,7 @@ def _share_between_chunks(chi_squared: float, counts: np.ndarray) -> float:
 
 
 def _id_is_clustered(ids: np.ndarray, chunk_of: np.ndarray, counts: np.ndarray) -> bool:
-    """Compares how often two rows have the same id when they are of one chunk, and when they are not."""
+    """Whether two rows have the same id much more often when they are of one chunk than when they are not."""
     _, distinct_of, totals = np.unique(ids, return_inverse=True, return_counts=True)
     equal_within = _pairs(np.unique(distinct_of * len(counts) + chunk_of, return_counts=True)[1])
     if equal_within < _LEAST_COLLISIONS:
@@ -108,4 +113,5 @@ def _id_is_clustered(ids: np.ndarray, chunk_of: np.ndarray, counts: np.ndarray) 
 
 
 def _pairs(counts: np.ndarray) -> int:
+    """The number of pairs that can be formed within groups of these sizes."""
     return int(np.sum(counts * (counts - 1) // 2))

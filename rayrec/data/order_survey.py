@@ -34,19 +34,23 @@ _SplitId = tuple[int, int]
 
 @dataclass(frozen=True)
 class Survey:
+    """What a look at a source has shown."""
+
     sizes: list[SplitSize]
     """The true sizes of the splits whose readers could only estimate them."""
     needs_shuffling: bool
 
 
 class _Reading(NamedTuple):
+    """The true size of a split, and samples of some of its chunks."""
+
     split: _SplitId
     size: int
     samples: list[ChunkSample]
 
 
 def needs_survey(source: Source) -> bool:
-    """False if the sizes are known, and the rows are either read in file order or all shuffled in one block."""
+    """Whether a source's sizes are uncertain, or it is shuffled in several blocks so that its order could matter."""
     if any(reader.codec for reader in source.readers):
         return True
     has_nominal_sizes = source.config.format in plugins.registry.readers
@@ -59,21 +63,24 @@ def survey(source: Source, run: RunWork) -> Survey:
     splits = {_id_of(split): split for group in groups for split in group.splits}
     strides = _choose_chunks(source, list(splits.values())) if source.seed is not None else {}
     readings = _read(groups, lambda split: bool(split.reader.codec) or _id_of(split) in strides, strides, run)
-    sizes = {each.split: each.size for each in readings if splits[each.split].reader.codec}
+    sizes = {reading.split: reading.size for reading in readings if splits[reading.split].reader.codec}
 
-    others = [each for each in readings if each.split not in sizes]
-    stated = sum(splits[each.split].size for each in others)
-    if sum(each.size for each in others) > (1 + _SIZE_TOLERANCE) * stated + source.config.chunk_bytes:
+    others = [reading for reading in readings if reading.split not in sizes]
+    stated = sum(splits[reading.split].size for reading in others)
+    if sum(reading.size for reading in others) > (1 + _SIZE_TOLERANCE) * stated + source.config.chunk_bytes:
         # The format gave nominal sizes to rows that are far larger, so none of its sizes can be trusted.
-        sizes |= {each.split: each.size for each in _read(groups, lambda split: not split.reader.codec, {}, run)}
+        sizes |= {
+            reading.split: reading.size for reading in _read(groups, lambda split: not split.reader.codec, {}, run)
+        }
 
-    true_sizes = [sizes.get(name, split.size) for name, split in splits.items()]
-    samples = [sample for each in readings for sample in each.samples]
+    true_sizes = [sizes.get(split_id, split.size) for split_id, split in splits.items()]
+    samples = [sample for reading in readings for sample in reading.samples]
     needs_shuffling = sum(true_sizes) > source.config.block_bytes and _order_matters(samples, true_sizes)
-    return Survey([SplitSize(*name, size) for name, size in sizes.items()], needs_shuffling)
+    return Survey([SplitSize(*split_id, size) for split_id, size in sizes.items()], needs_shuffling)
 
 
 def _order_matters(samples: list[ChunkSample], sizes: list[int]) -> bool:
+    """Whether the samples differ enough to be worth a shuffled copy of splits of these sizes."""
     if len(samples) < 2:
         return False
     spread = label_spread(samples)
@@ -85,7 +92,8 @@ def _order_matters(samples: list[ChunkSample], sizes: list[int]) -> bool:
 
 def _choose_chunks(source: Source, splits: list[Split]) -> dict[_SplitId, int]:
     """The splits to sample, each with the stride at which its chunks are encoded."""
-    config, ends = source.config, np.cumsum([split.size for split in splits])
+    config = source.config
+    ends = np.cumsum([split.size for split in splits])
     # A long split must be read whole to reach its end, so fewer of them are looked at.
     are_long = source.nbytes / len(splits) > config.block_bytes // MAX_OPEN_STREAMS
     thinning = _LEAST_CHUNKS_OF_A_SPLIT if are_long else 1
@@ -94,17 +102,20 @@ def _choose_chunks(source: Source, splits: list[Split]) -> dict[_SplitId, int]:
     points = (np.arange(count) + np.random.default_rng(0).random(count)) * ends[-1] / count
     chosen = {0, len(splits) - 1, *np.searchsorted(ends, points).tolist()}
     # Rare clicks may lie at the end of each file, or in small files of their own.
-    last_of_files = list({split.input: at for at, split in enumerate(splits)}.values())
-    last_of_files.sort(key=lambda at: source.input_bytes(splits[at].input))
+    last_of_files = list({split.input: index for index, split in enumerate(splits)}.values())
+    last_of_files.sort(key=lambda index: source.input_bytes(splits[index].input))
     by_size = np.linspace(0, len(last_of_files) - 1, _SAMPLED_FILES // thinning).astype(int)
-    chosen.update(last_of_files[at] for at in by_size)
-    chunks_of_each = max(_LEAST_CHUNKS_OF_A_SPLIT, _SAMPLED_CHUNKS // len(chosen))
-    return {_id_of(splits[at]): max(1, splits[at].size // config.chunk_bytes // chunks_of_each) for at in chosen}
+    chosen.update(last_of_files[index] for index in by_size)
+    chunks_per_split = max(_LEAST_CHUNKS_OF_A_SPLIT, _SAMPLED_CHUNKS // len(chosen))
+    return {
+        _id_of(splits[index]): max(1, splits[index].size // config.chunk_bytes // chunks_per_split) for index in chosen
+    }
 
 
 def _read(
     groups: list[SplitGroup], is_wanted: Callable[[Split], bool], strides: dict[_SplitId, int], run: RunWork
 ) -> list[_Reading]:
+    """Read through the wanted splits, and sample those that have a stride."""
     tasks = []
     for group in groups:
         wanted = list(filter(is_wanted, group.splits))
@@ -113,13 +124,15 @@ def _read(
             tasks += [replace(group, splits=[split]) for split in wanted]
         elif wanted:
             tasks.append(replace(group, splits=wanted))
-    is_small = sum(split.size for task in tasks for split in task.splits) <= _READ_HERE_BYTES
-    return list((run_here if is_small else run)([partial(_read_splits, task, strides) for task in tasks]))
+    if sum(task.nbytes for task in tasks) <= _READ_HERE_BYTES:
+        run = run_here
+    return list(run([partial(_read_splits, task, strides) for task in tasks]))
 
 
 def _read_splits(group: SplitGroup, strides: dict[_SplitId, int]) -> Iterator[_Reading]:
     for split in group.splits:
-        stride, size = strides.get(_id_of(split)), 0
+        stride = strides.get(_id_of(split))
+        size = 0
         samples: list[ChunkSample] = []
         passed_over = None
         for number, chunk in enumerate(split.reader.chunks(split.number)):
@@ -135,6 +148,7 @@ def _read_splits(group: SplitGroup, strides: dict[_SplitId, int]) -> Iterator[_R
 
 
 def _sample(chunk: Chunk, number: int, split: Split, group: SplitGroup) -> list[ChunkSample]:
+    """The sample of one chunk, or none if it has no good rows."""
     rows = encode_chunk(chunk, split.reader.name, group.encoder).rows
     if not count_rows(rows):
         return []

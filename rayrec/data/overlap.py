@@ -48,6 +48,7 @@ def _reads_training_files(source: Source) -> bool:
 
 
 def _held_back_files(data: DataConfig) -> list[InputFile]:
+    """The files of `data.held_back`."""
     files = []
     for name in data.held_back or ():
         if name.startswith(SYNTHETIC):

@@ -1,4 +1,4 @@
-"""What tasks share that must pass over their data before training."""
+"""The types of a pass over the data before training: its work, who runs that, and its result."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 Work = partial[Iterator[Any]]
+"""One task: a generator function with its arguments, which can be pickled and sent to another process."""
 RunWork = Callable[[Sequence[Work]], Iterator[Any]]
-"""Does the work, in this process or on Ray Data, and yields what it yields, in order."""
+"""A function that runs tasks, in this process or on Ray Data, and yields what they yield, in order."""
 
 FittedState = dict[str, np.ndarray]
 """What a task learned from its data, such as a vocabulary. It is stored with the weights."""
@@ -17,13 +18,16 @@ FittedState = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Prepared:
+    """The result of `TaskInputs.prepare`."""
+
     fitted_state: FittedState
     folders: list[str]
-    """The sources (`train`, `valid`, `test`) that are to be read from the folder of that name, not as given."""
+    """The roles whose rows were rewritten, each into the folder of its name. Those are read in place of the files."""
     left_out: dict[str, int] = field(default_factory=dict)
     """Counts of good rows that will not be trained on, by reason, as in `too_long`. The run reports them."""
 
 
 def run_here(work: Sequence[Work]) -> Iterator[Any]:
+    """The RunWork that does each task in this process, one after another."""
     for task in work:
         yield from task()

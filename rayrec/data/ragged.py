@@ -1,4 +1,4 @@
-"""Rows of different lengths."""
+"""Arrays whose rows have different lengths."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,17 +8,19 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Ragged:
-    """Row i is values[offsets[i] : offsets[i + 1]]. Offsets start at zero."""
+    """Rows of different lengths: row i is values[offsets[i] : offsets[i + 1]]. Offsets start at zero."""
 
     offsets: np.ndarray
     values: np.ndarray
 
     @classmethod
     def of_lengths(cls, lengths: np.ndarray, values: np.ndarray) -> "Ragged":
+        """`values` cut into consecutive rows of these lengths."""
         return cls(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), values)
 
     @classmethod
     def of_ranges(cls, values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Ragged":
+        """A copy in which row i is values[starts[i] : stops[i]]. The ranges may overlap."""
         lengths = stops - starts
         index = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
         return cls.of_lengths(lengths, values.take(index, axis=0))
@@ -45,6 +47,7 @@ class Ragged:
         return np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
 
     def take(self, index: np.ndarray, axis: int = 0) -> "Ragged":
+        """The rows at `index`. `axis` is there only so that it can be called as `ndarray.take` is."""
         return Ragged.of_ranges(self.values, self.offsets[index], self.offsets[index + 1])
 
     def __len__(self) -> int:

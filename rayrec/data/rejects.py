@@ -11,25 +11,30 @@ from rayrec.errors import UserError
 
 
 class Rejects:
-    """Every rank sees every bad row, so all stop at the same step. A row counts once, however many epochs meet it."""
+    """The bad rows that a run has met, which stop it once they pass its limit.
+
+    Every rank sees every bad row, so all stop at the same step. A row counts once, however many epochs meet it.
+    """
 
     def __init__(self, sources: Iterable[Source], limit: int | None) -> None:
-        """With `limit` None, no setting allows bad rows."""
+        """A `limit` of None allows no bad row and suggests no setting, for commands that must keep every row."""
         self._readers = {reader.name: reader for source in sources for reader in source.readers}
         self.limit = limit
         self.rows: set[BadRow] = set()
 
     def add(self, bad_rows: Iterable[BadRow]) -> None:
+        """Count `bad_rows`, and raise UserError at the first one beyond the limit."""
         for row in bad_rows:
             self.rows.add(row)
             if len(self.rows) > (self.limit or 0):
                 raise UserError(self._message(row))
 
     def restore(self, bad_rows: Iterable[BadRow]) -> None:
-        """Rows that were counted before, of the files that are still inputs."""
+        """Take back the rows that were counted before a resume, of those files that are still inputs."""
         self.rows.update(row for row in bad_rows if row.file in self._readers)
 
     def records(self) -> list[dict[str, Any]]:
+        """The lines of `rejected.jsonl`, by file and place."""
         records = []
         for file, group in groupby(sorted(self.rows), key=lambda row: row.file):
             rows = list(group)
@@ -43,10 +48,13 @@ class Rejects:
     def _message(self, row: BadRow) -> str:
         reader = self._readers[row.file]
         (line,) = reader.line_numbers([row.place])
-        message = f"{row.file}, {reader.unit} {line}{row.column and f', column {row.column}'}: {row.reason}."
+        column = f", column {row.column}" if row.column else ""
+        message = f"{row.file}, {reader.unit} {line}{column}: {row.reason}."
+        if self.limit is None:
+            return message
         if self.limit:
             return f"{message} That is more bad rows than data.max_bad_rows={self.limit} allows."
-        return message if self.limit is None else f"{message} To skip up to N bad rows, set data.max_bad_rows=N."
+        return f"{message} To skip up to N bad rows, set data.max_bad_rows=N."
 
 
 def check_first_rows(source: Source) -> float:

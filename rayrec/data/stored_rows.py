@@ -22,6 +22,7 @@ HEADER_BYTES = _HEADER.size
 _ALIGNMENT = 8
 
 Encoding = tuple[Rows, list[BadRow]]
+"""The good rows of a chunk, encoded, and its bad rows."""
 Part = tuple[int, Callable[[], Encoding]]
 """A chunk's bytes of input, and a call that gives its rows. A part that is skipped is not encoded."""
 
@@ -36,11 +37,14 @@ def make_private(folder: Location) -> None:
 
 
 def write_part(file: pa.NativeFile, nbytes: int, rows: Rows, bad_rows: list[BadRow]) -> None:
-    rows = as_plain_arrays(rows)
-    shapes = {name: [array.dtype.str, array.shape] for name, array in rows.items()}
+    """Append a record for `nbytes` of input: a header, a description in JSON, and the arrays, each padded to align."""
+    arrays = as_plain_arrays(rows)
+    shapes = {name: [array.dtype.str, array.shape] for name, array in arrays.items()}
     description = json.dumps([shapes, list(map(astuple, bad_rows))]).encode()
-    pieces: list[Any] = [description, *(array.reshape(-1).view(np.uint8).data for array in rows.values())]
-    body = b"".join(part for piece in pieces for part in (piece, bytes(-len(piece) % _ALIGNMENT)))
+    sections: list[Any] = []
+    for content in (description, *(array.reshape(-1).view(np.uint8).data for array in arrays.values())):
+        sections += [content, bytes(-len(content) % _ALIGNMENT)]
+    body = b"".join(sections)
     file.write(_HEADER.pack(nbytes, len(description), len(body), xxhash.xxh3_64_intdigest(body, nbytes)))
     file.write(body)
 
@@ -58,16 +62,17 @@ def read_part(header: bytes, file: pa.NativeFile, file_size: int) -> Part:
 
 def _decode(body: pa.Buffer, description_bytes: int) -> Encoding:
     shapes, bad_rows = json.loads(body[:description_bytes].to_pybytes())
-    rows, at = {}, description_bytes
+    arrays = {}
+    offset = description_bytes
     for name, (dtype, shape) in shapes.items():
-        at += -at % _ALIGNMENT
-        rows[name] = np.ndarray(shape, dtype, body, at)
-        at += rows[name].nbytes
-    return from_plain_arrays(rows), [BadRow(*fields) for fields in bad_rows]
+        offset += -offset % _ALIGNMENT
+        arrays[name] = np.ndarray(shape, dtype, body, offset)
+        offset += arrays[name].nbytes
+    return from_plain_arrays(arrays), [BadRow(*fields) for fields in bad_rows]
 
 
 class Extent(NamedTuple):
-    """One record among the files of a folder."""
+    """Where one record lies among the files of a folder."""
 
     file: str
     offset: int
@@ -75,6 +80,7 @@ class Extent(NamedTuple):
 
 
 def read_extent(folder: Location, extent: Extent) -> Rows:
+    """The rows of one record of a shuffled copy."""
     try:
         with (folder / extent.file).open() as file:
             file.seek(extent.offset)
@@ -88,10 +94,12 @@ def read_extent(folder: Location, extent: Extent) -> Rows:
 
 
 class StoredReader(Reader):
-    """One record of encoded rows, as a split. It also reports `bad_rows`, which were met when it was written."""
+    """A reader whose only split is one record of encoded rows. It also reports the `bad_rows` that it is given."""
 
     def __init__(self, folder: Location, extent: Extent, bad_rows: Sequence[BadRow] = ()) -> None:
-        self.folder, self.extent, self.bad_rows = folder, extent, list(bad_rows)
+        self.folder = folder
+        self.extent = extent
+        self.bad_rows = list(bad_rows)
         self.name = str(folder)
 
     def split_sizes(self) -> list[int]:

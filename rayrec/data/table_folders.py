@@ -25,7 +25,7 @@ _WRITTEN_BY_AN_ENGINE = re.compile(r".*\.(parquet|orc|avro|lance)|part-.*|(bucke
 
 
 def refuse_table(folder: Location, names: Collection[str]) -> None:
-    """Raises if `folder`, whose entries have the given names, is that of a table."""
+    """Raise UserError if `folder`, whose entries have the given names, is that of a table."""
     for name in names:
         if kind := _kind_of_table(folder, name):
             raise UserError(
@@ -36,7 +36,7 @@ def refuse_table(folder: Location, names: Collection[str]) -> None:
 
 
 def refuse_enclosing_table(start: Location, files: Iterable[Location]) -> None:
-    """Raises if `files`, which were found at `start`, belong to a table whose folder lies above it."""
+    """Raise UserError if `files`, which were found at `start`, belong to a table whose folder lies above it."""
     if not any(_WRITTEN_BY_AN_ENGINE.fullmatch(file.name) for file in files):
         return
     paths = [start, Location.of(os.path.realpath(start.path))] if start.is_local else [start]
@@ -49,6 +49,7 @@ def refuse_enclosing_table(start: Location, files: Iterable[Location]) -> None:
 
 
 def _kind_of_table(folder: Location, name: str) -> str | None:
+    """What kind of table the entry `name` shows `folder` to be, in words, or None."""
     if _HIVE_ACID_FOLDER.fullmatch(name):
         return "a Hive ACID table"
     if _DUCKLAKE_FILE.fullmatch(name):
@@ -65,13 +66,16 @@ def _kind_of_table(folder: Location, name: str) -> str | None:
 
 
 def _markers_in(folder: Location) -> list[str]:
-    """Asks for each by name, since a folder above the input may be huge, or closed to this user."""
-    found = []
+    """The names of _MARKERS that `folder` has.
+
+    Each is asked for by name, since a folder above the input may be huge, or closed to this user.
+    """
+    markers = []
     with suppress(OSError):
         for name in _MARKERS:
             if (folder / name).exists():
-                found.append(name)
-    return found
+                markers.append(name)
+    return markers
 
 
 _remote_markers_in = lru_cache(1024)(_markers_in)

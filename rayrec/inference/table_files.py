@@ -18,13 +18,17 @@ from rayrec.optim.row_store import WEIGHTS
 
 
 def open_part(snapshot: Snapshot, name: str, mmap: bool, dim: int) -> StoredPart:
-    entry, location = snapshot.manifest["files"][name], snapshot.folder / name
+    """Open the file `name` of a model's tables, whose rows have `dim` values: mapped, or read into memory."""
+    entry = snapshot.manifest["files"][name]
+    location = snapshot.folder / name
     if mmap:
         return _MappedPart.open(_TableFile(os.path.abspath(location.path), entry["checksum"], entry["rank"], dim))
     return StoredPart(entry["rank"], *_arrays_in(snapshot.read_file(name), dim, str(location)))
 
 
 class _TableFile(NamedTuple):
+    """What another process needs to map the same file."""
+
     path: str
     checksum: str
     rank: int
@@ -56,7 +60,7 @@ class _MappedPart(StoredPart):
 
     @classmethod
     def open(cls, file: _TableFile, checked: _Version | None = None) -> "_MappedPart":
-        """The checksum is verified, unless the file is still the version that was `checked` before."""
+        """Map a file. Its checksum is verified, unless it is still the version that was `checked` before."""
         try:
             before = _Version.of(file.path)
             with pa.memory_map(file.path) as mapping:  # the buffer holds no file open, and there may be thousands
@@ -69,7 +73,8 @@ class _MappedPart(StoredPart):
         # A row that is not in the cache should cost one page of reading, not a run of them.
         ctypes.CDLL(None).madvise(ctypes.c_void_p(content.address), ctypes.c_size_t(content.size), MADV_RANDOM)
         part = cls(file.rank, *_arrays_in(content, file.dim, file.path))
-        part.file, part.version = file, before
+        part.file = file
+        part.version = before
         return part
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,6 +84,7 @@ class _MappedPart(StoredPart):
 
 
 def _reopen(file: _TableFile, checked: _Version | None) -> StoredPart:
+    """Map the file of a part that is being unpickled."""
     try:
         return _MappedPart.open(file, checked)
     except Damaged:
@@ -89,7 +95,7 @@ def _reopen(file: _TableFile, checked: _Version | None) -> StoredPart:
 
 
 def _checksum(path: str) -> str:
-    """It streams the file, and so leaves a mapping of it untouched."""
+    """The checksum of a file. The file is streamed, which leaves the pages of a mapping of it untouched."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 

@@ -28,10 +28,10 @@ _RECORD = "order.json"
 
 
 class _Order(BaseModel):
-    """How a source is to be read."""
+    """The stored result of a survey, which says how a source is to be read."""
 
     sizes: list[SplitSize]
-    """See Source.with_sizes."""
+    """The true sizes of the splits whose readers could only estimate them."""
     copy_name: str | None = None
     """The folder of the shuffled copy, if there is one. Trials may write side by side, so each picks its own name."""
     extents: list[Extent] = []
@@ -76,7 +76,8 @@ def delete_unfinished_copies(folder: Location) -> None:
     """Keep only what the record in `folder` names. No other process may be at work there."""
     order = _stored_order(folder)
     if order is None:
-        return folder.delete()
+        folder.delete()
+        return
     for child in folder.children():
         if child.name not in (_RECORD, order.copy_name):
             child.delete()
@@ -93,7 +94,7 @@ def _folder_name(source: Source, plan: Plan) -> str:
 
 
 def _stored_order(folder: Location) -> _Order | None:
-    """None unless the record and all the files that it names are there."""
+    """The record in `folder`, or None unless it and all the files that it names are there."""
     try:
         order = _Order.model_validate_json((folder / _RECORD).read())
     except (FileNotFoundError, ValueError):
@@ -110,20 +111,23 @@ def _find_order(
     run: RunWork,
     note: Callable[[str], None],
 ) -> _Order:
-    found = survey(source, run)
-    order = _Order(sizes=found.sizes)
-    if not found.needs_shuffling:
+    """Survey a source, write a shuffled copy if it needs one, and record both in `folder`."""
+    surveyed = survey(source, run)
+    order = _Order(sizes=surveyed.sizes)
+    if not surveyed.needs_shuffling:
         (folder / _RECORD).write(order.model_dump_json().encode())
         return order
     note(f"The rows of {source.name} are not in random order, so a shuffled copy is written to {folder}.")
-    source, copy = _measured(source, order), folder / f"copy-{uuid4().hex[:8]}"
-    rejects, is_in_use = Rejects([source], config.max_bad_rows), False
+    source = _measured(source, order)
+    copy = folder / f"copy-{uuid4().hex[:8]}"
+    rejects = Rejects([source], config.max_bad_rows)
+    is_in_use = False
     try:
         extents = write_shuffled(source, source.nbytes * bytes_per_input_byte, config, copy, rejects, run)
         if finished_first := _stored_order(folder):  # by another trial, with the same rows
             return finished_first
         if extents:  # without any, reading the source itself says why it has no rows
-            order = _Order(sizes=found.sizes, copy_name=copy.name, extents=extents, bad_rows=sorted(rejects.rows))
+            order = _Order(sizes=surveyed.sizes, copy_name=copy.name, extents=extents, bad_rows=sorted(rejects.rows))
         (folder / _RECORD).write(order.model_dump_json().encode())
         is_in_use = bool(extents)
         return order
@@ -133,6 +137,7 @@ def _find_order(
 
 
 def _measured(source: Source, order: _Order) -> Source:
+    """The source with the true sizes of its splits, which may show that it is empty."""
     measured = source.with_sizes(order.sizes)
     if not measured.nbytes:
         raise UserError(f"{source.name} holds no rows.")

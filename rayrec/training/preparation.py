@@ -23,12 +23,12 @@ from rayrec.training.plan import Plan
 
 _PREPARED = "prepared"
 _DONE = "done.json"
-_LEARNED = "learned.safetensors"
+_FITTED_STATE = "learned.safetensors"
 _USED = "used.json"  # in a run's or a trial's own prepared/: the name of the folder that it began with
 
 
 class _Done(NamedTuple):
-    """The record of a finished preparation. See Prepared."""
+    """The record of a finished preparation: the fields of `Prepared`, and the bad rows that were met."""
 
     folders: list[str]
     left_out: dict[str, int]
@@ -41,9 +41,9 @@ def prepare(plan: Plan, run: RunWork, root: Location | None = None) -> Plan:
         return plan
     is_shared = root is not None
     root = root or RunFolder.of(plan.config).root / _PREPARED
-    own = _run_served_by(root, plan)
+    run_folder = _run_served_by(root, plan)
     # A run or a sweep holds the lock of its folder. A trial shares `root` with others that are at work.
-    holds_lock = own is not None and own.root == root.parent
+    holds_lock = run_folder is not None and run_folder.root == root.parent
     note = say if holds_lock else lambda text: None
     if root.exists():
         make_private(root)
@@ -53,7 +53,7 @@ def prepare(plan: Plan, run: RunWork, root: Location | None = None) -> Plan:
         more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
         note(f"Left out of training, as validation or test files: {files[0]}{more}.")
     if plan.task.inputs.needs_preparing:
-        plan = _prepare_task(plan, run, root, own)
+        plan = _prepare_task(plan, run, root, run_folder)
     if holds_lock and reads_with_own_code(plan):
         ordering.delete_all(root)  # no key shows whether the user's code has changed since
     plan = ordering.evenly_ordered(plan, root, run, note, is_shared)
@@ -85,28 +85,32 @@ def _delete_leftovers(root: Location) -> None:
             child.delete()
 
 
-def _prepare_task(plan: Plan, run: RunWork, root: Location, own: RunFolder | None) -> Plan:
-    """A resumed run keeps what its checkpoint learned and the files that it began with, whatever today's rules are."""
+def _prepare_task(plan: Plan, run: RunWork, root: Location, run_folder: RunFolder | None) -> Plan:
+    """The plan with a task that has its fitted state, and with the sources that this task reads.
+
+    A resumed run keeps the state of its checkpoint and the files that it began with, even if preparing again would give
+    others.
+    """
     config = plan.config
-    resumed = _learned_by_checkpoint(own) if own else None
+    resumed_state = _fitted_state_of_checkpoint(run_folder) if run_folder else None
     inherited: FittedState = {}
     if config.train.init_from:  # a checkpoint of this run knows what the first weights knew, and outlives them
-        inherited = resumed or find_model(config.train.init_from).fitted_state()
-    began_with = _folder_of_resumed(own, root, resumed) if own and resumed else None
-    folder = began_with or _prepared_afresh(plan, inherited, root, run)
-    if own:
-        make_private(own.root / _PREPARED)
-        (own.root / _PREPARED / _USED).write_json({"folder": folder.name})
+        inherited = resumed_state or find_model(config.train.init_from).fitted_state()
+    original_folder = _folder_of_resumed(run_folder, root, resumed_state) if run_folder and resumed_state else None
+    folder = original_folder or _prepared_afresh(plan, inherited, root, run)
+    if run_folder:
+        make_private(run_folder.root / _PREPARED)
+        (run_folder.root / _PREPARED / _USED).write_json({"folder": folder.name})
 
     done = _read_done(folder)
     folders = {name: folder / name for name in done.folders}
-    if began_with and folders:  # the test input may change between the starts of a run
+    if original_folder and folders:  # the test input may change between the starts of a run
         folders.pop("test", None)
         if "test" in plan.inputs:
             current = _prepared_afresh(plan, inherited, root, run)
             if "test" in _read_done(current).folders:
                 folders["test"] = current / "test"
-    task = config.build_task(resumed or _read_learned(folder))
+    task = config.build_task(resumed_state or _read_fitted_state(folder))
     sources, _ = without_scored_files(task.inputs.open_all(config.data, config.seed, folders), config.data)
     return replace(plan, task=task, bad_rows=done.bad_rows, left_out=done.left_out).reading(sources)
 
@@ -114,40 +118,44 @@ def _prepare_task(plan: Plan, run: RunWork, root: Location, own: RunFolder | Non
 def _prepared_afresh(plan: Plan, inherited: FittedState, root: Location, run: RunWork) -> Location:
     """The folder for these inputs and settings. The task fills it, unless it has done so before."""
     config = plan.config
-    marks = [list(source.fingerprints.items()) for source in plan.inputs.values()]
+    fingerprints = [list(source.fingerprints.items()) for source in plan.inputs.values()]
     settings = config.data.model_dump(exclude={"shuffle"})
-    folder = root / digest(marks, inherited, config.task, config.features, settings)
+    folder = root / digest(fingerprints, inherited, config.task, config.features, settings)
     if not (folder / _DONE).exists():
         make_private(root)
         rejects = Rejects(plan.inputs.values(), config.data.max_bad_rows)
-        found = config.build_task(inherited).inputs.prepare(plan.inputs, config.data, folder, rejects, run)
-        (folder / _LEARNED).write(safetensors.numpy.save(found.fitted_state))
+        prepared = config.build_task(inherited).inputs.prepare(plan.inputs, config.data, folder, rejects, run)
+        (folder / _FITTED_STATE).write(safetensors.numpy.save(prepared.fitted_state))
         bad_rows = list(map(astuple, rejects.rows))
-        (folder / _DONE).write_json({"folders": found.folders, "left_out": found.left_out, "bad_rows": bad_rows})
+        (folder / _DONE).write_json({"folders": prepared.folders, "left_out": prepared.left_out, "bad_rows": bad_rows})
     return folder
 
 
-def _learned_by_checkpoint(own: RunFolder) -> FittedState | None:
-    for step in own.checkpoint_steps():
+def _fitted_state_of_checkpoint(run_folder: RunFolder) -> FittedState | None:
+    """The fitted state in a run's first readable checkpoint, if it has one."""
+    for step in run_folder.checkpoint_steps():
         with suppress(Damaged):
-            return Snapshot.open(own.checkpoint(step)).fitted_state()
+            return Snapshot.open(run_folder.checkpoint(step)).fitted_state()
     return None
 
 
-def _folder_of_resumed(own: RunFolder, root: Location, fitted_state: FittedState) -> Location | None:
-    """The folder that the run names or, as format 1 named none, the newest that learned what its checkpoint did."""
-    used = own.root / _PREPARED / _USED
+def _folder_of_resumed(run_folder: RunFolder, root: Location, fitted_state: FittedState) -> Location | None:
+    """The prepared folder that a resumed run began with, if it is still there.
+
+    Runs of format 1 did not record its name. For those it is the newest folder with the checkpoint's fitted state.
+    """
+    used = run_folder.root / _PREPARED / _USED
     if used.exists():
         folder = root / used.read_json()["folder"]
         return folder if (folder / _DONE).exists() else None
-    records = [each / _DONE for each, info in root.children().items() if not info.is_file]
+    records = [child / _DONE for child, info in root.children().items() if not info.is_file]
     saved_at = {record.parent: record.info().mtime_ns or 0 for record in records if record.exists()}
     # A resumed sweep has prepared again by now, and named that folder as its own. A trial's is the earlier one.
     of_sweep = (root / _USED).read_json()["folder"] if (root / _USED).exists() else None
-    for folder in sorted(saved_at, key=lambda each: (each.name == of_sweep, -saved_at[each])):
-        theirs = _read_learned(folder)
-        if theirs.keys() == fitted_state.keys() and all(
-            np.array_equal(theirs[name], fitted_state[name]) for name in fitted_state
+    for folder in sorted(saved_at, key=lambda child: (child.name == of_sweep, -saved_at[child])):
+        stored = _read_fitted_state(folder)
+        if stored.keys() == fitted_state.keys() and all(
+            np.array_equal(stored[name], fitted_state[name]) for name in fitted_state
         ):
             return folder
     return None
@@ -158,5 +166,5 @@ def _read_done(folder: Location) -> _Done:
     return _Done(record["folders"], record["left_out"], [BadRow(*fields) for fields in record["bad_rows"]])
 
 
-def _read_learned(folder: Location) -> FittedState:
-    return safetensors.numpy.load((folder / _LEARNED).read())
+def _read_fitted_state(folder: Location) -> FittedState:
+    return safetensors.numpy.load((folder / _FITTED_STATE).read())

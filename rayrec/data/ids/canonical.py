@@ -71,9 +71,11 @@ def _number(text: str) -> str | None:
     if _SCIENTIFIC.fullmatch(text):
         text = f"{Decimal(text):f}"
         text = text if "." in text else f"{text}."
-    if not (found := _DECIMAL.fullmatch(text)):
+    if not (match := _DECIMAL.fullmatch(text)):
         return None
-    sign, whole, fraction = found[1], found[2] or "0", found[3].rstrip("0")
+    sign = match[1]
+    whole = match[2] or "0"
+    fraction = match[3].rstrip("0")
     if not fraction:
         return whole if whole == "0" else sign + whole
     text = f"{sign}{whole}.{fraction}"
@@ -86,31 +88,33 @@ def _number(text: str) -> str | None:
 
 def _timestamp(text: str, as_id: bool) -> str | None:
     """A date, or a date with a time, as in `2016-05-09 14:30:00.25`. As an id it is in UTC, and midnight is a date."""
-    found = next(filter(None, (pattern.fullmatch(text) for pattern in _TIMESTAMPS)), None)
-    if found is None:
+    match = next(filter(None, (pattern.fullmatch(text) for pattern in _TIMESTAMPS)), None)
+    if match is None:
         return None
     year, month, day, hour, minute, second, zone_hours, zone_minutes = (
-        int(found[name] or 0)
+        int(match[name] or 0)
         for name in ("year", "month", "day", "hour", "minute", "second", "zone_hours", "zone_minutes")
     )
-    fraction, offset = _trimmed(found["fraction"]), timedelta(hours=zone_hours, minutes=zone_minutes)
+    fraction = _trimmed(match["fraction"])
+    offset = timedelta(hours=zone_hours, minutes=zone_minutes)
     with suppress(ValueError, OverflowError):  # no such day
         moment = datetime(year, month, day, hour, minute, second)
-        if found["hour"] is None:
+        if match["hour"] is None:
             return moment.date().isoformat()
         if as_id:
-            moment = moment + offset if found["sign"] == "-" else moment - offset
+            moment = moment + offset if match["sign"] == "-" else moment - offset
             return f"{moment.isoformat(' ')}{fraction}".removesuffix(" 00:00:00")
-        zone = f"{found['sign']}{zone_hours:02}:{zone_minutes:02}" if offset else ""
+        zone = f"{match['sign']}{zone_hours:02}:{zone_minutes:02}" if offset else ""
         return f"{moment.isoformat(' ')}{fraction}{zone}"
     return None
 
 
 def _time_or_duration(text: str) -> str | None:
-    if found := _TIME_OF_DAY.fullmatch(text):
-        return f"{found[1]:0>2}{found[2]}{_trimmed(found[3])}"
-    if found := _DURATION.fullmatch(text):
-        return f"{found[1]} {found[2]}{_trimmed(found[3])}".removesuffix(" 00:00:00")
+    """A time of day as in `09:30:00`, or a duration as in `2 days 09:30:00`. None for other text."""
+    if match := _TIME_OF_DAY.fullmatch(text):
+        return f"{match[1]:0>2}{match[2]}{_trimmed(match[3])}"
+    if match := _DURATION.fullmatch(text):
+        return f"{match[1]} {match[2]}{_trimmed(match[3])}".removesuffix(" 00:00:00")
     return None
 
 

@@ -13,6 +13,7 @@ from rayrec.data.columns.cells import text_buffers
 from rayrec.kernels.jit import inlined, mix64, serial
 from rayrec.kernels.words import read8, read32, read64
 
+# The primes of the xxHash specification: _A for XXH32, and _B for XXH64.
 _A1, _A2, _A3, _A4, _A5 = map(np.uint32, (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F, 0x165667B1))
 _B1, _B2, _B3 = map(np.uint64, (0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9))
 _B4, _B5 = map(np.uint64, (0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5))
@@ -30,22 +31,23 @@ def key_cells(cells: pa.Array, seed: int, out: np.ndarray) -> None:
 
 
 def combine_keys(keys: np.ndarray, seed: int, modulus: int, out: np.ndarray) -> None:
-    """keys [parts, rows] -> one hash for each row, mod modulus. The order of the parts counts."""
+    """Hash keys [parts, rows] into one number below `modulus` for each row. The order of the parts counts."""
     _combine_keys(keys.view(np.uint64), np.uint64(seed), np.uint64(modulus), out)
 
 
 @inlined
-def _turn32(value: int, bits: int) -> int:
+def _rotate_left32(value: int, bits: int) -> int:
     return uint32(uint32(value) << uint32(bits)) | uint32(uint32(value) >> uint32(32 - bits))
 
 
 @inlined
 def _round32(state: int, word: int) -> int:
-    return uint32(_turn32(state + word * _A2, 13) * _A1)
+    return uint32(_rotate_left32(state + word * _A2, 13) * _A1)
 
 
 @inlined
 def _xxh32(data: np.ndarray, at: int, end: int, seed: Any) -> int:
+    """XXH32 of data[at:end]. The casts undo numba's widening of every result to 64 bits."""
     length = end - at
     state = uint32(seed + _A5)
     if length >= 16:
@@ -54,13 +56,13 @@ def _xxh32(data: np.ndarray, at: int, end: int, seed: Any) -> int:
             a, b = _round32(a, read32(data, at)), _round32(b, read32(data, at + 4))
             c, d = _round32(c, read32(data, at + 8)), _round32(d, read32(data, at + 12))
             at += 16
-        state = uint32(_turn32(a, 1) + _turn32(b, 7) + _turn32(c, 12) + _turn32(d, 18))
+        state = uint32(_rotate_left32(a, 1) + _rotate_left32(b, 7) + _rotate_left32(c, 12) + _rotate_left32(d, 18))
     state = uint32(state + uint32(length))
     while at + 4 <= end:
-        state = uint32(_turn32(state + read32(data, at) * _A3, 17) * _A4)
+        state = uint32(_rotate_left32(state + read32(data, at) * _A3, 17) * _A4)
         at += 4
     while at < end:
-        state = uint32(_turn32(state + read8(data, at) * _A5, 11) * _A1)
+        state = uint32(_rotate_left32(state + read8(data, at) * _A5, 11) * _A1)
         at += 1
     state = uint32((state ^ (state >> uint32(15))) * _A2)
     state = uint32((state ^ (state >> uint32(13))) * _A3)
@@ -68,17 +70,18 @@ def _xxh32(data: np.ndarray, at: int, end: int, seed: Any) -> int:
 
 
 @inlined
-def _turn64(value: int, bits: int) -> int:
+def _rotate_left64(value: int, bits: int) -> int:
     return (value << uint64(bits)) | (value >> uint64(64 - bits))
 
 
 @inlined
 def _round64(state: int, word: int) -> int:
-    return _turn64(state + word * _B2, 31) * _B1
+    return _rotate_left64(state + word * _B2, 31) * _B1
 
 
 @inlined
 def _xxh64(data: np.ndarray, at: int, end: int, seed: Any) -> int:
+    """XXH64 of data[at:end]."""
     length = end - at
     state = seed + _B5
     if length >= 32:
@@ -87,18 +90,18 @@ def _xxh64(data: np.ndarray, at: int, end: int, seed: Any) -> int:
             a, b = _round64(a, read64(data, at)), _round64(b, read64(data, at + 8))
             c, d = _round64(c, read64(data, at + 16)), _round64(d, read64(data, at + 24))
             at += 32
-        state = _turn64(a, 1) + _turn64(b, 7) + _turn64(c, 12) + _turn64(d, 18)
+        state = _rotate_left64(a, 1) + _rotate_left64(b, 7) + _rotate_left64(c, 12) + _rotate_left64(d, 18)
         for lane in (a, b, c, d):
             state = (state ^ _round64(uint64(0), lane)) * _B1 + _B4
     state += uint64(length)
     while at + 8 <= end:
-        state = _turn64(state ^ _round64(uint64(0), read64(data, at)), 27) * _B1 + _B4
+        state = _rotate_left64(state ^ _round64(uint64(0), read64(data, at)), 27) * _B1 + _B4
         at += 8
     if at + 4 <= end:
-        state = _turn64(state ^ (uint64(read32(data, at)) * _B1), 23) * _B2 + _B3
+        state = _rotate_left64(state ^ (uint64(read32(data, at)) * _B1), 23) * _B2 + _B3
         at += 4
     while at < end:
-        state = _turn64(state ^ (uint64(read8(data, at)) * _B5), 11) * _B1
+        state = _rotate_left64(state ^ (uint64(read8(data, at)) * _B5), 11) * _B1
         at += 1
     state = (state ^ (state >> uint64(33))) * _B2
     state = (state ^ (state >> uint64(29))) * _B3
@@ -106,8 +109,8 @@ def _xxh64(data: np.ndarray, at: int, end: int, seed: Any) -> int:
 
 
 @inlined
-def _tidy(data: np.ndarray, start: int, end: int) -> tuple[int, int]:
-    """The cell without surrounding spaces, or the .0 that a column of floats puts after a whole number."""
+def _trimmed_range(data: np.ndarray, start: int, end: int) -> tuple[int, int]:
+    """The range of a cell without surrounding spaces, or the .0 that a column of floats puts after a whole number."""
     while start < end and read8(data, start) == _SPACE:
         start += 1
     while start < end and read8(data, end - 1) == _SPACE:
@@ -123,7 +126,7 @@ def _tidy(data: np.ndarray, start: int, end: int) -> tuple[int, int]:
 
 @inlined
 def _integer(data: np.ndarray, start: int, end: int) -> tuple[bool, int]:
-    """The bits of a 64-bit integer, if the cell is one as a program would print it."""
+    """Whether the cell is a 64-bit integer as a program would print it, and if so its bits."""
     negative = end - start > 1 and read8(data, start) == _MINUS
     start += negative
     if not 0 < end - start <= 20 or (read8(data, start) == _ZERO and (negative or end - start > 1)):
@@ -143,14 +146,14 @@ def _hash_cells(offsets: np.ndarray, data: np.ndarray, seed: int, modulus: int, 
     for row in range(len(out)):
         start, end = int64(offsets[row]), int64(offsets[row + 1])
         if trim:
-            start, end = _tidy(data, start, end)
+            start, end = _trimmed_range(data, start, end)
         out[row] = uint32(_xxh32(data, start, end, seed)) % modulus
 
 
 @serial
 def _key_cells(offsets: np.ndarray, data: np.ndarray, seed: int, out: np.ndarray) -> None:
     for row in range(len(out)):
-        start, end = _tidy(data, np.intp(offsets[row]), np.intp(offsets[row + 1]))
+        start, end = _trimmed_range(data, np.intp(offsets[row]), np.intp(offsets[row + 1]))
         is_integer, value = _integer(data, start, end)
         out[row] = mix64(mix64(value) + seed) if is_integer else _xxh64(data, start, end, seed)
 

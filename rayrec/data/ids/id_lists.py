@@ -17,7 +17,7 @@ from rayrec.errors import UserError
 
 @dataclass(frozen=True)
 class IdLists:
-    """The values of all cells, one after another."""
+    """The values of all the cells of a column of lists, one after another."""
 
     lengths: np.ndarray
     """For each row, the number of its values, real or not."""
@@ -41,25 +41,28 @@ def read_id_lists(
     padding: str | None,
     problems: list[Problem] | None = None,
 ) -> IdLists:
-    """Cells that cannot be read are added to `problems`. Without that list, the first of them is an error."""
+    """Split the cells of a column into ids, and mark those that are missing or padding.
+
+    Cells that cannot be read are added to `problems`. Without that list, the first of them is an error.
+    """
     column = cells.plain(column)
     lengths, stored = split_cells(column, name, separator, spelling)
-    of_values: list[Problem] = []
-    text = id_text(stored, name, spelling, of_values)
+    value_problems: list[Problem] = []
+    text = id_text(stored, name, spelling, value_problems)
     is_real = np.diff(cells.text_buffers(text)[0]) > 0
     if padding == AUTO:
         refuse_padding(lengths, text, name)
     elif filler := padding_id(padding):
         is_real &= pc.not_equal(text, filler.encode()).to_numpy(zero_copy_only=False)
-    read = IdLists(lengths, stored, text, is_real)
-    found = for_rows(of_values, read)
+    id_lists = IdLists(lengths, stored, text, is_real)
+    row_problems = for_rows(value_problems, id_lists)
     if spelling == "canonical" and cells.is_text(column):
-        found += abridged_rows(cells.id_text(column, name), lengths, name)
+        row_problems += abridged_rows(cells.id_text(column, name), lengths, name)
     if problems is not None:
-        problems += found
-    elif found:
-        raise UserError(f"Column {name}: {found[0].reason}.")
-    return read
+        problems += row_problems
+    elif row_problems:
+        raise UserError(f"Column {name}: {row_problems[0].reason}.")
+    return id_lists
 
 
 def split_cells(column: Column, name: str, separator: str | None, spelling: Spelling) -> tuple[np.ndarray, pa.Array]:
@@ -70,18 +73,21 @@ def split_cells(column: Column, name: str, separator: str | None, spelling: Spel
     return lists.split(column, separator)
 
 
-def check_separator_is_known(column: Column, name: str, read: IdLists) -> None:
-    """An id may hold a space or a comma, so where a field names no separator, only brackets make text a list."""
+def check_separator_is_known(column: Column, name: str, id_lists: IdLists) -> None:
+    """Refuse text that lists several ids without brackets, for a field that names no separator.
+
+    An id may itself hold a space or a comma, so only the user can say what separates them.
+    """
     if cells.is_text(column := cells.plain(column)):
-        for cell in cells.id_text(column, name).take(np.flatnonzero(read.lengths > 1)).to_pylist():
+        for cell in cells.id_text(column, name).take(np.flatnonzero(id_lists.lengths > 1)).to_pylist():
             if not is_printed(cell):
                 example = cell.decode(errors="replace")[:60]
                 raise UserError(f"Column {name} is text, as in {example!r}. Set the separator of its field.")
 
 
-def for_rows(of_values: list[Problem], read: IdLists) -> list[Problem]:
-    """Problems that name a value's place, as problems that name its row."""
-    if not of_values:
+def for_rows(value_problems: list[Problem], id_lists: IdLists) -> list[Problem]:
+    """Turn problems that name a value by its index into problems that name its row."""
+    if not value_problems:
         return []
-    rows = read.row_numbers()
-    return [problem._replace(row=int(rows[problem.row])) for problem in of_values]
+    rows = id_lists.row_numbers()
+    return [problem._replace(row=int(rows[problem.row])) for problem in value_problems]

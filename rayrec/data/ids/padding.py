@@ -20,17 +20,17 @@ def padding_id(padding: str | None) -> str | None:
 
 
 def refuse_padding(lengths: np.ndarray, ids: pa.Array, name: str) -> None:
-    """Raises if the lists look padded. The filler may be a real id, so only the user can say that it is none."""
+    """Raise UserError if the lists look padded. The filler may be a real id, so only the user can say it is none."""
     lengths = lengths[:_EXAMINED_ROWS]
     if np.count_nonzero(lengths > _SHORTEST_RUN) < 2:
         return
     coded = pc.dictionary_encode(ids[: lengths.sum()])
     lists = Ragged.of_lengths(lengths[lengths > 0], coded.indices.to_numpy())
     reversed_lists = Ragged.of_lengths(lists.lengths[::-1], lists.values[::-1])
-    for side, each in (("end", reversed_lists), ("start", lists)):
-        code, runs = _leading_runs(each)
+    for side, from_side in (("end", reversed_lists), ("start", lists)):
+        code, runs = _leading_runs(from_side)
         filler = coded.dictionary[code].as_py()
-        if filler and _is_padding(each, code, runs, is_usual=filler.lower() in _USUAL_FILLERS):
+        if filler and _is_padding(from_side, code, runs, is_usual=filler.lower() in _USUAL_FILLERS):
             shown = filler.decode(errors="replace")[:60]
             raise UserError(
                 f"The lists of column {name} {side} with runs of {shown}, which looks like padding. Set "
@@ -47,6 +47,7 @@ def _leading_runs(lists: Ragged) -> tuple[int, np.ndarray]:
 
 
 def _is_padding(lists: Ragged, code: int, runs: np.ndarray, is_usual: bool) -> bool:
+    """Whether the leading `runs` of the value `code` look like padding. A usual filler needs less evidence."""
     if runs.sum() < 0.9 * np.count_nonzero(lists.values == code):  # a real id stands in the middle of lists too
         return False
     num_padded = np.count_nonzero((runs >= _SHORTEST_RUN) & (runs < lists.lengths))

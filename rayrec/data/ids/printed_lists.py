@@ -51,7 +51,7 @@ def is_printed(cell: bytes) -> bool:
 
 
 def abridged_rows(text: pa.Array, lengths: np.ndarray, name: str) -> list[Problem]:
-    """NumPy prints only the ends of an array of over 1,000 values, so pandas writes no more of it to CSV."""
+    """The problems of cells that NumPy printed with `...`, as it does for over 1,000 values when pandas writes CSV."""
     rows = np.flatnonzero(lengths <= 7)
     wrong = np.zeros(len(text), bool)
     wrong[rows] = pc.match_substring_regex(text.take(rows), _ELLIPSIS).to_numpy(zero_copy_only=False)
@@ -59,6 +59,7 @@ def abridged_rows(text: pa.Array, lengths: np.ndarray, name: str) -> list[Proble
 
 
 def _split_joined(text: pa.Array, separator: str | None) -> pa.Array:
+    """Cut each cell at its separators into a list, and take the quotes off the values."""
     if separator is None:
         # White space cuts only where nothing else does, since an id may be several words.
         spaced = pc.replace_substring_regex(text, r"\s+", ",")
@@ -100,6 +101,7 @@ def _printed_values(cell: bytes, separator: str | None) -> list[bytes] | None:
 
 
 def _unquoted(value: bytes) -> bytes:
+    """The text that a quoted JSON or Python string stands for. Any other value is left as it is."""
     if not value.endswith((b"'", b'"')) or value.startswith(b"b"):  # the canonical spelling reads a bytes literal
         return value
     if b"\\" in value:

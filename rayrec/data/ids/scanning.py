@@ -44,7 +44,8 @@ def tidy(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
     offsets, data = text_buffers(cells)
     if _all_canonical(offsets, data):
         return cells, _NO_ROWS
-    new_offsets, new_data = np.empty_like(offsets), np.empty(offsets[-1] - offsets[0] + 16, np.uint8)
+    new_offsets = np.empty_like(offsets)
+    new_data = np.empty(offsets[-1] - offsets[0] + 16, np.uint8)
     doubtful = np.empty(len(cells), bool)
     _tidy(offsets, data, new_offsets, new_data, doubtful)
     tidied = pa.Array.from_buffers(pa.binary(), len(cells), [None, pa.py_buffer(new_offsets), pa.py_buffer(new_data)])
@@ -73,17 +74,27 @@ def _possible_reasons(data: np.ndarray) -> Any:
         has_word |= (
             (read8(data, at) == _BACKSLASH) | ((first == _R) & (second == _U)) | ((first == _L) & (second == _S))
         )
-    reasons = _WORD * has_word | _SPACES * has_space | _UNICODE * has_unicode
-    return int64(reasons | _NUMBER * (has_mark | has_exponent) | _BYTES_LITERAL * has_mark)
+    reasons = int64(0)
+    if has_word:
+        reasons |= _WORD
+    if has_space:
+        reasons |= _SPACES
+    if has_unicode:
+        reasons |= _UNICODE
+    if has_mark:
+        reasons |= _NUMBER | _BYTES_LITERAL
+    if has_exponent:
+        reasons |= _NUMBER
+    return reasons
 
 
 @inlined
 def _has_short_cells(offsets: np.ndarray) -> bool:
     """Whether any cell is as short as a word that is respelt, and not empty."""
-    found = False
+    has_short = False
     for row in range(len(offsets) - 1):
-        found |= uint32(offsets[uint64(row + 1)] - offsets[uint64(row)] - 1) < _LONGEST_WORD
-    return found
+        has_short |= uint32(offsets[uint64(row + 1)] - offsets[uint64(row)] - 1) < _LONGEST_WORD
+    return has_short
 
 
 @inlined
@@ -103,6 +114,7 @@ def _digits_end(data: np.ndarray, at: int, end: int) -> Any:
 
 @inlined
 def _is_word(data: np.ndarray, start: int, end: int) -> bool:
+    """Whether a short cell is, in any case, a word for a missing value or a boolean."""
     packed = int64(0)
     for at in range(start, end):
         packed = packed << 8 | _AS_LOWER_CASE[read8(data, at)]
@@ -119,7 +131,8 @@ def _numeric_end(data: np.ndarray, start: int, end: int) -> Any:
     point = _digits_end(data, first, end)
     if point == end:
         return end
-    mark, digits = read8(data, point), point - first
+    mark = read8(data, point)
+    digits = point - first
     following = read8(data, point + 1) if point + 1 < end else uint8(0)
     if mark != _DOT:
         has_exponent = digits == 1 and mark | _LOWER_CASE == _E and following in (_PLUS, _MINUS)
@@ -172,6 +185,7 @@ def _canonical_range(data: np.ndarray, start: int, end: int, possible: int) -> t
 
 @serial
 def _all_canonical(offsets: np.ndarray, data: np.ndarray) -> bool:
+    """Whether no cell needs any respelling."""
     possible = _possible_reasons(data[offsets[0] : offsets[-1]])
     if not possible or (possible == _WORD and not _has_short_cells(offsets)):
         return True
@@ -189,7 +203,7 @@ def _all_canonical(offsets: np.ndarray, data: np.ndarray) -> bool:
 def _tidy(
     offsets: np.ndarray, data: np.ndarray, new_offsets: np.ndarray, new_data: np.ndarray, doubtful: np.ndarray
 ) -> None:
-    """`new_data` has 16 bytes to spare."""
+    """Copy the cells with the simple respellings done, and flag the `doubtful`. `new_data` needs 16 spare bytes."""
     possible = _possible_reasons(data[offsets[0] : offsets[-1]])
     size = new_offsets[0] = 0
     for row in range(len(doubtful)):

@@ -41,10 +41,10 @@ def id_text(
             return text
     canonical, rounded = _respelt(text, as_id=True)
     if len(rounded) and not pa.types.is_decimal(column.type):
-        found = cells.problems(text, np.isin(np.arange(len(text)), rounded), name, _ROUNDED)
+        rounding_problems = cells.problems(text, np.isin(np.arange(len(text)), rounded), name, _ROUNDED)
         if problems is None:
-            raise UserError(f"Column {name}: {found[0].reason}.")
-        problems += found
+            raise UserError(f"Column {name}: {rounding_problems[0].reason}.")
+        problems += rounding_problems
     return canonical
 
 
@@ -76,11 +76,12 @@ def _printed(column: pa.Array, name: str) -> pa.Array:
     elif pa.types.is_duration(column.type):
         per_second = _TICKS_PER_SECOND[column.type.unit]
         ticks = column.cast(pa.int64()).to_pylist()
-        column = pa.array([None if each is None else _duration(each, per_second) for each in ticks], pa.string())
+        column = pa.array([None if tick is None else _duration(tick, per_second) for tick in ticks], pa.string())
     return cells.id_text(column, name)
 
 
 def _duration(ticks: int, per_second: int) -> str:
+    """A duration as pandas prints it."""
     seconds, rest = divmod(ticks, per_second)
     days, seconds = divmod(seconds, 86_400)
     return f"{days} days {seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}.{rest * 10**9 // per_second:09}"
@@ -92,7 +93,8 @@ def _respelt(text: pa.Array, as_id: bool) -> tuple[pa.Array, np.ndarray]:
     if not len(doubtful):
         return text, doubtful
     coded = pc.dictionary_encode(text.take(doubtful))
-    distinct, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+    distinct = coded.dictionary.to_pylist()
+    codes = coded.indices.to_numpy()
     spellings = pa.array([canonical_spelling(cell, as_id) for cell in distinct], pa.binary())
     sources = np.arange(len(text))
     sources[doubtful] = len(text) + codes

@@ -1,7 +1,7 @@
-"""From the columns of a file to those that the features name: renamed, constant, places of vectors, or transformed."""
+"""Mapping the columns of a file to those that the features name: renamed, constant, transformed, or in a vector."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,82 +22,108 @@ Named = dict[str, Any]
 
 
 def add_column(columns: Columns, name: str, kind: Kind) -> None:
-    """A column that is wanted both as a number and otherwise is read as it is stored, which serves both."""
+    """Ask for a column. One that is wanted both as a number and otherwise is read as stored, which serves both."""
     if columns.get(name, "number") == "number":
         columns[name] = kind
 
 
 class ColumnMap:
+    """Works out which columns to read from a file (`stored`), and makes the `wanted` ones from them (`apply`)."""
+
     def __init__(
         self, wanted: Columns, features: ClickFeatures, rename: Mapping[str, str], transforms: Sequence[Transform]
     ) -> None:
-        self._single = {name for name, kind in wanted.items() if kind not in ("ids", "numbers")}
         self._spelling = features.spelling
-        self._whole: dict[str, str] = {}
+        self._single_valued = {name for name, kind in wanted.items() if kind not in ("ids", "numbers")}
+        self._stored_names: dict[str, str] = {}  # of the columns that are read whole
         self._stored_places: _Places = {}
-        self._made_places: _Places = {}
+        self._transformed_places: _Places = {}
         self._transforms: list[Transform] = []
         self.stored: Columns = {}
-        needed, made = {}, {name for each in transforms for name in each.writes}
-        for name, kind in wanted.items():
-            place = _PLACE.fullmatch(name)
-            if place and place[1] in made:
-                self._made_places.setdefault(name := place[1], {})[place[0]] = int(place[2])
-            needed[name] = kind
-        for each in reversed(transforms):
-            if needed.keys() & each.writes:
-                self._transforms.insert(0, each)
-                needed = {name: kind for name, kind in needed.items() if name not in each.writes}
-                for name in each.reads:
-                    add_column(needed, name, "id")
-                self._single |= set(each.reads)
-        self._constants = {name: value for name, value in features.constants.items() if needed.pop(name, None)}
+
+        needed = self._plan_transforms(wanted, transforms)
+        self._constants = {name: value for name, value in features.constants.items() if name in needed}
         for name, kind in needed.items():
-            place = _PLACE.fullmatch(own := rename.get(name, name))
-            if place and (name in rename or place[1] in features.vectors):
-                own, kind = rename.get(place[1], place[1]), "ids" if kind == "id" else "numbers"
-                self._stored_places.setdefault(own, {})[name] = int(place[2])
-            else:
-                self._whole[name] = own
-            add_column(self.stored, own, kind)
+            if name not in self._constants:
+                self._plan_reading(name, kind, rename, features.vectors)
         if not self.stored:
             raise UserError("Every feature is a constant, so there is nothing to read.")
 
+    def _plan_transforms(self, wanted: Columns, transforms: Sequence[Transform]) -> Columns:
+        """Choose the transforms that lead to a wanted column. Returns the columns that are needed before they run."""
+        written = {name for transform in transforms for name in transform.writes}
+        needed: Columns = {}
+        for name, kind in wanted.items():
+            place = _PLACE.fullmatch(name)
+            if place and place[1] in written:
+                self._transformed_places.setdefault(place[1], {})[name] = int(place[2])
+                needed[place[1]] = kind
+            else:
+                needed[name] = kind
+        for transform in reversed(transforms):
+            if needed.keys() & transform.writes:
+                self._transforms.insert(0, transform)
+                needed = {name: kind for name, kind in needed.items() if name not in transform.writes}
+                for name in transform.reads:
+                    add_column(needed, name, "id")
+                self._single_valued |= set(transform.reads)
+        return needed
+
+    def _plan_reading(self, name: str, kind: Kind, rename: Mapping[str, str], vectors: Collection[str]) -> None:
+        """Note where a column comes from: a whole column of the file, or one place of a vector, as in `v[3]`."""
+        stored_name = rename.get(name, name)
+        place = _PLACE.fullmatch(stored_name)
+        if place and (name in rename or place[1] in vectors):
+            vector = rename.get(place[1], place[1])
+            self._stored_places.setdefault(vector, {})[name] = int(place[2])
+            add_column(self.stored, vector, "ids" if kind == "id" else "numbers")
+        else:
+            self._stored_names[name] = stored_name
+            add_column(self.stored, stored_name, kind)
+
     def stored_name(self, name: str) -> str:
-        return self._whole.get(name, name)
+        """What the file calls a column, for messages."""
+        return self._stored_names.get(name, name)
 
     def apply(self, table: pa.Table) -> tuple[Named, list[Problem]]:
-        named, problems = {name: table[own] for name, own in self._whole.items()}, []
+        """The wanted columns, made from a table of the `stored` ones, and the cells that did not fit."""
+        problems: list[Problem] = []
+        named = {name: table[stored_name] for name, stored_name in self._stored_names.items()}
         for name, column in named.items():
-            if column.type.num_fields and name in self._single and lists.is_list(column):
-                named[name], found = lists.single(column, name)
-                problems += found
+            if column.type.num_fields and name in self._single_valued and lists.is_list(column):
+                named[name], list_problems = lists.single(column, name)
+                problems += list_problems
         named |= _places_of(table, self._stored_places, problems)
         named |= {name: pa.repeat(value, len(table)) for name, value in self._constants.items()}
-        for each in self._transforms:
-            named |= _transformed(each, named, len(table), self._spelling)
-        return named | _places_of(named, self._made_places, problems), problems
+        for transform in self._transforms:
+            named |= _transformed(transform, named, len(table), self._spelling)
+        return named | _places_of(named, self._transformed_places, problems), problems
 
 
 def _places_of(vectors: Any, places: _Places, problems: list[Problem]) -> Named:
+    """A column for each wanted place of the `vectors`. Cells that do not fit are added to `problems`."""
     named: Named = {}
     for vector, wanted in places.items():
-        columns, found = lists.places(vectors[vector], vector, list(wanted.values()))
+        columns, vector_problems = lists.places(vectors[vector], vector, list(wanted.values()))
         named |= zip(wanted, columns, strict=True)
-        problems += found
+        problems += vector_problems
     return named
 
 
 def _transformed(transform: Transform, named: Named, num_rows: int, spelling: Spelling) -> Named:
+    """The columns that a user's transform writes, given the text of those that it reads."""
     name = transform.function.__name__
     try:
         texts = pa.table(
             {column: value_text(named[column], column, spelling).cast(pa.string()) for column in transform.reads}
         )
-        made = transform.function(texts)
-        made = {column: made[column] for column in transform.writes}
+        outputs = transform.function(texts)
+        outputs = {column: outputs[column] for column in transform.writes}
     except Exception as error:  # the user's code, on the user's data
         raise UserError(f"The transform {name} failed with {type(error).__name__}: {error}") from error
-    if any(len(values) != num_rows for values in made.values()):
+    if any(len(values) != num_rows for values in outputs.values()):
         raise UserError(f"The transform {name} must give one value for each row.")
-    return {column: pa.array(each) if isinstance(each, list | np.ndarray) else each for column, each in made.items()}
+    return {
+        column: pa.array(values) if isinstance(values, list | np.ndarray) else values
+        for column, values in outputs.items()
+    }

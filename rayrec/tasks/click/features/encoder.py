@@ -1,8 +1,9 @@
-"""A table of impressions into the arrays of a click model."""
+"""Encoding a table of impressions as the arrays of a click model."""
 
+import dataclasses
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -18,27 +19,36 @@ from rayrec.data.ids.hashing import combine_keys
 from rayrec.data.ids.id_lists import IdLists, check_separator_is_known, for_rows, read_id_lists, split_cells
 from rayrec.data.preparation import FittedState
 from rayrec.data.ragged import Ragged
-from rayrec.data.rows import Columns, Kind, Problem, Purpose, Rows
+from rayrec.data.rows import LABEL, TIME, WEIGHT, Columns, Kind, Problem, Purpose, Rows
 from rayrec.errors import UserError, did_you_mean
 from rayrec.tasks.click.features.columns import ColumnMap, Named, add_column
 from rayrec.tasks.click.features.config import ClickFeatures, Label
 from rayrec.tasks.click.features.fields import Field, Fields, keys_of
 
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le, "==": operator.eq}
+# The columns that say something about a row but are no input of the model, by their keys in `features`.
+_METADATA_KINDS: dict[str, Kind] = {WEIGHT: "number", "group": "id", TIME: "id"}
+_METADATA_BY_PURPOSE: dict[Purpose, tuple[str, ...]] = {
+    "train": (WEIGHT,),
+    "evaluate": (WEIGHT, "group"),
+    "predict": (),
+}
 
 
 @dataclass(frozen=True)
 class ClickEncoder:
-    """Gives `dense` [rows, width], `ids` [rows, single fields], and for each list Ragged `ids/NAME` and `weights/NAME`.
+    """Encodes impressions as the arrays of a click model.
 
-    But for prediction also `label`, and `label/NAME` for each further one. Where they are set, `weight`,
-    `group` (evaluation) and `time`.
+    - `dense` [rows, dense columns] and `ids` [rows, fields that hold one id];
+    - for each bag or history, the Ragged `ids/NAME` and `weights/NAME`;
+    - except for prediction, `label`, and `label/NAME` for each further label;
+    - where the features name them: `weight`, `group` for evaluation, and `time` for a hold-out by time.
     """
 
     features: ClickFeatures
     purpose: Purpose = "train"
-    fitted_state: FittedState = field(default_factory=dict)
-    rename: Mapping[str, str] = field(default_factory=dict)
+    fitted_state: FittedState = dataclasses.field(default_factory=dict)
+    rename: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """From the features' names to those of one source of a mix."""
     split_by: Literal["random", "time"] | None = None
     """Set for both sides of a hold-out. They then read the same columns, so that they reject the same rows."""
@@ -58,7 +68,7 @@ class ClickEncoder:
 
     @property
     def usual_columns(self) -> list[str]:
-        """What a file without a header is taken to hold, whatever it is read for."""
+        """The columns that a file without a header is taken to hold, whatever it is read for."""
         return list(replace(self, purpose="train", split_by="time").columns)
 
     @cached_property
@@ -71,42 +81,50 @@ class ClickEncoder:
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
         named, problems = self.column_map.apply(table)
-        features = self.features
         rows: Rows = {}
         for number, label in enumerate(self._labels):
-            rows[f"label/{label.name}" if number else "label"] = encode_label(named[label.column], label, problems)
-        values = np.empty((len(features.dense.columns), len(table)))
-        for index, name in enumerate(features.dense.columns):
-            values[index], found = cells.numbers(named[name], name)
-            problems += found
-        with np.errstate(over="ignore"):
-            rows["dense"] = features.dense.scaled(values, self.exact_dense)
+            key = LABEL if number == 0 else f"{LABEL}/{label.name}"
+            rows[key] = encode_label(named[label.column], label, problems)
+        rows["dense"] = self._dense(named, len(table), problems)
         rows["ids"] = self._single_ids(named, len(table), problems)
-        for each in self.fields.lists:
-            rows[f"ids/{each.name}"], rows[f"weights/{each.name}"] = self._list_ids(each, named, problems)
-        roles = {role: self._encode_role(role, named[name], name, problems) for role, name in self._roles.items()}
-        rows |= {role: values for role, values in roles.items() if role in ("time", *_OWN_ROLES[self.purpose])}
-        return rows, [each._replace(column=self.column_map.stored_name(each.column)) for each in problems]
+        for field in self.fields.lists:
+            rows[f"ids/{field.name}"], rows[f"weights/{field.name}"] = self._list_ids(field, named, problems)
+        for key, name in self._metadata_columns.items():
+            values = self._encode_metadata(key, named[name], name, problems)
+            if key == TIME or key in _METADATA_BY_PURPOSE[self.purpose]:  # any other is read only to be checked
+                rows[key] = values
+        return rows, [problem._replace(column=self.column_map.stored_name(problem.column)) for problem in problems]
 
-    def _encode_role(self, role: str, column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
-        if role == "group":
-            return keys_of(column, name, 0, self.features.spelling, problems)
-        return _weight(column, name, problems) if role == "weight" else _time(column, name, problems)
+    def _dense(self, named: Named, num_rows: int, problems: list[Problem]) -> np.ndarray:
+        dense = self.features.dense
+        values = np.empty((len(dense.columns), num_rows))
+        for index, name in enumerate(dense.columns):
+            values[index], column_problems = cells.numbers(named[name], name)
+            problems += column_problems
+        with np.errstate(over="ignore"):
+            return dense.scaled(values, self.exact_dense)
+
+    def _encode_metadata(self, key: str, column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
+        if key == WEIGHT:
+            return _weight(column, name, problems)
+        if key == TIME:
+            return _time(column, name, problems)
+        return keys_of(column, name, 0, self.features.spelling, problems)
 
     def feature_columns(self) -> Columns:
-        """What the model's inputs are made of, by the features' own names."""
+        """The columns that the model's inputs are made of, by the names that the features use."""
         columns: Columns = dict.fromkeys(self.features.dense.columns, "number")
-        by_name = {each.name for each in self.fields.singles}
-        for each in sorted(self.fields.all, key=lambda each: each.place):
-            for part in each.config.cross:
-                if part not in by_name:
+        field_names = {field.name for field in self.fields.singles}
+        for field in sorted(self.fields.all, key=lambda field: field.place):
+            for part in field.config.cross:
+                if part not in field_names:
                     add_column(columns, part, "id")
-            if each.config.holds != "one":
-                add_column(columns, each.column, "ids")
-            elif not each.config.cross:
-                add_column(columns, each.column, "number" if each.id_mapper.reads_numbers else "id")
-            if each.config.weights:
-                add_column(columns, each.config.weights, "numbers")
+            if field.config.holds != "one":
+                add_column(columns, field.column, "ids")
+            elif not field.config.cross:
+                add_column(columns, field.column, "number" if field.id_mapper.reads_numbers else "id")
+            if field.config.weights:
+                add_column(columns, field.config.weights, "numbers")
         return columns
 
     @cached_property
@@ -114,86 +132,93 @@ class ClickEncoder:
         return [] if self.purpose == "predict" else self.features.labels
 
     @cached_property
-    def _roles(self) -> dict[str, str]:
-        roles = _OWN_ROLES[self.purpose] if self.split_by is None else ("weight", "group", self.split_by)
-        return {role: name for role in _ROLE_KINDS if role in roles and (name := getattr(self.features, role))}
+    def _metadata_columns(self) -> dict[str, str]:
+        """The columns of weights, groups and times that are read, by the key of each."""
+        keys = _METADATA_BY_PURPOSE[self.purpose] if self.split_by is None else (WEIGHT, "group", self.split_by)
+        return {key: name for key in _METADATA_KINDS if key in keys and (name := getattr(self.features, key))}
 
     def _wanted(self) -> Columns:
+        """Every column that is needed, in the order of a file without a header."""
         columns: Columns = {label.column: "label" for label in self._labels}
         for name, kind in self.feature_columns().items():
             add_column(columns, name, kind)
-        for role, name in self._roles.items():
-            add_column(columns, name, _ROLE_KINDS[role])
+        for key, name in self._metadata_columns.items():
+            add_column(columns, name, _METADATA_KINDS[key])
         return columns
 
     def _single_ids(self, named: Named, num_rows: int, problems: list[Problem]) -> np.ndarray:
+        """The table rows of the fields that hold one id, as [rows, fields]."""
         singles = self.fields.singles
         ids = np.empty((len(singles), num_rows), np.int64 if self.fields.is_dynamic else np.int32)
-        by_name = {each.name: own for each, own in zip(singles, ids, strict=True)}
-        for each in sorted(singles, key=lambda each: bool(each.config.cross)) if num_rows else ():
-            if parts := each.config.cross:
-                spelling = each.id_mapper.spelling
+        if num_rows == 0:
+            return np.ascontiguousarray(ids.T)
+        by_name = {field.name: field_ids for field, field_ids in zip(singles, ids, strict=True)}
+        for field in singles:
+            if not field.config.cross:
+                problems += field.id_mapper.write_ids(named[field.column], field.column, by_name[field.name])
+        for field in singles:  # crosses come second, as they are made of other fields' ids
+            if field.config.cross:
+                mapper = field.id_mapper
                 keys = [
-                    by_name[name] if name in by_name else keys_of(named[name], name, 0, spelling, problems)
-                    for name in parts
+                    by_name[name] if name in by_name else keys_of(named[name], name, 0, mapper.spelling, problems)
+                    for name in field.config.cross
                 ]
-                combine_keys(np.array(keys, np.int64), each.id_mapper.seed, each.id_mapper.num_rows, by_name[each.name])
-            else:
-                problems += each.id_mapper.write_ids(named[each.column], each.column, by_name[each.name])
-        for each in singles if self.fields.is_dynamic else ():
-            self._into_the_dynamic_table(each, by_name[each.name])
+                combine_keys(np.array(keys, np.int64), mapper.seed, mapper.num_rows, by_name[field.name])
+        if self.fields.is_dynamic:
+            for field in singles:
+                self._into_the_dynamic_table(field, by_name[field.name])
         return np.ascontiguousarray(ids.T)
 
-    def id_lists(self, each: Field, named: Named, problems: list[Problem] | None = None) -> IdLists:
-        """The cells of a bag or history."""
-        column, separator = named[each.column], each.config.separator
-        padding = self.features.padding if each.config.padding is None else each.config.padding
-        read = read_id_lists(column, each.column, separator, each.id_mapper.spelling, padding, problems)
+    def id_lists(self, field: Field, named: Named, problems: list[Problem] | None = None) -> IdLists:
+        """Split the cells of a bag or history into their ids."""
+        column = named[field.column]
+        separator = field.config.separator
+        padding = self.features.padding if field.config.padding is None else field.config.padding
+        lists = read_id_lists(column, field.column, separator, field.id_mapper.spelling, padding, problems)
         if separator is None:
-            check_separator_is_known(column, each.column, read)
-        return read
+            check_separator_is_known(column, field.column, lists)
+        return lists
 
-    def listed_values(self, each: Field, named: Named) -> pa.Array:
+    def listed_values(self, field: Field, named: Named) -> pa.Array:
         """All the ids in the cells of a bag or history, of rows that were encoded before."""
-        read = self._as_checked.id_lists(each, named)
-        return read.stored.filter(read.is_real)
+        lists = self._as_checked.id_lists(field, named)
+        return lists.stored.filter(lists.is_real)
 
     @cached_property
     def _as_checked(self) -> "ClickEncoder":
-        """For a part of rows that have passed already: it might look padded where the whole did not."""
+        """This encoder without the check for padding, for a part of rows that have passed it as a whole."""
         if self.features.padding != AUTO:
             return self
         return replace(self, features=self.features.model_copy(update={"padding": None}))
 
-    def _list_ids(self, each: Field, named: Named, problems: list[Problem]) -> tuple[Ragged, Ragged]:
+    def _list_ids(self, field: Field, named: Named, problems: list[Problem]) -> tuple[Ragged, Ragged]:
         """The ids of a bag or history, and the weight of each in the pooled vector."""
-        read = self.id_lists(each, named, problems)
-        ids = np.empty(len(read.text), np.int64 if self.fields.is_dynamic else np.int32)
-        if each.id_mapper.reads_numbers:
-            numbers = read.stored if read.is_real.all() else pc.if_else(read.is_real, read.stored, None)
-            problems += for_rows(each.id_mapper.write_ids(numbers, each.column, ids), read)
+        lists = self.id_lists(field, named, problems)
+        ids = np.empty(len(lists.text), np.int64 if self.fields.is_dynamic else np.int32)
+        if field.id_mapper.reads_numbers:
+            numbers = lists.stored if lists.is_real.all() else pc.if_else(lists.is_real, lists.stored, None)
+            problems += for_rows(field.id_mapper.write_ids(numbers, field.column, ids), lists)
         else:
-            each.id_mapper.write_text_ids(read.text, ids)
+            field.id_mapper.write_text_ids(lists.text, ids)
         if self.fields.is_dynamic:
-            self._into_the_dynamic_table(each, ids)
-        kept = read.is_real
-        if each.max_length:
+            self._into_the_dynamic_table(field, ids)
+        kept = lists.is_real
+        if field.max_length:
             counted = kept
-            if each.id_mapper.spelling == "verbatim":  # models of format 1 count an empty value among the last ones
-                counted = kept | (pc.binary_length(read.text).to_numpy() == 0)
-            kept = kept & (_counted_after(counted, read.lengths) < each.max_length)
-        rows = read.row_numbers()[kept]
-        lengths, weights = (
-            np.bincount(rows, minlength=len(read.lengths)),
-            _list_weights(each, named, read, problems)[kept],
-        )
-        if each.config.pooling == "mean":
+            if field.id_mapper.spelling == "verbatim":  # models of format 1 count an empty value among the last ones
+                counted = kept | (pc.binary_length(lists.text).to_numpy() == 0)
+            kept = kept & (_counted_after(counted, lists.lengths) < field.max_length)
+        rows = lists.row_numbers()[kept]
+        lengths = np.bincount(rows, minlength=len(lists.lengths))
+        weights = _list_weights(field, named, lists, problems)[kept]
+        if field.config.pooling == "mean":
             weights = weights / lengths[rows].astype(np.float32)
         return Ragged.of_lengths(lengths, ids[kept]), Ragged.of_lengths(lengths, weights)
 
-    def _into_the_dynamic_table(self, each: Field, ids: np.ndarray) -> None:
-        if each.id_mapper.config.ids != "dynamic":
-            ids += (1 + self.fields.table_numbers[each.table]) << 32
+    def _into_the_dynamic_table(self, field: Field, ids: np.ndarray) -> None:
+        """Move the ids of a field with a fixed number of rows to a range of their own among the dynamic table's keys."""
+        if field.id_mapper.config.ids != "dynamic":
+            ids += (1 + self.fields.table_numbers[field.table]) << 32
 
 
 def _counted_after(counted: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -202,36 +227,42 @@ def _counted_after(counted: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(before[np.cumsum(lengths)], lengths) - before[1:]
 
 
-def _list_weights(each: Field, named: Named, read: IdLists, problems: list[Problem]) -> np.ndarray:
+def _list_weights(field: Field, named: Named, lists: IdLists, problems: list[Problem]) -> np.ndarray:
     """A weight for each value of a bag or history: from its column of weights, or else 1."""
-    ones = np.ones(len(read.text), np.float32)
-    if not (name := each.config.weights):
+    ones = np.ones(len(lists.text), np.float32)
+    if not (name := field.config.weights):
         return ones
-    counts, numbers = split_cells(named[name], name, each.config.separator, each.id_mapper.spelling)
-    given, wrong = Ragged.of_lengths(counts, cells.numbers(numbers, name)[0]), counts != read.lengths
+    counts, numbers = split_cells(named[name], name, field.config.separator, field.id_mapper.spelling)
+    given = Ragged.of_lengths(counts, cells.numbers(numbers, name)[0])
+    wrong = counts != lists.lengths
     unusable = ~(np.abs(given.values) < np.finfo(np.float32).max)
     if not wrong.any():
-        unusable &= read.is_real
+        unusable &= lists.is_real
     wrong[given.row_numbers()[unusable]] = True
-    problems += cells.problems(cells.plain(named[name]), wrong, name, f"is not one number for each id of {each.column}")
+    problems += cells.problems(
+        cells.plain(named[name]), wrong, name, f"is not one number for each id of {field.column}"
+    )
     return ones if wrong.any() else given.values.astype(np.float32)
 
 
 def encode_label(column: pa.ChunkedArray, label: Label, problems: list[Problem]) -> np.ndarray:
+    """A label for each row, as float32: the cell's own value, or whether it passes the label's threshold."""
     if label.comparison is None:
-        values, found = cells.labels(column, label.column)
+        values, label_problems = cells.labels(column, label.column)
     else:
         numbers = cells.numbers(column, label.column)[0]
-        found = cells.problems(cells.plain(column), ~np.isfinite(numbers), label.column, "is not a number")
+        label_problems = cells.problems(cells.plain(column), ~np.isfinite(numbers), label.column, "is not a number")
         # In float32, or 0.1 from a Parquet file and from text would fall on different sides.
         values = _COMPARISONS[label.comparison](numbers.astype(np.float32), np.float32(label.threshold))
-    problems += found
+    problems += label_problems
     return values.astype(np.float32, copy=False)
 
 
 def _weight(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
-    weights, found = cells.numbers(column, name)
-    problems += found + cells.problems(cells.plain(column), ~(weights >= 0), name, "is not a weight of 0 or more")
+    weights, number_problems = cells.numbers(column, name)
+    problems += number_problems + cells.problems(
+        cells.plain(column), ~(weights >= 0), name, "is not a weight of 0 or more"
+    )
     return weights.astype(np.float32)
 
 
@@ -239,7 +270,3 @@ def _time(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.nda
     seconds = times.seconds(cells.plain(column))
     problems += cells.problems(cells.plain(column), ~np.isfinite(seconds), name, times.NO_TIME)
     return seconds
-
-
-_OWN_ROLES: dict[Purpose, tuple[str, ...]] = {"train": ("weight",), "evaluate": ("weight", "group"), "predict": ()}
-_ROLE_KINDS: dict[str, Kind] = {"weight": "number", "group": "id", "time": "id"}

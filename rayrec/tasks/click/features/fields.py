@@ -37,17 +37,21 @@ def keys_of(
 
 @dataclass(frozen=True, eq=False)
 class IdMapper:
-    """How the cells of a field, and of those that name it as their `table`, become rows."""
+    """Maps the cells of a field, and of the fields that name it as their `table`, to rows of that table."""
 
     owner: str
+    """The name of the field whose config this follows."""
     config: FieldConfig
     seed: int
     spelling: Spelling
-    fitted_state: np.ndarray | None = None  # a vocabulary's keys from row 1 on, or the bounds of quantiles
+    fitted_state: np.ndarray | None = None
+    """A vocabulary's keys from row 1 on, or the bounds of quantiles."""
     prefix: bytes = b""
+    """Text that goes before each id when it is hashed, as in PaddleRec."""
 
     @property
     def must_learn(self) -> bool:
+        """Whether it needs state that is fitted on the training data."""
         return self.config.ids == "vocabulary" or self.config.quantiles is not None
 
     @property
@@ -67,22 +71,29 @@ class IdMapper:
         return keys_of(column, name, self.seed, self.spelling)
 
     def write_ids(self, column: pa.Array, name: str, out: np.ndarray) -> list[Problem]:
-        if self.reads_numbers:
-            values, problems = cells.numbers(column, name)
-            if self.config.ids == "buckets":
-                bounds = self.config.bounds if self.fitted_state is None else self.fitted_state
-                out[:] = np.where(
-                    np.isnan(values), UNKNOWN_ROW, 1 + np.searchsorted(_rounded(bounds), _rounded(values), "right")
-                )
-                return problems
-            values = np.where(np.isnan(values) | (values == -1), UNKNOWN_ROW, values)
-            wrong = (values < 0) | (values >= self.num_rows) | (values != np.floor(values))
-            out[:] = np.where(wrong, UNKNOWN_ROW, values)
-            complaint = f"is not a whole number below the {self.num_rows:,} rows of its table"
-            return cells.problems(cells.plain(column), wrong, name, complaint)
-        problems = []
+        """Write the table row of each cell into `out`, and return the cells that have none."""
+        if self.config.ids == "buckets":
+            return self._write_buckets(column, name, out)
+        if self.config.ids == "integer":
+            return self._write_integers(column, name, out)
+        problems: list[Problem] = []
         self.write_text_ids(id_text(column, name, self.spelling, problems), out)
         return problems
+
+    def _write_buckets(self, column: pa.Array, name: str, out: np.ndarray) -> list[Problem]:
+        values, problems = cells.numbers(column, name)
+        bounds = self.config.bounds if self.fitted_state is None else self.fitted_state
+        buckets = np.searchsorted(_rounded(bounds), _rounded(values), "right")
+        out[:] = np.where(np.isnan(values), UNKNOWN_ROW, 1 + buckets)
+        return problems
+
+    def _write_integers(self, column: pa.Array, name: str, out: np.ndarray) -> list[Problem]:
+        values, _ = cells.numbers(column, name)
+        values = np.where(np.isnan(values) | (values == -1), UNKNOWN_ROW, values)
+        wrong = (values < 0) | (values >= self.num_rows) | (values != np.floor(values))
+        out[:] = np.where(wrong, UNKNOWN_ROW, values)
+        complaint = f"is not a whole number below the {self.num_rows:,} rows of its table"
+        return cells.problems(cells.plain(column), wrong, name, complaint)
 
     def write_text_ids(self, text: pa.Array, out: np.ndarray) -> None:
         """As `write_ids`, for the result of `id_text`."""
@@ -104,6 +115,8 @@ class IdMapper:
 
 @dataclass(frozen=True, eq=False)
 class Field:
+    """One id feature: the column that it reads, how its cells become rows, and the table that has those rows."""
+
     name: str
     column: str
     config: FieldConfig
@@ -113,14 +126,18 @@ class Field:
 
     @property
     def max_length(self) -> int | None:
+        """How many of the last ids of a list are kept, or None for all."""
         return self.config.max_length or (_DEFAULT_HISTORY if self.config.holds == "history" else None)
 
 
 class Fields:
-    """`singles` come before `lists` wherever fields are side by side. The order in the config does not count."""
+    """All the id features of a click model.
+
+    Wherever fields lie side by side, `singles` come before `lists`, whatever their order in the config.
+    """
 
     def __init__(self, features: ClickFeatures, fitted_state: FittedState) -> None:
-        """Raises ValueError if the fields do not fit together."""
+        """Raise ValueError if the fields do not fit together."""
         by_name: dict[str, Field] = {}
         for field in [*_sparse_fields(features), *_named_fields(features, fitted_state)]:
             if by_name.setdefault(field.name, field) is not field:
@@ -139,54 +156,66 @@ class Fields:
         """Whether `ids` [rows, fields] can be looked up as it is."""
 
     def offset(self, field: Field) -> int:
-        """Where the field's rows start when all tables are counted through."""
+        """The number of the field's first row, if the rows of all tables are numbered consecutively."""
         return sum((self.table_rows or [])[: self.table_numbers[field.table]])
 
 
 def _rounded(values: Any) -> np.ndarray:
-    """Fractions as float32 has them, or 0.7 from text and from TFRecord would fall on different sides of 0.7."""
+    """The values with their fractions rounded to float32.
+
+    Otherwise 0.7 from text and from TFRecord would fall on different sides of a bound of 0.7.
+    """
     values = np.asarray(values, np.float64)
     return np.where(np.abs(values) < 2**24, values.clip(-(2**24), 2**24).astype(np.float32), values)
 
 
 def _seed(name: str) -> int:
+    """The hash seed of a field, so that equal ids in different fields get unrelated rows."""
     return xxhash.xxh64_intdigest(fold(name).encode())
 
 
 def _sparse_fields(features: ClickFeatures) -> Iterator[Field]:
-    sparse, as_paddlerec = features.sparse, features.sparse.ids == "paddlerec"
-    for at, name in enumerate(sparse.columns):
-        rows = sparse.rows[at % len(sparse.rows)]
-        config = FieldConfig.model_construct(ids="hashed" if as_paddlerec else sparse.ids, rows=rows)
-        if as_paddlerec:
-            id_mapper = IdMapper(name, config, 0, "verbatim", prefix=b"%d" % (1 + len(features.dense.columns) + at))
+    """The fields of `features.sparse`, the short way to list columns of single ids."""
+    sparse = features.sparse
+    shares_one_table = sparse.shared and sparse.ids != "dynamic"
+    for index, name in enumerate(sparse.columns):
+        rows = sparse.rows[index % len(sparse.rows)]
+        if sparse.ids == "paddlerec":
+            config = FieldConfig.model_construct(ids="hashed", rows=rows)
+            column_number = 1 + len(features.dense.columns) + index
+            id_mapper = IdMapper(name, config, 0, "verbatim", prefix=b"%d" % column_number)
         else:
+            config = FieldConfig.model_construct(ids=sparse.ids, rows=rows)
             id_mapper = IdMapper(name, config, _seed(name), features.spelling)
-        yield Field(
-            name, name, config, id_mapper, sparse.columns[0 if sparse.shared and sparse.ids != "dynamic" else at]
-        )
+        yield Field(name, name, config, id_mapper, table=sparse.columns[0] if shares_one_table else name)
 
 
 def _named_fields(features: ClickFeatures, fitted_state: FittedState) -> Iterator[Field]:
+    """The fields of `features.fields`. An entry that lists several columns makes a field of each."""
     places = {entry: place for place, entry in enumerate(features.fields, 1)}
-    several = [column for each in features.fields.values() if len(each.columns) > 1 for column in each.columns]
-    uses = Counter([*features.sparse.columns, *features.fields, *several])
+    listed = [column for config in features.fields.values() if len(config.columns) > 1 for column in config.columns]
+    uses = Counter([*features.sparse.columns, *features.fields, *listed])
     for entry, config in sorted(features.fields.items()):
+        spelling = config.spelling or features.spelling
         for column in config.columns or [entry]:
-            name = entry if len(config.columns) < 2 else column if uses[column] == 1 else f"{entry}/{column}"
-            id_mapper = IdMapper(
-                name, config, _seed(name), config.spelling or features.spelling, fitted_state.get(name)
-            )
-            yield Field(name, column, config, id_mapper, name, places[entry])
+            if len(config.columns) < 2:
+                name = entry
+            elif uses[column] == 1:
+                name = column
+            else:
+                name = f"{entry}/{column}"
+            id_mapper = IdMapper(name, config, _seed(name), spelling, fitted_state.get(name))
+            yield Field(name, column, config, id_mapper, table=name, place=places[entry])
 
 
 def _with_its_table(field: Field, by_name: dict[str, Field]) -> Field:
+    """The field with the mapper and the table of the one that its `table` names. Also checks what it crosses."""
     for part in filter(None, map(by_name.get, field.config.cross)):
         if part.config.cross or part.config.holds != "one":
             raise ValueError(f"features.fields.{field.name}.cross: {part.name} is itself a cross or a list")
     if (wanted := field.config.table) is None:
         return field
-    owners = [name for name, each in by_name.items() if not (each.config.table or each.config.cross)]
+    owners = [name for name, other in by_name.items() if not (other.config.table or other.config.cross)]
     if wanted not in owners:
         hint = did_you_mean(wanted, owners)
         raise ValueError(f"features.fields.{field.name}.table: {wanted} is no field with a table of its own.{hint}")

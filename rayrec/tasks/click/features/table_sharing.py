@@ -21,16 +21,19 @@ class Role(IntEnum):
 
 
 def roles_in_tables(fields: Fields) -> dict[str, Role]:
-    """By field name. A single id leads before a bag, and a bag before a history; among equals, the table's owner."""
-    users: dict[IdMapper, list[Field]] = {}
+    """The role of each field, by its name.
+
+    A single id leads before a bag, and a bag before a history. Among equals, the table's owner leads.
+    """
+    fields_by_mapper: dict[IdMapper, list[Field]] = {}
     for field in fields.all:
-        users.setdefault(field.id_mapper, []).append(field)
-    parts = {}
-    for sharing in users.values():
+        fields_by_mapper.setdefault(field.id_mapper, []).append(field)
+    roles = {}
+    for sharing in fields_by_mapper.values():
         leader, *followers = sorted(sharing, key=_precedence)
-        parts[leader.name] = Role.LEADER if followers else Role.ALONE
-        parts |= {field.name: Role.FOLLOWER for field in followers}
-    return parts
+        roles[leader.name] = Role.LEADER if followers else Role.ALONE
+        roles |= {field.name: Role.FOLLOWER for field in followers}
+    return roles
 
 
 def _precedence(field: Field) -> tuple[int, bool]:

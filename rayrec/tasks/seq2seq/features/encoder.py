@@ -1,4 +1,4 @@
-"""Rows as examples, from text or from the six token-id features. `tokens.py` describes the arrays."""
+"""Encoding rows as examples, from text or from six columns of token ids. `tokens.py` describes the arrays."""
 
 from dataclasses import dataclass
 
@@ -25,11 +25,14 @@ from rayrec.tasks.seq2seq.features.cells import sentences, whole_numbers
 from rayrec.tasks.seq2seq.features.config import MAX_TOKENS, TextFeatures
 from rayrec.tasks.seq2seq.features.vocabulary import Vocabulary
 
+# Examples that are token ids have these three columns, each with a mask in which 1 marks a real token.
 _MASKS = {"src": "src_padding", "prev_opt": "prev_padding", "target": "tgt_padding"}
 
 
 @dataclass(frozen=True)
 class TextEncoder:
+    """Encodes pairs of sentences, or single ones, as the `source` and `decoder` tokens of a model."""
+
     features: TextFeatures
     vocabulary: Vocabulary | None  # without one, rows are only checked
     purpose: Purpose
@@ -39,21 +42,27 @@ class TextEncoder:
 
     @property
     def columns(self) -> Columns:
-        features, source_only = self.features, self.purpose == "predict" or self.features.pretrain
+        features = self.features
+        source_only = self.purpose == "predict" or features.pretrain
         if features.vocabulary.kind != "ids":
             return dict.fromkeys([features.source] if source_only else [features.source, features.target], "text")
-        pairs = list(_MASKS.items())[: 1 if source_only else None]
-        return {name: "ids" for pair in pairs for name in pair[: 1 + features.read_masks]}
+        columns: Columns = {}
+        for name in ["src"] if source_only else _MASKS:
+            columns[name] = "ids"
+            if features.read_masks:
+                columns[_MASKS[name]] = "ids"
+        return columns
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
         rows, problems = self.examples(table)
         if self.purpose == "train" and self.vocabulary and not problems:
-            rows = take_rows(rows, np.flatnonzero(~np.any(list(self.left_out(rows).values()), axis=0)))
+            is_left_out = np.any(list(self.left_out(rows).values()), axis=0)
+            rows = take_rows(rows, np.flatnonzero(~is_left_out))
         return rows, problems
 
     def examples(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
-        """One for each row."""
-        read = self._of_ids if self.features.vocabulary.kind == "ids" else self._of_text
+        """One example for each row of `table`, including those that training leaves out."""
+        read = self._examples_from_ids if self.features.vocabulary.kind == "ids" else self._examples_from_text
         rows, problems = read(table)
         sides = [rows[side].lengths for side in ("source", "decoder") if side in rows]
         if self.purpose != "train":
@@ -66,51 +75,55 @@ class TextEncoder:
         return rows | {LENGTH: sum(sides, np.zeros(len(table), np.int64)).astype(np.int32)}, problems
 
     def left_out(self, rows: Rows) -> dict[str, np.ndarray]:
-        """Which examples are not trained on, by reason."""
-        features, source = self.features, rows["source"]
+        """For each reason to leave an example out of training, which of the examples it applies to."""
+        features = self.features
+        source = rows["source"]
         too_long = ends(source) > features.max_length
         if features.pretrain:
             return {"too_long": too_long, "too_short": source.lengths < max(2, features.masking.min_length)}
         too_long |= ends(rows["decoder"]) > features.max_length
         return {"too_long": too_long, "empty": ~too_long & (is_empty(source) | is_empty(rows["decoder"]))}
 
-    def _of_text(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
-        read = [sentences(table[name], name) for name in self.columns]
-        problems = [problem for _, found in read for problem in found]
+    def _examples_from_text(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
+        sides = [sentences(table[name], name) for name in self.columns]
+        problems = [problem for _, side_problems in sides for problem in side_problems]
         if self.vocabulary is None:
             return {}, problems
-        source, *targets = (as_ragged([[*ids, END] for ids in self.vocabulary.encode(text)]) for text, _ in read)
+        source, *targets = (as_ragged([[*ids, END] for ids in self.vocabulary.encode(text)]) for text, _ in sides)
         rows: Rows = {"source": as_columns(source, source.values, source.positions())}
         for target in targets:
-            before = np.where(target.positions() == 0, START, np.roll(target.values, 1))
-            rows["decoder"] = as_columns(target, before, target.positions(), target.values)
+            previous_tokens = np.where(target.positions() == 0, START, np.roll(target.values, 1))
+            rows["decoder"] = as_columns(target, previous_tokens, target.positions(), target.values)
             if self.purpose == "evaluate":
-                rows["reference"] = as_code_points(read[1][0])
+                rows["reference"] = as_code_points(sides[1][0])
         return rows, problems
 
-    def _of_ids(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
+    def _examples_from_ids(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
         assert self.vocabulary
-        found, problems = {}, []
+        lists = {}
+        problems = []
         for name in self.columns:
-            limit, hint = (len(self.vocabulary), " (see features.vocabulary.size)") if name in _MASKS else (2, "")
-            found[name], wrong = whole_numbers(table[name], name, limit, hint)
+            holds_tokens = name in _MASKS
+            limit = len(self.vocabulary) if holds_tokens else 2
+            hint = " (see features.vocabulary.size)" if holds_tokens else ""
+            lists[name], wrong = whole_numbers(table[name], name, limit, hint)
             first = "src" if name.startswith("src") else "prev_opt"
-            unequal = np.flatnonzero(found[name].lengths != found[first].lengths).tolist()
+            unequal = np.flatnonzero(lists[name].lengths != lists[first].lengths).tolist()
             problems += wrong + [Problem(row, name, f"it is not as long as {first}") for row in unequal]
         if problems:
             return {}, problems
-        real = {
-            name: found[mask].values == 1 if self.features.read_masks else found[name].values != PAD
+        is_real = {
+            name: lists[mask].values == 1 if self.features.read_masks else lists[name].values != PAD
             for name, mask in _MASKS.items()
-            if name in found
+            if name in lists
         }
-        source = found["src"]
-        rows: Rows = {"source": visible(as_columns(source, source.values, source.positions()), real["src"])}
-        if (target := found.get("target")) is not None:
-            wanted = np.where(real["target"], target.values, NO_TARGET)
-            decoder = as_columns(target, found["prev_opt"].values, target.positions(), wanted)
-            rows["decoder"] = only(decoder, real["prev_opt"] | real["target"])
+        source = lists["src"]
+        rows: Rows = {"source": visible(as_columns(source, source.values, source.positions()), is_real["src"])}
+        if (target := lists.get("target")) is not None:
+            wanted = np.where(is_real["target"], target.values, NO_TARGET)
+            decoder = as_columns(target, lists["prev_opt"].values, target.positions(), wanted)
+            rows["decoder"] = only(decoder, is_real["prev_opt"] | is_real["target"])
             if self.purpose == "evaluate":
-                written = only(target, real["target"] & (target.values != END))
+                written = only(target, is_real["target"] & (target.values != END))
                 rows["reference"] = as_code_points([self.vocabulary.decode(ids) for ids in as_lists(written)])
         return rows, problems

@@ -16,10 +16,11 @@ from rayrec.storage import Location
 from rayrec.tasks.seq2seq.features.config import TextFeatures
 from rayrec.tasks.seq2seq.features.lines import LinesReader
 
-_PACKED = ("", ".gz", ".bz2", ".zst", ".lz4")
+_COMPRESSED_ENDINGS = ("", ".gz", ".bz2", ".zst", ".lz4")
 
 
 def open_text(inputs: Sequence[str], features: TextFeatures, columns: Columns, data: DataConfig) -> list[OpenedInput]:
+    """A reader for each file of `inputs`, or for each pair of files of a parallel corpus."""
     return [opened for name in inputs for opened in _open(name, features, columns, data)]
 
 
@@ -38,7 +39,7 @@ def _open(name: str, features: TextFeatures, columns: Columns, data: DataConfig)
 
 
 def _files_of(name: str, features: TextFeatures) -> list[InputFile]:
-    """Pre-training reads each side of a corpus as plain text."""
+    """The files that an input names. For the prefix of a corpus, its source side, and in pre-training both sides."""
     location = Location.of(name)
     if (info := location.info()).is_file and not location.name.endswith(".list"):
         return [InputFile.of(location, info)]  # a sentence that happens to name a file does not make it a list
@@ -48,23 +49,25 @@ def _files_of(name: str, features: TextFeatures) -> list[InputFile]:
     if sides := [side for ending in endings if (side := _side(location, ending))]:
         return sides
     siblings = [] if location.parent.info().is_file else location.parent.children()
-    if near := [each.name for each in siblings if each.name.startswith(f"{location.name}.")]:
+    if similar := [sibling.name for sibling in siblings if sibling.name.startswith(f"{location.name}.")]:
         raise UserError(
-            f"There is no {name}.{features.source}, only {', '.join(near[:10])}. Name a file, or set features.source "
+            f"There is no {name}.{features.source}, only {', '.join(similar[:10])}. Name a file, or set features.source "
             "and features.target to the endings of the two sides."
         )
     return find_files(name)
 
 
 def _prefix(file: InputFile, ending: str) -> Location | None:
-    for suffix in (f".{ending}{packed}" for packed in _PACKED):
+    """The file's name without `.ending` and any ending of a compression, or None if it does not end so."""
+    for suffix in (f".{ending}{compression}" for compression in _COMPRESSED_ENDINGS):
         if file.location.name.endswith(suffix):
             return file.location.parent / file.location.name.removesuffix(suffix)
     return None
 
 
 def _side(prefix: Location, ending: str) -> InputFile | None:
-    for location in (prefix.parent / f"{prefix.name}.{ending}{packed}" for packed in _PACKED):
+    """The file `prefix.ending`, compressed or not, if there is one."""
+    for location in (prefix.parent / f"{prefix.name}.{ending}{compression}" for compression in _COMPRESSED_ENDINGS):
         if (info := location.info()).is_file:
             return InputFile.of(location, info)
     return None
@@ -77,6 +80,7 @@ def _needed_side(prefix: Location, ending: str, beside: InputFile) -> InputFile:
 
 
 def _open_alone(file: InputFile, features: TextFeatures, columns: Columns, data: DataConfig) -> OpenedInput:
+    """Open a file that is no side of a corpus: as a table if it looks like one, and otherwise as a sentence a line."""
     if not data.format and format_of(file, columns, data) in ("slot", "multislot"):  # as lines of items can look
         data = data.model_copy(update={"format": "text"})
     if format_of(file, columns, data) != "text":
@@ -101,6 +105,7 @@ def _open_alone(file: InputFile, features: TextFeatures, columns: Columns, data:
 
 
 def _as_lines(files: dict[str, InputFile], data: DataConfig) -> OpenedInput:
+    """Open files with a sentence in each line, one for each column."""
     for file in files.values():
         if b"\r" in (head := _head(file).rstrip()) and b"\n" not in head:
             raise UserError(f"{file} ends its lines with carriage returns alone. Save it with Unix or Windows ones.")
@@ -108,7 +113,7 @@ def _as_lines(files: dict[str, InputFile], data: DataConfig) -> OpenedInput:
 
 
 def _head(file: InputFile) -> bytes:
-    """Whole lines, unless the first is very long."""
+    """The start of a file's text: whole lines, unless the first is very long."""
     with file.reading(file.codec()) as stream:
         head = stream.read(HEAD_BYTES)
     check_is_text(head, str(file))

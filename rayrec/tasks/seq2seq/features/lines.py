@@ -18,18 +18,24 @@ from rayrec.errors import UserError
 
 
 class _Place(NamedTuple):
+    """The start of a line, in all the files that are read side by side."""
+
     line: int
     offsets: Sequence[int]  # in each file
 
 
 class LinesReader(Reader):
-    """The files are read once on the driver, to check that they line up and to find where they can be cut."""
+    """Reads files side by side, with a line of each in every row.
+
+    The files are read once when the reader is made, to check that they line up and to find where they can be cut.
+    """
 
     unit = "line"
 
     def __init__(self, files: Mapping[str, InputFile], config: DataConfig) -> None:
-        """`files` are by column."""
-        self.files, self.chunk_bytes = dict(files), config.chunk_bytes
+        """`files` has the file for each column."""
+        self.files = dict(files)
+        self.chunk_bytes = config.chunk_bytes
         first, *others = files.values()
         self.name = " and ".join([str(first), *(file.location.name for file in others)])
         self.is_compressed = any(file.codec() for file in files.values())
@@ -56,8 +62,8 @@ class LinesReader(Reader):
         return pa.table(columns, schema=pa.schema(dict.fromkeys(self.files, pa.binary())))
 
     def _runs(self, place: _Place) -> Generator[tuple[list[tuple[bytes, ...]], _Place], None, None]:
-        """About a chunk's lines of each file, and the place after them."""
-        readers = [_lines(file, at) for file, at in zip(self.files.values(), place.offsets, strict=True)]
+        """From `place` on, runs of about a chunk's bytes: the lines of each file, and the place after them."""
+        readers = [_lines(file, offset) for file, offset in zip(self.files.values(), place.offsets, strict=True)]
         rows = zip_longest(*readers, fillvalue=b"")
         while run := _take_bytes(rows, self.chunk_bytes):
             sides = list(zip(*run, strict=True))
@@ -67,18 +73,26 @@ class LinesReader(Reader):
                 if len(longest := max(side, key=len)) > MAX_ROW_BYTES:
                     line = place.line + side.index(longest) + 1
                     raise UserError(f"{file}, line {line}: a line may be at most {MAX_ROW_BYTES // 1024} KiB long.")
-            offsets = [at + sum(map(len, side)) for at, side in zip(place.offsets, sides, strict=True)]
+            offsets = [offset + sum(map(len, side)) for offset, side in zip(place.offsets, sides, strict=True)]
             place = _Place(place.line + len(run), offsets)
             yield sides, place
 
-    def _unequal(self, done: int, sides: list[tuple[bytes, ...]], rests: list[Iterator[bytes]]) -> UserError:
-        counts = [done + sum(map(bool, side)) + sum(1 for _ in rest) for side, rest in zip(sides, rests, strict=True)]
-        found = ", but ".join(f"{file} has {n:,}" for file, n in zip(self.files.values(), counts, strict=True))
-        return UserError(f"Parallel files must have as many lines as each other: {found}.")
+    def _unequal(self, num_read: int, sides: list[tuple[bytes, ...]], rests: list[Iterator[bytes]]) -> UserError:
+        """The error for files that do not line up. It counts the rest of their lines."""
+        counts = [
+            num_read + sum(map(bool, side)) + sum(1 for _ in rest) for side, rest in zip(sides, rests, strict=True)
+        ]
+        details = ", but ".join(
+            f"{file} has {count:,}" for file, count in zip(self.files.values(), counts, strict=True)
+        )
+        return UserError(f"Parallel files must have as many lines as each other: {details}.")
 
 
 def _lines(file: InputFile, offset: int) -> Iterator[bytes]:
-    """With their ends. As for `wc -l`, a carriage return ends no line: a stray one would put the sides out of step."""
+    """The lines of a file from `offset` on, with their ends.
+
+    As for `wc -l`, a carriage return ends no line: a stray one would put the sides out of step.
+    """
     with file.reading(file.codec()) as raw, io.BufferedReader(raw, 2**16) as stream:
         if offset:
             stream.seek(offset)
@@ -86,6 +100,7 @@ def _lines(file: InputFile, offset: int) -> Iterator[bytes]:
 
 
 def _take_bytes(rows: Iterator[tuple[bytes, ...]], nbytes: int) -> list[tuple[bytes, ...]]:
+    """The next rows, up to the first that brings them to `nbytes`."""
     taken = []
     for row in rows:
         taken.append(row)

@@ -22,6 +22,8 @@ _MOST_WORDS = 10**6  # that SentencePiece learns from
 
 @dataclass(frozen=True)
 class Vocabulary(ABC):
+    """A tokenizer, defined wholly by the bytes that are stored with the model."""
+
     content: bytes
 
     @abstractmethod
@@ -29,7 +31,7 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
-        """Without `</s>`. Text that spells a special token is ordinary text."""
+        """The token ids of each sentence, without `</s>`. Text that spells a special token is ordinary text."""
 
     @abstractmethod
     def decode(self, ids: list[int]) -> str: ...
@@ -39,7 +41,7 @@ class Vocabulary(ABC):
 
 
 class Words(Vocabulary):
-    """The content is one word a line, the commonest first."""
+    """A token for each whole word. The content has one word a line, the commonest first."""
 
     @cached_property
     def _words(self) -> list[str]:
@@ -61,7 +63,7 @@ class Words(Vocabulary):
 
 
 class SentencePieces(Vocabulary):
-    """The content is a SentencePiece model."""
+    """Tokens for parts of words. The content is a SentencePiece model."""
 
     @cached_property
     def _model(self) -> Any:
@@ -78,7 +80,7 @@ class SentencePieces(Vocabulary):
 
 
 class Numbers(Vocabulary):
-    """For examples that are ids already: a token is written as its id. The content is the size."""
+    """The vocabulary of examples that are ids already: a token is written as its id. The content is its size."""
 
     def __len__(self) -> int:
         return int(self.content)
@@ -91,18 +93,17 @@ class Numbers(Vocabulary):
 
 
 def known_vocabulary(config: VocabularyConfig, fitted_state: FittedState) -> Vocabulary | None:
-    """None if it has yet to be learned."""
+    """The vocabulary that the config or the fitted state gives, or None if it has yet to be learned."""
     if config.kind == "ids":
         return Numbers(b"%d" % config.size)
-    return (
-        (Words if config.kind == "words" else SentencePieces)(fitted_state["vocabulary"].tobytes())
-        if fitted_state
-        else None
-    )
+    if not fitted_state:
+        return None
+    content = fitted_state["vocabulary"].tobytes()
+    return Words(content) if config.kind == "words" else SentencePieces(content)
 
 
 def learn_vocabulary(config: VocabularyConfig, counts: Counter[str]) -> Vocabulary:
-    """From how often each word occurs, so the order of the text does not matter."""
+    """Learn a vocabulary from how often each word occurs, so that the order of the text does not matter."""
     most = config.size - len(SPECIAL_TOKENS) if config.kind == "words" else _MOST_WORDS
     common = (word for word, count in counts.items() if count >= config.min_count)
     words = nsmallest(most, common, key=lambda word: (-counts[word], word))
@@ -110,11 +111,15 @@ def learn_vocabulary(config: VocabularyConfig, counts: Counter[str]) -> Vocabula
         raise UserError(f"No word occurs {config.min_count} time(s) in data.train, so there is no vocabulary.")
     if config.kind == "words":
         return Words("\n".join(words).encode())
+    return _learn_sentencepiece(config, {word: counts[word] for word in words})
+
+
+def _learn_sentencepiece(config: VocabularyConfig, counts: dict[str, int]) -> SentencePieces:
     model = io.BytesIO()
     try:
         import_extra("sentencepiece", "text").SentencePieceTrainer.train(
             # The trainer would drop a word spelt like a special token, and with it perhaps the only "<".
-            sentence_iterator=(f"{word.replace('<', '< ')}\t{counts[word]}" for word in words),
+            sentence_iterator=(f"{word.replace('<', '< ')}\t{count}" for word, count in counts.items()),
             input_format="tsv",
             model_writer=model,
             model_type="bpe",

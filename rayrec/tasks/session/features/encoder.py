@@ -1,6 +1,7 @@
-"""Sessions into the arrays that a model trains on, is judged on, or scores."""
+"""Encoding sessions as the arrays that a model trains on, is evaluated on, or scores."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +18,30 @@ from rayrec.tasks.session.features.vocabulary import Vocabulary, session_items
 NO_TARGET = -1
 
 
+class _Sessions(NamedTuple):
+    """The sessions of a table, as item numbers. A model sees only the clicks on items that it knows."""
+
+    clicks: Ragged
+    """All clicks, with -1 for an unknown item."""
+    last_only: np.ndarray
+    """For each session, whether it is a single example, whose only target is its last click."""
+    known: np.ndarray
+    """The clicks on known items, of all sessions one after another."""
+    known_before: np.ndarray
+    """For each index into `clicks.values`, and for its end, the corresponding index into `known`."""
+
+    @property
+    def known_starts(self) -> np.ndarray:
+        """Where each session begins in `known`."""
+        return self.known_before[self.clicks.offsets[:-1]]
+
+
 @dataclass(frozen=True)
 class SessionEncoder:
-    """Gives `clicks`, the latest known items, and for a graph model `nodes` and `edge_weights`. Then, by purpose:
+    """Encodes sessions as examples.
+
+    Each has `clicks`, its latest known items, and for a graph model `nodes` and `edge_weights`. The rest depends on
+    the purpose:
 
     - evaluate, or train a model that is not causal: a row for each prefix, with its `target` (-1 if unknown);
     - train a causal model: a row for each session or window of one, with `targets`, one for each click;
@@ -40,54 +62,77 @@ class SessionEncoder:
         return {self.features.items: "list"}
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
-        name, problems = self.features.items, list[Problem]()
-        rows_of, items, _ = session_items(table[name], name, self._id_settings, problems)
-        sessions = Ragged.of_lengths(np.bincount(rows_of, minlength=len(table)), self.vocabulary.numbers(items))
-        last_only = table[LAST_ONLY].to_numpy() if LAST_ONLY in table.column_names else np.zeros(len(table), bool)
-        known = sessions.values[sessions.values >= 0]
-        known_before = np.concatenate([[0], np.cumsum(sessions.values >= 0)])
-        firsts, longest = known_before[sessions.offsets[:-1]], self.features.max_length
-
-        rows: Rows
+        problems: list[Problem] = []
+        sessions = self._read_sessions(table, problems)
         if self.purpose == "predict":
-            stops = known_before[sessions.offsets[1:] - (last_only & (sessions.lengths > 0))]
-            rows = {"seen": Ragged.of_ranges(known, firsts, stops)}
-            starts = np.maximum(firsts, stops - longest)
+            rows = _whole_sessions(sessions, self.features.max_length)
         elif self.purpose == "train" and self.causal:
-            starts, stops, session = _windows(firsts, known_before[sessions.offsets[1:]] - 1, last_only, longest)
-            targets = Ragged.of_ranges(known, starts + 1, stops + 1)
-            before_the_last = targets.positions() < np.repeat(targets.lengths - 1, targets.lengths)
-            targets.values[before_the_last & np.repeat(last_only[session], targets.lengths)] = NO_TARGET
-            rows = {"targets": targets}
+            rows = _causal_windows(sessions, self.features.max_length)
         else:
-            positions, session = sessions.positions(), rows_of
-            is_last = positions == sessions.lengths[session] - 1
-            at = np.flatnonzero((positions > 0) & (is_last | ~last_only[session]))
-            stops, rows = known_before[at], {"target": sessions.values[at]}
-            starts = np.maximum(firsts[session[at]], stops - longest)
-            if self.purpose == "evaluate":
-                rows[ORIGIN] = session[at]
-        rows["clicks"] = clicks = Ragged.of_ranges(known, starts, stops)
+            rows = _prefixes(sessions, self.features.max_length, with_origins=self.purpose == "evaluate")
         if self.graphs:
-            nodes, weights = _graphs(clicks.offsets, clicks.values)
-            rows |= {"nodes": Ragged(clicks.offsets, nodes), "edge_weights": Ragged(clicks.offsets, weights)}
+            offsets = rows["clicks"].offsets
+            nodes, weights = _graphs(offsets, rows["clicks"].values)
+            rows |= {"nodes": Ragged(offsets, nodes), "edge_weights": Ragged(offsets, weights)}
         return rows, problems
+
+    def _read_sessions(self, table: pa.Table, problems: list[Problem]) -> _Sessions:
+        name = self.features.items
+        row_numbers, items, _ = session_items(table[name], name, self._id_settings, problems)
+        clicks = Ragged.of_lengths(np.bincount(row_numbers, minlength=len(table)), self.vocabulary.numbers(items))
+        last_only = table[LAST_ONLY].to_numpy() if LAST_ONLY in table.column_names else np.zeros(len(table), bool)
+        is_known = clicks.values >= 0
+        return _Sessions(clicks, last_only, clicks.values[is_known], np.concatenate([[0], np.cumsum(is_known)]))
 
     @property
     def _id_settings(self) -> IdSettings:
-        """Training reads sessions that were prepared, and looked over for padding then."""
+        """How items are read.
+
+        Training skips the check for padding, which its sessions passed when they were prepared.
+        """
         if self.purpose == "train" and self.features.padding == AUTO:
             return IdSettings(spelling=self.features.spelling, padding=None)
         return self.features
 
 
-def _windows(firsts: np.ndarray, lasts: np.ndarray, last_only: np.ndarray, longest: int) -> tuple[np.ndarray, ...]:
-    """Ranges of at most `longest` that cover each session's clicks but its last, and the session of each."""
-    counts = np.maximum(0, -(-(lasts - firsts) // longest))
-    windows = Ragged.of_lengths(np.where(last_only, np.minimum(counts, 1), counts), np.empty(0))
-    session = windows.row_numbers()
-    stops = lasts[session] - longest * (np.arange(len(session)) - windows.offsets[session])
-    return np.maximum(firsts[session], stops - longest), stops, session
+def _whole_sessions(sessions: _Sessions, max_length: int) -> Rows:
+    """A row for each session, without the last click if that is a target."""
+    has_target = sessions.last_only & (sessions.clicks.lengths > 0)
+    starts = sessions.known_starts
+    stops = sessions.known_before[sessions.clicks.offsets[1:] - has_target]
+    return {
+        "seen": Ragged.of_ranges(sessions.known, starts, stops),
+        "clicks": Ragged.of_ranges(sessions.known, np.maximum(starts, stops - max_length), stops),
+    }
+
+
+def _prefixes(sessions: _Sessions, max_length: int, with_origins: bool) -> Rows:
+    """A row for each click that is a target, with the clicks before it."""
+    positions = sessions.clicks.positions()
+    session_of = sessions.clicks.row_numbers()
+    is_last = positions == sessions.clicks.lengths[session_of] - 1
+    targets = np.flatnonzero((positions > 0) & (is_last | ~sessions.last_only[session_of]))
+    stops = sessions.known_before[targets]
+    starts = np.maximum(sessions.known_starts[session_of[targets]], stops - max_length)
+    rows: Rows = {"target": sessions.clicks.values[targets]}
+    if with_origins:
+        rows[ORIGIN] = session_of[targets]
+    return rows | {"clicks": Ragged.of_ranges(sessions.known, starts, stops)}
+
+
+def _causal_windows(sessions: _Sessions, max_length: int) -> Rows:
+    """Rows of at most `max_length` clicks that cover each session but its last click, cut from the end backwards."""
+    firsts = sessions.known_starts
+    lasts = sessions.known_before[sessions.clicks.offsets[1:]] - 1
+    counts = np.maximum(0, -(-(lasts - firsts) // max_length))
+    windows = Ragged.of_lengths(np.where(sessions.last_only, np.minimum(counts, 1), counts), np.empty(0))
+    session_of = windows.row_numbers()
+    stops = lasts[session_of] - max_length * (np.arange(len(session_of)) - windows.offsets[session_of])
+    starts = np.maximum(firsts[session_of], stops - max_length)
+    targets = Ragged.of_ranges(sessions.known, starts + 1, stops + 1)
+    is_before_last = targets.positions() < np.repeat(targets.lengths - 1, targets.lengths)
+    targets.values[is_before_last & np.repeat(sessions.last_only[session_of], targets.lengths)] = NO_TARGET
+    return {"targets": targets, "clicks": Ragged.of_ranges(sessions.known, starts, stops)}
 
 
 @serial
@@ -97,7 +142,8 @@ def _graphs(offsets: np.ndarray, clicks: np.ndarray) -> tuple[np.ndarray, np.nda
     A click's node is the place in its row where the item first occurs. Its edge leads to the next click's node, and
     weighs 1 / in-degree of that node and 1 / out-degree of its own; an edge that came before weighs nothing.
     """
-    nodes, weights = np.empty(len(clicks), np.int32), np.zeros((len(clicks), 2), np.float32)
+    nodes = np.empty(len(clicks), np.int32)
+    weights = np.zeros((len(clicks), 2), np.float32)
     degrees = np.zeros((len(clicks), 2), np.float32)
     for row in range(len(offsets) - 1):
         start, stop = offsets[row], offsets[row + 1]

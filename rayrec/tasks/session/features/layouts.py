@@ -22,7 +22,7 @@ from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.lookalikes import sign_of_a_table
-from rayrec.tasks.session.features.timing import Timing, bare, columns_of_times, finest_timing, usual_time_column
+from rayrec.tasks.session.features.timing import Timing, bare_name, columns_of_times, finest_timing, usual_time_column
 from rayrec.tasks.session.features.vocabulary import item_text, session_items
 
 _YOOCHOOSE_LINE = re.compile(r"\d+,\d{4}-\d\d-\d\dT[^,]*,\d+,[^,]*")
@@ -33,7 +33,7 @@ _SAMPLE_ROWS = 1000
 
 @dataclass(frozen=True)
 class SessionRows:
-    """Checks rows that are sessions already."""
+    """An encoder for rows that are sessions already. It only checks them, and gives their lengths."""
 
     items: str
     features: SessionFeatures
@@ -44,13 +44,16 @@ class SessionRows:
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
         problems: list[Problem] = []
-        found = session_items(table[self.items], self.items, self.features, problems)
-        return {"length": np.bincount(found.rows, minlength=len(table))}, problems
+        clicks = session_items(table[self.items], self.items, self.features, problems)
+        return {"length": np.bincount(clicks.rows, minlength=len(table))}, problems
 
 
 @dataclass(frozen=True)
 class EventRows:
-    """Checks rows that are clicks, and gives each its `time` in seconds and its `order` in the session."""
+    """An encoder for a log of clicks.
+
+    It checks each, and gives its `time` in seconds and its `order` in the session.
+    """
 
     session: str
     item: str
@@ -59,7 +62,7 @@ class EventRows:
 
     @property
     def time(self) -> str | None:
-        """None for a log without times, whose clicks all get the time 0."""
+        """The column of times. None for a log without one, whose clicks all get the time 0."""
         return self.timing.time
 
     @property
@@ -110,15 +113,14 @@ class EventRows:
         else:
             order = read_numbers(self.order)
         for name in (self.session, self.item):
-            is_missing = (
-                pc.binary_length(item_text(table[name], name, self.features.spelling, problems)).to_numpy() == 0
-            )
+            ids = item_text(table[name], name, self.features.spelling, problems)
+            is_missing = pc.binary_length(ids).to_numpy() == 0
             problems += cells.problems(cells.plain(table[name]), is_missing, name, "is no id")
         return {"time": time, "order": order}, problems
 
 
 def open_input(inputs: Sequence[str], features: SessionFeatures, data: DataConfig) -> Source:
-    """In file order. Its encoder is a SessionRows or an EventRows."""
+    """Open session data in file order. The source's encoder, SessionRows or EventRows, says which layout it has."""
     sessions = SessionRows(features.items, features)
     if inputs[0].startswith(SYNTHETIC) or features.layout == "sessions":
         return Source(inputs, sessions, data)
@@ -148,21 +150,24 @@ def open_input(inputs: Sequence[str], features: SessionFeatures, data: DataConfi
 
 
 def _possible_headers(lines: list[str], data: DataConfig) -> list[list[str]]:
-    between = f"[\\t,;|{re.escape(data.separator or '')}]"
-    rows = [re.split(between, line) for line in lines[:_HEADER_LINES]] + [line.split() for line in lines[:1]]
+    """The first lines of a text file, each cut into names in the ways that a header might be."""
+    separators = f"[\\t,;|{re.escape(data.separator or '')}]"
+    rows = [re.split(separators, line) for line in lines[:_HEADER_LINES]] + [line.split() for line in lines[:1]]
     return [[name.strip(' "') for name in names] for names in rows]
 
 
 def _plain_columns(table: pa.Table) -> list[str]:
+    """The names of the columns that hold neither lists nor structs."""
     return [column.name for column in table.schema if not column.type.num_fields]
 
 
 def _event_columns(names: list[str], features: SessionFeatures, data: DataConfig) -> EventRows | None:
-    """The log that has these columns, judged by their names alone."""
-    events, present = features.events, {bare(name): name for name in names}
+    """The encoder for a log with these columns, judged by their names alone. None if they are not those of a log."""
+    events = features.events
+    present = {bare_name(name): name for name in names}
 
     def find(chosen: str | None, *usual: str) -> str | None:
-        return next((present[name] for name in ([bare(chosen)] if chosen else usual) if name in present), None)
+        return next((present[name] for name in ([bare_name(chosen)] if chosen else usual) if name in present), None)
 
     session, item = find(events.session, "sessionid", "session"), find(events.item, "itemid", "item")
     time = find(events.time) if events.time else usual_time_column(names)
@@ -174,6 +179,7 @@ def _event_columns(names: list[str], features: SessionFeatures, data: DataConfig
 
 
 def _with_finest_timing(log: EventRows, file: InputFile, data: DataConfig, is_text: bool) -> EventRows:
+    """The log with the most exact times that the first rows of `file` offer."""
     events = log.features.events
     if not events.finest_time:
         return log

@@ -31,6 +31,7 @@ def sign_of_a_table(lines: list[str]) -> str | None:
 
 
 def _sign_of_columns(columns: list[tuple[str, ...]]) -> str | None:
+    """Why lines that have one width, given column by column, seem to be a table. None if they do not."""
     are_times = [all(map(_TIME.fullmatch, column)) for column in columns]
     if any(are_times) and not all(are_times):
         return f"cell {are_times.index(True) + 1} of each line seems to be a time"
@@ -46,7 +47,7 @@ def _sign_of_columns(columns: list[tuple[str, ...]]) -> str | None:
 
 
 def _differ_in_kind(columns: list[tuple[str, ...]]) -> bool:
-    """Sessions draw every place from the same items, while users, items and ratings each have their own values."""
+    """Whether the columns have values of their own, as users, items and ratings do. A session's places share theirs."""
     values = [set(column) for column in columns]
     if max(map(len, values)) > 2 * min(map(len, values)):
         return True
@@ -54,7 +55,7 @@ def _differ_in_kind(columns: list[tuple[str, ...]]) -> bool:
 
 
 def _starts_with_ids(rows: list[list[str]]) -> bool:
-    """As in `user item item ...`: the first cells count the lines, or never come again while the others do."""
+    """Whether lines read `user item item ...`: the first cells count the lines, or never recur while the others do."""
     firsts, others = [row[0] for row in rows], [cell for row in rows for cell in row[1:]]
     if len(rows) < _ENOUGH_LINES or len(set(firsts)) < len(firsts) or not others:
         return False

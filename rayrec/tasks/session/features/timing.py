@@ -39,72 +39,92 @@ class Timing:
     clock: tuple[ClockColumn, ...] = ()
 
 
-def bare(name: str) -> str:
+def bare_name(name: str) -> str:
     """A column's name without what differs between `session_id` and `SessionId`."""
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
 def usual_time_column(names: list[str]) -> str | None:
-    """The column to start from, by its name alone."""
-    present = {bare(name): name for name in names}
+    """The column that is likeliest to hold the time, by its name alone."""
+    present = {bare_name(name): name for name in names}
     others = [name for pattern in (_TIME_NAME, _DATE_NAME) for name in present if pattern.fullmatch(name)]
     return next((present[name] for name in (*_FIRST_CHOICES, *others) if name in present), None)
 
 
 def columns_of_times(sample: pa.Table) -> list[str]:
+    """The columns whose cells are mostly dates, times or times of day."""
     return [name for name in sample.column_names if _times(sample, name) is not None or _is_clock(sample, name)]
 
 
 def finest_timing(start: Timing, sample: pa.Table, events: EventColumns, source: str) -> Timing:
-    """`start`, refined by the columns of `sample`, which are all but the session and the item."""
+    """Refine the timing that the columns' names suggest (`start`) by looking at their values.
+
+    `sample` has the first rows of the file `source`, in all columns but the session and the item.
+    """
     if start.order:
-        if start.time and _is_clock(sample, start.order) and start.order != start.time:
-            return replace(start, order=None, clock=(ClockColumn(start.order),))
-        return replace(
-            start, order_holds_times=_times(sample, start.order) is not None and not _is_numeric(sample, start.order)
-        )
+        return _with_order_examined(start, start.order, sample)
     if start.time is None or not len(sample):
         return start
-    timing = start
-    if (not events.time and _times(sample, start.time, start.time_format) is None) or _is_clock(sample, start.time):
-        named = [name for name in sample.column_names if _has_usual_name(name)]
-        dated = [name for name in named if _times(sample, name, start.time_format) is not None]
-        timing = replace(start, time=next(iter(dated), start.time))
-    assert timing.time
-    known = _times(sample, timing.time, timing.time_format)
-    others = [name for name in sample.column_names if name != timing.time]
-    if known is None:  # counters, or cells that will be reported as bad rows
-        counts_days = _DATE_NAME.fullmatch(bare(timing.time)) and _is_numeric(sample, timing.time)
-        rivals = [name for name in others if _TIME_NAME.fullmatch(bare(name)) or _is_clock(sample, name)]
+    time = _column_with_dates(start.time, start.time_format, sample, events)
+    timing = replace(start, time=time)
+    seconds = _times(sample, time, start.time_format)
+    others = [name for name in sample.column_names if name != time]
+    if seconds is None:  # counters, or cells that will be reported as bad rows
+        counts_days = _DATE_NAME.fullmatch(bare_name(time)) and _is_numeric(sample, time)
+        rivals = [name for name in others if _TIME_NAME.fullmatch(bare_name(name)) or _is_clock(sample, name)]
         if counts_days and rivals and not events.time:
-            raise _unclear_order(source, timing.time, rivals)
+            raise _unclear_order(source, time, rivals)
         return start
 
-    finer = _finer_columns(sample, others, known)
+    finer = _finer_columns(sample, others, seconds)
     if len(finer) == 1:
         if events.time:
             return replace(timing, order=finer[0], order_holds_times=True)
         return Timing(finer[0])
-    if _resolution(known) < _DAY:
+    if _resolution(seconds) < _DAY:
         return timing
 
-    clocks = [name for name in others if _is_clock(sample, name)]
-    clocks = (
-        [name for name in clocks if name == start.time] or [name for name in clocks if _has_usual_name(name)] or clocks
-    )
+    # The column holds only days, so the time of day must come from others.
+    clocks = _likeliest_clocks(sample, others, start.time)
     if len(clocks) == 1:
         return replace(timing, clock=(ClockColumn(clocks[0]),))
-    parts = [ClockColumn(name, _CLOCK_UNITS[bare(name)]) for name in others if bare(name) in _CLOCK_UNITS]
-    unclear = (
-        finer
-        or clocks
-        or [name for name in others if _TIME_NAME.fullmatch(bare(name)) and _times(sample, name) is None]
-    )
-    if unclear and not events.time:
-        raise _unclear_order(source, timing.time, unclear)
-    if any(part.unit_seconds == 3600 for part in parts) and all(_is_numeric(sample, part.name) for part in parts):
-        return replace(timing, clock=tuple(parts))
-    return timing
+    unreadable = [name for name in others if _TIME_NAME.fullmatch(bare_name(name)) and _times(sample, name) is None]
+    rivals = finer or clocks or unreadable
+    if rivals and not events.time:
+        raise _unclear_order(source, time, rivals)
+    return replace(timing, clock=_clock_in_parts(sample, others) or timing.clock)
+
+
+def _with_order_examined(timing: Timing, order: str, sample: pa.Table) -> Timing:
+    """The timing, given what its `order` column holds: the time of day, dates and times, or numbers."""
+    if timing.time and order != timing.time and _is_clock(sample, order):
+        return replace(timing, order=None, clock=(ClockColumn(order),))
+    return replace(timing, order_holds_times=_times(sample, order) is not None and not _is_numeric(sample, order))
+
+
+def _column_with_dates(time: str, time_format: str | None, sample: pa.Table, events: EventColumns) -> str:
+    """The column `time`, or another with a usual name if this one shows no dates."""
+    is_a_wrong_guess = not events.time and _times(sample, time, time_format) is None
+    if is_a_wrong_guess or _is_clock(sample, time):
+        for name in sample.column_names:
+            if _has_usual_name(name) and _times(sample, name, time_format) is not None:
+                return name
+    return time
+
+
+def _likeliest_clocks(sample: pa.Table, names: list[str], preferred: str) -> list[str]:
+    """The columns that hold a time of day: the `preferred` one, or else those with usual names, or else all."""
+    clocks = [name for name in names if _is_clock(sample, name)]
+    if preferred in clocks:
+        return [preferred]
+    return [name for name in clocks if _has_usual_name(name)] or clocks
+
+
+def _clock_in_parts(sample: pa.Table, names: list[str]) -> tuple[ClockColumn, ...]:
+    """The columns of hours, minutes and seconds, if there is one of hours and all hold numbers."""
+    parts = tuple(ClockColumn(name, _CLOCK_UNITS[bare_name(name)]) for name in names if bare_name(name) in _CLOCK_UNITS)
+    has_hours = any(part.unit_seconds == _CLOCK_UNITS["hour"] for part in parts)
+    return parts if has_hours and all(_is_numeric(sample, part.name) for part in parts) else ()
 
 
 def _unclear_order(source: str, days: str, rivals: list[str]) -> UserError:
@@ -118,18 +138,18 @@ def _unclear_order(source: str, days: str, rivals: list[str]) -> UserError:
 def _finer_columns(sample: pa.Table, names: list[str], known: np.ndarray) -> list[str]:
     """The columns that may give the moments of `known` more exactly. One with a usual name leaves no doubt."""
     step = _resolution(known)
-    found = {name: values for name in names if (values := _times(sample, name)) is not None}
+    times_of = {name: values for name in names if (values := _times(sample, name)) is not None}
 
     def agrees(name: str) -> bool:
         tolerance = 2 * _DAY if step == _DAY else step  # the date may be that of another zone
-        return bool(np.mean(np.abs(found[name] - known) < tolerance) > 0.5)
+        return bool(np.mean(np.abs(times_of[name] - known) < tolerance) > 0.5)
 
-    usual = [name for name in found if _TIME_NAME.fullmatch(bare(name)) and (step == _DAY or agrees(name))]
+    usual = [name for name in times_of if _TIME_NAME.fullmatch(bare_name(name)) and (step == _DAY or agrees(name))]
     if usual:
-        finest = min(usual, key=lambda name: _resolution(found[name]))
+        finest = min(usual, key=lambda name: _resolution(times_of[name]))
         # A column of times may begin with nothing but midnights.
-        return [finest] if step == _DAY or _resolution(found[finest]) < step else []
-    return [name for name in found if step >= 3600 and _resolution(found[name]) < step and agrees(name)]
+        return [finest] if step == _DAY or _resolution(times_of[finest]) < step else []
+    return [name for name in times_of if step >= 3600 and _resolution(times_of[name]) < step and agrees(name)]
 
 
 def _resolution(seconds: np.ndarray) -> float:
@@ -142,7 +162,7 @@ def _resolution(seconds: np.ndarray) -> float:
 
 
 def _has_usual_name(name: str) -> bool:
-    return bool(_TIME_NAME.fullmatch(bare(name)) or _DATE_NAME.fullmatch(bare(name)))
+    return bool(_TIME_NAME.fullmatch(bare_name(name)) or _DATE_NAME.fullmatch(bare_name(name)))
 
 
 def _times(sample: pa.Table, name: str, time_format: str | None = None) -> np.ndarray | None:
@@ -154,6 +174,7 @@ def _times(sample: pa.Table, name: str, time_format: str | None = None) -> np.nd
 
 
 def _is_clock(sample: pa.Table, name: str) -> bool:
+    """Whether most cells of a column are times of day, such as 14:30:05."""
     if name not in sample.column_names or sample[name].type.num_fields:
         return False
     return _mostly(np.isfinite(times.seconds_of_day(sample[name].combine_chunks())))

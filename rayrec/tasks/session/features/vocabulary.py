@@ -29,6 +29,7 @@ def item_text(
 
 
 def _as_strings(text: pa.Array, name: str, spelling: Spelling) -> pa.Array:
+    """The binary result of `id_text` as strings."""
     try:
         text = text.cast(pa.string())
     except pa.ArrowInvalid:
@@ -59,18 +60,18 @@ def session_items(
     column = cells.plain(column)
     if not (lists.is_list(column) or cells.is_text(column) or pa.types.is_null(column.type)):
         raise UserError(f"Column {name} should hold lists of items, not {column.type}.")
-    read = read_id_lists(column, name, None, features.spelling, features.padding, problems)
-    items = _as_strings(read.text, name, features.spelling)
-    is_real = read.is_real & (pc.binary_length(items).to_numpy() > 0)
-    return SessionItems(read.row_numbers()[is_real], items.filter(is_real), read.stored.filter(is_real))
+    id_lists = read_id_lists(column, name, None, features.spelling, features.padding, problems)
+    items = _as_strings(id_lists.text, name, features.spelling)
+    is_real = id_lists.is_real & (pc.binary_length(items).to_numpy() > 0)
+    return SessionItems(id_lists.row_numbers()[is_real], items.filter(is_real), id_lists.stored.filter(is_real))
 
 
 def own_spellings(stored: Column, items: pa.Array) -> dict[str, str]:
-    """For each of the `items` that the user's text spells otherwise, that spelling: they get their own ids back."""
+    """The user's spelling of each of the `items` that is not written canonically, so that predictions can use it."""
     if not cells.is_text(stored := cells.plain(stored)):
         return {}
-    own = item_text(stored, "", "verbatim")
-    pairs = pa.table({"item": items, "own": own}).filter(pc.not_equal(items, own))
+    as_written = item_text(stored, "", "verbatim")
+    pairs = pa.table({"item": items, "own": as_written}).filter(pc.not_equal(items, as_written))
     first = pairs.group_by("item", use_threads=False).aggregate([("own", "min")])
     return {
         item: spelling
@@ -98,12 +99,14 @@ class Vocabulary:
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> "Vocabulary":
+        """The inverse of `to_arrays`."""
         buffers = [None, pa.py_buffer(arrays["offsets"]), pa.py_buffer(arrays["text"])]
         items = pa.Array.from_buffers(pa.string(), len(arrays["clicks"]), buffers)
         spellings = json.loads(arrays["spellings"].tobytes()) if "spellings" in arrays else {}
         return cls(items, arrays["clicks"], bool(arrays["as_integers"][0]), spellings)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
+        """The vocabulary as fitted state, which is stored with the weights."""
         offsets, text = cells.text_buffers(self.items)
         arrays = {"offsets": offsets - offsets[0], "text": text[offsets[0] : offsets[-1]]}
         if self.spellings:
@@ -123,16 +126,16 @@ class Vocabulary:
 
     def own_ids(self, numbers: np.ndarray) -> pa.Array:
         """The items with these numbers, as the training data spelt them."""
-        items = self._own_items.take(numbers)
+        items = self._items_as_written.take(numbers)
         return items.cast(pa.int64()) if self.as_integers else items
 
     @cached_property
-    def _own_items(self) -> pa.Array:
+    def _items_as_written(self) -> pa.Array:
         if not self.spellings:
             return self.items
         return pa.array([self.spellings.get(item, item) for item in self.items.to_pylist()], pa.string())
 
     @cached_property
     def popularity_ranks(self) -> np.ndarray:
-        """From 1, with ties counted against each item."""
+        """Each item's rank by clicks, from 1. Items that tie all get the worst of their ranks."""
         return (len(self) - np.searchsorted(np.sort(self.clicks), self.clicks)).astype(np.int32)
