@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import rayrec.training.preparation  # noqa: F401 (or modules that it loads would keep the first test's counting encoder)
 from rayrec.data import blocks, source
 from rayrec.data.cache import CachedInput
 from rayrec.storage import Location

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field, fields, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +10,10 @@ import pytest
 
 from rayrec.config.loading import load_config
 from rayrec.data.digest import digest
+from rayrec.data.source import Source
 from rayrec.storage import Location
 from rayrec.tasks.click.features.encoder import ClickEncoder, ClickFeatures
+from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.seq2seq.features.config import TextFeatures
 from rayrec.tasks.seq2seq.features.encoder import TextEncoder
 from rayrec.tasks.seq2seq.features.vocabulary import SentencePieces, Words
@@ -19,7 +22,7 @@ from rayrec.tasks.session.features.encoder import SessionEncoder
 from rayrec.tasks.session.features.vocabulary import Vocabulary
 from rayrec.training.caching import caching
 from rayrec.training.plan import Plan
-from tests.helpers import SMALL, lines, source, write
+from tests.helpers import COLUMNS, SMALL, lines, source, write
 
 ITEMS = Vocabulary(pa.array(["a", "bc"]), np.array([2, 1]), as_integers=False)
 SESSIONS = SessionEncoder(SessionFeatures(), ITEMS, "train", causal=False, graphs=False)
@@ -104,7 +107,13 @@ def test_a_source_is_changed_only_by_copying(tmp_path):
 @pytest.mark.parametrize("has_key", [True, False])
 def test_only_an_encoder_with_a_key_is_cached(tmp_path, monkeypatch, has_key):
     if not has_key:
-        monkeypatch.delattr(ClickEncoder, "cache_key")
+        columns, encode = COLUMNS, load_config(SMALL).build_task().inputs.encoder().encode
+        keyless = SimpleNamespace(columns=columns, encode=encode)
+        monkeypatch.setattr(
+            ClickInputs,
+            "open_all",
+            lambda self, data, seed: {"train": Source(data.train, keyless, data).replace(role="train")},
+        )
     path = write(tmp_path / "rows.tsv", lines(10))
     plan = Plan.of(load_config(SMALL, {"data.train": str(path), "cache.use": True}))
     before = plan.sources["train"]

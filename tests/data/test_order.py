@@ -21,7 +21,7 @@ def batches(opened, size, num_ranks=1, start=Position(), column=lambda rows: row
     """For each global batch: each rank's row numbers, and the position after it."""
 
     def epoch(rank):
-        batcher = Batcher("", partial(LocalLoader({"": opened}, rank, num_ranks).pieces, ""), start, rank, num_ranks)
+        batcher = Batcher("", partial(LocalLoader({"": opened}, rank, num_ranks).shards, ""), start, rank, num_ranks)
         while batcher.position.epoch == start.epoch:
             yield batcher.take(size)
 

@@ -60,7 +60,7 @@ def prepared(path, tmp_path, run=run_here, **overrides):
 
 
 def batches(plan, name="train", size=500, rank=0, num_ranks=1, start=Position()):  # noqa: B008
-    batcher = Batcher("", partial(LocalLoader(plan.sources, rank, num_ranks).pieces, name), start, rank, num_ranks)
+    batcher = Batcher("", partial(LocalLoader(plan.sources, rank, num_ranks).shards, name), start, rank, num_ranks)
     found = []
     while batcher.position.epoch == start.epoch:
         found.append(batcher.take(size))

@@ -216,7 +216,7 @@ class ClickEncoder:
         return Ragged.of_lengths(lengths, ids[kept]), Ragged.of_lengths(lengths, weights)
 
     def _into_the_dynamic_table(self, field: Field, ids: np.ndarray) -> None:
-        """Move the ids of a field with a fixed number of rows to a range of their own among the dynamic table's keys."""
+        """Move the ids of a field of fixed size to a range of their own among the dynamic table's keys."""
         if field.id_mapper.config.ids != "dynamic":
             ids += (1 + self.fields.table_numbers[field.table]) << 32
 

@@ -39,7 +39,7 @@ def _open(name: str, features: TextFeatures, columns: Columns, data: DataConfig)
 
 
 def _files_of(name: str, features: TextFeatures) -> list[InputFile]:
-    """The files that an input names. For the prefix of a corpus, its source side, and in pre-training both sides."""
+    """The files that an input names. A corpus's prefix names its source side, or in pre-training both."""
     location = Location.of(name)
     if (info := location.info()).is_file and not location.name.endswith(".list"):
         return [InputFile.of(location, info)]  # a sentence that happens to name a file does not make it a list
