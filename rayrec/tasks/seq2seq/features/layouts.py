@@ -51,8 +51,8 @@ def _files_of(name: str, features: TextFeatures) -> list[InputFile]:
     siblings = [] if location.parent.info().is_file else location.parent.children()
     if similar := [sibling.name for sibling in siblings if sibling.name.startswith(f"{location.name}.")]:
         raise UserError(
-            f"There is no {name}.{features.source}, only {', '.join(similar[:10])}. Name a file, or set features.source "
-            "and features.target to the endings of the two sides."
+            f"There is no {name}.{features.source}, only {', '.join(similar[:10])}. Name a file, or set "
+            "features.source and features.target to the endings of the two sides."
         )
     return find_files(name)
 
