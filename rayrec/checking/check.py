@@ -39,7 +39,7 @@ def check_config(config: Config) -> Report:
 
 
 def _training_inputs(inputs: dict[str, SampledInput]) -> dict[str, SampledInput]:
-    return {name: opened for name, opened in inputs.items() if name.startswith("train")}
+    return {name: opened for name, opened in inputs.items() if opened.source.role == "train"}
 
 
 def _warn_of_overlap(inputs: dict[str, SampledInput], report: Report) -> None:

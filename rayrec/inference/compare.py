@@ -7,12 +7,12 @@ import numpy as np
 
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.config.loading import flatten
-from rayrec.data.rows import count_rows
+from rayrec.data.rows import WEIGHT, count_rows
 from rayrec.errors import UserError
 from rayrec.inference.evaluation_pass import Observed, observe_files
 from rayrec.inference.gate import DecisionJson, choose_checks, decide
 from rayrec.inference.runner import Runner, in_this_process
-from rayrec.tasks.evaluation import GROUP, WEIGHT, missing_group
+from rayrec.tasks.evaluation import GROUP, missing_group
 from rayrec.tasks.jackknife import DifferenceJson, Groups
 
 MIN_GROUPS = 5

@@ -13,8 +13,6 @@ from rayrec.data.ids.spelling import id_text
 
 GROUP = "group"
 """Among the arrays that `Task.metrics` gets, the key of each row's group, if there is a group column."""
-WEIGHT = "weight"
-"""Among the arrays that `Task.metrics` gets, how much each row counts, if the rows have weights."""
 
 
 class EvaluationSetup(NamedTuple):

@@ -52,7 +52,7 @@ class ClickChecks(TaskChecks):
             return self._table_sizes({})
         fields = self._fields
         training_rows = list(training.values())
-        fitted_state = self._fit([samples[name] for name in training], report)
+        fitted_state = self._fit_vocabularies([samples[name] for name in training], report)
         tables = {
             name: TableUse([field for field in fields.all if field.table == name], training_rows, fitted_state)
             for name in fields.table_numbers
@@ -76,7 +76,7 @@ class ClickChecks(TaskChecks):
                 continue
             by_input[name] = SampledRows.of(drawn, self._heads)
             if holdout := drawn.source.selection.holdout:
-                held_out = name.replace("train", "valid", 1)
+                held_out = drawn.source.replace(role="valid").key
                 by_input[held_out] = SampledRows.of(drawn, self._heads, held_out=True)
                 report.add(SAMPLE_SECTION, held_out, f"{len(by_input[held_out]):,} of those rows, by {holdout}")
                 complaints = report.errors if drawn.extent.is_whole else report.warnings
@@ -88,18 +88,18 @@ class ClickChecks(TaskChecks):
             if not rows:
                 continue
             _report_labels(name, rows, report)
-            if name.startswith("train"):
+            if name in samples and samples[name].source.role == "train":
                 training[name] = rows
             else:
                 validation[name] = rows
         return training, validation
 
-    def _fit(self, training: Sequence[Drawn], report: Report) -> FittedState:
+    def _fit_vocabularies(self, training: Sequence[Drawn], report: Report) -> FittedState:
         """The vocabularies that a run would fit, if the samples hold all training rows and these can be read."""
         has_vocabulary = any(field.id_mapper.config.ids == "vocabulary" for field in self._fields.all)
         if not has_vocabulary or report.errors or not all(drawn.extent.is_whole for drawn in training):
             return {}
-        sources = {f"train/{number}": drawn.source for number, drawn in enumerate(training)}
+        sources = {drawn.source.key: drawn.source for drawn in training}
         rejects = Rejects(list(sources.values()), sys.maxsize)  # bad rows have a section of their own
         with tempfile.TemporaryDirectory() as folder:
             data = training[0].source.config

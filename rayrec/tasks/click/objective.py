@@ -10,13 +10,13 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from rayrec.data.rows import Rows
+from rayrec.data.rows import LABEL, WEIGHT, Rows
 from rayrec.tasks.base import Curves, Metrics
 from rayrec.tasks.click.curves import click_curves
 from rayrec.tasks.click.features.config import Label
 from rayrec.tasks.click.metrics import ClickTally, Weights, click_metrics, gauc, probabilities
 from rayrec.tasks.comparison import ComparedMetric
-from rayrec.tasks.evaluation import GROUP, WEIGHT
+from rayrec.tasks.evaluation import GROUP
 from rayrec.tasks.jackknife import Groups, Tally
 
 CALIBRATION_TOLERANCE = 0.1
@@ -135,7 +135,7 @@ class Head(NamedTuple):
 
     @property
     def label_key(self) -> str:
-        return f"label{self.suffix}"
+        return LABEL + self.suffix
 
     @property
     def output_key(self) -> str:

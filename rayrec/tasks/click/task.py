@@ -10,7 +10,7 @@ from torch import nn
 
 from rayrec.data.config import DataConfig
 from rayrec.data.preparation import FittedState
-from rayrec.data.rows import Rows
+from rayrec.data.rows import WEIGHT, Rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.spec import TableSpec
 from rayrec.models.click import ClickModelConfig, ClickShape
@@ -31,7 +31,7 @@ from rayrec.tasks.click.features.config import ClickFeatures, Label
 from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.click.objective import BinaryObjective, Head, Objective
 from rayrec.tasks.click.weights import evaluation_setup
-from rayrec.tasks.evaluation import GROUP, WEIGHT, EvaluationSetup, ImportanceSetup
+from rayrec.tasks.evaluation import GROUP, EvaluationSetup, ImportanceSetup
 from rayrec.tasks.network import Network
 
 if TYPE_CHECKING:  # training does not need it
