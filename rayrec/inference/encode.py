@@ -26,7 +26,7 @@ from rayrec.data.source import OpenedInput, Source
 from rayrec.errors import UserError
 from rayrec.inference.runner import Runner
 from rayrec.kernels.allocator import keep_freed_memory
-from rayrec.tasks.without_torch import unchecked_inputs
+from rayrec.tasks.registry import unchecked_inputs
 from rayrec.upstream.formats.multislot_writer import MultiSlotWriter
 
 STANDARD = "-"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from rayrec.checkpoints.run_folder import warm_start_weights
 from rayrec.config.loading import flatten
@@ -14,9 +14,7 @@ from rayrec.data.rows import BadRow
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.tasks.base import Task
-
-Event = dict[str, Any]
-"""A worker's message to the driver. Its `kind` is `note` (with `text`), `progress`, or `line` (of metrics.jsonl)."""
+from rayrec.training.events import Event
 
 _DEFINE_THE_WEIGHTS = ("task", "features.", "model.", "embeddings.dim")
 

@@ -49,6 +49,8 @@ class IdVocabulary:
 
     def extended(self, candidates: Ids) -> "IdVocabulary":
         """This vocabulary, followed by those of the distinct `candidates` that it lacks. No id changes its number."""
+        if not len(self):
+            return IdVocabulary(candidates)
         new_ids = candidates.take(np.flatnonzero(~self.contains(candidates)))
         concatenate = np.concatenate if isinstance(new_ids, np.ndarray) else pa.concat_arrays
         return IdVocabulary(concatenate([self.ids, new_ids]))
@@ -83,11 +85,11 @@ def _keys(ids: Ids) -> np.ndarray:
 
 
 def count_ids(ids: Ids, first_seen: Mapping[str, np.ndarray] | None = None) -> pa.Table:
-    """A table with each distinct ID and its COUNT.
+    """A table with each distinct ID and its COUNT. Keys come out in ascending order.
 
     `first_seen` adds columns. Each has a value for every one of `ids`, and that of an id's first occurrence is kept.
     """
-    return _sum_by_id(pa.table({ID: ids, COUNT: np.ones(len(ids), np.int64), **(first_seen or {})}))
+    return _sum_by_id(ids, None, first_seen or {})
 
 
 def merge_counts(tables: Sequence[pa.Table]) -> pa.Table:
@@ -95,12 +97,23 @@ def merge_counts(tables: Sequence[pa.Table]) -> pa.Table:
     counts = pa.concat_tables(tables)
     if first_seen := counts.column_names[2:]:
         counts = counts.sort_by(first_seen[0])  # the sort is stable, so a tie goes to the earlier table
-    return _sum_by_id(counts)
+    ids = counts[ID].to_numpy() if counts[ID].type == pa.int64() else counts[ID].combine_chunks()
+    return _sum_by_id(ids, counts[COUNT].to_numpy(), {name: counts[name].to_numpy() for name in first_seen})
 
 
-def _sum_by_id(counts: pa.Table) -> pa.Table:
-    aggregations = [(COUNT, "sum"), *((name, "first") for name in counts.column_names[2:])]
-    return counts.group_by(ID, use_threads=False).aggregate(aggregations).rename_columns(counts.column_names)
+def _sum_by_id(ids: Ids, counts: np.ndarray | None, first_seen: Mapping[str, np.ndarray]) -> pa.Table:
+    """Add up the `counts` of equal ids. Without counts, each occurrence is one."""
+    if isinstance(ids, np.ndarray):  # sorting integers is faster than Arrow's hashing, and takes less memory
+        distinct, codes = np.unique(ids, return_inverse=True)
+    else:
+        encoded = ids.dictionary_encode()
+        distinct, codes = encoded.dictionary, encoded.indices.to_numpy()
+    columns = {ID: distinct, COUNT: np.bincount(codes, counts).astype(np.int64)}
+    if first_seen:
+        first_rows = np.full(len(distinct), len(ids))
+        np.minimum.at(first_rows, codes, np.arange(len(ids)))
+        columns |= {name: values[first_rows] for name, values in first_seen.items()}
+    return pa.table(columns)
 
 
 class Accumulator(Generic[Partial]):

@@ -116,5 +116,6 @@ def _vocabulary_keys(id_mapper: IdMapper, leader: pa.Table, followers: pa.Table 
 
 def _frequent_keys(counts: pa.Table, min_count: int) -> np.ndarray:
     """The keys that occur at least `min_count` times: the most frequent first, and equally frequent ones by value."""
-    frequent = counts.filter(counts[COUNT].to_numpy() >= min_count)
-    return frequent.sort_by([(COUNT, "descending"), (ID, "ascending")])[ID].to_numpy()
+    occurrences = counts[COUNT].to_numpy()
+    frequent = np.flatnonzero(occurrences >= min_count)
+    return counts[ID].to_numpy()[frequent[np.argsort(-occurrences[frequent], kind="stable")]]
