@@ -28,7 +28,7 @@ FAILURES = {
 @pytest.mark.parametrize("failure", FAILURES)
 @pytest.mark.parametrize(
     ("method", "advice"),
-    [("build_model", "layers under `model`"), ("loss", "train.batch_size"), ("observe", "eval.batch_size")],
+    [("build_model", "layers under `model`"), ("loss", "train.batch_size"), ("eval_step", "eval.batch_size")],
 )
 def test_training(settings, monkeypatch, method, advice, failure):
     monkeypatch.setattr(ClickTask, method, FAILURES[failure])
