@@ -12,7 +12,7 @@ from rayrec.errors import UserError
 from rayrec.inspection.inputs import Drawn
 from rayrec.inspection.report import Report
 from rayrec.inspection.sampling import choose_files
-from rayrec.tasks.inputs import TaskInputs
+from rayrec.tasks.inputs import ROLES, TaskInputs
 
 SAMPLE_SECTION = "Sample"
 
@@ -37,7 +37,10 @@ class TaskChecks:
     def open_inputs(self, data: DataConfig, seed: int, report: Report) -> dict[str, SampledInput]:
         """Open some files of each input. An input that cannot be opened is reported and left out."""
         opened = {}
-        for role, names in data.inputs.items():
+        for role in ROLES:
+            names = data.inputs.get(role)
+            if not names:
+                continue
             files = [file for name in names if not name.startswith(SYNTHETIC) for file in self.find_files(name)]
             chosen = choose_files(files)
             if reason := self.reason_to_skip(chosen, data):
