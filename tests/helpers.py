@@ -1,3 +1,5 @@
+"""Small inputs, runs and commands that tests in several folders share."""
+
 import gzip
 import json
 import socket
@@ -34,10 +36,13 @@ NAMES = list(COLUMNS)
 
 
 def table(rows, seed=0):
+    """Synthetic clicks with the columns of SMALL."""
     return generate(COLUMNS, rows, (seed,))
 
 
 def lines(rows, seed=0, separator="\t"):
+    """The rows of `table` as lines of text, without a header."""
+
     def text(cell):
         return "" if cell is None else cell if isinstance(cell, str) else str(int(cell))
 
@@ -45,6 +50,7 @@ def lines(rows, seed=0, separator="\t"):
 
 
 def write(path, rows, ending="\n"):
+    """Write lines to a file, which is compressed if its name ends in .gz."""
     path.parent.mkdir(parents=True, exist_ok=True)
     content = "".join(row + ending for row in rows).encode()
     path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
@@ -52,6 +58,7 @@ def write(path, rows, ending="\n"):
 
 
 def source(path, overrides=(), seed=None):
+    """A source on `path`, with the features of SMALL."""
     config = load_config(SMALL, overrides)
     return Source([str(path)], config.build_task().inputs.encoder(), config.data, seed)
 
@@ -59,9 +66,9 @@ def source(path, overrides=(), seed=None):
 def read(path, overrides=()):
     """Every row, encoded, in file order. Raises as training would."""
     opened = source(path, overrides)
-    pieces = [piece for group in opened.groups(0) for piece in read_group(group, 1)]
-    Rejects([opened], opened.config.max_bad_rows).add(row for piece in pieces for row in piece.bad_rows)
-    return concat_rows([piece.rows for piece in pieces])
+    shards = [shard for group in opened.groups(0) for shard in read_group(group, 1)]
+    Rejects([opened], opened.config.max_bad_rows).add(row for shard in shards for row in shard.bad_rows)
+    return concat_rows([shard.rows for shard in shards])
 
 
 def assert_same_arrays(first, second):
@@ -71,7 +78,7 @@ def assert_same_arrays(first, second):
 
 
 def train(settings, **overrides):
-    """In this process. `train__epochs=2` stands for train.epochs=2."""
+    """Train in this process. `train__epochs=2` stands for train.epochs=2."""
     return rayrec.train(settings, {key.replace("__", "."): value for key, value in overrides.items()}, local=True)
 
 
@@ -98,6 +105,7 @@ def command(*arguments):
 
 
 def run(*arguments, **options):
+    """Run the rayrec command in a process of its own."""
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300, **options)
 
 
