@@ -36,7 +36,7 @@ class TaskChecks:
 
     def open_inputs(self, data: DataConfig, seed: int, report: Report) -> dict[str, SampledInput]:
         """Open some files of each input. An input that cannot be opened is reported and left out."""
-        opened = {}
+        opened: dict[str, SampledInput] = {}
         for role in ROLES:
             names = data.inputs.get(role)
             if not names:
