@@ -14,8 +14,10 @@ from rayrec.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
     from rayrec.config.loading import ConfigSource, Overrides
+    from rayrec.inference.compare import ComparisonResult
     from rayrec.inference.model import Model
     from rayrec.training.launch import Executor
+    from rayrec.training.result import Result
 
 Name = str | os.PathLike[str]
 Names = Name | Sequence[Name]
@@ -23,7 +25,7 @@ Names = Name | Sequence[Name]
 
 def train(
     config: ConfigSource, overrides: Overrides = (), *, local: bool = False, address: str | None = None
-) -> dict[str, Any]:
+) -> Result:
     """Train, or resume, and return the content of the run's result.json.
 
     `config` is a YAML path, the name of a shipped config, or a mapping. `overrides` is a mapping with dotted keys, or
@@ -48,13 +50,13 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
     from rayrec.config.loading import to_yaml
     from rayrec.sweeps.outputs import write_outputs
     from rayrec.sweeps.sweep import Sweep
-    from rayrec.training.launch import Driver, announce
+    from rayrec.training.launch import Driver, announce, show_notes
     from rayrec.training.monitor import say
     from rayrec.training.tracking import tracked
 
     with _in_a_run_folder("tune", config, overrides, ["--address", address] if address else []) as (settings, command):
         sweep = Sweep(settings)
-        driver = Driver(lambda event: say(event["text"]))
+        driver = Driver(show_notes)
         say(to_yaml(sweep.as_dict()))
         sweep.check_folder()
         with lock.hold(sweep.root, driver.lose_folder):
@@ -94,7 +96,7 @@ def compare(
     weight: str | None = None,
     code: Names = (),
     overrides: Overrides = (),
-) -> dict[str, Any]:
+) -> ComparisonResult:
     """Judge model `b` against `a` on the files of `data`, and return what `rayrec compare --json` prints.
 
     Its `verdict` is `worse` where `--gate` would stop `b`. `metric` names the metrics that give it; by default they

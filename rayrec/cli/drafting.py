@@ -24,12 +24,12 @@ def init(
     """Draft a commented config for a click model from a sample of your data."""
     from rayrec.inspection.wording import one_line
     from rayrec.storage import Location
-    from rayrec.tasks.click.drafting.draft import draft_config
+    from rayrec.tasks.registry import DEFAULT_TASK, TASKS
 
     reading = _data_config(data, sets or [])
     if out != "-":
         _check_output(out, reading.train or [], force)
-    draft = draft_config(reading, label)
+    draft = TASKS[DEFAULT_TASK].draft_config(reading, label)
     for warning in draft.warnings:
         print(f"Warning: {one_line(warning)}", file=sys.stderr)
     if out == "-":

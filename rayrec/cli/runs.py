@@ -41,9 +41,9 @@ def train(
     print(f"trained     {result['steps']:,} steps, {rows['trained']:,} rows, {seconds:,.1f} s")
     if rows["rejected"]:
         print(f"rejected    {rows['rejected']:,} rows, listed in {result['run_dir']}/rejected.jsonl")
-    for title, key in (("validation", "metrics"), ("test", "test_metrics")):
-        if result.get(key):
-            print(f"{title:<12}{format_metrics(result[key])}")
+    for title, metrics in (("validation", result["metrics"]), ("test", result.get("test_metrics"))):
+        if metrics:
+            print(f"{title:<12}{format_metrics(metrics)}")
     print(f"model       {result['run_dir']} (step {result['model_step']:,})")
 
 

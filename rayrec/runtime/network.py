@@ -31,6 +31,4 @@ def network_around(
     with explaining_lack_of_memory(BUILDING):
         model = build_model(task, config.seed).to(group.device)
     calls = in_precision(model, torch.compile(model) if compiled else model, config.train, task, group.device)
-    network = Network(model, tables, group, autocast=calls.autocast)
-    network.forward = calls.forward
-    return network
+    return Network(model, tables, group, calls.forward, calls.autocast)

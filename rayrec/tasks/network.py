@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -22,13 +22,10 @@ class Network(Generic[TablesT]):
     model: nn.Module
     tables: TablesT
     group: ProcessGroup
-    forward: Callable[..., Any] = field(init=False)
+    forward: Callable[..., Any]
     """Calls the model, perhaps compiled or in a lower precision."""
     autocast: Callable[[], AbstractContextManager] = nullcontext
     """Gives other computations the precision of `forward`."""
-
-    def __post_init__(self) -> None:
-        self.forward = self.model
 
     def to_device(self, batch: T) -> T:
         """`batch` with its tensors on the device, however they are nested in tuples, lists and dicts."""

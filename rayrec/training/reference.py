@@ -102,7 +102,8 @@ class Reference:
             for collection in collections_of(task.tables())
         )
         self.collections = tables.collections
-        self.network = Network(build_model(task, config.seed).eval(), tables, ProcessGroup())
+        model = build_model(task, config.seed).eval()
+        self.network = Network(model, tables, ProcessGroup(), forward=model)
         with fused_kernels(False):  # this pass only shows the tables which keys the batches use
             for batch in self.batches:
                 task.loss(self.network, batch)

@@ -96,9 +96,8 @@ class _Replay:
 
 def _recording(network: Network[ShardedTables]) -> Network[Tables[_Recorder]]:
     """The same network, with a record of its lookups."""
-    recorded = Network(network.model, Tables(map(_Recorder, network.tables.collections.values())), network.group)
-    recorded.forward, recorded.autocast = network.forward, network.autocast
-    return recorded
+    tables = Tables(map(_Recorder, network.tables.collections.values()))
+    return Network(network.model, tables, network.group, network.forward, network.autocast)
 
 
 def _first_batches(plan: Plan, loader: Loader, group: ProcessGroup, steps: int) -> list[Rows]:
@@ -181,7 +180,7 @@ def _check_gradients(task: Task, network: Network[ShardedTables], rows: Rows, se
         exact_leaves |= exact_vectors
         replays.append(_Replay(recorder.collection, list(exact_vectors.values())))
     gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
-    exact_network = Network(model, Tables(replays), ProcessGroup())
+    exact_network = Network(model, Tables(replays), ProcessGroup(), forward=model)
     exact_batch = task.collate(_in_float64(rows), seed)
 
     def exact_loss() -> float:

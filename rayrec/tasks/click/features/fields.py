@@ -149,15 +149,9 @@ class Fields:
         sizes = {field.table: field.id_mapper.num_rows for field in self.all}
         self.table_numbers = {name: number for number, name in enumerate(sizes)}
         self.is_dynamic = any(field.id_mapper.config.ids == "dynamic" for field in self.all)
-        self.table_rows = None if self.is_dynamic else list(sizes.values())
-        """None where every table is a part of one dynamic table."""
         one_for_all = len(sizes) == 1 and not self.is_dynamic
         self.is_regular = not self.lists and (len(sizes) == len(self.all) or one_for_all)
         """Whether `ids` [rows, fields] can be looked up as it is."""
-
-    def offset(self, field: Field) -> int:
-        """The number of the field's first row, if the rows of all tables are numbered consecutively."""
-        return sum((self.table_rows or [])[: self.table_numbers[field.table]])
 
 
 def _rounded(values: Any) -> np.ndarray:
