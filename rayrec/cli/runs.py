@@ -1,7 +1,6 @@
 """Commands that start a run."""
 
 import json
-import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -11,8 +10,6 @@ from typer import Exit, Option
 from rayrec import api, plugins
 from rayrec.cli.options import Address, AsJson, ConfigName, Local, Overrides
 from rayrec.errors import UserError
-
-_INPUT_KEYS = re.compile(r"data\.(sources\.[^.]+\.)?(train|valid|test)|train\.init_from")
 
 
 class Verb(StrEnum):
@@ -76,24 +73,21 @@ def submit(
 ) -> None:
     """Run a command as a Ray job. Ships rayrec, the config and your code, never data."""
     from rayrec.cluster.submit import submit as submit_job
+    from rayrec.config.keys import names_input
     from rayrec.config.loading import flatten, merge, read_settings, validate
     from rayrec.sweeps.sweep import read_space
 
     settings = read_settings(config, overrides or [])
     if verb is Verb.tune:
         read_space(settings)
-    resolved = dict(flatten(validate(settings).as_dict()))
+    checked = validate(settings)
+    resolved = dict(flatten(checked.as_dict()))
     # The job starts in a folder of Ray's, where a relative input would mean nothing.
-    settings = merge(settings, {key: value for key, value in resolved.items() if _names_input(key)})
+    settings = merge(settings, {key: value for key, value in resolved.items() if names_input(checked, key)})
     settings["code"] = [Path(name).name if plugins.is_file(name) else name for name in resolved["code"]]
     shipped_code = _local_code(resolved["code"]) + (code or [])
     _check_distinct_names(shipped_code)
     raise Exit(submit_job(verb, Path(config).stem, settings, address, shipped_code, runtime_env, wait))
-
-
-def _names_input(key: str) -> bool:
-    """Whether the value of a dotted config key is a path that the job reads."""
-    return _INPUT_KEYS.fullmatch(key) is not None
 
 
 def _local_code(names: list[str]) -> list[Path]:

@@ -7,9 +7,11 @@ from typing import Any
 from rayrec import plugins
 from rayrec.checkpoints.run_folder import find_model
 from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.config.keys import keys_with, may_change_when_scoring
 from rayrec.config.loading import Overrides, flatten, load_config, read_settings
 from rayrec.config.own_code import check_same_code, code_digests
 from rayrec.errors import UserError
+from rayrec.key_policy import FREE_WHEN_SCORING
 from rayrec.settings import as_list
 
 
@@ -26,12 +28,12 @@ def open_model(name: str | os.PathLike[str], overrides: Overrides = (), code: An
 
 
 def _with_overrides(snapshot: Snapshot, overrides: Overrides) -> Snapshot:
-    free = ("data.", "eval.batch_size", "run.accept_code", *snapshot.config.build_task().keys_for_scoring)
+    config = snapshot.config
     overrides = [overrides] if isinstance(overrides, str) else overrides
-    if fixed := [text for text in overrides if not text.startswith(free)]:
-        keys = ", ".join(f"{key}*" if key.endswith(".") else key for key in free)
+    if fixed := [text for text in overrides if not may_change_when_scoring(config, text.partition("=")[0])]:
+        keys = ", ".join(keys_with(config, FREE_WHEN_SCORING))
         raise UserError(f"Only {keys} can change for this trained model, not {fixed[0]}.")
-    return snapshot.with_config(load_config(snapshot.config, overrides))
+    return snapshot.with_config(load_config(config, overrides))
 
 
 def overrides_in(config: str) -> list[str]:

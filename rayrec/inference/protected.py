@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from rayrec.checkpoints.manifest import MANIFEST
 from rayrec.checkpoints.run_folder import is_identity
-from rayrec.checkpoints.snapshot import MANIFEST, Snapshot
+from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.config.input_names import resolved, would_read
 from rayrec.config.loading import flatten
 from rayrec.data.files import find_files

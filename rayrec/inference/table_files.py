@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from rayrec.checkpoints.snapshot import Damaged, Snapshot
+from rayrec.checkpoints.manifest import Damaged
+from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.embeddings.shards import KEYS
 from rayrec.embeddings.stored import StoredPart
 from rayrec.optim.row_store import WEIGHTS

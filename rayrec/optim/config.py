@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
+from rayrec.key_policy import FREE_ON_WARM_START
 from rayrec.settings import Settings
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -12,7 +13,7 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 class OptimizerConfig(Settings):
     """The settings that the dense optimizer and the tables' optimizer share."""
 
-    name: str
+    name: Annotated[str, FREE_ON_WARM_START.unless("train.init_optimizers")]
     lr: Annotated[PositiveFloat, Field(le=1e30)] = 1e-3
     """The peak learning rate."""
     weight_decay: NonNegativeFloat = 0

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
+from rayrec.checkpoints.manifest import Damaged
 from rayrec.checkpoints.run_folder import RunFolder
-from rayrec.checkpoints.snapshot import Damaged
 from rayrec.config.schema import Config
 from rayrec.errors import Diverged, Unavailable, WorkersLost, is_outage
 from rayrec.sweeps.outages import OutageGuard

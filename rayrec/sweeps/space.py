@@ -1,13 +1,13 @@
 """Turning a search space into the settings of trials."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 
+from rayrec.config.keys import may_be_searched
 from rayrec.config.loading import flatten, merge, validate
 from rayrec.config.schema import Config
 from rayrec.errors import UserError
@@ -162,18 +162,9 @@ class Space:
             raise UserError(f"tune.space holds values that no trial could use. While checking {key}: {error}") from None
 
 
-def _is_fixed(key: str) -> bool:
-    """Whether a key decides how trials are placed, stored or judged, and so must be the same in all of them."""
-    fixed_keys = (
-        r"(run|tune|cache)(\..*)?|task|data|data\.(sources\.[^.]+\.)?(valid|test)"
-        r"|eval|eval\.(metric|max_batches|at|weighted)|cluster(\.(?!workers$).*)?"
-    )
-    return re.fullmatch(fixed_keys, key) is not None
-
-
 def _check_searchable(key: str, base: Config) -> None:
     """Refuse a key whose search would leave the trials' scores incomparable."""
-    if _is_fixed(key):
+    if not may_be_searched(base, key):
         raise UserError(f"tune.space: {key} cannot be searched, since all trials must be placed and judged alike.")
     if key == "features.weight" and base.eval.weighted:
         raise UserError(

@@ -93,10 +93,6 @@ class Task(ABC, Generic[BatchT]):
     """Whether PredictOptions apply."""
     has_group_metrics: ClassVar[bool] = False
     """Whether `metrics` makes use of each row's GROUP, which `eval --group` adds."""
-    keys_beside_weights: ClassVar[tuple[str, ...]] = ()
-    """Keys of `features` and `model`, or their starts, that may differ from those of `train.init_from`."""
-    keys_for_scoring: ClassVar[tuple[str, ...]] = ()
-    """Likewise those, besides `data`, that may be changed on a trained model."""
 
     inputs: TaskInputs
     higher_is_better: Mapping[str, bool]

@@ -8,22 +8,18 @@ from pathlib import Path
 from rayrec import plugins
 from rayrec.config.schema import Config
 from rayrec.data.cache import CachedInput, make_room, mark_used, tidy
+from rayrec.data.config import DataConfig
 from rayrec.data.source import Source
 from rayrec.data.stored_rows import StoredReader
 from rayrec.errors import UserError
+from rayrec.key_policy import NOT_IN_CACHE_KEY, fields_marked
 from rayrec.storage import Location
 from rayrec.training.plan import Plan
-
-# Settings of the `data` section that do not shape a chunk's rows.
-_NOT_IN_THE_KEY = {
-    *("train", "valid", "test", "held_back", "overlap", "sources", "main"),
-    *("shuffle", "max_bad_rows", "sample", "keep_negatives"),
-}
 
 
 def input_keys(source: Source) -> list[str]:
     """For each input of the source, a hash of its files and of every setting that shapes its encoded rows."""
-    settings = source.config.model_dump(exclude=_NOT_IN_THE_KEY)
+    settings = source.config.model_dump(exclude=fields_marked(DataConfig, NOT_IN_CACHE_KEY))
     return source.cache_keys(settings)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from rayrec.checkpoints.run_folder import warm_start_weights
+from rayrec.config.keys import may_change_on_warm_start
 from rayrec.config.loading import flatten
 from rayrec.config.schema import Config
 from rayrec.data.files import InputFile
@@ -15,8 +16,6 @@ from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.tasks.base import Task
 from rayrec.training.events import Event
-
-_DEFINE_THE_WEIGHTS = ("task", "features.", "model.", "embeddings.dim")
 
 
 class Reporter(Protocol):
@@ -101,11 +100,6 @@ class Plan:
         """Refuse a `train.init_from` with other features or another model, even if its weights would fit."""
         if first := warm_start_weights(self.config):
             theirs, ours = dict(flatten(first.config.as_dict())), dict(flatten(self.config.as_dict()))
-            with_state = self.config.train.init_optimizers
             for key in ours | theirs:
-                if (
-                    (key.startswith(_DEFINE_THE_WEIGHTS) or (with_state and key.endswith("optimizer.name")))
-                    and not key.startswith(self.task.keys_beside_weights)
-                    and theirs.get(key) != ours.get(key)
-                ):
+                if theirs.get(key) != ours.get(key) and not may_change_on_warm_start(self.config, key):
                     raise UserError(f"train.init_from has {key}={theirs.get(key)}, but this run has {ours.get(key)}.")

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from rayrec.checkpoints.manifest import Damaged
 from rayrec.checkpoints.run_folder import RunFolder, find_model
-from rayrec.checkpoints.snapshot import Damaged, Snapshot
+from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.digest import digest
 from rayrec.data.overlap import without_scored_files
 from rayrec.data.preparation import FittedState, RunWork

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from rayrec.checkpoints.best_model import loss_of_best
+from rayrec.checkpoints.manifest import Damaged
 from rayrec.checkpoints.run_folder import RunFolder, newest_checkpoint, warm_start_weights
-from rayrec.checkpoints.snapshot import Damaged, Snapshot
+from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.checkpoints.state import RunState
 from rayrec.config.schema import Config
 from rayrec.data.batches import Position

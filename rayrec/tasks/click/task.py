@@ -54,11 +54,6 @@ class ClickTask(Task[ClickBatch]):
     }
     model_family = ClickModelConfig
     has_group_metrics = True
-    keys_beside_weights = (
-        *(f"features.{key}" for key in ("label", "weight", "group", "time", "constants", "padding")),
-        "model.dropout",
-    )
-    keys_for_scoring = ("features.constants.", "features.group", "features.padding", "eval.weighted")
 
     features: ClickFeatures
     model: ClickModelConfig

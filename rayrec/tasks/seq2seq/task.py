@@ -57,16 +57,6 @@ class Seq2SeqTask(Task[TextBatch]):
 
     features_type = TextFeatures
     model_types: ClassVar[Mapping[str, type[Settings]]] = {"transformer": TransformerConfig}
-    keys_for_scoring = (
-        *(f"features.{key}" for key in ("source", "target", "read_masks", "bleu_tokenizer")),
-        *(f"model.{key}" for key in ("beam_width", "length_penalty", "max_decode_length")),
-    )
-    keys_beside_weights = (
-        *keys_for_scoring,
-        *(f"features.{key}" for key in ("max_length", "pretrain", "masking.")),
-        *(f"model.{key}dropout" for key in ("", "attention_", "activation_")),
-        *(f"model.{key}" for key in ("ngram_loss", "init_range", "label_smoothing")),
-    )
 
     features: TextFeatures
     model: TransformerConfig

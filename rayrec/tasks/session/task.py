@@ -54,8 +54,6 @@ class SessionTask(Task[SessionBatch]):
     }
     model_family = SessionModelConfig
     recommends = True
-    keys_for_scoring = ("features.layout", "features.items", "features.events.", "features.padding")
-    keys_beside_weights = (*keys_for_scoring, "features.k", "features.max_items", "model.negatives", "model.dropout")
 
     features: SessionFeatures
     model: SessionModelConfig

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from rayrec.data.digest import digest
 from rayrec.data.rows import LENGTH, Columns, Problem, Purpose, Rows, take_rows
+from rayrec.models.seq2seq.config import MAX_TOKENS
 from rayrec.models.seq2seq.tokens import (
     END,
     NO_TARGET,
@@ -22,7 +23,7 @@ from rayrec.models.seq2seq.tokens import (
     visible,
 )
 from rayrec.tasks.seq2seq.features.cells import sentences, whole_numbers
-from rayrec.tasks.seq2seq.features.config import MAX_TOKENS, TextFeatures
+from rayrec.tasks.seq2seq.features.config import TextFeatures
 from rayrec.tasks.seq2seq.features.vocabulary import Vocabulary
 
 # Examples that are token ids have these three columns, each with a mask in which 1 marks a real token.
