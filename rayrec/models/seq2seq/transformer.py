@@ -14,8 +14,7 @@ from torch.nn import functional
 
 from rayrec.models.seq2seq.config import TransformerConfig
 from rayrec.models.seq2seq.packing import DecoderInput, EncoderInput
-from rayrec.ops.attention import AttentionLayout, attend, widened
-from rayrec.ops.attention_cpu import NUM_BUCKETS
+from rayrec.ops.attention import NUM_BUCKETS, AttentionLayout, attend, widened
 from rayrec.ops.dropout import add_dropped, dropout
 from rayrec.ops.matmul import Linear, for_products
 
