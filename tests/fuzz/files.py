@@ -7,7 +7,8 @@ import pyarrow as pa
 from rayrec import UserError
 from rayrec.data.config import DataConfig
 from rayrec.data.files import find_files
-from rayrec.data.formats.registry import open_reader, sample_table
+from rayrec.data.formats.registry import open_reader
+from rayrec.data.formats.sample import sample_table
 from tests import writers
 from tests.fuzz.damage import KINDS, damaged, integer, json_object, rows
 

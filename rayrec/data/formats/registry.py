@@ -4,9 +4,6 @@ To add a format, write a `Reader`, name it here, and teach `detect.py` to recogn
 """
 
 from collections import ChainMap
-from dataclasses import dataclass
-
-import pyarrow as pa
 
 from rayrec import plugins
 from rayrec.data.config import DataConfig
@@ -16,8 +13,7 @@ from rayrec.data.formats.detect import HEAD_BYTES, detect_format
 from rayrec.data.formats.file_format import ReaderFactory
 from rayrec.data.formats.json_lines import JsonLinesReader
 from rayrec.data.formats.parquet import ParquetReader
-from rayrec.data.formats.partitions import PartitionReader, partition_values, with_constants
-from rayrec.data.formats.sample import first_rows
+from rayrec.data.formats.partitions import PartitionReader, partition_values
 from rayrec.data.formats.session_lines import SessionLinesReader, has_column_of_items
 from rayrec.data.formats.text import TextReader
 from rayrec.data.formats.text_guessing import GuessingReader
@@ -34,23 +30,6 @@ _BUILT_IN: dict[str, ReaderFactory] = {
     **{name: file_format.reader for name, file_format in UPSTREAM_FORMATS.items()},
 }
 FORMATS = ChainMap(plugins.registry.readers, _BUILT_IN)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """The first rows of a file with all of its columns, and what was learned about its layout."""
-
-    format: str
-    table: pa.Table
-    """Values from text are binary. A column with several values in a row is a list."""
-    separator: str | None = None
-    """None unless the file is delimited text."""
-    header: bool = True
-    """False if the file does not name its columns: they are then `data.columns`, or numbered."""
-    partitions: tuple[str, ...] = ()
-    """The table's last columns, which come from the names of folders."""
-    short_rows: bool = False
-    """Whether many lines lack their last cells, so that the file needs `data.pad_short_rows`."""
 
 
 def format_of(file: InputFile, columns: Columns, config: DataConfig) -> str:
@@ -85,20 +64,6 @@ def _open_file(file: InputFile, columns: Columns, config: DataConfig) -> Reader:
     if name == "text" and items and not has_column_of_items(file, items, config):
         return SessionLinesReader(file, columns, config)
     return FORMATS[name](file, columns, config)
-
-
-def sample_table(file: InputFile, config: DataConfig, max_rows: int) -> Sample:
-    """Read all the columns of a file's first rows, whatever their names. Rows that cannot be read are left out."""
-    name = format_of(file, {}, config)
-    reader = open_for_listing(file, name, config)
-    in_file = set(map(fold, reader.present))
-    constants = {key: value for key, value in partition_values(file).items() if fold(key) not in in_file}
-    if isinstance(reader, GuessingReader):
-        table = with_constants(first_rows(reader, max_rows), constants)
-        return Sample(name, table, reader.separator, reader.has_header, tuple(constants), reader.has_short_rows)
-    reader = FORMATS[name](file, dict.fromkeys(reader.present, "extra"), config)
-    table = with_constants(first_rows(reader, max_rows), constants)
-    return Sample(name, table, header=names_columns(name), partitions=tuple(constants))
 
 
 def names_columns(name: str) -> bool:

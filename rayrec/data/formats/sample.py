@@ -1,12 +1,49 @@
 """Reading the first rows of a file about which nothing is known."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from rayrec.data.formats.base import Reader
+from rayrec.data.config import DataConfig
+from rayrec.data.files import InputFile
+from rayrec.data.formats.base import Reader, fold
+from rayrec.data.formats.partitions import partition_values, with_constants
+from rayrec.data.formats.registry import FORMATS, format_of, names_columns, open_for_listing
+from rayrec.data.formats.text_guessing import GuessingReader
 from rayrec.errors import UserError
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The first rows of a file with all of its columns, and what was learned about its layout."""
+
+    format: str
+    table: pa.Table
+    """Values from text are binary. A column with several values in a row is a list."""
+    separator: str | None = None
+    """None unless the file is delimited text."""
+    header: bool = True
+    """False if the file does not name its columns: they are then `data.columns`, or numbered."""
+    partitions: tuple[str, ...] = ()
+    """The table's last columns, which come from the names of folders."""
+    short_rows: bool = False
+    """Whether many lines lack their last cells, so that the file needs `data.pad_short_rows`."""
+
+
+def sample_table(file: InputFile, config: DataConfig, max_rows: int) -> Sample:
+    """Read all the columns of a file's first rows, whatever their names. Rows that cannot be read are left out."""
+    name = format_of(file, {}, config)
+    reader = open_for_listing(file, name, config)
+    in_file = set(map(fold, reader.present))
+    constants = {key: value for key, value in partition_values(file).items() if fold(key) not in in_file}
+    if isinstance(reader, GuessingReader):
+        table = with_constants(first_rows(reader, max_rows), constants)
+        return Sample(name, table, reader.separator, reader.has_header, tuple(constants), reader.has_short_rows)
+    reader = FORMATS[name](file, dict.fromkeys(reader.present, "extra"), config)
+    table = with_constants(first_rows(reader, max_rows), constants)
+    return Sample(name, table, header=names_columns(name), partitions=tuple(constants))
 
 
 def first_rows(reader: Reader, max_rows: int) -> pa.Table:

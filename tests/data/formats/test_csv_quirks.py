@@ -10,7 +10,8 @@ from rayrec.data.config import DataConfig
 from rayrec.data.files import find_files
 from rayrec.data.formats import text
 from rayrec.data.formats.pipe import PipeReader
-from rayrec.data.formats.registry import open_reader, sample_table
+from rayrec.data.formats.registry import open_reader
+from rayrec.data.formats.sample import sample_table
 from tests.helpers import lines, read, write
 
 COLUMNS = {"a": "id", "b": "id"}

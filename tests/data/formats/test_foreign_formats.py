@@ -8,7 +8,8 @@ import pytest
 from rayrec import UserError
 from rayrec.data.config import DataConfig
 from rayrec.data.files import find_files
-from rayrec.data.formats.registry import format_of, sample_table
+from rayrec.data.formats.registry import format_of
+from rayrec.data.formats.sample import sample_table
 from rayrec.inference.encode import encode_files
 from rayrec.inference.runner import in_this_process
 from tests.helpers import read, write

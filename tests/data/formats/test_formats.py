@@ -15,7 +15,8 @@ from rayrec import UserError, plugins
 from rayrec.data.config import DataConfig
 from rayrec.data.files import find_files
 from rayrec.data.formats.parquet import ParquetReader
-from rayrec.data.formats.registry import open_reader, sample_table
+from rayrec.data.formats.registry import open_reader
+from rayrec.data.formats.sample import sample_table
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.layouts import open_input
 from tests import writers
