@@ -13,8 +13,8 @@ from rayrec.data.columns import cells, times
 from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import fold
-from rayrec.data.formats.registry import format_of, sample_table
-from rayrec.data.formats.sample import first_rows
+from rayrec.data.formats.registry import format_of
+from rayrec.data.formats.sample import first_rows, sample_table
 from rayrec.data.formats.session_lines import first_lines, has_column_of_items
 from rayrec.data.formats.text import TextReader
 from rayrec.data.rows import Columns, Problem, Rows
