@@ -47,14 +47,18 @@ INPUT_PATH = Marker("input path")
 
 
 def marker_of(section: type[BaseModel], name: str, policy: Marker) -> Marker | None:
-    """The marker of `policy` on a field. A subclass that declares a field again keeps the markers of its base."""
+    """The marker of `policy` on a field. A subclass that declares a field again keeps the markers of its base.
+
+    A base class may also mark fields that only its subclasses declare, in a class variable `markers_by_name`.
+    """
     for base in section.__mro__:
         if not issubclass(base, BaseModel) or name not in base.model_fields:
             continue
         for marker in base.model_fields[name].metadata:
             if isinstance(marker, Marker) and marker.policy == policy.policy:
                 return marker
-    return None
+    by_name = getattr(section, "markers_by_name", {}).get(name)
+    return by_name if by_name and by_name.policy == policy.policy else None
 
 
 def fields_marked(section: type[BaseModel], policy: Marker) -> set[str]:

@@ -11,7 +11,7 @@ MAX_COLUMNS = 10_000
 """The most columns in one range."""
 MAX_RANGED_COLUMNS = 100_000
 """The most columns in all the ranges of one list."""
-PLACES = r"(.+\[)(\d{1,18})\.\.(\d{1,18})(])"
+VECTOR_RANGE = r"(.+\[)(\d{1,18})\.\.(\d{1,18})(])"
 """Matches a range over the places of a vector, such as `v[0..3]`."""
 _NUMBERED = r"(.*?)(\d{1,18})\.\.\1(\d{1,18})()"
 _MAX_RANGE_LENGTH = 1000  # characters; matching _NUMBERED can take quadratic time
@@ -47,7 +47,7 @@ class ColumnRange(NamedTuple):
         """The range that `text` spells, or None if it is an ordinary name."""
         if ".." not in text or len(text) > _MAX_RANGE_LENGTH:
             return None
-        match = re.fullmatch(_NUMBERED, text) or re.fullmatch(PLACES, text)
+        match = re.fullmatch(_NUMBERED, text) or re.fullmatch(VECTOR_RANGE, text)
         return cls(*match.groups()) if match else None
 
     @property

@@ -11,7 +11,7 @@ from rayrec.config.schema import Config
 from rayrec.data.rows import rows_bytes
 from rayrec.data.source import MAX_OPEN_STREAMS
 from rayrec.embeddings.spec import TableSpec, collections_of
-from rayrec.inspection.inputs import Drawn
+from rayrec.inspection.inputs import InputSample
 from rayrec.inspection.report import Report
 from rayrec.inspection.wording import counted, in_bytes
 from rayrec.optim.dense import DenseParameters
@@ -50,7 +50,7 @@ def report_memory(
     task: Task,
     checks: TaskChecks,
     expected_rows: Mapping[str, float],
-    samples: Mapping[str, Drawn],
+    samples: Mapping[str, InputSample],
     report: Report,
 ) -> None:
     """Add a worker's memory, with the fewest workers that the config allows.
@@ -154,8 +154,8 @@ def _largest_batch(config: Config) -> float:
     return config.train.batch_size
 
 
-def _block_bytes(config: Config, drawn: Drawn) -> float:
+def _block_bytes(config: Config, drawn: InputSample) -> float:
     """The encoded rows of an input that are read ahead, over all workers."""
-    sample_bytes = sum(_ORDER_BYTES * len(encoded.table) + rows_bytes(encoded.rows) for _, encoded in drawn.pieces)
+    sample_bytes = sum(_ORDER_BYTES * len(encoded.table) + rows_bytes(encoded.rows) for _, encoded in drawn.chunks)
     block = config.data.block_bytes * (MAX_OPEN_STREAMS + 1) / MAX_OPEN_STREAMS
     return _BLOCKS_HELD * sample_bytes * drawn.extent.growth * min(1, block / max(1, drawn.extent.all_bytes))

@@ -9,7 +9,7 @@ from rayrec.checkpoints.snapshot import Snapshot, committed_model
 from rayrec.checkpoints.state import RunState
 from rayrec.config.schema import Config
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.distributed.rank_zero import on_first_rank
+from rayrec.distributed.rank_zero import on_rank_zero
 from rayrec.storage import Location
 from rayrec.tasks.base import Curves, Metrics, Task
 
@@ -34,7 +34,7 @@ def choose_model(config: Config, task: Task, state: RunState, group: ProcessGrou
         step, metrics, curves = state.step, state.metrics, state.curves
     else:
         step, metrics, curves = state.best_step, state.best_metrics, state.best_curves
-    checkpoint, existing = on_first_rank(group, lambda: (folder.checkpoint(step), _existing_model(folder)))
+    checkpoint, existing = on_rank_zero(group, lambda: (folder.checkpoint(step), _existing_model(folder)))
     if existing and existing.step == step:
         if damage_in(checkpoint, group):
             return KeptModel(existing.snapshot, metrics, curves)
@@ -46,9 +46,9 @@ def choose_model(config: Config, task: Task, state: RunState, group: ProcessGrou
     return KeptModel(Snapshot.open(checkpoint), metrics, curves)
 
 
-def loss_of_best(folder: RunFolder, step: int, group: ProcessGroup) -> str | None:
+def damage_to_best(folder: RunFolder, step: int, group: ProcessGroup) -> str | None:
     """Why the weights of `step` are whole in neither their checkpoint nor `model/`; None if they are."""
-    checkpoint, existing = on_first_rank(group, lambda: (folder.checkpoint(step), _existing_model(folder)))
+    checkpoint, existing = on_rank_zero(group, lambda: (folder.checkpoint(step), _existing_model(folder)))
     damage = damage_in(checkpoint, group)
     if damage and existing and existing.step == step and not damage_in(existing.snapshot.folder, group):
         return None

@@ -97,6 +97,6 @@ def _plan(name: str, overrides: list[str] | None, fixed: dict[str, Any]) -> Iter
 
 def _run(job: WorkerJob, plan: Plan, address: str | None) -> Any:
     """Run a job on the plan's workers: in this process if there is one, and on Ray otherwise."""
-    from rayrec.training.launch import without_folder
+    from rayrec.training.launch import run_without_folder
 
-    return without_folder(job, plan, api.executor(plan.config.cluster.workers == 1 and not address, address))
+    return run_without_folder(job, plan, api.executor(plan.config.cluster.workers == 1 and not address, address))

@@ -54,7 +54,7 @@ class RayExecutor:
             check_visible(plan.files_to_see(), shared_folders)
             plan = prepare(plan, ReaderPool.everywhere(plan.config.data.block_bytes).results)
             # Only from here on is there anything to save before stopping.
-            with caching(plan, cache), driver.catching_signals() if driver.has_folder else nullcontext():
+            with caching(plan, cache) as plan, driver.catching_signals() if driver.has_folder else nullcontext():
                 return run_on_workers(job, plan, allocation, driver, private)
 
 

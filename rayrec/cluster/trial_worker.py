@@ -56,7 +56,7 @@ def trainable(parameters: dict[str, Assignment]) -> None:
 
     def execute(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
         plan = prepare(plan, run_here, assignment.guard.root / "prepared")
-        with caching(plan, cache_root(plan.config, allocation.one_machine)):
+        with caching(plan, cache_root(plan.config, allocation.one_machine)) as plan:
             if assignment.nested:
                 return run_on_workers(job, plan, allocation, driver)
             return run_alone(job, plan, driver)

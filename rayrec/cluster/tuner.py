@@ -85,13 +85,13 @@ def _prepare_input(sweep: Sweep, trial_overrides: dict[str, Any]) -> None:
     """Prepare the input and encode it into the cache, once for all trials."""
     readers = ReaderPool.everywhere(sweep.base.data.block_bytes)
     plan = prepare(Plan.of(load_config(sweep.base, trial_overrides)), readers.results, sweep.root / "prepared")
-    if not plan.parts("valid"):
+    if not plan.source_keys("valid"):
         raise UserError(f"data.valid={sweep.base.data.holdout} needs times, which data.train lacks. Try last:10%.")
     _fill_cache(plan, readers)
 
 
 def _fill_cache(plan: Plan, readers: ReaderPool) -> None:
-    with caching(plan, cache_root(plan.config, True)):
+    with caching(plan, cache_root(plan.config, True)) as plan:
         groups = [group for source in plan.sources.values() for group in source.groups(0) if group.is_to_be_cached()]
         input_bytes = sum(split.size for group in groups for split in group.splits)
         run = run_here if input_bytes <= _FILL_HERE_BYTES else readers.results

@@ -15,6 +15,7 @@ from rayrec.settings import as_list, expand_ranges
 from rayrec.storage import absolute
 
 SYNTHETIC = "synthetic:"
+Role = Literal["train", "valid", "test"]
 Constants = dict[str, float | str]
 _HOLDOUTS = ("last:", "random:", "after:")
 _Share = Annotated[float, Field(gt=0, le=1)]
@@ -157,9 +158,10 @@ class DataConfig(InputsConfig):
         return self
 
     @property
-    def inputs(self) -> dict[str, list[str]]:
+    def inputs(self) -> dict[Role, list[str]]:
         """The names of the input files by role, for those of `train`, `valid` and `test` that name files."""
-        given = {"train": self.train, "valid": None if self.holdout else self.valid, "test": self.test}
+        valid = None if self.holdout else self.valid
+        given: dict[Role, list[str] | None] = {"train": self.train, "valid": valid, "test": self.test}
         return {role: names for role, names in given.items() if names}
 
     @property

@@ -155,7 +155,7 @@ def _sample(chunk: Chunk, number: int, split: Split, group: SplitGroup) -> list[
     observed = {name: array for name, array in rows.items() if name != TIME}
     if TIME in rows and split.size > group.config.block_bytes:
         # Held-out rows that lie together in a long split would count as progress, though nothing is trained on.
-        observed["is_trained_on"] = group.selection.on_its_side(rows, (*_id_of(split), number)).astype(np.float32)
+        observed["is_trained_on"] = group.selection.is_on_side(rows, (*_id_of(split), number)).astype(np.float32)
     return [ChunkSample.of(observed)]
 
 

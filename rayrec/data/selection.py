@@ -32,7 +32,7 @@ class Selection:
     """Whether rows get a WEIGHT that makes up for dropped negatives. If one source of a mix needs it, all do."""
     seed: int = 0
 
-    def on_its_side(self, rows: Rows, place: Place) -> np.ndarray:
+    def is_on_side(self, rows: Rows, place: Place) -> np.ndarray:
         """For each row of a chunk, whether it is on this selection's side of the hold-out."""
         if self.holdout is None:
             return np.ones(count_rows(rows), bool)
@@ -46,7 +46,7 @@ class Selection:
         if self.label:
             keep_rates[rows[self.label] == 0] = self.keep_negatives
         draws = np.random.default_rng([self.seed, *place, 2, epoch]).random(len(keep_rates))
-        chosen = np.flatnonzero(self.on_its_side(rows, place) & (draws < self.sample * keep_rates))
+        chosen = np.flatnonzero(self.is_on_side(rows, place) & (draws < self.sample * keep_rates))
         if self.weighted:  # each kept negative stands for the dropped ones, so scores stay calibrated
             rows = rows | {WEIGHT: (rows.get(WEIGHT, 1) / keep_rates).astype(np.float32)}
         return take_rows({name: array for name, array in rows.items() if name != TIME}, chosen)

@@ -14,12 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Literal, NamedTuple, Self, TypedDict, Unpack
+from typing import NamedTuple, Self, TypedDict, Unpack
 
 import numpy as np
 
 from rayrec.data.cache import CachedInput
-from rayrec.data.config import SYNTHETIC, DataConfig
+from rayrec.data.config import SYNTHETIC, DataConfig, Role
 from rayrec.data.digest import digest
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Reader
@@ -33,8 +33,6 @@ MAX_OPEN_STREAMS = 4
 """How many long splits a group reads side by side. Each holds a decompressor, or a page of every column."""
 _HASHED_INPUT_BYTES = 2**28  # a source up to this size is identified by its content, a larger one by sizes and times
 _REMOTE_THREADS = 16
-
-Role = Literal["train", "valid", "test"]
 
 
 class OpenedInput(NamedTuple):

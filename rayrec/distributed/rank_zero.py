@@ -8,6 +8,6 @@ from rayrec.distributed.process_group import ProcessGroup
 T = TypeVar("T")
 
 
-def on_first_rank(group: ProcessGroup, function: Callable[[], T]) -> T:
+def on_rank_zero(group: ProcessGroup, function: Callable[[], T]) -> T:
     """Run `function` on rank 0 alone, and return its result on every rank. All ranks must call this."""
     return cast(T, group.all_gather(function() if group.rank == 0 else None)[0])

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import carray, types
 from numba.extending import intrinsic
 
@@ -79,7 +80,7 @@ def _pointer(typing: Any, address: Any) -> Any:
     """Turn an integer address into a pointer, in compiled code."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+        return builder.inttoptr(arguments[0], ir.IntType(8).as_pointer())
 
     return types.voidptr(types.int64), build
 

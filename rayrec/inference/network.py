@@ -7,7 +7,7 @@ from rayrec.embeddings.spec import collections_of
 from rayrec.embeddings.stored import StoredCollection
 from rayrec.errors import UserError
 from rayrec.inference.table_files import open_part
-from rayrec.runtime.network import build_network, network_around
+from rayrec.runtime.network import build_network, build_network_with_tables
 from rayrec.tasks.base import Task
 from rayrec.tasks.network import Network
 
@@ -24,7 +24,7 @@ def open_network(snapshot: Snapshot, task: Task, group: ProcessGroup, mmap: bool
         network = build_network(config, task, group, trainable=False)
         snapshot.load(network)
     else:
-        network = network_around(_stored_tables(snapshot, task, group, mmap), config, task, group)
+        network = build_network_with_tables(_stored_tables(snapshot, task, group, mmap), config, task, group)
         snapshot.load_dense(network.model)
     network.model.eval()
     task.freeze(network.model)

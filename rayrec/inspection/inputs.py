@@ -47,20 +47,20 @@ class SampledSource(Source):
 
 
 @dataclass
-class Drawn:
+class InputSample:
     """A sample of one of the inputs."""
 
     source: Source
     extent: Extent
-    pieces: list[tuple[Place, Encoded]] = field(default_factory=list)
+    chunks: list[tuple[Place, Encoded]] = field(default_factory=list)
     """The encoded chunks of the sample, each with its place in the input."""
 
     @property
     def bad_rows(self) -> list[BadRow]:
-        return sorted(row for _, chunk in self.pieces for row in chunk.bad_rows)
+        return sorted(row for _, chunk in self.chunks for row in chunk.bad_rows)
 
 
-def read_sample(source: Source, chosen: Sequence[InputFile], files: Sequence[InputFile], report: Report) -> Drawn:
+def read_sample(source: Source, chosen: Sequence[InputFile], files: Sequence[InputFile], report: Report) -> InputSample:
     """Read and encode a sample of the `chosen` ones of a source's `files`. What cannot be read is reported."""
     chunks = []
 
@@ -69,10 +69,10 @@ def read_sample(source: Source, chosen: Sequence[InputFile], files: Sequence[Inp
         chunks.append((place, encoded))
         return encoded.table
 
-    return Drawn(source, draw(source.readers, chosen, files, encode, report.errors.append), chunks)
+    return InputSample(source, draw(source.readers, chosen, files, encode, report.errors.append), chunks)
 
 
-def report_bad_rows(samples: Sequence[Drawn], limit: int, report: Report) -> None:
+def report_bad_rows(samples: Sequence[InputSample], limit: int, report: Report) -> None:
     """List the bad rows by column. More than `limit` in the samples are an error, and fewer a warning."""
     rows = sorted({row for sample in samples for row in sample.bad_rows})
     if not rows:

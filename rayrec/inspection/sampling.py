@@ -11,7 +11,7 @@ import pyarrow as pa
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import Chunk, Reader
-from rayrec.data.formats.registry import Sample, sample_table
+from rayrec.data.formats.sample import Sample, sample_table
 from rayrec.data.selection import Place
 from rayrec.errors import UserError
 from rayrec.inspection.wording import counted

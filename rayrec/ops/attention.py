@@ -48,14 +48,14 @@ def attend(
     """
     if not queries.is_cpu:
         return _attend_with_torch(queries, memory, layout, heads, dropout)
-    queries, memory = widened(queries), widened(memory)
+    queries, memory = to_attention_dtype(queries), to_attention_dtype(memory)
     with torch.autocast("cpu", enabled=False):
         if backend_for(queries) is Backend.NUMBA:
             return _NumbaAttention.apply(queries, memory, layout, heads, dropout)
         return _attend_with_torch(queries, memory, layout, heads, dropout)
 
 
-def widened(x: torch.Tensor) -> torch.Tensor:
+def to_attention_dtype(x: torch.Tensor) -> torch.Tensor:
     """`x` in the type that attention uses on its device: on a CPU, 16-bit numbers become float32."""
     return x.float() if x.is_cpu and x.itemsize < 4 else x
 

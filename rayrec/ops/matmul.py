@@ -31,14 +31,14 @@ def transposed_times(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return onednn_linear(b.T, a.T).T
 
 
-def for_products(x: torch.Tensor) -> torch.Tensor:
+def to_autocast_dtype(x: torch.Tensor) -> torch.Tensor:
     """`x` in autocast's type if autocast is on, so that several products share one conversion."""
     if torch.is_autocast_enabled(x.device.type):
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x
 
 
-def usual_rows(count: int) -> int:
+def padded_row_count(count: int) -> int:
     """A number of rows rounded up to one of eight sizes between a power of two and the next.
 
     oneDNN compiles a product for each new shape, in a millisecond or two, so batches are padded to few shapes.

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from rayrec.kernels.jit import parallel
 from rayrec.ops.backend import Backend, backend_for
-from rayrec.ops.matmul import for_products, times_transposed, transposed_times
+from rayrec.ops.matmul import times_transposed, to_autocast_dtype, transposed_times
 
 _CACHED_LOGITS = 2**22  # a block of this size stays in a CPU's cache
 _MAX_LOGITS = 2**26
@@ -75,7 +75,7 @@ class _SoftmaxLoss(torch.autograd.Function):
         likelihoods = states.new_empty((len(states), 1))
         counted = targets[:, None] >= 0
         targets = targets[:, None].clamp(min=0)
-        states, items = for_products(states * counted), for_products(items)
+        states, items = to_autocast_dtype(states * counted), to_autocast_dtype(items)
         for rows, logits in score_blocks(states, items):
             if logits.dtype == torch.float16:  # in which a likelihood soon rounds to zero
                 logits = logits.float()

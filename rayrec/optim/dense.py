@@ -8,8 +8,8 @@ from torch import nn
 
 from rayrec.ops import torch_compat
 from rayrec.optim.config import DenseOptimizerConfig
-from rayrec.optim.dense_optimizers import DENSE_OPTIMIZERS, split_flat
-from rayrec.optim.row_store import WEIGHTS, NoRoom, RowStore
+from rayrec.optim.dense_optimizers import dense_optimizer_type, split_flat
+from rayrec.optim.row_store import WEIGHTS, RowStore, StoreTooLarge
 
 _ROW_WIDTH = 256  # the flat arrays are padded to whole rows, so that a RowStore can hold them
 _GRADIENT_COPIES = 2  # as autograd returns it, and in the message
@@ -26,7 +26,7 @@ class DenseParameters:
         """Move the model's parameters into the flat array, of which they become views."""
         self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         num_rows = -(-sum(value.numel() for value in self.parameters.values()) // _ROW_WIDTH)
-        optimizer_type = DENSE_OPTIMIZERS[config.name]
+        optimizer_type = dense_optimizer_type(config.name, device)
         self._store = _allocate(num_rows, [WEIGHTS, *optimizer_type.state_names], device)
         for name, view in self._views(self._store.weights).items():
             self.parameters[name].data = view.copy_(self.parameters[name].data)
@@ -88,5 +88,5 @@ def _allocate(num_rows: int, names: Sequence[str], device: torch.device) -> RowS
         raise too_large
     try:
         return RowStore(num_rows, dict.fromkeys(names, _ROW_WIDTH), device)
-    except NoRoom:  # whose advice is for tables
+    except StoreTooLarge:  # whose advice is for tables
         raise too_large from None

@@ -1,6 +1,6 @@
 """The update rule of each `optimizer.name`, on the flat arrays of `DenseParameters`.
 
-SGD, momentum, Adam and AdamW are the fused kernels of `torch.optim`, which can unscale the gradient and skip a step on
+SGD, momentum, Adam and AdamW use the fused kernels of `torch.optim`, which can unscale the gradient and skip a step on
 the device. They are called in their functional form, because constructing a `torch.optim.Optimizer` imports
 `torch._dynamo`, which adds 0.7 s to the start of every worker.
 """
@@ -13,6 +13,7 @@ import torch
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from rayrec.ops.backend import Backend, backend_for
 from rayrec.optim.config import DenseOptimizerConfig
 from rayrec.optim.row_optimizer import RowOptimizer
 from rayrec.optim.row_store import MEAN, SQUARES, WEIGHTS, RowStore
@@ -102,13 +103,8 @@ class AdamW(Adam):
     decoupled_weight_decay = True
 
 
-class Adagrad(DenseOptimizer):
-    """The tables' Adagrad, applied to every row.
-
-    Not every supported release of torch has a fused Adagrad for GPUs, and no other form of it can skip a step there.
-    """
-
-    state_names = (SQUARES,)
+class ByRows(DenseOptimizer):
+    """The tables' optimizer of the same name, applied to every row."""
 
     def __init__(self, config: DenseOptimizerConfig, store: RowStore, shapes: Sequence[torch.Size]) -> None:
         super().__init__(config, store, shapes)
@@ -117,6 +113,18 @@ class Adagrad(DenseOptimizer):
 
     def update(self, gradients: torch.Tensor, scale: torch.Tensor, lr_scale: float, step: int) -> None:
         self._row_optimizer.update(self.store, self._all_rows, gradients, scale, lr_scale, step)
+
+
+class AdagradByRows(ByRows):
+    """Adagrad. Not every supported release of torch has a fused one for GPUs, and no other can skip a step there."""
+
+    state_names = (SQUARES,)
+
+
+class AdamByRows(ByRows):
+    """Adam on a CPU."""
+
+    state_names = (SQUARES, MEAN)
 
 
 class Lamb(DenseOptimizer):
@@ -152,11 +160,21 @@ def _skip_flag(scale: torch.Tensor) -> torch.Tensor:
     return (scale == 0).float()
 
 
-DENSE_OPTIMIZERS: dict[str, type[DenseOptimizer]] = {
+_OPTIMIZERS: dict[str, type[DenseOptimizer]] = {
     "sgd": SGD,
     "momentum": Momentum,
-    "adagrad": Adagrad,
+    "adagrad": AdagradByRows,
     "adam": Adam,
     "adamw": AdamW,
     "lamb": Lamb,
 }
+# The Python around torch's kernels takes about 0.1 ms, which is 5% or more of a small model's step on a CPU. The
+# tables need a kernel for these two rules anyway.
+_QUICKER_ON_CPU: dict[str, type[DenseOptimizer]] = {"sgd": ByRows, "adam": AdamByRows}
+
+
+def dense_optimizer_type(name: str, device: torch.device) -> type[DenseOptimizer]:
+    """The class for `optimizer.name` on `device`. Its state has the same names on any device."""
+    if name in _QUICKER_ON_CPU and backend_for(torch.empty(0, device=device)) is Backend.NUMBA:
+        return _QUICKER_ON_CPU[name]
+    return _OPTIMIZERS[name]

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from rayrec.settings import Settings
 
-MOST_SKIPS_IN_A_ROW = 50
+MAX_CONSECUTIVE_SKIPS = 50
 """The run ends after this many consecutive overflows that the scale cannot be lowered for."""
 
 

@@ -18,7 +18,7 @@ MEAN = "mean"  # the running mean of the gradient, or the momentum buffer
 SQUARES = "squares"  # the running mean or the sum of the squared gradient
 
 
-class NoRoom(UserError):
+class StoreTooLarge(UserError):
     """The arrays of a RowStore do not fit in the memory or on the disk that was chosen for them."""
 
 
@@ -63,7 +63,7 @@ class RowStore:
                 return torch.zeros(shape, device=self.device)
             memory = _map_file(self._folder, nbytes) if self._folder else _map_memory(nbytes)
         except (OSError, OverflowError, torch.OutOfMemoryError):
-            raise NoRoom(
+            raise StoreTooLarge(
                 f"No room for {nbytes / 2**30:,.1f} GiB of table rows in {self._folder or f'{self.device} memory'}. "
                 "Use fewer rows, more workers, or embeddings.placement=host or disk (see embeddings.disk_dir)."
             ) from None

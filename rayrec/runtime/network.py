@@ -21,10 +21,10 @@ def build_model(task: Task, seed: int) -> torch.nn.Module:
 def build_network(config: Config, task: Task, group: ProcessGroup, trainable: bool = True) -> Network[ShardedTables]:
     """A network with sharded tables, whose rows are zero until they are initialized or loaded."""
     tables = ShardedTables(task.tables(), config.embeddings, group, config.seed, trainable)
-    return network_around(tables, config, task, group, compiled=config.train.compile and trainable)
+    return build_network_with_tables(tables, config, task, group, compiled=config.train.compile and trainable)
 
 
-def network_around(
+def build_network_with_tables(
     tables: TablesT, config: Config, task: Task, group: ProcessGroup, compiled: bool = False
 ) -> Network[TablesT]:
     """A network of these tables and a new dense model, in the config's precision."""

@@ -9,7 +9,7 @@ from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.source import Source
 from rayrec.errors import UserError
-from rayrec.inspection.inputs import Drawn
+from rayrec.inspection.inputs import InputSample
 from rayrec.inspection.report import Report
 from rayrec.inspection.sampling import choose_files
 from rayrec.tasks.inputs import ROLES, TaskInputs
@@ -61,10 +61,10 @@ class TaskChecks:
         """Why opening these files would take too long for a check, if it would."""
         return None
 
-    def report_samples(self, samples: Mapping[str, Drawn], report: Report) -> dict[str, float]:
+    def report_samples(self, samples: Mapping[str, InputSample], report: Report) -> dict[str, float]:
         """Add the task's own findings to the report. Returns the expected rows of tables that grow with the data."""
         return {}
 
-    def activation_floats(self, model: nn.Module, samples: Mapping[str, Drawn], fused: bool) -> float | None:
+    def activation_floats(self, model: nn.Module, samples: Mapping[str, InputSample], fused: bool) -> float | None:
         """The most numbers that a step holds for each row, if that is known. `fused` says whether CPU kernels run."""
         return None

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rayrec.data.config import DataConfig, Holdout
+from rayrec.data.config import DataConfig, Holdout, Role
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import fold
 from rayrec.data.preparation import Prepared, RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Columns, Encoder, Purpose
-from rayrec.data.source import Role, Source
+from rayrec.data.source import Source
 from rayrec.storage import Location
 
 ROLES: tuple[Role, ...] = ("train", "valid", "test")
@@ -60,7 +60,7 @@ class TaskInputs(ABC):
         """The columns that a training file is taken to have if it has no header."""
         return list(self.encoder().columns)
 
-    def reads_with_own_code(self) -> bool:
+    def uses_plugin_code(self) -> bool:
         """Whether the user's code shapes the rows. No key shows when that code changes, so they are not cached."""
         return False
 

@@ -59,7 +59,6 @@ def caching(plan: Plan, root: Location) -> Iterator[Plan]:
                 attached[key] = source.replace(cached=cached)
         if allowance:
             make_room(root, expected_bytes, max_bytes)
-    plan.sources.update(attached)  # for callers that go on with the plan that they gave
     try:
         yield replace(plan, sources=attached)
     finally:
@@ -69,7 +68,7 @@ def caching(plan: Plan, root: Location) -> Iterator[Plan]:
 
 
 def _cacheable_sources(plan: Plan) -> dict[str, Source]:
-    if not plan.config.cache.use or reads_with_own_code(plan):
+    if not plan.config.cache.use or uses_plugin_code(plan):
         return {}
     # A shuffled copy holds encoded rows already.
     return {key: source for key, source in plan.sources.items() if not isinstance(source.readers[0], StoredReader)}
@@ -86,8 +85,8 @@ def _write_allowance(plan: Plan, sources: dict[str, Source], max_bytes: float) -
     return max_bytes / sum(source.nbytes for source in sources.values())
 
 
-def reads_with_own_code(plan: Plan) -> bool:
+def uses_plugin_code(plan: Plan) -> bool:
     """Whether a user's reader, transform or keyless encoder shapes the rows, so that no key shows when they change."""
-    return plan.task.inputs.reads_with_own_code() or any(
+    return plan.task.inputs.uses_plugin_code() or any(
         source.config.format in plugins.registry.readers or not source.is_cacheable for source in plan.sources.values()
     )

@@ -155,7 +155,7 @@ def execute_locally(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
     """The Executor of `--local`: it prepares the data and runs the job in this process, without Ray."""
     with stopping_at_once("Stopped while preparing the data."):
         plan = prepare(plan, run_here)
-    with driver.catching_signals(), caching(plan, cache_root(plan.config, one_machine=True)):
+    with driver.catching_signals(), caching(plan, cache_root(plan.config, one_machine=True)) as plan:
         return run_alone(job, plan, driver)
 
 
@@ -165,6 +165,6 @@ def show_notes(event: Event) -> None:
         say(event["text"])
 
 
-def without_folder(job: WorkerJob, plan: Plan, execute: Executor) -> Any:
+def run_without_folder(job: WorkerJob, plan: Plan, execute: Executor) -> Any:
     """Run a job that writes nothing, such as those of `rayrec time` and `rayrec verify`."""
     return execute(job, plan, Driver(show_notes, has_folder=False))

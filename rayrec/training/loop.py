@@ -21,7 +21,7 @@ from rayrec.data.blocks import ROW_HASH
 from rayrec.data.loader import Loader
 from rayrec.data.rejects import Rejects
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.distributed.rank_zero import on_first_rank
+from rayrec.distributed.rank_zero import on_rank_zero
 from rayrec.errors import Diverged, Interrupted, UserError
 from rayrec.storage import behind
 from rayrec.tasks.base import Metrics
@@ -44,7 +44,7 @@ def train(fence: RunFence, plan: Plan, group: ProcessGroup, loader: Loader, repo
     # A node that joined after the start was never checked, and would write the run to a disk of its own.
     if not all(group.all_gather(folder.identity.exists())):
         raise UserError(f"A worker cannot see {folder.root}. On several nodes, run.dir must be on shared storage.")
-    workers_fence: RunFence = on_first_rank(group, lambda: fence.for_new_workers())
+    workers_fence: RunFence = on_rank_zero(group, lambda: fence.for_new_workers())
     with behind(workers_fence):
         loop = TrainingLoop(plan, group, loader, reporter)
         try:
@@ -75,7 +75,7 @@ class TrainingLoop:
         self._start_step = self.state.step
         self._started_at = time.monotonic() - self.state.seconds  # as if the run had never stopped
         self._first_step_at: float | None = None
-        self._has_validation = bool(plan.parts("valid"))
+        self._has_validation = bool(plan.source_keys("valid"))
         self._lr_scale = self.config.schedule.lr_scale(self.state.step, self.state.epochs_done)
         self._pending_totals: deque[PendingTotals] = deque()
         self._stop_agreed = False
@@ -254,7 +254,7 @@ class TrainingLoop:
     def _evaluate(self, role: str, max_batches: int | None = None) -> Evaluation:
         """Score the `valid` or the `test` sources."""
         with self.log.paused(), self.group.watch.phase("evaluation", whole=True):
-            sources = {name: self.streams.scoring(key) for name, key in self.plan.parts(role).items()}
+            sources = {name: self.streams.scoring(key) for name, key in self.plan.source_keys(role).items()}
             return evaluate(self.plan.task, self.train_step.network, sources, self.rejects, max_batches)
 
     def _save(self) -> None:
@@ -277,7 +277,7 @@ class TrainingLoop:
     def _write_checkpoint(self) -> None:
         stored_state = self.state.model_dump(mode="json")
         folder = self.folder.new_checkpoint(self.state.step)
-        has_these_weights = 0 < self.state.step == self._start_step and on_first_rank(self.group, folder.exists)
+        has_these_weights = 0 < self.state.step == self._start_step and on_rank_zero(self.group, folder.exists)
         if not has_these_weights:
             Snapshot.write(folder, self.train_step, stored_state)
         elif self.group.rank == 0:
@@ -291,7 +291,7 @@ class TrainingLoop:
         kept = choose_model(self.config, self.plan.task, state, self.group)
         if self.group.rank == 0 and not kept.snapshot.is_model:
             kept.snapshot.copy_weights(self.folder.model)
-        test_metrics = self._test(kept) if self.plan.parts("test") else None
+        test_metrics = self._test(kept) if self.plan.source_keys("test") else None
         result = Result(
             format=FORMAT_VERSION,
             steps=state.step,

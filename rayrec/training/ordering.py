@@ -46,7 +46,7 @@ def evenly_ordered(plan: Plan, root: Location, run: RunWork, note: Callable[[str
     if plan.config.data.order != "even":
         return plan
     sources = dict(plan.sources)
-    surveyed = [name for name in plan.parts("train").values() if needs_survey(sources[name])]
+    surveyed = [name for name in plan.source_keys("train").values() if needs_survey(sources[name])]
     folders = {name: root / _folder_name(sources[name], plan) for name in surveyed}
     if not is_shared:
         delete_all(root, keep=folders.values())

@@ -32,9 +32,9 @@ class Plan:
 
     config: Config
     task: Task
-    inputs: dict[str, Source]
+    inputs: Mapping[str, Source]
     """The user's files, by `Source.key`."""
-    sources: dict[str, Source]
+    sources: Mapping[str, Source]
     """What the loop reads: the inputs, or what was prepared from them."""
     bytes_per_input_byte: dict[str, float]
     """For each source, about how many bytes of encoded rows a byte of its input makes."""
@@ -70,15 +70,15 @@ class Plan:
     @property
     def main(self) -> str:
         """The key of the training source whose end is the end of an epoch."""
-        return self.parts("train")[self.config.data.main or ""]
+        return self.source_keys("train")[self.config.data.main or ""]
 
     @property
     def ratios(self) -> dict[str, int]:
         """By the key of each training source, its rows in a batch relative to those of the others."""
         mixed = self.config.data.sources
-        return {key: mixed[name].ratio if name else 1 for name, key in self.parts("train").items()}
+        return {key: mixed[name].ratio if name else 1 for name, key in self.source_keys("train").items()}
 
-    def parts(self, role: str) -> dict[str, str]:
+    def source_keys(self, role: str) -> dict[str, str]:
         """The keys of the sources that have `role`, by their names in the mix. Outside a mix, that name is empty."""
         return {source.mix_name: key for key, source in self.sources.items() if source.role == role}
 

@@ -18,7 +18,7 @@ from rayrec.data.rows import BadRow
 from rayrec.data.stored_rows import make_private
 from rayrec.storage import Location
 from rayrec.training import ordering
-from rayrec.training.caching import reads_with_own_code
+from rayrec.training.caching import uses_plugin_code
 from rayrec.training.monitor import say
 from rayrec.training.plan import Plan
 
@@ -55,7 +55,7 @@ def prepare(plan: Plan, run: RunWork, root: Location | None = None) -> Plan:
         note(f"Left out of training, as validation or test files: {files[0]}{more}.")
     if plan.task.inputs.needs_preparing:
         plan = _prepare_task(plan, run, root, run_folder)
-    if holds_lock and reads_with_own_code(plan):
+    if holds_lock and uses_plugin_code(plan):
         ordering.delete_all(root)  # no key shows whether the user's code has changed since
     plan = ordering.evenly_ordered(plan, root, run, note, is_shared)
     return replace(plan, is_prepared=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rayrec.checkpoints.best_model import loss_of_best
+from rayrec.checkpoints.best_model import damage_to_best
 from rayrec.checkpoints.manifest import Damaged
 from rayrec.checkpoints.run_folder import RunFolder, newest_checkpoint, warm_start_weights
 from rayrec.checkpoints.snapshot import Snapshot
@@ -10,7 +10,7 @@ from rayrec.checkpoints.state import RunState
 from rayrec.config.schema import Config
 from rayrec.data.batches import Position
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.distributed.rank_zero import on_first_rank
+from rayrec.distributed.rank_zero import on_rank_zero
 from rayrec.tasks.base import Task
 from rayrec.training.step import TrainStep
 
@@ -21,7 +21,7 @@ def restore(config: Config, task: Task, group: ProcessGroup, note: Note) -> tupl
     """Resume from the newest checkpoint that is not damaged. Without any, start from `train.init_from` or afresh."""
     folder = RunFolder.of(config)
     train_step = TrainStep(config, task, group)
-    checkpoints = on_first_rank(group, folder.checkpoints)
+    checkpoints = on_rank_zero(group, folder.checkpoints)
     for step, location in checkpoints.items():
         try:
             checkpoint = Snapshot.open(location)
@@ -70,7 +70,7 @@ def _forget_best_if_damaged(folder: RunFolder, state: RunState, group: ProcessGr
     """Check the best checkpoint now, since it becomes the model at the end of the run."""
     if state.best_step is None or state.best_step == state.step:
         return
-    if damage := loss_of_best(folder, state.best_step, group):
+    if damage := damage_to_best(folder, state.best_step, group):
         note(f"The best checkpoint so far is lost, so the best from here on is kept: {damage}")
         state.best_step = None
         state.best_metrics = {}

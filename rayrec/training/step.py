@@ -20,7 +20,7 @@ from rayrec.config.schema import Config
 from rayrec.data.rows import Rows, count_rows, slice_rows
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.optim.dense import DenseParameters
-from rayrec.optim.loss_scale import MOST_SKIPS_IN_A_ROW, LossScale
+from rayrec.optim.loss_scale import MAX_CONSECUTIVE_SKIPS, LossScale
 from rayrec.runtime.network import build_network
 from rayrec.runtime.out_of_memory import BUILDING, STEPPING, explaining_lack_of_memory
 from rayrec.tasks.base import Task
@@ -161,7 +161,7 @@ class TrainStep:
             self._is_healthy &= is_finite
             return self._is_healthy
         self.loss_scale.record(not is_finite, self.config.train.loss_scale)
-        may_recover = self.loss_scale.skipped_in_a_row < MOST_SKIPS_IN_A_ROW
+        may_recover = self.loss_scale.skipped_in_a_row < MAX_CONSECUTIVE_SKIPS
         self._is_healthy &= self.dense.extras[_LOSS].isfinite() & may_recover
         return self._is_healthy & is_finite
 

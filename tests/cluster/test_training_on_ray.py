@@ -18,7 +18,7 @@ from rayrec.cli import main
 from rayrec.cluster import heartbeats, trainer
 from rayrec.cluster.trainer import RayExecutor
 from rayrec.config.loading import load_config, to_yaml
-from rayrec.training.launch import without_folder
+from rayrec.training.launch import run_without_folder
 from rayrec.training.plan import Plan
 from tests.cluster.conftest import ON_THE_CLUSTER, WORKER_NODE, ray_processes
 from tests.conftest import S3_SECRET
@@ -120,7 +120,7 @@ def test_an_error_on_one_rank_ends_the_run_at_once(cluster, on_cluster, tmp_path
         group.all_gather(None)
 
     with pytest.raises(RunFailed, match=r"Worker 1 failed(.|\n)*ZeroDivisionError: the real cause\n$"):
-        without_folder(job, Plan.of(load_config(on_cluster, {"cluster.workers": 2})), RayExecutor(cluster.address))
+        run_without_folder(job, Plan.of(load_config(on_cluster, {"cluster.workers": 2})), RayExecutor(cluster.address))
     starts = list(map(float, (tmp_path / "starts").read_text().split()))
     assert len(starts) == 2
     assert time.time() - max(starts) < 30
@@ -135,7 +135,9 @@ def test_lost_workers_are_replaced_a_bounded_number_of_times(cluster, on_cluster
         os._exit(1)
 
     with pytest.raises(RunFailed, match="max_failures=1"):
-        without_folder(job, Plan.of(load_config(on_cluster, {"cluster.max_failures": 1})), RayExecutor(cluster.address))
+        run_without_folder(
+            job, Plan.of(load_config(on_cluster, {"cluster.max_failures": 1})), RayExecutor(cluster.address)
+        )
     assert (tmp_path / "starts").read_text() == "xx"
 
 
@@ -148,7 +150,7 @@ def test_an_error_inside_a_reading_task_is_the_users_own(cluster, on_cluster, tm
     assert capsys.readouterr().err.splitlines()[-1].startswith(f"Error: {data} cannot be read")
 
 
-def test_workers_are_scheduled_on_declared_gpus(cluster, settings, monkeypatch):
+def test_workers_are_scheduled_on_declared_gpus(cluster, settings, tmp_path, monkeypatch):
     """The GPUs are only declared, so the workers report where they are and compute nothing."""
     from rayrec.cluster import torch_trainer
 
@@ -161,8 +163,9 @@ def test_workers_are_scheduled_on_declared_gpus(cluster, settings, monkeypatch):
             ray.get(coordinator.report.remote([], [first, mine]))
 
     monkeypatch.setattr(torch_trainer, "run_worker", report_placement)
-    plan = Plan.of(load_config(settings, {"cluster.workers": 2, "cluster.gpu_type": "H100"}))
-    (gpus, node), (other_gpus, other_node) = without_folder(None, plan, RayExecutor(cluster.address))
+    placed = {"cluster.workers": 2, "cluster.gpu_type": "H100", "run.dir": tmp_path / "placed"}
+    plan = Plan.of(load_config(settings, placed))
+    (gpus, node), (other_gpus, other_node) = run_without_folder(None, plan, RayExecutor(cluster.address))
     assert (sorted(map(int, gpus + other_gpus)), node) == ([0, 1], other_node)
     with pytest.raises(UserError, match=r"3 worker.* GPU 1 each do not fit"):
         rayrec.train(settings, {"cluster.workers": 3}, address=cluster.address)

@@ -119,4 +119,5 @@ def test_only_an_encoder_with_a_key_is_cached(tmp_path, monkeypatch, has_key):
     before = plan.sources["train"]
     with caching(plan, Location.of(tmp_path / "cache")) as cached:
         assert bool(cached.sources["train"].cached) == has_key
+    assert plan.sources["train"] is before
     assert not before.cached

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.distributed.rank_zero import on_first_rank
+from rayrec.distributed.rank_zero import on_rank_zero
 from rayrec.distributed.shared_memory import SharedMemory
 from rayrec.errors import PeerLost
 
@@ -31,7 +31,7 @@ def run_collectives(group):
         received = group.all_to_all(rows, sent, group.all_to_all_counts(sent))
         summed = group.all_reduce(torch.tensor([float(group.rank), number]))
         results.append((received.tolist(), summed.tolist()))
-    objects = group.all_gather(group.rank), group.gather(group.rank), on_first_rank(group, lambda: group.rank + 7)
+    objects = group.all_gather(group.rank), group.gather(group.rank), on_rank_zero(group, lambda: group.rank + 7)
     return results, objects, group._shared_memory is not None
 
 

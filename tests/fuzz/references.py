@@ -185,8 +185,8 @@ def multislot_writer(rng, path):
             "dense": np.array(dense),
         }
         expected = [
-            dict(enumerate([*own_ids, bag or [0], values]))
-            for own_ids, bag, values in zip(ids, bags, dense, strict=True)
+            dict(enumerate([*original_ids, bag or [0], values]))
+            for original_ids, bag, values in zip(ids, bags, dense, strict=True)
         ]
         assert writer(batch).to_pybytes() == writers.multislot(expected)
     return "rows"

@@ -65,7 +65,8 @@ def test_dense_weights_and_state_match_the_reference(name, weight_decay, fused):
     config = DenseOptimizerConfig(name=name, weight_decay=weight_decay, **SETTINGS)
     model = small_model()
     plain = copy.deepcopy(model)
-    dense = DenseParameters(model, config, CPU, 2)
+    with fused_kernels(fused):
+        dense = DenseParameters(model, config, CPU, 2)
     optimizer = reference_optimizer(config, list(plain.parameters()))
     dense.extras.fill_(7)
     for step, (scale, lr_scale) in enumerate([(1, 0), (0.3, 1), (2, 0.5), (1 / 64, 1), (1, 0.1)]):
@@ -91,7 +92,8 @@ def test_dense_weights_and_state_match_the_reference(name, weight_decay, fused):
 @pytest.mark.parametrize("name", DENSE_NAMES)
 def test_a_dense_step_with_scale_zero_changes_nothing(name, fused):
     model = small_model()
-    dense = DenseParameters(model, DenseOptimizerConfig(name=name, weight_decay=0.3), CPU, 1)
+    with fused_kernels(fused):
+        dense = DenseParameters(model, DenseOptimizerConfig(name=name, weight_decay=0.3), CPU, 1)
     dense.set_gradients(random_gradients(model))
     dense.update(torch.tensor(1.0), 1, 0)
     before = everything(dense)

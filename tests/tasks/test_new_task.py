@@ -9,7 +9,7 @@ from scipy import stats
 
 import rayrec
 from rayrec.config.loading import load_config, to_yaml
-from rayrec.training.launch import execute_locally, without_folder
+from rayrec.training.launch import execute_locally, run_without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.verify import TrainBriefly, compare_with_reference
 from tests.commands import cli, cli_json
@@ -44,7 +44,7 @@ def pairs(tmp_path):
 @pytest.mark.parametrize(("size", "replicate_below"), [(1, 0), (2, 0), (2, 1000)])
 def test_it_matches_the_unsharded_reference(ranks, pairs, size, replicate_below):
     plan = Plan.of(load_config(pairs, {"embeddings.replicate_below": replicate_below}))
-    trained = without_folder(TrainBriefly(4), plan, execute_locally if size == 1 else ranks.executor(size))
+    trained = run_without_folder(TrainBriefly(4), plan, execute_locally if size == 1 else ranks.executor(size))
     checks = list(compare_with_reference(plan, 4, trained))
     assert {"tables.users", "tables.items", "tables.items (lookup 2)"} <= {check.name for check in checks}
     assert [check for check in checks if not check.error < 1e-3] == []

@@ -12,7 +12,7 @@ from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import Diverged, UserError
 from rayrec.optim.loss_scale import LossScale, LossScaleConfig
 from rayrec.optim.schedule import ScheduleConfig
-from rayrec.training.launch import without_folder
+from rayrec.training.launch import run_without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.step import TrainStep
 from tests.helpers import SMALL, scores, table, train, weight_bytes
@@ -73,7 +73,7 @@ def overflow_on_rank_one(plan, group, loader, link):
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all(ranks, settings):
     plan = Plan.of(load_config(settings, {"train": {"precision": "fp16", "loss_scale.initial": 1024}}))
-    assert without_folder(overflow_on_rank_one, plan, ranks.executor(2)) == [([False, True], 512)] * 2
+    assert run_without_folder(overflow_on_rank_one, plan, ranks.executor(2)) == [([False, True], 512)] * 2
 
 
 def test_fp16_finds_its_scale_and_resumes_with_it(settings, tmp_path):

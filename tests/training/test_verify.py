@@ -10,7 +10,7 @@ from rayrec.config.loading import load_config
 from rayrec.embeddings import sharded
 from rayrec.ops import interaction
 from rayrec.optim.config import DenseOptimizerConfig
-from rayrec.training.launch import execute_locally, without_folder
+from rayrec.training.launch import execute_locally, run_without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.verify import TrainBriefly, compare_with_reference
 
@@ -44,7 +44,7 @@ def checks_of(settings, overrides, execute=execute_locally):
     if overrides.get("model.name"):
         settings = {key: value for key, value in settings.items() if key != "model"}
     plan = Plan.of(load_config(settings, overrides))
-    return list(compare_with_reference(plan, 5, without_folder(TrainBriefly(5), plan, execute)))
+    return list(compare_with_reference(plan, 5, run_without_folder(TrainBriefly(5), plan, execute)))
 
 
 def assert_matches(settings, overrides, execute=execute_locally, tolerance=1e-3):

@@ -7,6 +7,7 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch import nn
 
+from rayrec.key_policy import FREE_ON_WARM_START, Marker
 from rayrec.settings import Settings, as_list
 
 Widths = Annotated[list[Annotated[int, Field(gt=0, le=65_536)]], BeforeValidator(as_list), Field(max_length=64)]
@@ -48,6 +49,8 @@ class ClickModelConfig(Settings):
     """Whether the logits are [rows, num_labels]."""
     reads_histories: ClassVar[bool] = False
     """Whether a third input has, for each history, its vectors [rows, length, dim] and a mask [rows, length]."""
+    markers_by_name: ClassVar[dict[str, Marker]] = {"dropout": FREE_ON_WARM_START}
+    """Dropout never defines what the weights mean, so a plug-in need not mark it."""
 
     name: str
 

@@ -13,7 +13,7 @@ import torch
 from rayrec.data.ragged import Ragged
 from rayrec.models.seq2seq.tokens import NO_TARGET, POSITION, START, TARGET, TOKEN
 from rayrec.ops.attention import AttentionLayout
-from rayrec.ops.matmul import usual_rows
+from rayrec.ops.matmul import padded_row_count
 
 ToDevice = Callable[[np.ndarray], torch.Tensor]
 
@@ -40,10 +40,10 @@ class DecoderInput(NamedTuple):
     tokens: torch.Tensor
     positions: torch.Tensor
     streams: torch.Tensor
-    patterns: DecoderLayouts
+    layouts: DecoderLayouts
     wanted: torch.Tensor
     """The rows that predict a token. The last layer computes no others."""
-    wanted_patterns: DecoderLayouts
+    wanted_layouts: DecoderLayouts
 
 
 class _DecoderRows(NamedTuple):
@@ -119,9 +119,9 @@ def _decoder_input(
         tokens=to_device(_with_idle_rows(tokens)),
         positions=to_device(_with_idle_rows(positions + predicts)),
         streams=to_device(_with_idle_rows(rows.streams)),
-        patterns=layouts(slice(None)),
+        layouts=layouts(slice(None)),
         wanted=to_device(_with_idle_rows(wanted)),
-        wanted_patterns=layouts(wanted),
+        wanted_layouts=layouts(wanted),
     )
 
 
@@ -141,4 +141,4 @@ def _layout(sequences: np.ndarray, queries: np.ndarray, to_device: ToDevice) -> 
 
 def _with_idle_rows(values: np.ndarray, idle: int = 0) -> np.ndarray:
     """`values`, padded with `idle` to one of a few lengths, so that matrix products meet few different shapes."""
-    return np.concatenate([values, np.full(usual_rows(len(values)) - len(values), idle)], dtype=np.int64)
+    return np.concatenate([values, np.full(padded_row_count(len(values)) - len(values), idle)], dtype=np.int64)

@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from rayrec.models.seq2seq.config import TransformerConfig
 from rayrec.models.seq2seq.packing import DecoderInput, EncoderInput
-from rayrec.ops.attention import NUM_BUCKETS, AttentionLayout, attend, widened
+from rayrec.ops.attention import NUM_BUCKETS, AttentionLayout, attend, to_attention_dtype
 from rayrec.ops.dropout import add_dropped, dropout
-from rayrec.ops.matmul import Linear, for_products
+from rayrec.ops.matmul import Linear, to_autocast_dtype
 
 KeyValueCache = Callable[[torch.Tensor], torch.Tensor]
 """Takes a layer's keys and values of this step, and returns them together with those of the earlier steps."""
@@ -39,7 +39,7 @@ class Block(nn.Module):
 
     def enter(self, x: torch.Tensor) -> torch.Tensor:
         """The block's input, from the residual stream `x` [rows, dim]."""
-        return for_products(self.norm(x) if self.config.norm_before else x)
+        return to_autocast_dtype(self.norm(x) if self.config.norm_before else x)
 
     def leave(self, x: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
         """The residual stream `x` with the block's result added, which is projected from `inner`."""
@@ -77,7 +77,7 @@ class Attention(Block):
     ) -> torch.Tensor:
         """Self-attention. Every row is a key, but if `wanted` is given only those rows are queries and are returned."""
         entered = self.enter(x)
-        memory = widened(self.memory(entered))
+        memory = to_attention_dtype(self.memory(entered))
         if wanted is not None:
             x = x.index_select(0, wanted)
             entered = entered.index_select(0, wanted)
@@ -165,8 +165,8 @@ class Transformer(nn.Module):
         x = self.encoder.embed(self.tokens(source.tokens), source.positions)
         for layer in self.encoder.layers:
             x = layer.feed_forward(layer.own.to_itself(x, source.layout))
-        x = for_products(self.encoder.last_norm(x))
-        return [widened(layer.source.memory(x)) for layer in self.decoder.layers]
+        x = to_autocast_dtype(self.encoder.last_norm(x))
+        return [to_attention_dtype(layer.source.memory(x)) for layer in self.decoder.layers]
 
     def decode(
         self, target: DecoderInput, memories: Sequence[torch.Tensor], caches: Sequence[KeyValueCache] | None = None
@@ -178,7 +178,7 @@ class Transformer(nn.Module):
         x = self.decoder.embed(x, target.positions)
         for index, layer in enumerate(self.decoder.layers):
             is_last = index == len(memories) - 1
-            layouts = target.wanted_patterns if is_last else target.patterns
+            layouts = target.wanted_layouts if is_last else target.layouts
             wanted = target.wanted if is_last else None
             x = layer.own.to_itself(x, layouts.own, wanted, caches[index] if caches else None)
             x = layer.feed_forward(layer.source.to_source(x, memories[index], layouts.source))

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import nn
 
-from rayrec.key_policy import FREE_ON_WARM_START
+from rayrec.key_policy import FREE_ON_WARM_START, Marker
 from rayrec.settings import Settings
 
 
@@ -65,6 +65,8 @@ class SessionModelConfig(Settings):
     """Whether any click can be `wanted`, and not only a session's last."""
     needs_graphs: ClassVar[bool] = False
     """Whether the model reads `Clicks.nodes` and `Clicks.edge_weights`."""
+    markers_by_name: ClassVar[dict[str, Marker]] = {"dropout": FREE_ON_WARM_START}
+    """Dropout never defines what the weights mean, so a plug-in need not mark it."""
 
     name: str
     dim: Annotated[PositiveInt, Field(le=4096)] = 100

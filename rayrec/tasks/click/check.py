@@ -10,7 +10,7 @@ from torch import nn
 from rayrec.data.config import DataConfig
 from rayrec.data.preparation import FittedState, run_here
 from rayrec.data.rejects import Rejects
-from rayrec.inspection.inputs import Drawn, SampledSource, report_schemas
+from rayrec.inspection.inputs import InputSample, SampledSource, report_schemas
 from rayrec.inspection.report import Report
 from rayrec.inspection.wording import percent
 from rayrec.models.click import ClickModelConfig, ClickShape
@@ -46,7 +46,7 @@ class ClickChecks(TaskChecks):
                 sampled[name] = SampledInput(source, source.chosen, source.all_files)
         return sampled
 
-    def report_samples(self, samples: Mapping[str, Drawn], report: Report) -> dict[str, float]:
+    def report_samples(self, samples: Mapping[str, InputSample], report: Report) -> dict[str, float]:
         training, validation = self._split(samples, report)
         if not training:
             return self._table_sizes({})
@@ -62,12 +62,12 @@ class ClickChecks(TaskChecks):
             report_leaks(name, fields, rows, report)
         return self._table_sizes(tables)
 
-    def activation_floats(self, model: nn.Module, samples: Mapping[str, Drawn], fused: bool) -> float:
-        chunks = [encoded.rows for drawn in samples.values() for _, encoded in drawn.pieces]
+    def activation_floats(self, model: nn.Module, samples: Mapping[str, InputSample], fused: bool) -> float:
+        chunks = [encoded.rows for drawn in samples.values() for _, encoded in drawn.chunks]
         return floats_per_row(self._model, self._shape, model, ListSizes.of(self._fields, chunks), fused)
 
     def _split(
-        self, samples: Mapping[str, Drawn], report: Report
+        self, samples: Mapping[str, InputSample], report: Report
     ) -> tuple[dict[str, SampledRows], dict[str, SampledRows]]:
         """The rows of training and those of validation and test, by input. Reports hold-outs and labels on the way."""
         by_input = {}
@@ -94,7 +94,7 @@ class ClickChecks(TaskChecks):
                 validation[name] = rows
         return training, validation
 
-    def _fit_vocabularies(self, training: Sequence[Drawn], report: Report) -> FittedState:
+    def _fit_vocabularies(self, training: Sequence[InputSample], report: Report) -> FittedState:
         """The vocabularies that a run would fit, if the samples hold all training rows and these can be read."""
         has_vocabulary = any(field.id_mapper.config.ids == "vocabulary" for field in self._fields.all)
         if not has_vocabulary or report.errors or not all(drawn.extent.is_whole for drawn in training):

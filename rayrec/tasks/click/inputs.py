@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import xxhash
 
-from rayrec.data.config import DataConfig
+from rayrec.data.config import DataConfig, Role
 from rayrec.data.preparation import FittedState, Prepared, RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import LABEL, Purpose
 from rayrec.data.selection import Selection
-from rayrec.data.source import Role, Source
+from rayrec.data.source import Source
 from rayrec.errors import UserError, did_you_mean
 from rayrec.storage import Location
 from rayrec.tasks.click.features.config import ClickFeatures
@@ -28,14 +28,14 @@ class ClickInputs(TaskInputs):
         self.fitted_state = fitted_state
         self.weighted_metrics = weighted_metrics
         self.fields = self.encoder().fields
-        self.needs_preparing = not fitted_state and any(field.id_mapper.must_learn for field in self.fields.all)
+        self.needs_preparing = not fitted_state and any(field.id_mapper.needs_fitting for field in self.fields.all)
 
     def encoder(self, purpose: Purpose = "train") -> ClickEncoder:
         return ClickEncoder(self.features, purpose, self.fitted_state)
 
     def standalone_encoder(self, full_precision: bool) -> ClickEncoder:
         for field in self.fields.all:
-            if field.id_mapper.must_learn:
+            if field.id_mapper.needs_fitting:
                 raise UserError(
                     f"encode cannot number {field.name}: vocabularies and quantiles depend on the training data."
                 )
@@ -47,7 +47,7 @@ class ClickInputs(TaskInputs):
     def check_data(self, data: DataConfig) -> None:
         check_sources(self.features, data)
 
-    def reads_with_own_code(self) -> bool:
+    def uses_plugin_code(self) -> bool:
         return bool(self.features.transforms)
 
     def open_all(

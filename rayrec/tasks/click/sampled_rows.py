@@ -13,7 +13,7 @@ import xxhash
 from rayrec.data.columns import cells
 from rayrec.data.ids.hashing import combine_keys
 from rayrec.data.ids.spelling import id_text
-from rayrec.inspection.inputs import Drawn
+from rayrec.inspection.inputs import InputSample
 from rayrec.tasks.click.features.columns import Named
 from rayrec.tasks.click.features.encoder import ClickEncoder
 from rayrec.tasks.click.features.fields import Field, keys_of
@@ -45,14 +45,14 @@ class SampledRows:
     ids: dict[str, SampledIds]
 
     @classmethod
-    def of(cls, drawn: Drawn, heads: Sequence[Head], held_out: bool = False) -> "SampledRows":
+    def of(cls, drawn: InputSample, heads: Sequence[Head], held_out: bool = False) -> "SampledRows":
         """The rows of a sample that are trained on or, with `held_out`, those that its hold-out takes."""
         encoder = drawn.source.encoder
         assert isinstance(encoder, ClickEncoder)
         positives, numbers, ids = defaultdict(list), defaultdict(list), defaultdict(list)
         chunk_sizes: list[int] = []
-        for place, encoded in drawn.pieces:
-            kept = drawn.source.selection.on_its_side(encoded.rows, place) != held_out
+        for place, encoded in drawn.chunks:
+            kept = drawn.source.selection.is_on_side(encoded.rows, place) != held_out
             named = encoder.column_map.apply(encoded.table.filter(pa.array(kept)))[0]
             for head in heads:
                 if (is_positive := head.objective.positives(encoded.rows[head.label_key][kept])) is not None:

@@ -11,7 +11,7 @@ from rayrec.models.seq2seq.beam_search import beam_search
 from rayrec.models.seq2seq.packing import ToDevice, encoder_input, next_input
 from rayrec.models.seq2seq.tokens import MASK, PAD, START
 from rayrec.models.seq2seq.transformer import Transformer
-from rayrec.ops.matmul import for_products
+from rayrec.ops.matmul import to_autocast_dtype
 from rayrec.ops.softmax import score_blocks
 
 _NEVER_GENERATED = [PAD, START, MASK]
@@ -54,7 +54,7 @@ class CachedDecoder:
         self.source = source
         self.to_device = to_device
         self.memories = model.encode(encoder_input(source, to_device))
-        self.vectors = for_products(model.tokens.weight)
+        self.vectors = to_autocast_dtype(model.tokens.weight)
         self.streams = model.config.decoding_streams
         self.owners = np.arange(len(source))  # the source of each hypothesis
         self.step = 0
@@ -64,7 +64,7 @@ class CachedDecoder:
     def extend(self, parents: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The likeliest next tokens of each hypothesis, after their log-probabilities. See `beam_search.Extend`."""
         blocks = []
-        for _, logits in score_blocks(for_products(self.states(parents, tokens)), self.vectors):
+        for _, logits in score_blocks(to_autocast_dtype(self.states(parents, tokens)), self.vectors):
             log_probabilities = logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
             log_probabilities[:, _NEVER_GENERATED] = -torch.inf
             blocks.append(_top(log_probabilities, min(self.model.config.beam_width, len(self.vectors))))

@@ -55,7 +55,7 @@ class SessionGraph(Graph):
         """Whether the recommendations agree. Items with nearly equal scores may change places, even across the cut."""
         for row, numbers, scores in zip(predicted.to_pylist(), outputs["items"], outputs["scores"], strict=True):
             score_of = dict(zip(row["items"], row["scores"], strict=True))
-            items = self.vocabulary.own_ids(numbers).to_pylist()
+            items = self.vocabulary.original_ids(numbers).to_pylist()
             by_item = np.array([score_of.get(item, row["scores"][-1]) for item in items])
             if not (are_close(scores, row["scores"]) and are_close(scores, by_item)):
                 return False

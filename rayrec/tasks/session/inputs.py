@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
-from rayrec.data.config import DataConfig, Holdout
+from rayrec.data.config import DataConfig, Holdout, Role
 from rayrec.data.files import find_files
 from rayrec.data.formats.base import fold
 from rayrec.data.formats.session_lines import LAST_ONLY
 from rayrec.data.preparation import FittedState, Prepared, RunWork, run_here
 from rayrec.data.rejects import Rejects, check_first_rows
 from rayrec.data.rows import Columns, Purpose
-from rayrec.data.source import Role, Source
+from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed, purpose_of

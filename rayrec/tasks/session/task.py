@@ -150,7 +150,7 @@ class SessionTask(Task[SessionBatch]):
             scores[scored[block]] = top.values.cpu().numpy()
         offered = ~(scores < 0)  # fewer than k where nearly all items were seen
         offsets = Ragged.of_lengths(offered.sum(1), items).offsets.astype(np.int32)
-        columns = {"items": self.vocabulary.own_ids(items[offered]), "scores": pa.array(scores[offered])}
+        columns = {"items": self.vocabulary.original_ids(items[offered]), "scores": pa.array(scores[offered])}
         return {name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}
 
     def comparison(self, other: Self) -> SessionComparison:

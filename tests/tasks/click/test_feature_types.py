@@ -16,7 +16,7 @@ from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.tasks.click.features.config import ClickFeatures
 from rayrec.tasks.click.features.encoder import ClickEncoder
-from rayrec.training.launch import without_folder
+from rayrec.training.launch import run_without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.preparation import prepare
 from rayrec.training.step import TrainStep
@@ -162,7 +162,7 @@ def test_mistakes(change, message):
 @pytest.mark.parametrize("change", [{}, DIN, DIN | {"features.fields.user": {"ids": "dynamic", "rows": None}}])
 def test_two_ranks_match_plain_torch(ranks, shop, change):
     plan = prepare(Plan.of(load_config(shop, change | {"optimizer.eps": 1e-6})), run_here)
-    checks = compare_with_reference(plan, 4, without_folder(TrainBriefly(4), plan, ranks.executor(2)))
+    checks = compare_with_reference(plan, 4, run_without_folder(TrainBriefly(4), plan, ranks.executor(2)))
     assert [check for check in checks if not check.error < 2e-3] == []
 
 

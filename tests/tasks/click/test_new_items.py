@@ -8,7 +8,7 @@ import pytest
 import rayrec
 from rayrec.config.loading import load_config
 from rayrec.data.preparation import run_here
-from rayrec.training.launch import execute_locally, without_folder
+from rayrec.training.launch import execute_locally, run_without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.preparation import prepare
 from rayrec.training.verify import TrainBriefly, compare_with_reference
@@ -131,7 +131,7 @@ LIMITED = TABLES["dynamic"] | {"embeddings.min_count": 2, "embeddings.max_rows":
 def test_any_number_of_workers_agrees_with_the_reference(ranks, small, tables, size):
     plan = prepare(Plan.of(load_config(small | tables, {"embeddings.optimizer.name": "adam"})), run_here)
     execute = execute_locally if size == 1 else ranks.executor(size)
-    checks = compare_with_reference(plan, 8, without_folder(TrainBriefly(8), plan, execute))
+    checks = compare_with_reference(plan, 8, run_without_folder(TrainBriefly(8), plan, execute))
     assert [check for check in checks if not check.error < 1e-3] == []
 
 

@@ -17,7 +17,7 @@ from rayrec.data.preparation import run_here
 from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.tasks.seq2seq.metrics import TextScorer
-from rayrec.training.launch import Driver, run_in_folder, without_folder
+from rayrec.training.launch import Driver, run_in_folder, run_without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.preparation import prepare
 from rayrec.training.verify import TrainBriefly, compare_with_reference
@@ -125,7 +125,7 @@ def planned(numbers, tmp_path, overrides):
 )
 def test_two_ranks_with_unequal_token_counts_equal_one_with_torch_optim(ranks, numbers, tmp_path, overrides):
     plan = planned(numbers, tmp_path, overrides | {"train.batch_size": 5, "optimizer": {"name": "sgd", "lr": 0.1}})
-    checks = list(compare_with_reference(plan, 3, without_folder(TrainBriefly(3), plan, ranks.executor(2))))
+    checks = list(compare_with_reference(plan, 3, run_without_folder(TrainBriefly(3), plan, ranks.executor(2))))
     assert [check for check in checks if not check.passed] == []
     assert max(check.error for check in checks if check.kind == "update") < 1e-3
 

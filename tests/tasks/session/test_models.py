@@ -20,7 +20,7 @@ from rayrec.optim.schedule import ScheduleConfig
 from rayrec.runtime.network import build_network
 from rayrec.storage import Location
 from rayrec.tasks.session.task import _collate_clicks
-from rayrec.training.launch import without_folder
+from rayrec.training.launch import run_without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.preparation import prepare
 from rayrec.training.verify import TrainBriefly, compare_with_reference
@@ -64,7 +64,7 @@ def test_every_model_beats_popularity_and_its_metrics_match_its_recommendations(
 def test_two_ranks_with_unequal_targets_equal_torch_optim(ranks, tmp_path, name):
     config = load_config(SESSIONS, {"model": MODELS[name], "train.batch_size": 5, "optimizer.weight_decay": 1e-3})
     plan = prepare(Plan.of(config), run_here, Location.of(tmp_path))
-    checks = compare_with_reference(plan, 3, without_folder(TrainBriefly(3), plan, ranks.executor(2)))
+    checks = compare_with_reference(plan, 3, run_without_folder(TrainBriefly(3), plan, ranks.executor(2)))
     assert [check for check in checks if not check.passed] == []
 
 
@@ -76,7 +76,7 @@ def test_a_rank_without_rows_and_a_resumed_run(ranks, tmp_path):
     for name in ("srgnn", "causal, sampled"):
         config = load_config(SESSIONS, {"model": MODELS[name], "train.batch_size": 1})
         plan = prepare(Plan.of(config), run_here, Location.of(tmp_path))
-        assert without_folder(TrainBriefly(2), plan, ranks.executor(2))["weights"]
+        assert run_without_folder(TrainBriefly(2), plan, ranks.executor(2))["weights"]
 
 
 def session_vectors(tmp_path, model, sessions):

@@ -84,7 +84,7 @@ def _random_holdout(survey: Survey, share: float) -> str:
     def unfairness(text: str) -> tuple[bool, float]:
         selection = Selection(Holdout.of([text]), held_out=True)
         held_out = np.concatenate(
-            [selection.on_its_side({"": np.empty(rows)}, place) for place, rows in survey.chunk_rows.items()]
+            [selection.is_on_side({"": np.empty(rows)}, place) for place, rows in survey.chunk_rows.items()]
         )
         leaves_a_side_empty = held_out.sum() in (0, len(held_out))
         return leaves_a_side_empty, abs(rare[held_out].sum() - max(1, round(rare.sum() * share)))

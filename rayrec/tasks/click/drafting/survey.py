@@ -12,7 +12,8 @@ from rayrec.data.columns import cells
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Chunk, Reader, find_columns, fold
-from rayrec.data.formats.registry import Sample, open_reader
+from rayrec.data.formats.registry import open_reader
+from rayrec.data.formats.sample import Sample
 from rayrec.data.rows import BadRow, Problem
 from rayrec.data.selection import Place
 from rayrec.errors import UserError

@@ -16,7 +16,7 @@ from pydantic import (
 from rayrec.data.config import Constants
 from rayrec.data.ids.config import IdSettings, Padding, Spelling
 from rayrec.key_policy import FREE_ON_WARM_START, FREE_WHEN_SCORING
-from rayrec.settings import PLACES, ColumnNames, Settings, as_list, expand_ranges
+from rayrec.settings import VECTOR_RANGE, ColumnNames, Settings, as_list, expand_ranges
 
 DEFAULT_ROWS = 100_003
 _TableRows = Annotated[int, Field(gt=0, lt=2**31)]
@@ -209,7 +209,7 @@ class ClickFeatures(IdSettings):
         """Add the column of each range such as `v[0..3]` to `vectors`. Otherwise `v[3]` is a name like any other."""
         if not isinstance(given, dict):
             return given
-        ranged = [match[1][:-1] for text in _texts_in(given) if (match := re.fullmatch(PLACES, text))]
+        ranged = [match[1][:-1] for text in _texts_in(given) if (match := re.fullmatch(VECTOR_RANGE, text))]
         return given | {"vectors": list(dict.fromkeys([*expand_ranges(given.get("vectors")), *ranged]))}
 
     @model_validator(mode="before")

@@ -50,7 +50,7 @@ class IdMapper:
     """Text that goes before each id when it is hashed, as in PaddleRec."""
 
     @property
-    def must_learn(self) -> bool:
+    def needs_fitting(self) -> bool:
         """Whether it needs state that is fitted on the training data."""
         return self.config.ids == "vocabulary" or self.config.quantiles is not None
 

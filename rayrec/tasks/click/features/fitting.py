@@ -49,7 +49,7 @@ def fit_id_mappers(
             samples[owner].add(sample)
 
     fitted_state = {}
-    for owner, id_mapper in {id_mapper.owner: id_mapper for id_mapper in id_mappers if id_mapper.must_learn}.items():
+    for owner, id_mapper in {id_mapper.owner: id_mapper for id_mapper in id_mappers if id_mapper.needs_fitting}.items():
         if id_mapper.config.quantiles:
             fitted_state[owner] = _quantile_bounds(id_mapper, samples[owner].total()[:, _VALUE])
         else:
@@ -63,14 +63,14 @@ def _summarise(chunk: EncodedChunk) -> _ChunkSummary:
     """Count the ids and sample the numbers of those rows of a chunk that are not held out."""
     encoder = chunk.group.encoder
     assert isinstance(encoder, ClickEncoder)
-    is_trained_on = chunk.group.selection.on_its_side(chunk.rows, chunk.place)
+    is_trained_on = chunk.group.selection.is_on_side(chunk.rows, chunk.place)
     named, _ = encoder.column_map.apply(chunk.table.filter(pa.array(is_trained_on)))
     roles = roles_in_tables(encoder.fields)
     random = np.random.default_rng(chunk.place)
     summary = _ChunkSummary([], [])
     for field in encoder.fields.all:
         id_mapper = field.id_mapper
-        if not id_mapper.must_learn:
+        if not id_mapper.needs_fitting:
             continue
         values = named[field.column] if field.config.holds == "one" else encoder.listed_values(field, named)
         if id_mapper.config.quantiles:

@@ -61,9 +61,7 @@ class TextFeatures(Settings):
     masking: Annotated[MaskingConfig, FREE_ON_WARM_START] = MaskingConfig()
     read_masks: Annotated[bool, FREE_ON_WARM_START, FREE_WHEN_SCORING] = True
     """Whether the three `_padding` features of `ids` say which tokens are real. If not, all but `<pad>` are."""
-    bleu_tokenizer: Annotated[_BleuTokenizer, FREE_ON_WARM_START, FREE_WHEN_SCORING] = (
-        "13a"
-    )
+    bleu_tokenizer: Annotated[_BleuTokenizer, FREE_ON_WARM_START, FREE_WHEN_SCORING] = "13a"
     """The tokenizer with which sacrebleu measures BLEU. `none` is for text that is tokenised already."""
 
     @model_validator(mode="after")

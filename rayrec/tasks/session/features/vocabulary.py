@@ -124,7 +124,7 @@ class Vocabulary:
         """The number of each item, or -1 for an unknown one."""
         return self.index.find(items) - 1
 
-    def own_ids(self, numbers: np.ndarray) -> pa.Array:
+    def original_ids(self, numbers: np.ndarray) -> pa.Array:
         """The items with these numbers, as the training data spelt them."""
         items = self._items_as_written.take(numbers)
         return items.cast(pa.int64()) if self.as_integers else items
