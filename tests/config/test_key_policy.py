@@ -69,6 +69,7 @@ def test_a_plug_ins_fields_are_fixed_unless_they_are_marked():
         negatives: int = 5
         width: int = 3
         noise: Dropout = 0
+        dropout: float = 0
         decoding: Annotated[Decoding | None, FREE_ON_RESUME, FREE_WHEN_SCORING] = None
 
         def build(self, num_items, max_length):
@@ -77,6 +78,7 @@ def test_a_plug_ins_fields_are_fixed_unless_they_are_marked():
     config = load_config({"task": "session", "model.name": "mine"})
     assert answers(config, "model.width") == "search"
     assert answers(config, "model.noise") == answers(config, "model.negatives") == "warm search"
+    assert answers(config, "model.dropout") == "warm search"
     assert answers(config, "model.decoding.temperature") == "resume scoring search"
 
 

@@ -177,7 +177,7 @@ def test_dropout_keeps_the_mean_and_attention_has_its_gradient():
 
     task, _ = tiny_network()
     rows = rows_of(task, random_pairs([(3, 20), (2, 5)]))
-    pattern = forced_input(rows["source"], rows["decoder"], 2, TO_DEVICE)[0].patterns.own
+    pattern = forced_input(rows["source"], rows["decoder"], 2, TO_DEVICE)[0].layouts.own
     inputs = [torch.randn(81, width, requires_grad=True) for width in (24 + 64, 48)]
     weights, directions = torch.randn(81, 24), [torch.randn_like(each) for each in inputs]
 
