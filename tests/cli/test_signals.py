@@ -14,6 +14,14 @@ from rayrec.signals import keeping_sigterm_handler, stopping_at_once, unwinding_
 from tests.helpers import SMALL, command, lines, train, wait_for
 
 
+@pytest.fixture(autouse=True)
+def default_sighup():
+    """Under `nohup` the tests would inherit an ignored SIGHUP, which rayrec leaves ignored."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_predict_leaves_nothing(settings, logs, tmp_path, monkeypatch, capsys, number):
     from rayrec.inference import output
