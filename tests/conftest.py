@@ -30,6 +30,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("ray"):
             item.add_marker(pytest.mark.xdist_group("ray"))
+        elif "simulated_gpu" in item.fixturenames:  # so that its processes start only once
+            item.add_marker(pytest.mark.xdist_group("simulated_gpu"))
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +83,18 @@ def ranks():
     from tests.ranks import Ranks
 
     with Ranks() as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def simulated_gpu():
+    """Processes with a simulated GPU each. See tests/gpu/processes.py."""
+    from tests.gpu import shim
+    from tests.gpu.processes import SimulatedRanks
+
+    if reason := shim.why_unavailable():
+        pytest.skip(reason)
+    with SimulatedRanks() as pool:
         yield pool
 
 
