@@ -1,10 +1,11 @@
 """The one place that chooses which form of an operation runs.
 
 An operation asks `backend_for`, runs its own form for that backend if it has one, and otherwise runs its torch form.
-So a new backend, such as Triton, is a member of `Backend`, a case in `backend_for`, and a branch in those operations
-that gain a form for it.
+So a new backend is a member of `Backend`, a case in `backend_for`, and a branch in those operations that gain a form
+for it.
 """
 
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _MIN_ONEDNN_MULTIPLICATIONS = 2**20  # in a smaller product, the call costs more than it saves
 
 _fused_allowed = ContextVar("fused_kernels", default=True)
+_triton_allowed = ContextVar("fast_gpu_path", default=False)
 
 
 class Backend(Enum):
@@ -26,6 +28,7 @@ class Backend(Enum):
     TORCH = auto()  # plain torch: any device and precision, and torch.compile and torch.export can trace it
     NUMBA = auto()  # a compiled kernel for float32 on a CPU
     ONEDNN = auto()  # a matrix product by oneDNN, for float32 on a CPU
+    TRITON = auto()  # a Triton kernel for float32 on a GPU, only inside `fast_gpu_path(True)`
 
 
 @contextmanager
@@ -38,10 +41,31 @@ def fused_kernels(allowed: bool) -> Iterator[None]:
         _fused_allowed.reset(token)
 
 
+@contextmanager
+def fast_gpu_path(allowed: bool) -> Iterator[None]:
+    """Allow or forbid TRITON in the calling thread. It is forbidden by default, and by `fused_kernels(False)`.
+
+    The caller must compare the results with those of the torch forms before it trusts them. Where Triton is missing or
+    cannot compile, the first operation that uses it raises.
+    """
+    token = _triton_allowed.set(allowed)
+    try:
+        yield
+    finally:
+        _triton_allowed.reset(token)
+
+
+def has_triton() -> bool:
+    """Whether Triton is installed, as it is with torch's CUDA builds for Linux. This does not import it."""
+    return importlib.util.find_spec("triton") is not None
+
+
 def backend_for(*tensors: torch.Tensor) -> Backend:
     """The backend for an operation, other than a matrix product, on these floating-point inputs."""
     if torch.compiler.is_compiling() or not _fused_allowed.get():
         return Backend.TORCH
+    if _triton_allowed.get() and all(tensor.is_cuda and tensor.dtype == torch.float32 for tensor in tensors):
+        return Backend.TRITON
     for tensor in tensors:
         if not tensor.is_cpu or tensor.dtype != torch.float32:
             return Backend.TORCH

@@ -1,4 +1,4 @@
-"""SGD, Adagrad, row-wise Adagrad and Adam on chosen rows of a RowStore, as one CPU kernel or as torch operations.
+"""SGD, Adagrad, row-wise Adagrad and Adam on chosen rows of a RowStore, as one kernel or as torch operations.
 
 They give the results of `torch.optim`, but are written here because its sparse optimizers make several passes over
 the rows, have no row-wise Adagrad, and cannot skip a step on the device.
@@ -13,8 +13,10 @@ from numba import prange
 
 from rayrec.kernels.jit import parallel
 from rayrec.kernels.simd import LANES, load, prefetch, splat, sqrt, store, total
+from rayrec.ops import triton_launch
 from rayrec.ops.backend import Backend, backend_for
-from rayrec.ops.gather_scatter import LOOKAHEAD
+from rayrec.ops.gather_scatter import LOOKAHEAD, sum_by_index
+from rayrec.ops.segments import Segments
 from rayrec.optim.config import OptimizerConfig
 from rayrec.optim.row_store import MEAN, SQUARES, WEIGHTS, RowStore
 
@@ -32,7 +34,7 @@ class _Hyperparameters(NamedTuple):
     squares_rate: float  # 1 - beta2
 
 
-# The kernel gets those numbers and the gradient's scale as one float32 array, at these positions.
+# The CPU kernel gets those numbers and the gradient's scale as one float32 array, at these positions.
 _LR, _EPS, _WEIGHT_DECAY, _MEAN_RATE, _SQUARES_RATE, _SCALE = range(6)
 
 
@@ -54,6 +56,10 @@ class RowOptimizer:
             _ADAM: {SQUARES: width, MEAN: width},
         }[self._rule]
 
+    def rates(self, lr_scale: float, step: int) -> np.ndarray:
+        """The numbers of one step as five float32, for the Triton form to read on the device."""
+        return np.array(self._hyperparameters(lr_scale, step), np.float32)
+
     def update(
         self,
         target: RowStore,
@@ -62,16 +68,44 @@ class RowOptimizer:
         scale: torch.Tensor,
         lr_scale: float,
         step: int,
+        rates: torch.Tensor | None = None,
     ) -> None:
         """Apply `gradients * scale` to distinct `rows`, at `lr_scale` times the configured rate. Steps count from 0.
 
         A scale of zero changes nothing, even if the gradients are not finite. A GPU decides that by itself.
+        Only the Triton form uses `rates`, which is `self.rates(lr_scale, step)` on the device and saves it a copy.
         """
+        backend = backend_for(target.weights)
+        if backend is Backend.TRITON:
+            self._update_with_triton(target, rows, gradients, None, scale, lr_scale, step, rates)
+            return
         hyper = self._hyperparameters(lr_scale, step)
-        if backend_for(target.weights) is Backend.NUMBA:
+        if backend is Backend.NUMBA:
             self._update_with_numba(target, rows, gradients, scale.item(), hyper)
         else:
             self._update_with_torch(target, rows, gradients, scale.to(target.device), hyper)
+
+    def update_by_id(
+        self,
+        target: RowStore,
+        rows: torch.Tensor,
+        gradients: torch.Tensor,
+        index: torch.Tensor,
+        segments: Segments | None,
+        scale: torch.Tensor,
+        lr_scale: float,
+        step: int,
+        rates: torch.Tensor | None = None,
+    ) -> None:
+        """`update` by `sum_by_index(gradients, index, len(rows), segments)`, which the Triton form never stores.
+
+        `gradients` [n, fields, width] has a vector for each id, and `index` [n, fields] the id's place in `rows`.
+        """
+        if segments is not None and backend_for(target.weights, gradients) is Backend.TRITON:
+            self._update_with_triton(target, rows, gradients, segments, scale, lr_scale, step, rates)
+        else:
+            by_row = sum_by_index(gradients, index, len(rows), segments).to(target.device)
+            self.update(target, rows, by_row, scale, lr_scale, step, rates)
 
     def _hyperparameters(self, lr_scale: float, step: int) -> _Hyperparameters:
         lr = self.config.lr * lr_scale
@@ -83,6 +117,24 @@ class RowOptimizer:
             if not self.lazy:
                 eps *= correction
         return _Hyperparameters(lr, eps, self.config.weight_decay, 1 - beta1, 1 - beta2)
+
+    def _update_with_triton(
+        self,
+        target: RowStore,
+        rows: torch.Tensor,
+        gradients: torch.Tensor,
+        segments: Segments | None,
+        scale: torch.Tensor,
+        lr_scale: float,
+        step: int,
+        rates: torch.Tensor | None,
+    ) -> None:
+        if rates is None:
+            rates = target.to_device(torch.from_numpy(self.rates(lr_scale, step)))
+        state = self.state_widths(target.weights.shape[1])
+        squares, means = (target.arrays[name] if name in state else None for name in (SQUARES, MEAN))
+        scale = target.to_device(scale)
+        triton_launch.update_rows(target.weights, squares, means, rows, gradients, segments, rates, scale)
 
     def _update_with_numba(
         self, target: RowStore, rows: torch.Tensor, gradients: torch.Tensor, scale: float, hyper: _Hyperparameters

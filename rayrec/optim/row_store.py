@@ -50,11 +50,17 @@ class RowStore:
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
         """A copy on the host of some rows of one array."""
-        return self.arrays[name].index_select(0, torch.from_numpy(rows).to(self.device)).cpu().numpy()
+        return self.arrays[name].index_select(0, self.to_device(torch.from_numpy(rows))).cpu().numpy()
 
     def write(self, name: str, rows: torch.Tensor, values: torch.Tensor) -> None:
         """Overwrite distinct rows of one array. `rows` and `values` may be on any device."""
-        self.arrays[name].index_copy_(0, rows.to(self.device), values.to(self.device))
+        self.arrays[name].index_copy_(0, self.to_device(rows), self.to_device(values))
+
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` on the store's device. The host does not wait for a copy to a GPU."""
+        if tensor.is_cpu and self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         nbytes = 4 * math.prod(shape)
