@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import socket
 import sys
 import tempfile
@@ -103,10 +104,19 @@ def _start_private_cluster(stack: ExitStack) -> None:
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
-    stack.enter_context(environment_variables(for_child_processes))
+    stack.enter_context(environment_variables(for_child_processes | _token_for_read_only_home()))
     stack.enter_context(ray_compat.loopback_node_address())
     with ray_compat.without_api_server():
         ray.init(address="local", include_dashboard=False, configure_logging=False)
+
+
+def _token_for_read_only_home() -> dict[str, str]:
+    """The variable that gives a private cluster its token, where Ray has none and could not store the one it makes."""
+    folder = Path.home() / ".ray"
+    has_token = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys() or os.path.exists(folder / "auth_token")
+    if has_token or os.access(folder if os.path.exists(folder) else folder.parent, os.W_OK):
+        return {}
+    return {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 @contextmanager
