@@ -1,6 +1,5 @@
 """Sending a command to a cluster through the Ray Jobs API."""
 
-import asyncio
 import logging
 import os
 import re
@@ -8,17 +7,17 @@ import shlex
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from ray.exceptions import AuthenticationError
-from ray.job_submission import JobStatus, JobSubmissionClient
+from ray.job_submission import JobSubmissionClient
 
 from rayrec.cluster.connection import is_listening
 from rayrec.cluster.environment import environment_variables
+from rayrec.cluster.job_log import follow
 from rayrec.config.loading import SHIPPED, parse_yaml, to_yaml
 from rayrec.errors import UserError
 
@@ -61,7 +60,7 @@ def submit(
     print(job, flush=True)
     where = f"--address {client.get_address()} {job}"
     print(f"Follow it: ray job logs --follow {where}\nStop it:   ray job stop {where}", file=sys.stderr)
-    return _follow(client, job) if wait else 0
+    return follow(client, job) if wait else 0
 
 
 def _jobs_api_url(address: str | None) -> str:
@@ -117,19 +116,3 @@ def _copy_code(source: Path, target: Path) -> None:
         copy = target / file.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
-
-
-def _follow(client: JobSubmissionClient, job: str) -> int:
-    """Print the job's log until it ends, and return its exit code."""
-
-    async def print_log() -> None:
-        async for text in client.tail_job_logs(job):
-            print(text, end="", file=sys.stderr, flush=True)
-
-    asyncio.run(print_log())
-    while not (info := client.get_job_info(job)).status.is_terminal():
-        time.sleep(1)
-    if info.status == JobStatus.SUCCEEDED:
-        return 0
-    print(f"Job {job}: {info.status}. {'' if info.driver_exit_code else info.message}", file=sys.stderr)
-    return info.driver_exit_code if 0 < (info.driver_exit_code or 0) < 256 else 1

@@ -1,0 +1,69 @@
+"""Following the log of a submitted job to its end, through dropped connections."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Sequence
+
+import aiohttp
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
+
+from rayrec.errors import RunFailed
+
+RECONNECT_PAUSES: Sequence[float] = (1, 2, 4, 8, 15, 30, 30, 30)
+"""Seconds before each further attempt to reach the cluster, two minutes in all."""
+
+# Ray's client raises RuntimeError for a broken socket and for any HTTP error, such as a proxy's 502.
+_CONNECTION_ERRORS = (OSError, RuntimeError, aiohttp.ClientError, AuthenticationError)
+
+
+def follow(client: JobSubmissionClient, job: str) -> int:
+    """Print the job's log until it ends, and return its exit code. Raises RunFailed if the cluster stays away."""
+    details = _print_until_end(client, job)
+    if details.status == JobStatus.SUCCEEDED:
+        return 0
+    print(f"Job {job}: {details.status}. {'' if details.driver_exit_code else details.message}", file=sys.stderr)
+    return details.driver_exit_code if 0 < (details.driver_exit_code or 0) < 256 else 1
+
+
+def _print_until_end(client: JobSubmissionClient, job: str) -> JobDetails:
+    log = _LogPrinter(client, job)
+    pauses = iter(RECONNECT_PAUSES)
+    while True:
+        try:
+            asyncio.run(log.print_new_text())
+            details = client.get_job_info(job)
+        except _CONNECTION_ERRORS as error:
+            if log.has_connected:  # a proxy may cut a quiet connection any number of times
+                pauses = iter(RECONNECT_PAUSES)
+            if (pause := next(pauses, None)) is None:
+                raise RunFailed(
+                    f"Lost the connection to job {job}, which may still be running ({error}).\n"
+                    f"Follow it: ray job logs --follow --address {client.get_address()} {job}"
+                ) from None
+            time.sleep(pause)
+        else:
+            if details.status.is_terminal():
+                return details
+            time.sleep(1)  # the connection was closed politely, but early
+
+
+class _LogPrinter:
+    """Prints each part of a job's log once, though Ray sends it from the start on every connection."""
+
+    def __init__(self, client: JobSubmissionClient, job: str) -> None:
+        self._client = client
+        self._job = job
+        self._printed = 0  # characters
+        self.has_connected = False  # in the last attempt
+
+    async def print_new_text(self) -> None:
+        """Connect, and print what has not been printed yet until the connection ends."""
+        self.has_connected = False
+        received = 0
+        async for text in self._client.tail_job_logs(self._job):
+            self.has_connected = True
+            print(text[self._printed - received :], end="", file=sys.stderr, flush=True)
+            received += len(text)
+            self._printed = max(self._printed, received)
