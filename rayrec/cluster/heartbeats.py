@@ -1,7 +1,9 @@
-"""Noticing a frozen worker process and killing it, after which Ray replaces it like any other lost one.
+"""Noticing frozen or hung worker processes and killing them, after which Ray replaces them like any lost ones.
 
 Silence alone proves nothing, since a healthy worker sends no heartbeat while a long call holds Python's lock. So a
 task on the silent worker's node looks at its process, and kills it only if that does not run at all.
+
+Hung workers go on beating, but all of them report that they wait (see `rayrec.runtime.waiting`).
 """
 
 import os
@@ -23,6 +25,7 @@ BEAT_SECONDS = 2.0
 SILENT_SECONDS = 20.0  # after which a worker's process is examined
 SILENT_SECONDS_WHEN_STOPPING = 5.0
 STUCK_SECONDS = 600.0  # after which a silent process is killed even though it runs
+HUNG_SECONDS = 300.0  # for which all workers of a run must have waited at once
 _TELL_USER_SECONDS = 90.0  # after which the user hears of a silent process that runs
 _EXAMINE_SECONDS = 3.0
 
@@ -51,13 +54,18 @@ class Heartbeat:
 
     name: str  # as the user knows it: "Worker 1", "Trial 007"
     process: WorkerProcess
+    waited_seconds: float = 0  # for its peers or its GPU, without a break
 
 
 class HeartbeatSender:
     """A thread that sends heartbeats for the rest of the process's life, or until `stop`."""
 
-    def __init__(self, name: str, send: Callable[[Heartbeat], ray.ObjectRef]) -> None:
-        self._beat = Heartbeat(name, WorkerProcess.current())
+    def __init__(
+        self, name: str, send: Callable[[Heartbeat], ray.ObjectRef], waited_seconds: Callable[[], float] = lambda: 0
+    ) -> None:
+        self._name = name
+        self._process = WorkerProcess.current()
+        self._waited_seconds = waited_seconds
         self._send = send
         self._stopped = threading.Event()
         in_background(self._keep_beating)
@@ -68,7 +76,7 @@ class HeartbeatSender:
     def _keep_beating(self) -> None:
         with suppress(ray.exceptions.RayError):  # the listener ends with its run
             while not self._stopped.is_set():
-                ray.get(self._send(self._beat))
+                ray.get(self._send(Heartbeat(self._name, self._process, self._waited_seconds())))
                 self._stopped.wait(BEAT_SECONDS)
 
 
@@ -129,24 +137,31 @@ def _examine_on_its_node(worker: WorkerProcess, even_if_running: bool) -> Future
 class _WatchedProcess:
     name: str
     last_heartbeat_at: float
+    waited_seconds: float
     examined_at: float = 0
     examination: Future | None = None
     user_was_told: bool = False
 
 
 class Watchdog:
-    """Keeps the time of each process's last heartbeat, on the driver, and has the silent ones examined."""
+    """Keeps the time of each process's last heartbeat, on the driver, and has the silent ones examined.
+
+    `one_run` says that the processes are the workers of one run, which may wait for each other, rather than trials.
+    """
 
     def __init__(
         self,
         note: Callable[[str], None],
         examine: Callable[[WorkerProcess, bool], Future] = _examine_on_its_node,
         clock: Callable[[], float] = time.monotonic,
+        one_run: bool = True,
     ) -> None:
+        self._one_run = one_run
         self._note = note
         self._examine = examine
         self._clock = clock
         self._watched: dict[WorkerProcess, _WatchedProcess] = {}
+        self._killed_as_hung: dict[WorkerProcess, Future] = {}
 
     @property
     def knows_workers(self) -> bool:
@@ -154,12 +169,13 @@ class Watchdog:
 
     def record(self, beats: Iterable[Heartbeat]) -> None:
         for beat in beats:
-            self._watched[beat.process] = _WatchedProcess(beat.name, self._clock())
+            if beat.process not in self._killed_as_hung:  # whose last heartbeats may still be on their way
+                self._watched[beat.process] = _WatchedProcess(beat.name, self._clock(), beat.waited_seconds)
 
     def check(self, stopping: bool = False) -> bool:
         """Examine the silent processes, without waiting for the findings. Returns whether one has been killed."""
         now = self._clock()
-        killed = False
+        killed = self._kill_hung()
         allowed = SILENT_SECONDS_WHEN_STOPPING if stopping else SILENT_SECONDS
         for process, watched in list(self._watched.items()):
             if watched.examination is None:
@@ -173,6 +189,21 @@ class Watchdog:
                 self._conclude(process, finding)
                 killed |= finding == "killed"
         return killed
+
+    def _kill_hung(self) -> bool:
+        """Have the processes killed that wait with nobody left to end their wait. Returns whether there are any."""
+        hung = [process for process, watched in self._watched.items() if watched.waited_seconds > HUNG_SECONDS]
+        if not hung or (self._one_run and len(hung) < len(self._watched)):
+            return False
+        names = [self._watched.pop(process).name for process in hung]
+        for process in hung:
+            self._killed_as_hung[process] = self._examine(process, True)
+        who = "Every worker" if self._one_run else ", ".join(names)
+        self._note(
+            f"{who} has waited {HUNG_SECONDS / 60:.0f} minutes for a collective or a GPU that hangs, and is killed. "
+            "That counts against cluster.max_failures."
+        )
+        return True
 
     def _conclude(self, process: WorkerProcess, finding: Finding) -> None:
         """Act on a finished examination: forget a process that has ended, and tell the user what matters."""

@@ -16,10 +16,11 @@ from rayrec.cluster import ray_compat
 from rayrec.cluster.background import in_background
 from rayrec.cluster.connection import connected
 from rayrec.cluster.coordinator import Coordinator, RunStatus
+from rayrec.cluster.devices import usable_nodes
 from rayrec.cluster.environment import environment_variables
 from rayrec.cluster.heartbeats import Watchdog
 from rayrec.cluster.pipeline import ReaderPool
-from rayrec.cluster.resources import Allocation, allocate, can_grow, describe, live_nodes
+from rayrec.cluster.resources import Allocation, allocate, can_grow, describe
 from rayrec.cluster.stop_deadline import STOP_SECONDS, StopDeadline
 from rayrec.cluster.visibility import check_visible
 from rayrec.errors import Interrupted, WorkersLost
@@ -46,7 +47,8 @@ class RayExecutor:
         run_dir = Location.of(config.run.dir) if driver.has_folder and config.run.dir else None
         log = run_dir / "ray.log" if run_dir else None
         with stopping_at_once("Stopped."), connected(self.address, log) as private:
-            allocation = allocate(config.cluster, live_nodes(), can_grow(config.cluster), len(plan.ratios))
+            nodes = usable_nodes(config.cluster, private, driver.note)
+            allocation = allocate(config.cluster, nodes, can_grow(config.cluster), len(plan.ratios))
             cache = cache_root(config, allocation.one_machine)
             shared_folders = [run_dir] if run_dir else []
             if config.cache.dir and config.cache.use:

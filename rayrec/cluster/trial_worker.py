@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import ray.tune
+import torch
 
 from rayrec.checkpoints.run_folder import RunFolder
 from rayrec.cluster.heartbeats import HeartbeatSender
@@ -12,7 +13,9 @@ from rayrec.cluster.trainer import run_on_workers
 from rayrec.config.loading import load_config
 from rayrec.config.schema import Config
 from rayrec.data.preparation import run_here
-from rayrec.errors import Interrupted, Unavailable
+from rayrec.errors import Interrupted, Unavailable, UserError
+from rayrec.runtime.gpu_faults import GpuFault, cuda_is_broken
+from rayrec.runtime.waiting import WaitMeter
 from rayrec.sweeps.attempts import run_to_verdict
 from rayrec.sweeps.outages import OutageGuard
 from rayrec.sweeps.trial import Trial
@@ -46,19 +49,27 @@ _heartbeats: HeartbeatSender | None = None  # they go on between trials, since a
 
 
 def trainable(parameters: dict[str, Assignment]) -> None:
-    """Run one trial through the ordinary training loop. This is the function that Tune calls."""
+    """Run one trial through the ordinary training loop. This is the function that Tune calls.
+
+    If it raises, Tune drops this actor and starts the trial again in a new one, up to `cluster.max_failures` times.
+    """
     assignment = parameters["assignment"]
     allocation = assignment.allocation
-    _restart_heartbeats(assignment)
+    waits = WaitMeter()
+    _restart_heartbeats(assignment, waits)
     placement = {"cluster.threads": allocation.threads, "cluster.device": "cuda" if allocation.on_gpu else "cpu"}
     config = load_config(assignment.config, placement)
     folder = RunFolder.of(config)
+    if _has_failed(folder):  # its last actor was dropped after the verdict
+        ray.tune.report(TrialReport(trial=Trial.read(folder.root).model_dump_json()))
+        return
 
     def execute(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
         plan = prepare(plan, run_here, assignment.guard.root / "prepared")
         with caching(plan, cache_root(plan.config, allocation.one_machine)) as plan:
             if assignment.nested:
                 return run_on_workers(job, plan, allocation, driver)
+            waits.watch_this_thread(torch.device(config.cluster.device))
             return run_alone(job, plan, driver)
 
     def report(trial: Trial) -> bool:
@@ -75,6 +86,9 @@ def trainable(parameters: dict[str, Assignment]) -> None:
 
     try:
         trial = run_to_verdict(assignment.trial, config, execute, report, assignment.guard, note)
+    except GpuFault as fault:
+        note(f"Trial {assignment.trial.name} loses its process on {ray.util.get_node_ip_address()}. {fault}")
+        raise
     except Unavailable as outage:
         ray.tune.report(TrialReport(outage=f"Trial {assignment.trial.name} could not run: {outage}"))
     except Interrupted:
@@ -83,11 +97,23 @@ def trainable(parameters: dict[str, Assignment]) -> None:
             folder.delete_weights()
     else:
         ray.tune.report(TrialReport(trial=trial.model_dump_json()))
+    if cuda_is_broken():
+        raise GpuFault("CUDA no longer works in this process, so every later trial would fail in it.")
 
 
-def _restart_heartbeats(assignment: Assignment) -> None:
+def _has_failed(folder: RunFolder) -> bool:
+    """Whether the trial's record says that it has failed. An outage is left for the trial's attempts to wait out."""
+    try:
+        return Trial.read(folder.root).status == "failed"
+    except (OSError, UserError):
+        return False
+
+
+def _restart_heartbeats(assignment: Assignment, waits: WaitMeter) -> None:
     """Send this process's heartbeats under the new trial's name."""
     global _heartbeats
     if _heartbeats:
         _heartbeats.stop()
-    _heartbeats = HeartbeatSender(f"Trial {assignment.trial.name}", assignment.heartbeat_inbox.put.remote)
+    _heartbeats = HeartbeatSender(
+        f"Trial {assignment.trial.name}", assignment.heartbeat_inbox.put.remote, waits.seconds
+    )

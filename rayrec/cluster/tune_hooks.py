@@ -31,7 +31,7 @@ class HeartbeatListener:
         this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actor_class = ray.remote(HeartbeatInbox).options(num_cpus=0, max_restarts=-1, scheduling_strategy=this_node)
         self.inbox: Any = actor_class.remote()
-        self._watchdog = Watchdog(driver.note)
+        self._watchdog = Watchdog(driver.note, one_run=False)
         self._ask_inbox()
 
     def check(self) -> None:
@@ -127,7 +127,7 @@ class SweepSearcher(_Hook, Searcher):
         trial = sweep.trials[self._running.trial_names[trial_id]]
         if trial.status == "running" and error:
             self._running.give_up(
-                f"Trial {trial.name} lost its process more often than cluster.max_failures="
+                f"Trial {trial.name} lost its process or its GPU more often than cluster.max_failures="
                 f"{sweep.base.cluster.max_failures} allows. If it ran out of memory, lower tune.concurrency."
             )
 

@@ -11,9 +11,10 @@ from ray import tune
 
 from rayrec.cluster import ray_compat
 from rayrec.cluster.connection import connected
+from rayrec.cluster.devices import usable_nodes
 from rayrec.cluster.environment import environment_variables
 from rayrec.cluster.pipeline import ReaderPool
-from rayrec.cluster.resources import allocate_trials, can_grow, describe, live_nodes
+from rayrec.cluster.resources import allocate_trials, can_grow, describe
 from rayrec.cluster.trial_worker import trainable
 from rayrec.cluster.tune_hooks import HeartbeatListener, RunningSweep, SweepScheduler, SweepSearcher, SweepStopper
 from rayrec.cluster.visibility import check_visible
@@ -40,23 +41,24 @@ _TUNE_ENVIRONMENT = {
 
 def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
     """Run the trials that a claimed sweep still lacks. Raises Interrupted or RunFailed if some are left at the end."""
-    with stopping_at_once("Stopped."), connected(address, sweep.root / "ray.log"):
-        _run_trials(sweep, driver)
+    with stopping_at_once("Stopped."), connected(address, sweep.root / "ray.log") as private:
+        _run_trials(sweep, driver, private)
     if sweep.outage and not driver.stopping:
         raise RunFailed(_unfinished_message(sweep))
     if sweep.outage or not sweep.is_over():
         raise Interrupted(f"Stopped after {len(sweep.finished())} trials.")
 
 
-def _run_trials(sweep: Sweep, driver: Driver) -> None:
+def _run_trials(sweep: Sweep, driver: Driver, private: bool) -> None:
     clusters = [config.cluster for config in sweep.space.possible_configs()]
     largest = max(clusters, key=lambda cluster: cluster.worker_range[1])
     workers = largest.worker_range[1]
     nested = workers > 1
     if nested:  # now, or each trial would fail for itself
         ray_compat.check_private_names("train")
+    nodes = usable_nodes(largest, private, driver.note)
     allocation, concurrency = allocate_trials(
-        largest, sweep.tune.concurrency, live_nodes(), can_grow(largest), len(sweep.plan.ratios)
+        largest, sweep.tune.concurrency, nodes, can_grow(largest), len(sweep.plan.ratios)
     )
     concurrency = min(concurrency, sweep.space.num_trials + sweep.tune.rerun_top * sweep.tune.rerun_seeds)
 

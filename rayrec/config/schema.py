@@ -140,7 +140,7 @@ class ClusterConfig(Settings):
     workers: Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], SEARCHABLE] = 1
     """The number of training workers, or `[fewest, most]` to follow the size of the cluster."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where the workers train. `auto` takes a GPU for each worker where there are some."""
+    """Where the workers train. `auto` takes a GPU for each worker where there are some that torch can use."""
     gpus_per_worker: Annotated[PositiveFloat, Field(le=1)] = 1
     """The GPUs that a worker reserves. A fraction lets runs share a GPU."""
     gpu_type: str | None = None

@@ -7,6 +7,7 @@ from rayrec.checkpoints.manifest import Damaged
 from rayrec.checkpoints.run_folder import RunFolder
 from rayrec.config.schema import Config
 from rayrec.errors import Diverged, Unavailable, WorkersLost, is_outage
+from rayrec.runtime.gpu_faults import GpuFault
 from rayrec.sweeps.outages import OutageGuard
 from rayrec.sweeps.trial import Attempt, Trial, attempt_trial
 from rayrec.training.launch import Driver, Executor, WorkerJob
@@ -35,7 +36,8 @@ def run_to_verdict(
     """Attempt a trial until it completes or fails by its own settings, each time from its last checkpoint.
 
     An outage is waited out, and Unavailable is raised if it outlasts all pauses. One may be over by the time it is
-    looked for, so a failure is the trial's own only if it comes twice in a row.
+    looked for, so a failure is the trial's own only if it comes twice in a row. A GpuFault is no verdict either: it is
+    raised, for another process to try again.
     """
 
     def execute_on_same_input(job: WorkerJob, plan: Plan, driver: Driver) -> object:
@@ -50,6 +52,8 @@ def run_to_verdict(
         trial, error = _attempt_if_folder_is_there(trial, config, execute_on_same_input, report, guard)
         if error is None:
             return trial
+        if isinstance(error, GpuFault):  # this process's GPU is of no more use
+            raise error
         if isinstance(error, WorkersLost):  # they have been replaced cluster.max_failures times already
             raise Unavailable(str(error))
         outage = _outage_behind(error, config, guard)

@@ -23,6 +23,8 @@ from rayrec.data.preparation import run_here
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import Interrupted
 from rayrec.reports.run import run_report
+from rayrec.runtime.cuda import cuda_obstacle, require_cuda
+from rayrec.runtime.gpu_faults import recognizing_gpu_faults
 from rayrec.runtime.process import computing, local_device
 from rayrec.signals import stopping_at_once
 from rayrec.storage import Location
@@ -146,9 +148,22 @@ def _write_result(folder: RunFolder, config: Config, outcome: Outcome, started: 
 def run_alone(job: WorkerJob, plan: Plan, reporter: Reporter) -> Any:
     """Run a job on a prepared plan, with this process as the only worker."""
     config = plan.config
-    group = ProcessGroup(device=local_device(config.cluster.device))
-    with computing(config.cluster.threads, config.train.kernels), torch.random.fork_rng([]), torch.enable_grad():
-        return job(plan, group, LocalLoader(plan.sources), reporter)
+    with recognizing_gpu_faults():
+        group = ProcessGroup(device=_choose_device(config.cluster.device, reporter))
+        with computing(config.cluster.threads, config.train.kernels), torch.random.fork_rng([]), torch.enable_grad():
+            return job(plan, group, LocalLoader(plan.sources), reporter)
+
+
+def _choose_device(choice: str, reporter: Reporter) -> torch.device:
+    """This process's device for `cluster.device`. The user is told if `auto` has to pass a GPU over."""
+    if choice == "cuda":
+        require_cuda("cluster.device is cuda, but this machine")
+    elif choice == "auto" and (obstacle := cuda_obstacle()):
+        choice = "cpu"
+        if obstacle.has_card:
+            text = f"Training on the CPU, as torch cannot use this machine's GPU. {obstacle.advice}"
+            reporter.emit(NoteEvent(kind="note", text=text))
+    return local_device(choice)
 
 
 def execute_locally(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
