@@ -4,12 +4,14 @@ The torch form pads the sequences and calls torch's fused attention. The CPU ker
 on a CPU torch's fused attention takes no learned bias and is slow on short sequences.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numba import prange
 from torch.autograd.function import once_differentiable
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from rayrec.kernels.jit import inlined, mix64, parallel
@@ -18,11 +20,22 @@ from rayrec.ops.backend import Backend, backend_for
 from rayrec.ops.dropout import dropout_factors
 
 NUM_BUCKETS = 32
-_DISTANCES = np.arange(129)
-_FAR = 16 + 16 * np.log(np.maximum(_DISTANCES, 16) / 16) / np.log(8)
-_BUCKETS = np.where(_DISTANCES < 16, _DISTANCES, np.minimum(_FAR, NUM_BUCKETS - 1)).astype(np.int64)
-"""The bias bucket of each distance: exact below 16, then logarithmic. Longer distances share the last bucket."""
+_GPU_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""All but cuDNN, which builds a plan for each new shape. Batches of text come in hundreds of shapes."""
 _FACTOR_STARTS = 2**14  # each head of each query takes its dropout factors from a random place in one array
+
+
+def distance_buckets(device: torch.device) -> torch.Tensor:
+    """The bias bucket of each distance up to 128: exact below 16, then logarithmic. Longer ones share the last bucket.
+
+    The table is computed on the device, since the host would have to wait for a copy to it.
+    """
+    distances = torch.arange(129, device=device)
+    far = 16 + (distances.clamp(min=16) / 16).log() * (16 / math.log(8))
+    return distances.where(distances < 16, far.long().clamp(max=NUM_BUCKETS - 1))
+
+
+_BUCKETS = distance_buckets(torch.device("cpu")).numpy()
 
 
 class AttentionLayout(NamedTuple):
@@ -47,7 +60,8 @@ def attend(
     [rows, dim + heads * NUM_BUCKETS]: each head's bias for each bucket of distances. The self key is at distance 0.
     """
     if not queries.is_cpu:
-        return _attend_with_torch(queries, memory, layout, heads, dropout)
+        with sdpa_kernel(_GPU_BACKENDS):
+            return _attend_with_torch(queries, memory, layout, heads, dropout)
     queries, memory = to_attention_dtype(queries), to_attention_dtype(memory)
     with torch.autocast("cpu", enabled=False):
         if backend_for(queries) is Backend.NUMBA:
@@ -79,7 +93,7 @@ def _attend_with_torch(
 
     if queries.shape[1] > dim:
         distances = (distance - key_numbers).masked_fill(is_self, 0).clamp(0, len(_BUCKETS) - 1)
-        buckets = torch.as_tensor(_BUCKETS, device=device)[distances][:, None].expand(-1, heads, -1, -1)
+        buckets = distance_buckets(device)[distances][:, None].expand(-1, heads, -1, -1)
         biases = padded[..., dim:].unflatten(2, (heads, NUM_BUCKETS)).transpose(1, 2)
         mask = biases.gather(3, buckets).masked_fill(~mask, -torch.inf)
     by_head = padded[..., :dim].unflatten(2, (heads, dim // heads)).transpose(1, 2)

@@ -12,7 +12,7 @@ from rayrec.settings import Settings
 
 
 class Clicks(NamedTuple):
-    """A batch of sessions laid end to end, without padding. All but `wanted` have one entry for each click."""
+    """A batch of sessions laid end to end, without padding. Tensors but `wanted` have an entry for each click."""
 
     items: torch.Tensor
     sessions: torch.Tensor
@@ -25,6 +25,8 @@ class Clicks(NamedTuple):
     """For graph models: the position of the session's first click on the same item, which stands for its node."""
     edge_weights: torch.Tensor | None = None
     """For graph models, [clicks, 2]: the weights of the edge to the next click, as incoming and as outgoing."""
+    num_pairs: int | None = None
+    """For causal models: the number of clicks up to each wanted one, summed. It spares a wait for a GPU."""
 
 
 def sum_by_index(index: torch.Tensor, values: torch.Tensor, count: int) -> torch.Tensor:

@@ -61,7 +61,8 @@ class CausalAttention(SessionModel):
 
         # One pair for each wanted click and each click up to it. Sessions are short, so this beats padding.
         pair_counts = clicks.positions[clicks.wanted] + 1
-        outputs = torch.repeat_interleave(pair_counts)  # for each pair, its index among the wanted clicks
+        # For each pair, its index among the wanted clicks.
+        outputs = torch.repeat_interleave(pair_counts, output_size=clicks.num_pairs)
         first_pairs = pair_counts.cumsum(0) - pair_counts
         distances = torch.arange(len(outputs), device=vectors.device) - first_pairs[outputs]
         later = clicks.wanted[outputs]

@@ -1,6 +1,7 @@
 """Predicting the next item of a session."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -102,10 +103,15 @@ class SessionTask(Task[SessionBatch]):
     def loss(self, network: Network, batch: SessionBatch) -> torch.Tensor:
         model = _model_of(network)
         sessions = network.forward(batch.clicks)
+        # The products with the items are most of a GPU's work. A CPU's stay in fp32, as do all that rank items.
+        in_precision = nullcontext() if sessions.is_cpu else network.autocast()
         if batch.accidental_hits is None:
-            return full_softmax_loss(sessions, model.item_vectors(), batch.items)
+            items = model.item_vectors()
+            with in_precision:
+                return full_softmax_loss(sessions, items, batch.items)
         positives, negatives = model.item_vectors(batch.items).split([batch.num_targets, self.model.negatives])
-        return sampled_softmax_loss(sessions, positives, negatives, batch.accidental_hits, len(self.vocabulary))
+        with in_precision:
+            return sampled_softmax_loss(sessions, positives, negatives, batch.accidental_hits, len(self.vocabulary))
 
     def eval_step(self, network: Network, rows: Rows) -> Rows:
         """The rank of each target, by the model and by popularity.
@@ -177,9 +183,11 @@ def _collate_clicks(rows: Rows, wanted: np.ndarray | None = None) -> Clicks:
     clicks = rows["clicks"]
     if wanted is None:
         wanted = clicks.offsets[1:] - 1
-    arrays = [clicks.values.astype(np.int64), clicks.row_numbers(), clicks.positions(), wanted]
+    positions = clicks.positions()
+    arrays = [clicks.values.astype(np.int64), clicks.row_numbers(), positions, wanted]
     arrays += [rows[name].values for name in ("nodes", "edge_weights") if name in rows]
-    return Clicks(*map(torch.from_numpy, arrays))
+    num_pairs = int(positions[wanted].sum()) + len(wanted)
+    return Clicks(*map(torch.from_numpy, arrays))._replace(num_pairs=num_pairs)
 
 
 def _model_of(network: Network) -> SessionModel:
