@@ -73,12 +73,13 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
 
 
 def load(
-    model: Name, device: str = "cpu", *, code: Names = (), overrides: Overrides = (), mmap: bool | None = None
+    model: Name, device: str = "auto", *, code: Names = (), overrides: Overrides = (), mmap: bool | None = None
 ) -> Model:
     """Open a run folder, its `model/` or one of its checkpoints for scoring.
 
-    `code` names the files or modules of your own that the model needs. `mmap` says whether tables stay in their files.
-    By default they do, where they are large and on a local disk.
+    `device` is `cpu`, `cuda`, or `auto` for a GPU if there is one. `code` names the files or modules of your own that
+    the model needs. `mmap` says whether tables stay in their files. By default they do, where they are large and on a
+    local disk.
     """
     from rayrec.inference.load import open_model
     from rayrec.inference.model import Model
@@ -94,6 +95,7 @@ def compare(
     group: str | None = None,
     metric: str | Sequence[str] | None = None,
     weight: str | None = None,
+    device: str = "auto",
     code: Names = (),
     overrides: Overrides = (),
 ) -> ComparisonResult:
@@ -101,6 +103,7 @@ def compare(
 
     Its `verdict` is `worse` where `--gate` would stop `b`. `metric` names the metrics that give it; by default they
     are those of the ranking and of the probabilities. `weight` names a column in place of `features.weight`.
+    `device` is as for `load`.
     """
     from rayrec.inference.compare import compare_files
     from rayrec.inference.load import open_model
@@ -110,7 +113,7 @@ def compare(
         raise UserError("compare takes its data as a file, folder, glob or URI, or a list of them.")
     first, second = (open_model(name, overrides, code) for name in (a, b))
     metrics = list(map(str, as_list(metric or ())))
-    return compare_files(first, second, list(map(os.fspath, names)), group, metrics, weight=weight)
+    return compare_files(first, second, list(map(os.fspath, names)), group, metrics, weight=weight, device=device)
 
 
 def executor(local: bool, address: str | None) -> Executor:

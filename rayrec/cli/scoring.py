@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 LARGE_INPUT_BYTES = 4 * 2**30  # from here on, starting Ray costs little beside the work
 TopK = Annotated[int | None, Option(metavar="K", help="Items for each session; by default 20.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to score; auto takes GPUs if there are any.")]
 Weight = Annotated[
     str | None, Option(metavar="COLUMN", help="How much each row counts; by default features.weight, if it is there.")
 ]
@@ -41,6 +42,7 @@ def evaluate(
     sets: Sets = None,
     config: Annotated[str | None, Option(metavar="FILE", help="Settings as for --set, from a YAML file.")] = None,
     code: Code = None,
+    device: Device = "auto",
     local: Local = False,
     address: Address = None,
 ) -> None:
@@ -48,9 +50,9 @@ def evaluate(
     snapshot = _open_model(model, sets, code, config)
     from rayrec.inference.evaluate import evaluate_files
 
-    run = runner(local, address, snapshot)
+    run = runner(local, address, snapshot, device)
     sampled = importance_rows if importance else 0
-    result = evaluate_files(snapshot, data, snapshot.config.data, run, group, _split_names(by), sampled, weight)
+    result = evaluate_files(snapshot, data, snapshot.config.data, run, group, _split_names(by), sampled, weight, device)
     print(json.dumps(result) if as_json else "\n".join(evaluation_lines(result)))
 
 
@@ -70,6 +72,7 @@ def compare(
     as_json: AsJson = False,
     sets: Sets = None,
     code: Code = None,
+    device: Device = "auto",
     local: Local = False,
     address: Address = None,
 ) -> None:
@@ -78,8 +81,8 @@ def compare(
     from rayrec.inference.compare import compare_files
     from rayrec.tasks.jackknife import WORSE
 
-    run_a, run_b = runner(local, address, a), runner(local, address, b)
-    result = compare_files(a, b, data, group, metric or (), run_a, run_b, weight)
+    run_a, run_b = runner(local, address, a, device), runner(local, address, b, device)
+    result = compare_files(a, b, data, group, metric or (), run_a, run_b, weight, device)
     print(json.dumps(result) if as_json else "\n".join(comparison_lines(result)))
     raise Exit(1 if gate and result["verdict"] == WORSE else 0)
 
@@ -93,6 +96,7 @@ def predict(
     exclude_seen: Annotated[bool, Option("--exclude-seen", help="Leave out a session's own items.")] = False,
     sets: Sets = None,
     code: Code = None,
+    device: Device = "auto",
     local: Local = False,
     address: Address = None,
 ) -> None:
@@ -102,7 +106,8 @@ def predict(
     from rayrec.tasks.base import PredictOptions
 
     options = PredictOptions(top_k, exclude_seen)
-    num_rows, where = predict_files(snapshot, data, out, _split_names(keep), options, runner(local, address, snapshot))
+    run = runner(local, address, snapshot, device)
+    num_rows, where = predict_files(snapshot, data, out, _split_names(keep), options, run, device)
     print(f"{num_rows:,} rows in {where}")
 
 
@@ -138,7 +143,7 @@ def _split_names(options: list[str] | None) -> list[str]:
     return list(dict.fromkeys(name.strip() for names in options or [] for name in names.split(",") if name.strip()))
 
 
-def runner(local: bool, address: str | None, model: Snapshot | None = None) -> Runner:
+def runner(local: bool, address: str | None, model: Snapshot | None = None, device: str = "cpu") -> Runner:
     """A function that runs scoring work: on Ray if a cluster is named or the input is large, and else here."""
 
     def run(work: Sequence[Work], source: Source) -> Iterator[Any]:
@@ -149,6 +154,6 @@ def runner(local: bool, address: str | None, model: Snapshot | None = None) -> R
             return run_here(work)
         from rayrec.cluster.scoring import run_on_ray
 
-        return run_on_ray(address, work, source, model)
+        return run_on_ray(address, work, source, model, device)
 
     return run

@@ -57,6 +57,10 @@ class StoredCollection:
         """Share the parts with the copy. They never change, and the copy keeps them alive."""
         return copy.copy(self)
 
+    def for_group(self, group: ProcessGroup) -> "StoredCollection":
+        """The same rows, whose vectors go to the device of another group."""
+        return StoredCollection(self.collection, self.parts, self._num_ranks, group)
+
     @property
     def num_rows(self) -> int:
         return sum(len(part.keys) for part in self.parts)

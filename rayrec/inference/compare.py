@@ -57,6 +57,7 @@ def compare_files(
     run_a: Runner = in_this_process,
     run_b: Runner = in_this_process,
     weight: str | None = None,
+    device: str = "auto",
 ) -> ComparisonResult:
     """Compare two models on `inputs`, which each reads in its own way. The `metrics` give the verdict."""
     if a.config.task != b.config.task:
@@ -66,8 +67,8 @@ def compare_files(
     comparison = a.build_task().comparison(b.build_task())
     checks = choose_checks(metrics, a.config.metric, comparison.metrics)
 
-    observed_a = observe_files(a, inputs, a.config.data, run_a, group, weight=weight)
-    observed_b = observe_files(b, inputs, b.config.data, run_b, group, weight=weight)
+    observed_a = observe_files(a, inputs, a.config.data, run_a, group, weight=weight, device=device)
+    observed_b = observe_files(b, inputs, b.config.data, run_b, group, weight=weight, device=device)
     num_rejected = _keep_common_rows(observed_a, observed_b)
     _share(GROUP, observed_a, observed_b)
     if GROUP not in observed_a.rows:

@@ -47,6 +47,7 @@ def evaluate_files(
     by: Sequence[str] = (),
     importance_rows: int = 0,
     weight: str | None = None,
+    device: str = "auto",
 ) -> EvaluationResult:
     """Evaluate a model on `inputs`. With `importance_rows`, also measure each feature on a sample of that size."""
     task = snapshot.build_task()
@@ -56,7 +57,8 @@ def evaluate_files(
     if importance_rows and not importance:
         raise UserError(f"--importance does not apply to a {snapshot.config.task} model.")
     sample = Reservoir(importance_rows)
-    observed = observe_files(snapshot, inputs, data, run, group, by, sample.add if importance else None, weight)
+    on_table = sample.add if importance else None
+    observed = observe_files(snapshot, inputs, data, run, group, by, on_table, weight, device)
     num_rejected = len(observed.rejected)
     result = EvaluationResult(
         metrics=task.metrics(observed.rows),
@@ -67,7 +69,9 @@ def evaluate_files(
     if by:
         result["by"] = {name: _by_value(task, observed.rows, column) for name, column in observed.by.items()}
     if importance:
-        result["importance"] = permutation_losses(Model(observed.snapshot), importance, sample.table())
+        # This part runs here, which may be a cluster's head without a GPU.
+        model = Model(observed.snapshot, "cpu" if device == "cpu" else "auto")
+        result["importance"] = permutation_losses(model, importance, sample.table())
     return result
 
 

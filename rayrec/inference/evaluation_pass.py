@@ -57,6 +57,7 @@ def observe_files(
     by: Sequence[str] = (),
     on_table: Callable[[pa.Table], None] | None = None,
     weight: str | None = None,
+    device: str = "auto",
 ) -> Observed:
     """Run the task's `eval_step` on all rows of `inputs`.
 
@@ -72,7 +73,7 @@ def observe_files(
     with open_files(task, "evaluate", inputs, setup.data, further_columns) as opened:
         group_column = opened.columns[setup.group] if setup.group else None
         by_columns = {name: opened.columns[name] for name in by}
-        observe = partial(_observe_chunk, Scorer(snapshot), group_column, by_columns, on_table is not None)
+        observe = partial(_observe_chunk, Scorer(snapshot, device), group_column, by_columns, on_table is not None)
         for chunk in opened.results(observe, Rejects([opened.source], data.max_bad_rows), run):
             collector.add(chunk)
             if on_table:

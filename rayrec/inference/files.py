@@ -21,6 +21,7 @@ from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow, Purpose
 from rayrec.data.source import SplitGroup
 from rayrec.inference.model import Model
+from rayrec.inference.network import check_device
 from rayrec.inference.runner import Runner, in_this_process
 from rayrec.runtime.process import computing, local_cpus
 from rayrec.storage import Location
@@ -31,13 +32,27 @@ T = TypeVar("T")
 _MOST_THREADS = 8
 _loaded: dict[str, Model] = {}  # the one model of this process, kept from task to task
 _loading = threading.Lock()
+_gpus_forbidden = threading.Event()
+
+
+@contextmanager
+def without_gpus() -> Iterator[None]:
+    """Make all Scorers of this process use the CPU for a block. A Ray task may see GPUs that it has not reserved."""
+    _gpus_forbidden.set()
+    try:
+        yield
+    finally:
+        _gpus_forbidden.clear()
 
 
 class Scorer:
     """A handle on a stored model that is cheap to send to other processes. Each loads the model once."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, device: str = "auto") -> None:
+        """`device` is `auto`, `cpu` or `cuda`, as the process that loads the model finds them."""
+        check_device(device)
         self.snapshot = snapshot
+        self.device = device
         self.config = snapshot.config  # unpickling a config registers the user's plug-ins
         self._key = uuid4().hex
 
@@ -46,7 +61,7 @@ class Scorer:
         with _loading:
             if self._key not in _loaded:
                 _loaded.clear()
-                _loaded[self._key] = Model(self.snapshot)
+                _loaded[self._key] = Model(self.snapshot, "cpu" if _gpus_forbidden.is_set() else self.device)
             return _loaded[self._key]
 
 

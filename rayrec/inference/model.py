@@ -1,8 +1,9 @@
 """A trained model, ready to score rows."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -17,15 +18,15 @@ from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.lookup import EmbeddingLookup
 from rayrec.errors import UserError
 from rayrec.inference.frames import wanted_columns
-from rayrec.inference.network import open_network
+from rayrec.inference.network import network_on, open_network, scoring_device
 from rayrec.runtime.out_of_memory import LOADING, SCORING, explaining_lack_of_memory
-from rayrec.runtime.process import local_device
 from rayrec.tasks.base import PredictOptions, Task
 from rayrec.tasks.export import Graph
 from rayrec.tasks.network import Network
 
 T = TypeVar("T")
 _FEW_ROWS = 1024  # waking a second thread would take longer than the kernels
+_gpu_turn = threading.Lock()  # one batch at a time, so that a GPU's memory need not grow with the threads
 
 
 def checked_options(task: Task, top_k: int | None, exclude_seen: bool) -> PredictOptions:
@@ -45,8 +46,13 @@ class Model:
         self.task = snapshot.build_task()
         self.encoder = self.task.inputs.encoder("predict")
         with explaining_lack_of_memory(LOADING):
-            self.network = open_network(snapshot, self.task, ProcessGroup(device=local_device(device)), mmap)
+            self.network = open_network(snapshot, self.task, ProcessGroup(device=scoring_device(device)), mmap)
         self._wanted = self.encoder.columns
+
+    @property
+    def device(self) -> torch.device:
+        """Where the dense part computes. The tables are always on the host."""
+        return self.network.group.device
 
     def __copy__(self) -> "Model":
         return _assembled(self._state())
@@ -57,13 +63,16 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the model with its plug-ins' code.
 
-        The tables are left to the caller's pickler, which may pass large arrays without copying them.
+        The tables are left to the caller's pickler, which may pass large arrays without copying them. A model on a GPU
+        travels in host memory, and goes to a GPU again if the process that unpickles it has one.
         """
         from rayrec.inference.pickling import dumps_with_code
 
-        dense_network = copy.copy(self.network)
+        network = self._network_on_host()
+        dense_network = copy.copy(network)
         dense_network.tables = None
-        return _unpickled, (dumps_with_code(self._state() | {"network": dense_network}), self.network.tables)
+        device = "cpu" if self.device.type == "cpu" else "auto"
+        return _unpickled, (dumps_with_code(self._state() | {"network": dense_network}), network.tables, device)
 
     def predict(self, table: Any, top_k: int | None = None, exclude_seen: bool = False) -> pa.Table:
         """One row of predictions for each row of `table`: Arrow, pandas, a dict of columns or a list of dicts.
@@ -86,7 +95,7 @@ class Model:
         return concat_rows(self._in_batches(self.task.eval_step, rows))
 
     def export_graph(self, options: PredictOptions) -> Graph:
-        graph = self.task.export_graph(self.network, options)
+        graph = self.task.export_graph(self._network_on_host(), options)
         if graph is None:
             raise UserError(f"A {self.config.task} model cannot be exported: its task defines no export graph.")
         return graph
@@ -94,6 +103,9 @@ class Model:
     @cached_property
     def _graph(self) -> Graph:
         return self.export_graph(PredictOptions())
+
+    def _network_on_host(self) -> Network:
+        return network_on(torch.device("cpu"), self.network, self.config, self.task)
 
     def _state(self) -> dict[str, Any]:
         """The attributes but for the export graph, which is made again on demand."""
@@ -111,7 +123,8 @@ class Model:
         """What `score` gives for each batch of the rows. Without rows, there is one empty batch."""
         size = self.config.eval.batch_size
         count = count_rows(rows)
-        with torch.no_grad(), _kernel_threads(1 if count < _FEW_ROWS else torch.get_num_threads()):
+        turn = nullcontext() if self.device.type == "cpu" else _gpu_turn
+        with turn, torch.no_grad(), _kernel_threads(1 if count < _FEW_ROWS else torch.get_num_threads()):
             return [score(self.network, slice_rows(rows, start, start + size)) for start in range(0, count or 1, size)]
 
 
@@ -121,11 +134,12 @@ def _assembled(state: dict[str, Any]) -> Model:
     return model
 
 
-def _unpickled(without_tables: bytes, tables: EmbeddingLookup) -> Model:
+def _unpickled(without_tables: bytes, tables: EmbeddingLookup, device: str = "cpu") -> Model:
     from rayrec.inference.pickling import loads_with_code
 
     model = _assembled(loads_with_code(without_tables))
     model.network.tables = tables
+    model.network = network_on(scoring_device(device), model.network, model.config, model.task)
     return model
 
 

@@ -26,6 +26,7 @@ def predict_files(
     keep: Sequence[str],
     options: PredictOptions,
     run: Runner = in_this_process,
+    device: str = "auto",
 ) -> tuple[int, str]:
     """Write a prediction for each row of `inputs` to `out`, and return their number and the file's full name.
 
@@ -37,7 +38,7 @@ def predict_files(
         protected = [*inputs, *files_named_in(snapshot.config.data, snapshot.config.features)]
         output = Output(out, opened.files, [*TABLES, ".txt"], protected)
         kept = opened.columns or {name: name for name in opened.regrouped}
-        predict = partial(_predict, Scorer(snapshot), options, kept, task.number_columns())
+        predict = partial(_predict, Scorer(snapshot, device), options, kept, task.number_columns())
         return output.write(opened.results(predict, Rejects([opened.source], None), run)), str(output.location)
 
 
