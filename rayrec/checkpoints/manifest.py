@@ -80,7 +80,9 @@ def write_manifest(folder: Location, manifest: Manifest) -> None:
 
 
 def checksum(content: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(content)
+    hasher = xxhash.xxh3_64()
+    hasher.update(content)  # unlike the function that does it all, this lets other threads run
+    return hasher.hexdigest()
 
 
 def _manifest_checksum(manifest: Mapping[str, Any]) -> str:

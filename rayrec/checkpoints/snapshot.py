@@ -4,11 +4,11 @@ A model is a checkpoint without the files that only further training needs.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
-import numpy as np
 import safetensors.numpy
 import torch
 
@@ -23,14 +23,16 @@ from rayrec.checkpoints.manifest import (
     read_manifest,
     write_manifest,
 )
-from rayrec.checkpoints.stored_format import FORMAT_VERSION
+from rayrec.checkpoints.parallel import map_in_threads, on_every_rank, on_first_rank, threads_for
+from rayrec.checkpoints.resharding import exchange_rows, reading_order, with_present_keys
+from rayrec.checkpoints.writing import DENSE, FITTED_STATE, FileEntries, Trainable, files_of, manifest_of, write_files
 from rayrec.config.loading import validate
-from rayrec.config.own_code import code_digests
 from rayrec.config.schema import Config
 from rayrec.data.files import InputFile
+from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.sharded import ShardedTables
 from rayrec.embeddings.shards import Arrays
-from rayrec.embeddings.spec import collections_of
+from rayrec.embeddings.spec import Collection, collections_of
 from rayrec.errors import UserError
 from rayrec.optim.dense import DenseParameters
 from rayrec.storage import Location
@@ -38,17 +40,7 @@ from rayrec.tasks.base import Task
 from rayrec.tasks.network import Network
 
 _VERSION = re.compile(r"version-(?P<generation>\d+)-\d+")
-_DENSE = "dense"
-_FITTED_STATE = "learned"
-
-
-class Trainable(Protocol):
-    """What a checkpoint is taken of."""
-
-    config: Config
-    task: Task
-    network: Network[ShardedTables]
-    dense: DenseParameters
+_COPYING_THREADS = 16  # the store does the copying, so they hold no data
 
 
 @dataclass(frozen=True)
@@ -66,39 +58,10 @@ class Snapshot:
     @classmethod
     def write(cls, folder: Location, train_step: Trainable, state: Mapping[str, Any]) -> None:
         """Write a checkpoint. Every rank calls this and writes its own rows, and then rank 0 writes the manifest."""
-        network = train_step.network
-        group = network.group
-        files: dict[str, FileEntry] = {}
-
-        def write_file(name: str, holder: str, role: Role, arrays: Arrays) -> None:
-            if arrays:
-                content = safetensors.numpy.save(arrays)
-                name = f"{name}.{role}.safetensors"
-                (folder / name).write(content)
-                files[name] = {"of": holder, "role": role, "rank": group.rank, "checksum": checksum(content)}
-
-        if group.rank == 0:
-            folder.delete()
-            write_file(_DENSE, _DENSE, "weights", _as_arrays(network.model.state_dict()))
-            write_file(_DENSE, _DENSE, "state", _as_arrays(train_step.dense.state()))
-            write_file(_FITTED_STATE, _FITTED_STATE, "weights", train_step.task.fitted_state)
-        group.all_gather(None)  # no rank writes until the folder is cleared
-        for name, tables in network.tables.collections.items():
-            for number, (weights, optimizer_state) in enumerate(tables.parts()):
-                write_file(f"{name}-{group.rank:03}-{number:05}", name, "weights", weights)
-                write_file(f"{name}-{group.rank:03}-{number:05}", name, "state", optimizer_state)
-        all_files = {name: entry for written in group.all_gather(files) for name, entry in written.items()}
-        if group.rank == 0:
-            manifest = Manifest(
-                format=FORMAT_VERSION,
-                ranks=group.size,
-                config=train_step.config.as_dict(),
-                state=cast(StoredState, state),
-                code=code_digests(train_step.config),
-                files=all_files,
-            )
-            write_manifest(folder, manifest)
-        group.all_gather(None)
+        group = train_step.network.group
+        on_first_rank(group, folder.delete)  # no rank writes until the folder is cleared
+        written = on_every_rank(group, lambda: write_files(folder, files_of(train_step, copy=False), group.rank))
+        on_first_rank(group, lambda: write_manifest(folder, manifest_of(train_step.config, state, written)))
 
     @property
     def config(self) -> Config:
@@ -121,7 +84,7 @@ class Snapshot:
 
     def fitted_state(self) -> Arrays:
         """What the task fitted on its training data, such as vocabularies."""
-        return next(self._parts(_FITTED_STATE, ("weights",)), {})
+        return self._only_file(FITTED_STATE, "weights")
 
     def with_config(self, config: Config) -> "Snapshot":
         """The same weights under another config, for this process alone. Nothing is written."""
@@ -151,22 +114,20 @@ class Snapshot:
         """
         damage = []
         roles: tuple[Role, ...] = ("weights", "state") if dense else ("weights",)
-        # If the rows are divided as they were when they were written, a rank needs only its own files.
-        is_same_division = self.manifest["ranks"] == network.group.size and not may_grow
-        only_rank = network.group.rank if is_same_division else None
         before_growth = {}
         if may_grow:
             before_growth = {spec.name: spec for spec in collections_of(self.build_task().tables())}
         for name, tables in network.tables.collections.items():
             try:
-                tables.load(self._parts(name, roles, only_rank), before_growth.get(name))
+                for_this_rank = self._rows(tables.collection, roles, network.group, before_growth.get(name))
+                with closing(for_this_rank):
+                    tables.load(for_this_rank)
             except Damaged as error:
                 damage.append(str(error))
         try:
             self.load_dense(network.model, may_grow)
-            if dense:
-                for state in self._parts(_DENSE, ("state",)):
-                    _fill(dense.state(), state, may_grow)
+            if dense and (state := self._only_file(DENSE, "state")):
+                _fill(dense.state(), state, may_grow)
         except Damaged as error:
             damage.append(str(error))
         for messages in network.group.all_gather(damage):
@@ -175,7 +136,7 @@ class Snapshot:
 
     def load_dense(self, model: torch.nn.Module, may_grow: bool = False) -> None:
         """Fill the dense model with the stored weights."""
-        for weights in self._parts(_DENSE, ("weights",)):
+        if weights := self._only_file(DENSE, "weights"):
             _fill(model.state_dict(), weights, may_grow)
 
     def weight_files_of(self, collection: str) -> list[str]:
@@ -184,53 +145,92 @@ class Snapshot:
 
     def check_weights(self, rank: int, num_ranks: int) -> None:
         """Read a share of the weight files, to know that they are whole."""
-        for name in list(self._weight_files())[rank::num_ranks]:
-            self.read_file(name)
+        names = list(self._weight_files())[rank::num_ranks]
+        for _ in map_in_threads(self.read_file, names, threads_for(self.folder)):
+            pass
 
     def has_all_files(self) -> bool:
         return {file.name for file in self.folder.children()} >= self.manifest["files"].keys()
 
-    def copy_weights(self, target: Location) -> None:
+    def copy_weights(self, target: Location, group: ProcessGroup | None = None) -> None:
         """Make `target` a model of these weights. At every moment, it opens as the model it was or as the new one.
 
         The new one is first written whole to a folder of its own within `target`. On an object store it stays there.
+        With a `group`, all its ranks call this and each copies a share of the files.
         """
-        before = list(target.children())
+        group = group or ProcessGroup()
+        before = on_first_rank(group, lambda: list(target.children()))
         term = target.fence.term if target.fence else ""
         if not before and not term:
-            return self._write_model(target)
+            return self._write_model(target, group)
         version = target / f"version-{term or _next_version(before)}"
-        self._write_model(version)
-        version.sync()
-        (target / MANIFEST).delete()
-        for old in before:
-            if old != version and (_VERSION.fullmatch(old.name) or old.name.endswith(".weights.safetensors")):
-                old.delete_at_once()
-        if not term:
-            self._write_model(target)
+
+        def delete_earlier_model() -> None:
+            version.sync()
+            (target / MANIFEST).delete()
+            for old in before:
+                if old != version and (_VERSION.fullmatch(old.name) or old.name.endswith(".weights.safetensors")):
+                    old.delete_at_once()
+
+        def delete_version() -> None:
             target.sync()
             version.delete()
 
-    def _write_model(self, target: Location) -> None:
+        self._write_model(version, group)
+        on_first_rank(group, delete_earlier_model)
+        if not term:
+            self._write_model(target, group)
+            on_first_rank(group, delete_version)
+
+    def _write_model(self, target: Location, group: ProcessGroup) -> None:
         """Copy the weight files to `target`, and then write a manifest with just the state that describes them."""
         state = StoredState(step=self.state["step"])
         if self.state.get("evaluated_step") == self.state["step"]:
             state["evaluated_step"] = self.state["step"]
             state["metrics"] = self.state["metrics"]
             state["curves"] = self.state["curves"]
-        for name in self._weight_files():
+        files = self._weight_files()
+        own_share = list(files)[group.rank :: group.size]
+        threads = threads_for(target) if target.is_local else _COPYING_THREADS
+
+        def copy(name: str) -> None:
             (self.folder / name).copy(target / name)
-        write_manifest(target, self.manifest | {"files": self._weight_files(), "state": state})
+
+        on_every_rank(group, lambda: list(map_in_threads(copy, own_share, threads)))
+        on_first_rank(group, lambda: write_manifest(target, self.manifest | {"files": files, "state": state}))
 
     def _weight_files(self) -> dict[str, FileEntry]:
         return {name: entry for name, entry in self.manifest["files"].items() if entry["role"] == "weights"}
 
-    def _parts(self, holder: str, roles: tuple[Role, ...], rank: int | None = None) -> Iterator[Arrays]:
-        """The arrays of each file of `holder` in these roles, from all ranks or from one."""
+    def _files_of(self, holder: str, role: Role) -> FileEntries:
+        files = self.manifest["files"]
+        return {name: entry for name, entry in files.items() if (entry["of"], entry["role"]) == (holder, role)}
+
+    def _only_file(self, holder: str, role: Role) -> Arrays:
+        """The arrays of a holder that is not stored in parts. Without any arrays it has no file."""
+        name = next(iter(self._files_of(holder, role)), None)
+        return safetensors.numpy.load(self.read_file(name)) if name else {}
+
+    def _rows(
+        self, collection: Collection, roles: Sequence[Role], group: ProcessGroup, before_growth: Collection | None
+    ) -> Generator[Arrays, None, None]:
+        """This rank's rows of a collection, in parts. Each file is read by one rank, so this may be a collective."""
+        is_same_division = self.manifest["ranks"] == group.size and before_growth is None
         for role in roles:
-            for name, entry in self.manifest["files"].items():
-                if (entry["of"], entry["role"]) == (holder, role) and rank in (None, entry["rank"]):
-                    yield safetensors.numpy.load(self.read_file(name))
+            files = self._files_of(collection.name, role)
+            if is_same_division:
+                yield from self._read_parts([name for name, entry in files.items() if entry["rank"] == group.rank])
+                continue
+            with closing(self._read_parts(reading_order(files)[group.rank :: group.size])) as stored_parts:
+                parts: Iterator[Arrays] = stored_parts
+                if before_growth is not None:
+                    parts = (with_present_keys(part, before_growth, collection) for part in stored_parts)
+                yield from exchange_rows(parts, len(files), group)
+
+    def _read_parts(self, names: Sequence[str]) -> Generator[Arrays, None, None]:
+        """The arrays of each of these files, while threads read the next few."""
+        with closing(map_in_threads(self.read_file, names, threads_for(self.folder))) as contents:
+            yield from map(safetensors.numpy.load, contents)
 
     def read_file(self, name: str) -> bytes:
         """The content of one of the manifest's files. Raises Damaged if its checksum differs."""
@@ -253,10 +253,6 @@ def _next_version(children: list[Location]) -> str:
     """The name of a version that sorts after all those among `children`."""
     generations = [int(match["generation"]) for child in children if (match := _VERSION.fullmatch(child.name))]
     return f"{max(generations, default=0) + 1:010}-0000"
-
-
-def _as_arrays(tensors: Mapping[str, torch.Tensor]) -> Arrays:
-    return {name: np.array(tensor.cpu().numpy(), order="C") for name, tensor in tensors.items()}
 
 
 def _fill(tensors: Mapping[str, torch.Tensor], stored: Arrays, may_grow: bool) -> None:

@@ -7,13 +7,14 @@ therefore depends only on the config and the RunState, or else on a vote that is
 import math
 import time
 from collections import deque
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from rayrec.checkpoints.best_model import KeptModel, choose_model
 from rayrec.checkpoints.fences import RunFence
 from rayrec.checkpoints.history import write_lines
 from rayrec.checkpoints.run_folder import RunFolder
-from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.checkpoints.saver import Saver
 from rayrec.checkpoints.state import digest_term
 from rayrec.checkpoints.stored_format import FORMAT_VERSION
 from rayrec.data.batches import Batch
@@ -48,7 +49,8 @@ def train(fence: RunFence, plan: Plan, group: ProcessGroup, loader: Loader, repo
     with behind(workers_fence):
         loop = TrainingLoop(plan, group, loader, reporter)
         try:
-            return loop.run()
+            with loop.ending_saves():
+                return loop.run()
         finally:
             if group.rank == 0 and loop.rejects.rows and loop.rejects.limit:
                 write_lines(folder.root / "rejected.jsonl", loop.rejects.records(), private=True)
@@ -71,6 +73,7 @@ class TrainingLoop:
         self.rejects = Rejects([*plan.inputs.values(), *plan.sources.values()], self.config.data.max_bad_rows)
         self.rejects.restore([*self.state.bad_rows, *plan.bad_rows])
         self.log = ProgressLog(self.folder.root / "metrics.jsonl", self.state, reporter, group.rank)
+        self.saver = Saver(self.train_step, self.state.step, self.log.flush)
 
         self._start_step = self.state.step
         self._started_at = time.monotonic() - self.state.seconds  # as if the run had never stopped
@@ -79,8 +82,8 @@ class TrainingLoop:
         self._lr_scale = self.config.schedule.lr_scale(self.state.step, self.state.epochs_done)
         self._pending_totals: deque[PendingTotals] = deque()
         self._stop_agreed = False
-        self._save_agreed = False
-        self._saved_step = self.state.step or None  # whose checkpoint is up to date
+        self._save_agreed = False  # to begin a save or, if one is in flight, its next stage
+        self._saved_step = self.state.step or None  # whose checkpoint is up to date, or in flight
         self._saved_at = time.monotonic()
         self._unsaved_digest = 0  # of this rank's rows since the last checkpoint
 
@@ -104,6 +107,22 @@ class TrainingLoop:
             self._between_steps(ends_epoch=False, fraction_before=self._fraction_done())
         return self._finish()
 
+    @contextmanager
+    def ending_saves(self) -> Iterator[None]:
+        """Leave no save running after this block. If it raises, the save in flight is committed or else abandoned."""
+        with closing(self.saver):
+            try:
+                yield
+            except Exception as error:
+                # Committing is a collective, and only a divergence is sure to reach all ranks at the same point.
+                # Here an interruption is the second Ctrl-C, which does not wait.
+                if isinstance(error, Diverged) or (self.group.size == 1 and not isinstance(error, Interrupted)):
+                    try:
+                        self.saver.finish()
+                    except (UserError, OSError) as failure:
+                        self._note(f"The last save did not end well: {failure}")
+                raise
+
     # One step
 
     def _train_on(self, batch: Batch) -> None:
@@ -111,7 +130,7 @@ class TrainingLoop:
         self.rejects.add(batch.bad_rows)
         self._update_lr_scale()
         totals = self.train_step.step(
-            batch.rows, state.step, self._lr_scale, stop=self.reporter.stop_requested(), save=self._is_save_overdue()
+            batch.rows, state.step, self._lr_scale, stop=self.reporter.stop_requested(), save=self._save_vote()
         )
         self._pending_totals.append(totals)
         if self._first_step_at is None:
@@ -135,8 +154,13 @@ class TrainingLoop:
         if self._lr_scale == 0 and self.state.step > schedule.warmup_steps and not was_already_zero:
             self._note("The schedule has decayed the rate to 0, so these steps learn nothing. See schedule.floor.")
 
-    def _is_save_overdue(self) -> bool:
-        """Whether `checkpoint.every_minutes` have passed. The ranks' clocks differ, so this is only a vote."""
+    def _save_vote(self) -> bool:
+        """Whether this rank is ready for the next stage of the save in flight or, without one, wants a new save.
+
+        The first needs the votes of all ranks. The second needs one, and is cast after `checkpoint.every_minutes`.
+        """
+        if self.saver.in_flight:
+            return self.saver.can_advance
         minutes = self.config.checkpoint.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at > 60 * minutes
 
@@ -150,7 +174,7 @@ class TrainingLoop:
             self.state.loss_sum += totals.loss
             self.state.loss_targets += totals.targets
             self._stop_agreed |= totals.stop_votes > 0
-            self._save_agreed |= totals.save_votes > 0
+            self._save_agreed |= totals.save_votes >= (self.group.size if self.saver.in_flight else 1)
 
     def _divergence(self, step: int) -> Diverged:
         advice = "Lower the learning rates, or scale the inputs."
@@ -168,11 +192,15 @@ class TrainingLoop:
         if validates or _is_multiple(self.state.step, self.config.train.log_every) or self._is_finished():
             self._log_loss()
         self.log.show_progress(self._fraction_done())
+        if self.saver.in_flight and self._save_agreed:
+            with self._saving():
+                self.saver.advance()
         if validates:
             self._validate()
         if self._is_checkpoint_due(ends_epoch, validates):
             self._save()
         if self._stop_agreed:
+            self._finish_saving()
             raise Interrupted(f"Stopped and saved after step {self.state.step}.")
 
     def _fraction_done(self) -> float:
@@ -210,7 +238,7 @@ class TrainingLoop:
             _is_multiple(state.step, config.every)
             or (ends_epoch and _is_multiple(state.position.epoch, config.every_epochs))
             or (has_validated and (config.after_eval or state.best_step == state.step))
-            or self._save_agreed
+            or (self._save_agreed and not self.saver.in_flight)
             or self._stop_agreed
             or self._is_finished()
         )
@@ -258,39 +286,40 @@ class TrainingLoop:
             return evaluate(self.plan.task, self.train_step.network, sources, self.rejects, max_batches)
 
     def _save(self) -> None:
-        """Write a checkpoint of the current step, and delete those that are no longer kept."""
-        self._read_totals()
+        """Take a checkpoint of the current step. If training goes on, it may be written in the background."""
         state = self.state
-        state.seconds = time.monotonic() - self._started_at
-        with self.log.paused(), self.group.watch.phase("checkpoint", whole=True):
+        with self._saving():
+            state.seconds = time.monotonic() - self._started_at
             state.bad_rows = sorted(self.rejects.rows)
             state.digest = (state.digest + sum(self.group.all_gather(self._unsaved_digest))) % 2**64
             self._unsaved_digest = 0
-            self.log.flush()
-            self._write_checkpoint()
-            if self.group.rank == 0:
-                self.folder.prune(state.step, self.config.checkpoint.keep)
+            goes_on = not (self._stop_agreed or self._is_finished())
+            self.saver.save(state.model_dump(mode="json"), may_overlap=goes_on)
         self._saved_step = state.step
         self._saved_at = time.monotonic()
-        self._save_agreed = False
 
-    def _write_checkpoint(self) -> None:
-        stored_state = self.state.model_dump(mode="json")
-        folder = self.folder.new_checkpoint(self.state.step)
-        has_these_weights = 0 < self.state.step == self._start_step and on_rank_zero(self.group, folder.exists)
-        if not has_these_weights:
-            Snapshot.write(folder, self.train_step, stored_state)
-        elif self.group.rank == 0:
-            Snapshot.open(folder).replace_state(stored_state)
+    def _finish_saving(self) -> None:
+        """Wait for the save in flight, if there is one."""
+        with self._saving():
+            self.saver.finish()
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        """A block in which the saver may change its stage. No vote from before it counts afterwards."""
+        self._read_totals()
+        with self.log.paused(), self.group.watch.phase("checkpoint", whole=True):
+            yield
+        self._save_agreed = False
 
     # The end of the run
 
     def _finish(self) -> Outcome:
         """Make the best or the last weights the run's model, test them, and sum the run up."""
         state = self.state
+        self._finish_saving()
         kept = choose_model(self.config, self.plan.task, state, self.group)
-        if self.group.rank == 0 and not kept.snapshot.is_model:
-            kept.snapshot.copy_weights(self.folder.model)
+        if not kept.snapshot.is_model:
+            kept.snapshot.copy_weights(self.folder.model, self.group)
         test_metrics = self._test(kept) if self.plan.source_keys("test") else None
         result = Result(
             format=FORMAT_VERSION,

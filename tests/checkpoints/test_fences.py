@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+import threading
 from contextlib import suppress
 from itertools import count
 
@@ -31,6 +32,7 @@ class Pauses:
 
     def __init__(self, monkeypatch, root):
         self.root, self.seen, self.at, self.meanwhile = root, [], None, None
+        self.counting = threading.Lock()  # several threads write a checkpoint
         file_system, pauses = storage._file_system, self
 
         class Watched:
@@ -46,13 +48,16 @@ class Pauses:
 
     def watched(self, name, change):
         def call(*paths, **options):
-            if self.meanwhile and self.root.path in str(paths[0]):
-                self.seen.append(f"{name} {str(paths[-1]).removeprefix(self.root.path)}")
-                if len(self.seen) - 1 == self.at:
-                    meanwhile, self.meanwhile = self.meanwhile, None
-                    with pytest.MonkeyPatch.context() as another_process:
-                        another_process.setattr(storage, "_fences", [])
-                        meanwhile()
+            meanwhile = None
+            with self.counting:
+                if self.meanwhile and self.root.path in str(paths[0]):
+                    self.seen.append(f"{name} {str(paths[-1]).removeprefix(self.root.path)}")
+                    if len(self.seen) - 1 == self.at:
+                        meanwhile, self.meanwhile = self.meanwhile, None
+            if meanwhile:
+                with pytest.MonkeyPatch.context() as another_process:
+                    another_process.setattr(storage, "_fences", [])
+                    meanwhile()
             return change(*paths, **options)
 
         return call
