@@ -19,6 +19,10 @@ class Unavailable(UserError):
     """Input or storage is missing, changed or failing. The same command may succeed later."""
 
 
+class StorageOutage(Unavailable):
+    """An object store kept failing for longer than a request waits. On Ray, the run resumes as after a lost worker."""
+
+
 class Interrupted(Exception):
     """The run was asked to stop, and saved first."""
 
@@ -32,7 +36,7 @@ class WorkersLost(RunFailed):
 
 
 class PeerLost(Exception):
-    """Another worker went away. This is the only failure that a run retries."""
+    """Another worker went away. The run resumes on a new set of workers."""
 
 
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,4 +1,7 @@
-"""Files on a local disk or behind a URI, through pyarrow's file systems."""
+"""Files on a local disk or behind a URI, through pyarrow's file systems.
+
+Every request to an object store is repeated through its passing faults (`retries.py`).
+"""
 
 import errno
 import json
@@ -8,16 +11,20 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol, TypeVar
 from urllib.parse import unquote
 from uuid import uuid4
 
 import pyarrow as pa
 from pyarrow import fs as arrow_fs
 
-from rayrec.errors import UserError
+from rayrec.errors import StorageOutage, UserError
+from rayrec.remote_files import REQUEST_BYTES, RemoteFile, Spool
+from rayrec.retries import is_passing, mark_reached, retrying, without_waiting
+
+T = TypeVar("T")
 
 _URI = re.compile(r"(?P<root>[a-z][a-z0-9+]*://[^/?]*)(?P<path>.*?)(?P<options>\?\w+=.*)?")
 _PASSWORD_BEFORE_HOST = re.compile(r"^[\w+.-]+://[^/?]*:([^?]*|(?!\d+[/?]).*)@")
@@ -71,6 +78,8 @@ def _file_system(root: str) -> tuple[arrow_fs.FileSystem, str]:
     try:
         return arrow_fs.FileSystem.from_uri(root) if root else (arrow_fs.LocalFileSystem(), "")
     except (pa.ArrowException, OSError) as error:
+        if is_passing(error, root):  # S3 is asked for the bucket's region
+            raise
         raise UserError(f"Cannot open {root}: {error}") from None
 
 
@@ -99,10 +108,13 @@ _fences: list[Fence] = []
 def behind(fence: Fence) -> Iterator[None]:
     """Make every write and delete in the fence's folder, by any thread of this process, depend on `fence`."""
     _fences.append(fence)
+    mark_reached(fence.folder.store)  # by the process that took the folder
     try:
         yield
+    except StorageOutage:
+        raise
     except (OSError, UserError):
-        with suppress(OSError):
+        with suppress(OSError), without_waiting():
             fence.check()  # a file may have vanished because a successor pruned it, and then that is the news
         raise
     finally:
@@ -142,12 +154,29 @@ class Location:
         return not self.root
 
     @property
+    def store(self) -> str:
+        """The bucket with its options, or nothing for the local disk."""
+        return self.root + self.options
+
+    @property
     def _fs(self) -> arrow_fs.FileSystem:
-        return _file_system(self.root + self.options)[0]
+        return _file_system(self.store)[0]
 
     @property
     def _fs_path(self) -> str:
-        return _file_system(self.root + self.options)[1] + self.path
+        return _file_system(self.store)[1] + self.path
+
+    def _request(self, request: Callable[[], T]) -> T:
+        return request() if self.is_local else retrying(self.store, request)
+
+    def _change(self, change: Callable[[], object]) -> None:
+        """Make a request that changes this location. The fence is checked before every attempt."""
+
+        def attempt() -> None:
+            self.check_fence()
+            change()
+
+        self._request(attempt)
 
     @property
     def fence(self) -> Fence | None:
@@ -164,7 +193,7 @@ class Location:
         return self.root == folder.root and f"{self.path}/".startswith(f"{folder.path.rstrip('/')}/")
 
     def info(self) -> arrow_fs.FileInfo:
-        return self._fs.get_file_info(self._fs_path)
+        return self._request(lambda: self._fs.get_file_info(self._fs_path))
 
     def exists(self) -> bool:
         return self.info().type != arrow_fs.FileType.NotFound
@@ -176,21 +205,67 @@ class Location:
 
     def children(self, recursive: bool = False) -> "dict[Location, arrow_fs.FileInfo]":
         """What the folder holds, sorted by path; nothing if there is no such folder."""
-        infos = self._fs.get_file_info(arrow_fs.FileSelector(self._fs_path, allow_not_found=True, recursive=recursive))
+        selector = partial(arrow_fs.FileSelector, allow_not_found=True, recursive=recursive)
+        infos = self._request(lambda: self._fs.get_file_info(selector(self._fs_path)))
         start = len(self._fs_path.rstrip("/")) + 1
         return {self / info.path[start:]: info for info in sorted(infos, key=lambda info: info.path)}
 
     def open(self) -> pa.NativeFile:
+        """Open the file for reading. An object is read ahead, and its stream outlasts passing faults."""
+        if self.is_local:
+            return self.open_directly()
+        versions = set()
+
+        def connect() -> pa.NativeFile:
+            file = self.open_directly()
+            versions.add((file.size(), file.metadata().get("ETag")))
+            if len(versions) > 1:
+                raise OSError(f"{self} was replaced while it was being read")
+            return file
+
+        return RemoteFile.of(self.store, connect)
+
+    def open_directly(self) -> pa.NativeFile:
+        """Arrow's own file, for which each read is one request and none is retried."""
         return self._fs.open_input_file(self._fs_path)
 
     def create(self) -> pa.NativeFile:
-        """Open the file for writing as a stream. Unlike with `write`, a local reader can see a part of it."""
+        """Open the file for writing as a stream. Unlike with `write`, a local reader can see a part of it.
+
+        An object is uploaded when the stream is closed.
+        """
+        if not self.is_local:
+            return pa.PythonFile(Spool(self.upload), mode="w")
         self.check_fence()
-        if self.is_local:
-            os.makedirs(self.parent.path, exist_ok=True)
+        os.makedirs(self.parent.path, exist_ok=True)
         return self._fs.open_output_stream(self._fs_path, compression=None)
 
+    def upload(self, source: IO[bytes]) -> None:
+        """Make an object of all that a seekable file holds."""
+
+        def fill(stream: pa.NativeFile) -> None:
+            source.seek(0)
+            shutil.copyfileobj(source, stream, REQUEST_BYTES)
+
+        self.upload_with(fill)
+
+    def upload_with(self, fill: Callable[[pa.NativeFile], object]) -> None:
+        """Make an object of what `fill` writes, without keeping a copy. After a passing fault it is called again."""
+
+        def send() -> None:
+            with self._fs.open_output_stream(self._fs_path, compression=None) as stream:
+                fill(stream)
+
+        self._change(send)
+
     def read(self) -> bytes:
+        def read_if_small() -> bytes | None:
+            with self.open_directly() as file:
+                return file.read() if self.is_local or file.size() <= REQUEST_BYTES else None
+
+        # A small object is read again from its start, since some are replaced all the time.
+        if (content := self._request(read_if_small)) is not None:
+            return content
         with self.open() as file:
             return file.read()
 
@@ -205,8 +280,7 @@ class Location:
             if self.is_local:
                 self._replace_with(fill)
             else:  # an object store shows an upload only when it is whole
-                with self.create() as file:
-                    file.write(content)
+                self.upload_with(lambda stream: stream.write(content))
         except OSError as error:
             raise UserError(f"Cannot write {self}: {os.strerror(error.errno) if error.errno else error}") from None
 
@@ -228,11 +302,22 @@ class Location:
 
     def move(self, target: "Location") -> None:
         """Rename a file. Between file systems it is copied and then deleted."""
+        num_attempts = 0
+
+        def rename() -> None:
+            nonlocal num_attempts
+            num_attempts += 1
+            if num_attempts == 1 or self.exists() or not target.exists():  # or else only the answer was lost
+                self._fs.move(self._fs_path, target._fs_path)
+
         if self.root == target.root:
-            target.check_fence()
-            return self._fs.move(self._fs_path, target._fs_path)
-        with self.open() as source, target.create() as copy:
-            copy.upload(source)
+            return target._change(rename)
+        with self.open() as source:
+            if target.is_local:
+                with target.create() as copy:
+                    copy.upload(source)
+            else:
+                target.upload(source)
         self.delete()
 
     def copy(self, target: "Location") -> None:
@@ -246,8 +331,7 @@ class Location:
 
         if self.is_local:
             return target._replace_with(fill)
-        target.check_fence()
-        self._fs.copy_file(self._fs_path, target._fs_path)
+        target._change(lambda: self._fs.copy_file(self._fs_path, target._fs_path))
 
     def _replace_with(self, fill: Callable[[str], None]) -> None:
         """Have `fill` make a local draft, and rename that to this name."""
@@ -290,21 +374,25 @@ class Location:
         """Delete a file or folder, if there is one. Behind a fence, nothing that a successor wrote there is deleted."""
         if self.fence and not self.is_local and self.info().type == arrow_fs.FileType.Directory:
             files = [file for file, info in self.children(recursive=True).items() if info.is_file]
-            self.check_fence()  # so all that was listed is from before any takeover
-            for file in files:
-                with suppress(FileNotFoundError):
-                    self._fs.delete_file(file._fs_path)
+
+            def delete_remaining() -> None:
+                while files:
+                    with suppress(FileNotFoundError):
+                        self._fs.delete_file(files[0]._fs_path)
+                    del files[0]
+
+            self._change(delete_remaining)  # its check shows that all that was listed is from before any takeover
         else:
             self.delete_at_once()
 
     def delete_at_once(self) -> None:
         """As `delete`, with fewer requests, for a name that no successor will ever write to."""
-        self.check_fence()
         if drafts := self._fenced_drafts():
+            self.check_fence()
             self.discard_through(drafts)
             self.check_fence()
         else:
-            self._remove()
+            self._change(self._remove)
 
     def discard_through(self, drafts: "Location") -> None:
         """Delete a local file or folder by first renaming it into `drafts`. If that is gone, nothing happens."""
@@ -324,7 +412,8 @@ class Location:
 
     def _remove(self) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
-            if self.info().type == arrow_fs.FileType.Directory:
+            # Not `info`, whose wait would come between the fence's check and the deletion.
+            if self._fs.get_file_info(self._fs_path).type == arrow_fs.FileType.Directory:
                 self._fs.delete_dir(self._fs_path)
             else:
                 self._fs.delete_file(self._fs_path)

@@ -2,7 +2,7 @@
 
 An entry holds one split's chunks as they were encoded, before any shuffling, so it changes no batch. Its name is a
 hash of the file's identity and of every setting that shapes the rows. The cache is never needed: whatever goes wrong
-with it, the file is read instead.
+with it, the file is read instead, and no outage of its store is waited out.
 """
 
 import fcntl
@@ -21,6 +21,8 @@ from pydantic import NonNegativeFloat, field_validator
 
 from rayrec.data.files import InputFile
 from rayrec.data.stored_rows import HEADER_BYTES, Encoding, Part, make_private, read_part, write_part
+from rayrec.remote_files import Spool
+from rayrec.retries import is_passing, without_waiting
 from rayrec.settings import Settings
 from rayrec.storage import Location, absolute_output
 
@@ -61,15 +63,17 @@ class CachedInput:
         """The parts of a split: from the cache if it is there, and otherwise from `encode` and into the cache."""
         num_read = 0
         try:
-            for part in _read(self.entry(split)):
+            stored = _read(self.entry(split))
+            while part := _next_without_waiting(stored):
                 yield part
                 num_read += 1
             return
         except FileNotFoundError:
             pass
-        except (OSError, ValueError):  # it is damaged, so the file gives the remaining parts
-            with suppress(OSError):
-                self.entry(split).delete()
+        except (OSError, ValueError) as error:  # the file gives the remaining parts
+            if not is_passing(error, self.folder.store):
+                with suppress(OSError), without_waiting():
+                    self.entry(split).delete()
         if num_read or not self.allowance:
             yield from islice(encode(), num_read, None)
             return
@@ -80,14 +84,17 @@ class CachedInput:
 
 
 class _EntryWriter:
-    """Writes a split's parts to a draft as they are encoded. The draft becomes the entry only if it has them all."""
+    """Writes a split's parts to a draft as they are encoded. The draft becomes the entry only if it has them all.
+
+    For an object store the draft is a spool on this machine, since an upload appears only when it is whole.
+    """
 
     def __init__(self, entry: Location, max_bytes: float) -> None:
         self._entry = entry
         self._max_bytes = max_bytes
         self._draft = entry.draft()
         self._file: pa.NativeFile | None = None
-        self._lock = ExitStack()
+        self._cleanup = ExitStack()
         self._num_offered = 0
         self._num_written = 0
 
@@ -99,20 +106,22 @@ class _EntryWriter:
 
     def publish(self, files: list[InputFile]) -> None:
         """Make the draft the entry, unless a part is missing or one of the input's `files` has changed meanwhile."""
-        with suppress(OSError):
+        with suppress(OSError), without_waiting():
             if self._num_written == self._num_offered and all(file.is_unchanged() for file in files):
                 draft = self._open_draft()
                 draft.write(_END)
                 draft.close()
-                self._draft.move(self._entry)
+                if self._entry.is_local:
+                    self._draft.move(self._entry)
 
     def close(self) -> None:
-        if self._file is not None:
+        if self._entry.is_local:
+            if self._file is not None:
+                with suppress(OSError):
+                    self._file.close()
             with suppress(OSError):
-                self._file.close()
-        with suppress(OSError):
-            self._draft.delete()
-        self._lock.close()
+                self._draft.delete()
+        self._cleanup.close()
 
     def _encode_and_write(self, nbytes: int, encode: Callable[[], Encoding]) -> Encoding:
         encoding = encode()
@@ -125,11 +134,16 @@ class _EntryWriter:
         return encoding
 
     def _open_draft(self) -> pa.NativeFile:
-        if self._file is None:
+        if self._file is not None:
+            return self._file
+        if self._entry.is_local:
             self._file = self._draft.create()
-            if self._draft.is_local:  # the lock ends with the process, which tells `tidy` a live draft from a dead one
-                with suppress(OSError):
-                    self._lock.enter_context(_locked(self._draft))
+            with suppress(OSError):  # the lock ends with the process, which tells `tidy` a live draft from a dead one
+                self._cleanup.enter_context(_locked(self._draft))
+        else:
+            spool = Spool(self._entry.upload)
+            self._cleanup.callback(spool.discard)
+            self._file = pa.PythonFile(spool, mode="w")
         return self._file
 
 
@@ -185,6 +199,11 @@ def mark_used(folder: Location) -> None:
     """Create an input's folder if need be, and note that it was used just now."""
     make_private(folder)
     (folder / _LAST_USE).write(b"")
+
+
+def _next_without_waiting(parts: Iterator[Part]) -> Part | None:
+    with without_waiting():
+        return next(parts, None)
 
 
 def _read(entry: Location) -> Iterator[Part]:

@@ -5,7 +5,8 @@ import re
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from glob import glob
@@ -15,7 +16,9 @@ import xxhash
 from pyarrow.fs import FileInfo
 
 from rayrec.data.table_folders import refuse_enclosing_table, refuse_table
-from rayrec.errors import UserError, did_you_mean
+from rayrec.errors import StorageOutage, UserError, did_you_mean
+from rayrec.remote_files import RemoteFile
+from rayrec.retries import mark_reached, retrying
 from rayrec.storage import Location, is_uri
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -43,6 +46,10 @@ class _Seen:
     listed_ns: int = field(default_factory=time.time_ns)
     version: str | None = None
     content_hash: str | None = None
+    magic: bytes | None = None
+
+
+_checks_under_way: "dict[int, Future[pa.NativeFile]]" = {}  # by the id of an InputFile
 
 
 @dataclass(frozen=True)
@@ -67,12 +74,32 @@ class InputFile:
         """Whether not even its metadata has changed."""
         if self.location.is_local:
             return InputFile.of(self.location, self.location.info()) == self
-        with self.location.open() as file:
+        # Times are never compared with the listing's: MinIO lists milliseconds, and gives a single object seconds.
+        with retrying(self.location.store, self.location.open_directly) as file:
             return file.size() == self.size and self._seen.version in (None, self._remote_version(file))
 
     def open(self) -> pa.NativeFile:
         """Open the file's raw bytes, after checking that it is still the file that was listed."""
-        file = self.location.open()
+        if self.location.is_local:
+            return self._open_checked()
+        mark_reached(self.location.store)  # by the process that listed the file
+        return RemoteFile.of(self.location.store, self._open_shared)
+
+    def _open_shared(self) -> pa.NativeFile:
+        """As `_open_checked`, but threads that open an object at the same time share one request."""
+        own: Future[pa.NativeFile] = Future()
+        check = _checks_under_way.setdefault(id(self), own)
+        if check is own:
+            try:
+                own.set_result(self._open_checked())
+            except BaseException as error:
+                own.set_exception(error)
+            finally:
+                del _checks_under_way[id(self)]
+        return check.result()
+
+    def _open_checked(self) -> pa.NativeFile:
+        file = self.location.open_directly()
         try:
             self._check_content(file)
         except BaseException:
@@ -86,7 +113,9 @@ class InputFile:
 
     def codec(self) -> str | None:
         """The name of its compression, judged by its first bytes, or None."""
-        return codec_of(self.first_bytes(8))
+        if self._seen.magic is None:
+            self._seen.magic = self.first_bytes(8)
+        return codec_of(self._seen.magic)
 
     def stream(self, codec: str | None) -> pa.NativeFile:
         """Open the file's content, decompressed with `codec`."""
@@ -208,11 +237,15 @@ def _listed_inputs(file: InputFile) -> dict[int, str]:
     def is_input(entry: str) -> bool:
         if is_uri(entry):
             return entry.startswith(_STORES)
-        with suppress(OSError, UserError, ValueError):
-            if re.search("[a-zA-Z]", entry) and not re.search(r"[\t,;|]", entry):
-                path = resolved(entry)
-                return Location.of(path).exists() or bool(_WILDCARD.search(entry) and _matching_files(path))
-        return False
+        if not re.search("[a-zA-Z]", entry) or re.search(r"[\t,;|]", entry):
+            return False
+        try:
+            path = resolved(entry)
+            return Location.of(path).exists() or bool(_WILDCARD.search(entry) and _matching_files(path))
+        except StorageOutage:
+            raise
+        except (OSError, UserError, ValueError):
+            return False
 
     head = file.first_bytes(2**12)
     if b"\0" in head or file.size > _MAX_LIST_BYTES:

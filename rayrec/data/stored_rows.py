@@ -109,4 +109,8 @@ class StoredReader(Reader):
         raise TypeError("Encoded rows have no table to give. Read their `parts`.")
 
     def parts(self, split: int) -> Iterator[Part]:
-        yield self.extent.nbytes, lambda: (read_extent(self.folder, self.extent), self.bad_rows)
+        if self.folder.is_local:
+            yield self.extent.nbytes, lambda: (read_extent(self.folder, self.extent), self.bad_rows)
+        else:  # fetched now, which is when a group's splits are fetched side by side
+            rows = read_extent(self.folder, self.extent)
+            yield self.extent.nbytes, lambda: (rows, self.bad_rows)

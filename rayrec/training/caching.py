@@ -13,6 +13,7 @@ from rayrec.data.source import Source
 from rayrec.data.stored_rows import StoredReader
 from rayrec.errors import UserError
 from rayrec.key_policy import NOT_IN_CACHE_KEY, fields_marked
+from rayrec.retries import without_waiting
 from rayrec.storage import Location
 from rayrec.training.plan import Plan
 
@@ -63,7 +64,7 @@ def caching(plan: Plan, root: Location) -> Iterator[Plan]:
         yield replace(plan, sources=attached)
     finally:
         if allowance:
-            with suppress(OSError):
+            with suppress(OSError, UserError), without_waiting():
                 make_room(root, dict.fromkeys(expected_bytes, 0), max_bytes)
 
 

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from rayrec.checkpoints.history import Line
+from rayrec.errors import UserError
+from rayrec.retries import without_waiting
 from rayrec.storage import Location
 from rayrec.training.events import Event, ProgressEvent
 
@@ -29,8 +31,13 @@ def format_metrics(metrics: Mapping[str, float | None]) -> str:
 
 
 def _upload(local: Path, remote: Location) -> None:
-    for file in local.iterdir():
-        (remote / file.name).write(file.read_bytes())
+    """Copy TensorBoard's files to the run folder. metrics.jsonl has the same numbers, so a failure is only told."""
+    try:
+        with without_waiting():
+            for file in local.iterdir():
+                (remote / file.name).write(file.read_bytes())
+    except (OSError, UserError) as error:
+        say(f"TensorBoard's files were not uploaded. {error}")
 
 
 class Monitor(ExitStack):

@@ -1,6 +1,6 @@
 """Parquet. A split is a row group."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
@@ -10,9 +10,10 @@ import pyarrow.parquet as pq
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import NOMINAL_ROW_BYTES, Chunk, Reader, TableChunk, find_columns, fold
-from rayrec.data.formats.parquet_sizes import row_sizes
+from rayrec.data.formats.parquet_sizes import row_sizes, wanted_leaves
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
+from rayrec.remote_files import RemoteFile
 
 
 class ParquetReader(Reader):
@@ -50,20 +51,33 @@ class ParquetReader(Reader):
         row_bytes = self.row_bytes[split]
         chunk_rows = max(1, self.chunk_bytes // row_bytes)
         stored = list(dict.fromkeys(self.stored_names.values()))
-        with self._open() as parquet:
+        with self._open(split) as parquet:
             for batch in parquet.iter_batches(chunk_rows, [split], stored, use_threads=False):
                 table = pa.table({name: batch[at] for name, at in self.stored_names.items()})
                 yield TableChunk(table, first_row, row_bytes)
                 first_row += len(batch)
 
     @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
+    def _open(self, group: int | None = None) -> Iterator[pq.ParquetFile]:
+        """Open the file. Of an object, the wanted columns of the row group `group` are fetched ahead."""
         with self.file.open() as file:
             try:
                 # A buffer keeps a huge row group from being read whole.
-                yield pq.ParquetFile(file, buffer_size=2**18, pre_buffer=False, page_checksum_verification=True)
+                parquet = pq.ParquetFile(file, buffer_size=2**18, pre_buffer=False, page_checksum_verification=True)
+                if group is not None and isinstance(file, RemoteFile):
+                    file.will_read(_column_ranges(parquet, group, set(self.stored_names.values())))
+                yield parquet
             except (pa.ArrowInvalid, OSError) as error:
                 raise UserError(f"{self.name} cannot be read as Parquet: {error}") from None
+
+
+def _column_ranges(parquet: pq.ParquetFile, group: int, columns: Collection[str]) -> list[range]:
+    """Where the pages of some columns of a row group lie in the file."""
+    ranges = []
+    for column in map(parquet.metadata.row_group(group).column, wanted_leaves(parquet, columns)):
+        start = min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset)
+        ranges.append(range(start, start + column.total_compressed_size))
+    return ranges
 
 
 def _renames(configured: Sequence[str], present: Sequence[str], wanted: Columns) -> bool:

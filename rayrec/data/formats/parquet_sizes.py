@@ -16,11 +16,16 @@ _VALUE_BYTES = 7  # of a number or a short id, with its separator
 _SHORT_TEXT_BYTES = 32
 
 
+def wanted_leaves(parquet: pq.ParquetFile, columns: Collection[str]) -> list[int]:
+    """The numbers of the stored columns that hold the values of `columns`, which may be nested."""
+    paths = [parquet.schema.column(leaf).path for leaf in range(parquet.metadata.num_columns)]
+    return [leaf for leaf, path in enumerate(paths) if path in columns or path.partition(".")[0] in columns]
+
+
 def row_sizes(parquet: pq.ParquetFile, file: InputFile, columns: Collection[str]) -> list[int]:
     """For each row group, the mean size of the wanted `columns` of a row."""
     metadata = parquet.metadata
-    paths = {leaf: parquet.schema.column(leaf).path for leaf in range(metadata.num_columns)}
-    leaves = [leaf for leaf, path in paths.items() if path in columns or path.partition(".")[0] in columns]
+    leaves = wanted_leaves(parquet, columns)
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     first = next((number for number, group in enumerate(groups) if group.num_rows), None)
     if first is None:
