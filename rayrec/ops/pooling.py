@@ -1,11 +1,14 @@
 """From the vectors of jagged ids to one vector, or one padded sequence, for each list."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rayrec.data.ragged import Ragged
+from rayrec.ops import triton_launch
+from rayrec.ops.backend import Backend, backend_for
+from rayrec.ops.segments import Segments
 
 
 class Bags(NamedTuple):
@@ -15,10 +18,13 @@ class Bags(NamedTuple):
     """For values that lie one list after another, the list of each. None if they are padded, as in an ONNX graph."""
     weights: torch.Tensor
     num_rows: int
+    offsets: torch.Tensor | None = None
+    """[lists + 1]: where each list begins among the values, and where the last ends. The Triton form needs them."""
 
     @classmethod
     def of(cls, weights: Ragged) -> "Bags":
-        return cls(torch.from_numpy(weights.row_numbers()), torch.from_numpy(weights.values), len(weights))
+        row_numbers = torch.from_numpy(weights.row_numbers())
+        return cls(row_numbers, torch.from_numpy(weights.values), len(weights), torch.from_numpy(weights.offsets))
 
     @classmethod
     def of_padded(cls, weights: torch.Tensor) -> "Bags":
@@ -45,12 +51,52 @@ def length_mask(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.max(initial=1)) < lengths[:, None]
 
 
-def pool(vectors: torch.Tensor, bags: Bags) -> torch.Tensor:
-    """The weighted sum of each list: [values, dim], or padded with zeros, -> [lists, dim]. Empty lists give zeros."""
+def pool(
+    vectors: torch.Tensor, bags: Bags, index: torch.Tensor | None = None, segments: Segments | None = None
+) -> torch.Tensor:
+    """The weighted sum of each list: [values, dim], or padded with zeros, -> [lists, dim]. Empty lists give zeros.
+
+    With `index`, the values are `vectors[index]`. The Triton form then does the lookup too, if it has `segments` for
+    the gradient: `Segments.of(index, len(vectors))` on the device.
+    """
+    if _can_use_triton(vectors, bags) and (index is None or segments is not None):
+        return _TritonPool.apply(vectors, bags, index, segments)
+    if index is not None:
+        vectors = torch.nn.functional.embedding(index, vectors)
     weighted = vectors * bags.weights[..., None]
     if bags.row_numbers is None:
         return weighted.sum(1)
     return vectors.new_zeros((bags.num_rows, vectors.shape[1])).index_add(0, bags.row_numbers, weighted)
+
+
+def _can_use_triton(vectors: torch.Tensor, bags: Bags) -> bool:
+    """Whether the Triton form serves. It has no gradient for the weights, and takes no padded lists."""
+    if bags.offsets is None or bags.row_numbers is None or bags.weights.requires_grad:
+        return False
+    return backend_for(vectors, bags.weights) is Backend.TRITON and len(bags.offsets) == bags.num_rows + 1
+
+
+class _TritonPool(torch.autograd.Function):
+    """`pool` in one launch, which adds each list's values in their order."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, vectors: torch.Tensor, bags: Bags, index: torch.Tensor | None, segments: Segments | None
+    ) -> torch.Tensor:
+        assert bags.offsets is not None
+        if len(vectors if index is None else index) != len(bags.weights):  # the kernel checks no bounds
+            raise ValueError("Pooling needs one weight for each value.")
+        ctx.bags, ctx.num_vectors = bags, len(vectors)
+        ctx.segments = None if index is None else segments
+        return triton_launch.sum_spans(vectors, bags.offsets, index, bags.weights)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        result = triton_launch.gather(gradient, ctx.bags.row_numbers, factors=ctx.bags.weights)
+        if ctx.segments is not None:
+            result = triton_launch.sum_segments(result, ctx.segments, ctx.num_vectors)
+        return result, None, None, None
 
 
 def pad(vectors: torch.Tensor, padding: Padding) -> torch.Tensor:

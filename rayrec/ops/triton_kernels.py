@@ -66,8 +66,7 @@ def _sum_spans(
     length = tl.load(bounds + 1, mask=exists, other=0).to(tl.int32) - begin
     longest = tl.max(length, axis=0)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    done = 0
-    while done < longest:
+    for done in range(0, longest, _UNROLL):
         for ahead in tl.static_range(_UNROLL):
             at = begin + done + ahead
             is_term = done + ahead < length
@@ -76,7 +75,8 @@ def _sum_spans(
             if order is not None:
                 row = tl.load(order + at, mask=is_id, other=0).to(tl.int64)
             in_row = columns < WIDTH
-            term = tl.load(values + row[:, None] * WIDTH + columns, mask=is_id[:, None] & in_row, other=0.0)
+            mask = is_id[:, None] & in_row
+            term = tl.load(values + row[:, None] * WIDTH + columns, mask=mask, other=0.0)
             if factors is not None:
                 term = term * tl.load(factors + at, mask=is_id, other=0.0)[:, None]
             if piece_sums is not None:
@@ -84,7 +84,6 @@ def _sum_spans(
                 is_piece = is_term & (at >= num_ids)
                 term += tl.load(piece_sums + piece[:, None] * WIDTH + columns, is_piece[:, None] & in_row, other=0.0)
             total += term
-        done += _UNROLL
     return total
 
 

@@ -10,7 +10,6 @@ Argument = torch.Tensor | int | None
 
 _THREADS_IN_WARP = 32
 _ELEMENTS_FOR_THREAD = 4  # one load of 16 bytes
-_MIN_WARPS, _MAX_WARPS = 4, 16
 
 
 def launch(kernel: str, num_programs: int, num_warps: int, arguments: Mapping[str, Argument]) -> None:
@@ -117,7 +116,9 @@ def _run(kernel: str, count: int, width: int, **arguments: Argument) -> None:
     if not count:
         return
     columns = 1 << (width - 1).bit_length()
-    num_warps = min(max(columns // (_THREADS_IN_WARP * _ELEMENTS_FOR_THREAD), _MIN_WARPS), _MAX_WARPS)
+    # Narrow rows get fewer warps, not taller tiles. A tile takes as long as its longest sum, and Triton 3.7 fails to
+    # compile some sums in tiles of 32 or 64 rows on 4 warps.
+    num_warps = 8 if columns >= 1024 else min(max(columns // 8, 1), 4)
     rows = max(1, num_warps * _THREADS_IN_WARP * _ELEMENTS_FOR_THREAD // max(columns, _ELEMENTS_FOR_THREAD))
     for name, value in arguments.items():
         if isinstance(value, torch.Tensor):
