@@ -22,6 +22,9 @@ class EmbeddingsConfig(Settings):
     """Where the tables are kept: on the device of the dense part, in host memory, or in a memory-mapped file."""
     disk_dir: Annotated[str | None, FREE_ON_RESUME, FREE_ON_WARM_START] = None
     """A local folder on every node for `placement: disk`. By default it is `~/.cache/rayrec`."""
+    cache_rows: Annotated[Annotated[int, Field(ge=0, le=2**30)] | None, FREE_ON_RESUME, FREE_ON_WARM_START] = None
+    """With `placement: host` or `disk`, how many hot rows of a collection each worker keeps on its device; 0 keeps
+    none. By default a GPU keeps as many as fit in an eighth of its free memory, up to 2^24, and a CPU none."""
     replicate_below: Annotated[NonNegativeInt, FREE_ON_RESUME, FREE_ON_WARM_START] = 0
     """Hashed tables with fewer rows than this are copied to every worker and all-reduced, not sharded."""
     min_count: Annotated[PositiveInt, FREE_ON_WARM_START] = 1

@@ -42,7 +42,8 @@ class DynamicShard(Shard):
         self.clear()
 
     def clear(self) -> None:
-        for array in self.store.arrays.values():
+        self._empty_cache()
+        for array in self.home.arrays.values():
             array[: self.num_rows + 1] = 0
         self.num_rows = 0
         self._index = np.zeros((_INITIAL_SIZE, 2), np.int64)
@@ -50,30 +51,34 @@ class DynamicShard(Shard):
         self._is_full = False
         self._was_full: bool | None = None  # when the step began; unknown until the ranks have added up their rows
 
-    def find(self, keys: np.ndarray) -> np.ndarray:
+    def _home_rows(self, keys: np.ndarray) -> np.ndarray:
         return np.maximum(self._probe(keys)[1], DEFAULT_ROW)
 
-    def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None) -> np.ndarray:
+    def _home_rows_for_training(
+        self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None
+    ) -> np.ndarray:
         if self._was_full is None and self.config.max_rows is not None:
             self._is_full = int(self.group.all_reduce(torch.tensor([self.num_rows]))) >= self.config.max_rows
         self._was_full = self._is_full
         if self._is_full:
-            return self.find(keys)
+            return self._home_rows(keys)
         sightings = np.ones(len(keys), np.int64) if counts is None else counts
         slots, entries = self._probe(keys, sightings if leading is None else sightings + leading * _LEADING)
         admitted = np.flatnonzero(entries < 0)
         admitted = admitted[-entries[admitted] % _LEADING >= self.config.min_count]
         admitted = admitted[self._within_cap(keys[admitted])]
+        if not len(admitted):
+            return np.maximum(entries, DEFAULT_ROW)
         new_rows = self._give_rows(slots[admitted])
         if leading is not None:
             # `count_down` will take off the sightings of this lookup, so only the earlier ones are taken off here.
             earlier = -entries[admitted] // _LEADING - leading[admitted]
             waiting = (self.sightings_to_read - earlier).astype(np.float32)[:, None]
-            self.store.write(WAITING, torch.from_numpy(new_rows), torch.from_numpy(waiting))
+            self.home.write(WAITING, torch.from_numpy(new_rows), torch.from_numpy(waiting))
         entries[admitted] = new_rows
-        values = self.group.to_device(self.initial_values(0, keys[admitted]), self.store.device)
+        values = self.group.to_device(self.initial_values(0, keys[admitted]), self.home.device)
         end = self.num_rows + 1
-        self.store.weights[end - len(new_rows) : end] = values
+        self.home.weights[end - len(new_rows) : end] = values
         return np.maximum(entries, DEFAULT_ROW)
 
     def count_down(self, rows: torch.Tensor, leading: torch.Tensor) -> torch.Tensor:
@@ -88,8 +93,10 @@ class DynamicShard(Shard):
 
     def after_update(self) -> None:
         """Undo the update of the default row, which received the gradients of all keys without a row."""
-        for array in self.store.arrays.values():
-            array[DEFAULT_ROW] = 0
+        super().after_update()
+        if self.config.min_count > 1 or self.config.max_rows is not None:  # otherwise every key has had a row
+            for array in self.store.arrays.values():
+                array[DEFAULT_ROW].zero_()
 
     def key_parts(self) -> Iterator[np.ndarray]:
         return self._sorted_parts(self._index[:, 1] > 0)
@@ -125,7 +132,7 @@ class DynamicShard(Shard):
         rows = np.arange(self.num_rows + 1, self.num_rows + 1 + len(slots))
         self._index[slots, 1] = rows
         self.num_rows += len(slots)
-        self.store.reserve(self.num_rows + 1)
+        self.home.reserve(self.num_rows + 1)
         return rows
 
     def _probe(self, keys: np.ndarray, sightings: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ import torch
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.initial_values import initial_values
+from rayrec.embeddings.row_cache import RowCache, default_cache_rows
 from rayrec.embeddings.spec import Collection
 from rayrec.optim.row_store import WEIGHTS, RowStore
 
@@ -25,7 +26,12 @@ SIGHTINGS_TO_READ = 3
 
 
 class Shard(ABC):
-    """Maps keys to rows of a RowStore, and moves them in and out in parts of bounded size."""
+    """Maps keys to rows of a RowStore, and moves them in and out in parts of bounded size.
+
+    Every row has its place in `home`. Lookups and updates work on `store`, which is `home` itself or, for rows that are
+    kept on the host, a cache of them on the device. With a cache, finding rows moves them, so only the thread that
+    trains may do it.
+    """
 
     needs_counts = False
     """Whether `find_for_training` must be told how often each key occurs."""
@@ -46,12 +52,28 @@ class Shard(ABC):
         self.seed = seed
         device = group.device if config.placement == "device" else torch.device("cpu")
         folder = Path(config.disk_dir or Path.home() / ".cache" / "rayrec") if config.placement == "disk" else None
-        self.store = RowStore(num_rows, widths, device, folder)
+        self.home = RowStore(num_rows, widths, device, folder)
+        cache_rows = self._cache_rows(row_bytes=4 * sum(widths.values()))
+        self._cache = RowCache(self.home, cache_rows, group.device) if cache_rows else None
+        self.store = self.home if self._cache is None else self._cache.store
         self.part_rows = max(1, PART_BYTES // (4 * collection.dim))
 
-    @abstractmethod
+    def _cache_rows(self, row_bytes: int) -> int:
+        """How many rows the cache may hold, or 0 for no cache."""
+        if self.config.placement == "device" or not len(self.home):
+            return 0
+        if self.config.cache_rows is None:
+            return default_cache_rows(row_bytes, self.group.device)
+        return self.config.cache_rows
+
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """The rows of this rank's `keys`. Nothing is created."""
+        """The rows in `store` of this rank's `keys`, which a cache keeps until the next call. Nothing is created."""
+        rows = self._home_rows(keys)
+        return rows if self._cache is None else self._cache.fetch(rows, for_update=False)
+
+    @abstractmethod
+    def _home_rows(self, keys: np.ndarray) -> np.ndarray:
+        """The rows in `home` of this rank's `keys`."""
 
     def initial_values(self, table: int, ids: np.ndarray) -> np.ndarray:
         """The first vectors of some ids of the collection's table at the place `table`."""
@@ -59,11 +81,17 @@ class Shard(ABC):
         return initial_values(self.seed, number, ids, self.collection.dim, self.config.init_range)
 
     def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None) -> np.ndarray:
-        """Like `find`, but a dynamic shard may create rows.
+        """Like `find`, but a dynamic shard may create rows, and the result is valid until `after_update`.
 
         `counts` says how often each key occurs in all ranks' batches, and `leading` how often as a leading id.
         """
-        return self.find(keys)
+        rows = self._home_rows_for_training(keys, counts, leading)
+        return rows if self._cache is None else self._cache.fetch(rows, for_update=True)
+
+    def _home_rows_for_training(
+        self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None
+    ) -> np.ndarray:
+        return self._home_rows(keys)
 
     def count_down(self, rows: torch.Tensor, leading: torch.Tensor) -> torch.Tensor:
         """Take the `leading` sightings off the WAITING of `rows`, and return what is left as [rows, 1]."""
@@ -71,14 +99,21 @@ class Shard(ABC):
         self.store.write(WAITING, rows, left)
         return left
 
-    def after_update(self) -> None:  # noqa: B027
+    def after_update(self) -> None:
         """Called after the optimizer has changed the rows."""
+        if self._cache is not None:
+            self._cache.end_step()
 
     def initialize(self) -> None:  # noqa: B027
         """Give the rows that exist from the start their initial values."""
 
     def clear(self) -> None:  # noqa: B027
         """Forget whatever loading another snapshot would not overwrite."""
+
+    def _empty_cache(self) -> None:
+        """Make `home` the only copy of every row, before rows are changed there."""
+        if self._cache is not None:
+            self._cache.evict_all()
 
     @abstractmethod
     def key_parts(self) -> Iterator[np.ndarray]:
@@ -89,17 +124,20 @@ class Shard(ABC):
 
         Each of the two is either empty or holds KEYS.
         """
+        if self._cache is not None:
+            self._cache.flush()
         for keys in self.key_parts():
-            rows = self.find(keys)
-            state = {name: self.store.read(name, rows) for name in self.store.arrays}
+            rows = self._home_rows(keys)
+            state = {name: self.home.read(name, rows) for name in self.home.arrays}
             weights = {KEYS: keys, WEIGHTS: state.pop(WEIGHTS)}
             yield weights, (state | {KEYS: keys} if state else {})
 
     def load(self, part: Arrays) -> None:
         """Take in arrays from `parts`, already narrowed to this rank's keys."""
-        rows = torch.from_numpy(self.find(part[KEYS]))
-        for name in part.keys() & self.store.arrays.keys():
-            self.store.write(name, rows, torch.from_numpy(part[name]))
+        self._empty_cache()
+        rows = torch.from_numpy(self._home_rows(part[KEYS]))
+        for name in part.keys() & self.home.arrays.keys():
+            self.home.write(name, rows, torch.from_numpy(part[name]))
 
 
 class FixedShard(Shard):
@@ -117,12 +155,13 @@ class FixedShard(Shard):
         self._keys = range(group.rank, self.offsets[-1], group.size)
         super().__init__(len(self._keys), collection, config, widths, group, seed)
 
-    def find(self, keys: np.ndarray) -> np.ndarray:
+    def _home_rows(self, keys: np.ndarray) -> np.ndarray:
         return keys if self.group.size == 1 else keys // self.group.size
 
     def initialize(self) -> None:
-        if WAITING in self.store.arrays:
-            self.store.arrays[WAITING].fill_(SIGHTINGS_TO_READ)
+        self._empty_cache()
+        if WAITING in self.home.arrays:
+            self.home.arrays[WAITING].fill_(SIGHTINGS_TO_READ)
         # For each table, the first of this rank's rows that belongs to it.
         first_rows = (self.offsets - self.group.rank + self.group.size - 1) // self.group.size
         block_rows = max(1, self.part_rows // 16)  # small enough to stay in the cache
@@ -131,7 +170,7 @@ class FixedShard(Shard):
                 stop = min(start + block_rows, first_rows[table + 1])
                 ids = _as_array(self._keys[start:stop]) - offset
                 values = self.initial_values(table, ids)
-                self.store.weights[start:stop] = torch.from_numpy(values)
+                self.home.weights[start:stop] = torch.from_numpy(values)
 
     def key_parts(self) -> Iterator[np.ndarray]:
         for start in range(0, len(self._keys), self.part_rows):

@@ -43,10 +43,13 @@ class RowStore:
     def reserve(self, num_rows: int) -> None:
         """Grow to at least `num_rows` rows. The size at least doubles, and `arrays` then holds new tensors."""
         if num_rows > len(self):
-            capacity = max(num_rows, 2 * len(self))
-            for name, old in self.arrays.items():
-                self.arrays[name] = self._zeros(capacity, old.shape[1])
-                self.arrays[name][: len(old)] = old
+            self.grow(max(num_rows, 2 * len(self)))
+
+    def grow(self, num_rows: int) -> None:
+        """Grow to exactly `num_rows` rows. `arrays` then holds new tensors."""
+        for name, old in self.arrays.items():
+            self.arrays[name] = self._zeros(num_rows, old.shape[1])
+            self.arrays[name][: len(old)] = old
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
         """A copy on the host of some rows of one array."""
