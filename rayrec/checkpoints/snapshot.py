@@ -228,7 +228,10 @@ class Snapshot:
                 yield from exchange_rows(parts, len(files), group)
 
     def _read_parts(self, names: Sequence[str]) -> Generator[Arrays, None, None]:
-        """The arrays of each of these files, while threads read the next few."""
+        """The arrays of each of these files. From an object store, threads read the next few meanwhile."""
+        if self.folder.is_local:  # the system reads ahead by itself, and threads would only take memory
+            yield from (safetensors.numpy.load(self.read_file(name)) for name in names)
+            return
         with closing(map_in_threads(self.read_file, names, threads_for(self.folder))) as contents:
             yield from map(safetensors.numpy.load, contents)
 
