@@ -129,7 +129,7 @@ class Saver:
     def _copy_within(self, allowance: int) -> deque[TensorFile] | None:
         """A copy of this rank's files, or None if it would take more than `allowance` bytes."""
         network = self._train_step.network
-        tensors = [array for rows in network.tables.collections.values() for array in rows.shard.store.arrays.values()]
+        tensors = [array for rows in network.tables.collections.values() for array in rows.shard.home.arrays.values()]
         if self._group.rank == 0:
             tensors += [*network.model.state_dict().values(), *self._train_step.dense.state().values()]
         if sum(tensor.nbytes for tensor in tensors) > allowance:
