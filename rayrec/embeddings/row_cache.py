@@ -65,6 +65,14 @@ class RowCache:
         self._write_backs: deque[_WriteBack] = deque()
         self._forget_rows()
 
+    def _forget_rows(self) -> None:
+        self._is_empty = True
+        self._slot_of_row = np.zeros(0, np.int32)  # `fetch` makes it as long as `home`
+        self._records = np.zeros((len(self.store), 4), np.int64)
+        self._free = np.arange(len(self.store) - 1, -1, -1)  # a stack, of which the first `_num_free` count
+        self._num_free = len(self.store) - 1
+        self._hand = 0
+
     def __getstate__(self) -> dict[str, Any]:
         """What is copied or pickled, without CUDA events. It must not change `home`, which may be copied already."""
         for write_back in self._write_backs:
@@ -129,14 +137,6 @@ class RowCache:
         if not self._is_empty:
             self.flush()
             self._forget_rows()
-
-    def _forget_rows(self) -> None:
-        self._is_empty = True
-        self._slot_of_row = np.zeros(0, np.int32)  # `fetch` makes it as long as `home`
-        self._records = np.zeros((len(self.store), 4), np.int64)
-        self._free = np.arange(len(self.store) - 1, -1, -1)  # a stack, of which the first `_num_free` count
-        self._num_free = len(self.store) - 1
-        self._hand = 0
 
     def _num_leaving(self) -> int:
         return sum(len(write_back.slots) for write_back in self._write_backs)
