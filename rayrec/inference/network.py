@@ -1,6 +1,7 @@
 """A stored model's network for scoring. Its tables stay on the host, and large ones in their files."""
 
 import copy
+import warnings
 
 import torch
 
@@ -12,9 +13,9 @@ from rayrec.embeddings.spec import collections_of
 from rayrec.embeddings.stored import StoredCollection
 from rayrec.errors import UserError
 from rayrec.inference.table_files import open_part
+from rayrec.runtime.cuda import cuda_obstacle
 from rayrec.runtime.network import build_network_with_tables
 from rayrec.runtime.precision import in_precision
-from rayrec.runtime.process import local_device
 from rayrec.tasks.base import Task
 from rayrec.tasks.network import Network
 
@@ -29,9 +30,17 @@ def check_device(choice: str) -> None:
 
 def scoring_device(choice: str) -> torch.device:
     """The device that `auto`, `cpu` or `cuda` means for scoring in this process."""
-    if choice == "cuda" and not torch.cuda.is_available():
-        raise UserError("The device is cuda, but torch finds no GPU here. Choose the device auto or cpu.")
-    return local_device(choice)
+    check_device(choice)
+    if choice == "cpu":
+        return torch.device("cpu")
+    obstacle = cuda_obstacle()
+    if obstacle is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    if choice == "cuda":
+        raise UserError(f"Scoring cannot use CUDA. {obstacle.advice} To score on the CPU, choose the device cpu.")
+    if obstacle.has_card:
+        warnings.warn(f"Scoring on the CPU, as the GPU cannot be used. {obstacle.advice}", stacklevel=2)
+    return torch.device("cpu")
 
 
 def open_network(snapshot: Snapshot, task: Task, group: ProcessGroup, mmap: bool | None) -> Network:

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import rayrec
-from rayrec.inference import files
+from rayrec.inference import files, network
 from rayrec.inference.load import open_model
 from rayrec.inference.model import Model
+from rayrec.runtime.cuda import CudaObstacle
 from tests.commands import cli, cli_json
 from tests.gpu.problems import PROBLEMS
 from tests.helpers import table, train
@@ -118,4 +119,10 @@ def test_a_device_that_is_unknown_or_absent_is_refused(cpu_run, monkeypatch):
     evaluate = partial(cli, "eval", result["run_dir"], settings["data"]["valid"], "--device", code=2)
     assert "auto, cpu or cuda, not gpu" in evaluate("gpu")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "torch finds no GPU" in evaluate("cuda")
+    assert "Scoring cannot use CUDA" in evaluate("cuda")
+
+
+def test_a_card_that_cannot_be_used_leaves_scoring_to_the_cpu_and_says_why(cpu_run, monkeypatch):
+    monkeypatch.setattr(network, "cuda_obstacle", lambda: CudaObstacle("The driver is too old.", has_card=True))
+    with pytest.warns(UserWarning, match="The driver is too old"):
+        assert rayrec.load(cpu_run("plain")[1]["run_dir"]).device.type == "cpu"
