@@ -28,7 +28,7 @@ _RELEASE_SECONDS = 5
 class GpuPool(NamedTuple):
     """The actors that score: how many there are at most, and the CPUs that each reserves beside its GPU."""
 
-    count: int
+    size: int
     cpus: int
 
 
@@ -64,7 +64,7 @@ def gpu_pool(device: str, nodes: list[Resources], free: Resources, growing: bool
     if not gpu_nodes:
         if not growing:
             raise UserError("--device is cuda, but the cluster has no GPU. Add a node with one, or use --device cpu.")
-        return GpuPool(count=1, cpus=1)
+        return GpuPool(size=1, cpus=1)
     count = int(free["GPU"] if device == "auto" else sum(node["GPU"] for node in gpu_nodes))
     cpus = min(_MAX_CPUS_BESIDE_GPU, free.get("CPU", 0) / count, *(n.get("CPU", 0) / n["GPU"] for n in gpu_nodes))
     return GpuPool(count, int(cpus))
@@ -97,7 +97,7 @@ def _results_from_gpus(work: Sequence[Work], pool: GpuPool) -> Iterator[Any]:
             fn_constructor_args=(ray.put(list(work)),),
             batch_size=1,
             batch_format="pyarrow",
-            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(pool.count, len(work))),
+            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(pool.size, len(work))),
             num_gpus=1,
             num_cpus=pool.cpus,
         )

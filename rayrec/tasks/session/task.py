@@ -185,9 +185,10 @@ def _collate_clicks(rows: Rows, wanted: np.ndarray | None = None) -> Clicks:
         wanted = clicks.offsets[1:] - 1
     positions = clicks.positions()
     arrays = [clicks.values.astype(np.int64), clicks.row_numbers(), positions, wanted]
-    arrays += [rows[name].values for name in ("nodes", "edge_weights") if name in rows]
+    items, sessions, places, outputs = map(torch.from_numpy, arrays)
+    graph = {name: torch.from_numpy(rows[name].values) for name in ("nodes", "edge_weights") if name in rows}
     num_pairs = int(positions[wanted].sum()) + len(wanted)
-    return Clicks(*map(torch.from_numpy, arrays))._replace(num_pairs=num_pairs)
+    return Clicks(items, sessions, places, outputs, graph.get("nodes"), graph.get("edge_weights"), num_pairs)
 
 
 def _model_of(network: Network) -> SessionModel:
