@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +40,9 @@ class ProcessGroup:
         self.device = torch.device(device)
         self.watch = Stopwatch()
         self._copier = DeviceCopier(self.device)
+        self.timeout: timedelta | None = None
+        """How long a collective of `for_background` may wait for a peer. None leaves it to torch."""
+        self._torch_group: dist.ProcessGroup | None = None  # None is torch's default group
         self._shared_memory = None
         if one_machine and size > 1:
             self._shared_memory = SharedMemory.connect(rank, size, self.all_gather)
@@ -47,6 +52,20 @@ class ProcessGroup:
         if self.size > 1:
             raise TypeError("A group of several workers cannot be copied or pickled.")
         return ProcessGroup, (self.rank, self.size, self.device)
+
+    @cached_property
+    def for_background(self) -> "ProcessGroup":
+        """A second group of the same ranks, for the host tensors of a background thread. Its first use is a collective.
+
+        Collectives are matched by their order, and two threads have none between them, so each needs its own group.
+        """
+        group = ProcessGroup(self.rank, self.size)
+        if self.size > 1:
+            with self._communicating():
+                group._torch_group = dist.new_group(backend="gloo", timeout=self.timeout)
+            if self._shared_memory:
+                group._shared_memory = SharedMemory.connect(self.rank, self.size, self.all_gather)
+        return group
 
     def to_device(self, array: np.ndarray | torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
         """`array` as a tensor on this worker's device, or on `device`. The host does not wait for a GPU."""
@@ -59,8 +78,20 @@ class ProcessGroup:
                 if self._shared_memory and tensor.is_cpu:
                     self._shared_memory.all_reduce(tensor.numpy())
                 else:
-                    dist.all_reduce(tensor)
+                    dist.all_reduce(tensor, group=self._torch_group)
         return tensor
+
+    @contextmanager
+    def all_reducing(self, tensor: torch.Tensor) -> Iterator[None]:
+        """`all_reduce` a GPU's tensor beside the work of a block, which must leave it alone. The host does not wait."""
+        if self.size == 1:
+            yield
+            return
+        with self._communicating():
+            work = dist.all_reduce(tensor, group=self._torch_group, async_op=True)
+        yield
+        with self._communicating():
+            work.wait()
 
     def all_to_all(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
         """Send the next `sent[r]` rows to rank r, and return the `received[r]` rows from each."""
@@ -71,7 +102,7 @@ class ProcessGroup:
             if self._shared_memory and rows.is_cpu:
                 self._shared_memory.all_to_all(rows.numpy(), sent, result.numpy())
             else:
-                dist.all_to_all_single(result, rows, list(received), list(sent))
+                dist.all_to_all_single(result, rows, list(received), list(sent), group=self._torch_group)
         return result
 
     def all_to_all_counts(self, sent: Sequence[int]) -> list[int]:
@@ -85,7 +116,7 @@ class ProcessGroup:
         values: list[Any] = [value] * self.size
         if self.size > 1:
             with self._communicating():
-                dist.all_gather_object(values, value)
+                dist.all_gather_object(values, value, group=self._torch_group)
         return values
 
     def gather(self, value: T) -> list[T]:
@@ -93,7 +124,7 @@ class ProcessGroup:
         values: list[Any] = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
             with self._communicating():
-                dist.gather_object(value, values or None)
+                dist.gather_object(value, values or None, group=self._torch_group)
         return values
 
     @contextmanager

@@ -66,6 +66,26 @@ class Keys(NamedTuple):
         return np.add(self.ids, self.offsets, order="C")
 
 
+class Query(NamedTuple):
+    """The keys that a lookup asks of one collection, and how their vectors divide among its features."""
+
+    collection: str
+    keys: Keys
+    shapes: dict[str, tuple[int, ...]]
+    """Of each feature's ids."""
+    sizes: list[int] | None = None
+    """If the keys lie end to end in one column: how many each feature has, and then how many are stand-ins."""
+
+    def by_feature(self, vectors: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Each feature's part of the `vectors` of the keys, as [*shape of its ids, dim]."""
+        parts = [vectors] if self.sizes is None else vectors[:, 0].split(self.sizes)
+        return {
+            # A needless view would add a node to the backward pass.
+            feature: part if part.shape[:-1] == shape else part.view(*shape, part.shape[-1])
+            for (feature, shape), part in zip(self.shapes.items(), parts, strict=False)
+        }
+
+
 class CollectionRows(Protocol):
     """The rows of one collection."""
 
@@ -86,6 +106,13 @@ class Tables(Generic[RowsT]):
         self._layouts: dict[str | tuple[str, ...], tuple[str, np.ndarray]] = {}
 
     def lookup(self, features: Mapping[str, Ids]) -> dict[str, torch.Tensor]:
+        vectors: dict[str, torch.Tensor] = {}
+        for query in self.queries(features):
+            vectors |= query.by_feature(self.collections[query.collection].vectors(query.keys))
+        return vectors
+
+    def queries(self, features: Mapping[str, Ids]) -> list[Query]:
+        """Check the ids of a lookup, and turn them into one query for each collection that they use."""
         requests: dict[str, dict[str, _Request]] = {}
         for feature, ids in features.items():
             collection, tables = self._layout(ids.tables)
@@ -93,11 +120,7 @@ class Tables(Generic[RowsT]):
             request = _Request(values, tables, ids.leading)
             _check_ids(feature, request, self.collections[collection].collection)
             requests.setdefault(collection, {})[feature] = request
-        vectors: dict[str, torch.Tensor] = {}
-        for collection, by_feature in requests.items():
-            results = _look_up(self.collections[collection], list(by_feature.values()))
-            vectors.update(zip(by_feature, results, strict=True))
-        return vectors
+        return [_query(self.collections[name].collection, by_feature) for name, by_feature in requests.items()]
 
     def _layout(self, tables: str | tuple[str, ...]) -> tuple[str, np.ndarray]:
         """The collection that holds the `tables`, and the place of each in it."""
@@ -150,27 +173,26 @@ def _all_in_range(ids: np.ndarray, table_rows: np.ndarray) -> bool:
     return signs >= 0
 
 
-def _look_up(rows: CollectionRows, requests: Sequence[_Request]) -> list[torch.Tensor]:
-    """The vectors of each request, from a single call to the collection."""
-    collection, first = rows.collection, requests[0]
+def _query(collection: Collection, by_feature: Mapping[str, _Request]) -> Query:
+    """A single query for all the features that use a collection."""
+    requests = list(by_feature.values())
+    first = requests[0]
+    shapes = {feature: request.values.shape for feature, request in by_feature.items()}
     marks_leaders = collection.has_leaders and torch.is_grad_enabled()
     num_tables = len(set(first.tables.tolist()))
     if len(requests) == 1 and not marks_leaders and num_tables in (1, len(first.tables)):
         # The usual click model has one table for all columns or one for each. Its ids are then used without a copy.
         tables = first.tables[:num_tables]
         keys = Keys(first.values.reshape(-1, num_tables), collection.offsets[tables], tables)
-        vectors = rows.vectors(keys)
-        if keys.ids.shape != first.values.shape:  # a needless view would add a node to the backward pass
-            vectors = vectors.view(*first.values.shape, collection.dim)
-        return [vectors]
-    return _look_up_in_one_column(rows, requests, marks_leaders)
+        return Query(collection.name, keys, shapes)
+    keys, sizes = _keys_in_one_column(collection, requests, marks_leaders)
+    return Query(collection.name, keys, shapes, sizes)
 
 
-def _look_up_in_one_column(
-    rows: CollectionRows, requests: Sequence[_Request], marks_leaders: bool
-) -> list[torch.Tensor]:
+def _keys_in_one_column(
+    collection: Collection, requests: Sequence[_Request], marks_leaders: bool
+) -> tuple[Keys, list[int]]:
     """Lay the keys of all requests end to end, so that a key which several of them use is fetched once."""
-    collection = rows.collection
     tables = np.unique(np.concatenate([request.tables for request in requests]))
     parts = [(request.values + collection.offsets[request.tables]).ravel() for request in requests]
     sizes = [len(part) for part in parts]
@@ -183,11 +205,7 @@ def _look_up_in_one_column(
         keys = Keys(column - collection.offsets[tables], collection.offsets[tables], tables, leading)
     else:
         keys = Keys(column, np.zeros(1, np.int64), None, leading)
-    vectors = rows.vectors(keys)[:, 0].split([len(part) for part in parts])
-    return [
-        part.view(*request.values.shape, collection.dim)
-        for request, part in zip(requests, vectors[: len(requests)], strict=True)
-    ]
+    return keys, [len(part) for part in parts]
 
 
 def _leading(collection: Collection, requests: Sequence[_Request], sizes: list[int]) -> tuple[Leading, np.ndarray]:

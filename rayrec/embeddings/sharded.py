@@ -3,48 +3,74 @@
 A lookup sends each distinct key once to the rank that owns it, by an all-to-all, and gets the vector back. Gradients go
 the same way in reverse. Rows change only in `update`, after the whole backward pass, so a step can still be scaled or
 refused.
+
+A lookup has three stages, so that a GPU's step can do the first ahead of time: `route` needs only the host and changes
+nothing, `admit` lets a dynamic table create rows, and `fetch` reads the vectors.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from rayrec.distributed.device_copies import HostArray, ToDevice
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.config import EmbeddingsConfig
-from rayrec.embeddings.dynamic import DynamicShard
+from rayrec.embeddings.dynamic import DEFAULT_ROW, DynamicShard
 from rayrec.embeddings.lookup import NO_STAND_IN, Keys, Leading, Tables
 from rayrec.embeddings.replica import NOT_REPLICATED, Replica
 from rayrec.embeddings.routing import Route, deduplicate, owners, route
 from rayrec.embeddings.shards import KEYS, WAITING, Arrays, FixedShard, Shard
 from rayrec.embeddings.spec import Collection, TableSpec, collections_of
 from rayrec.errors import UserError
+from rayrec.ops.backend import Backend, backend_for
 from rayrec.ops.gather_scatter import sum_by_index, take
+from rayrec.ops.segments import Segments
 from rayrec.optim.row_optimizer import RowOptimizer
-from rayrec.optim.row_store import WEIGHTS
+from rayrec.optim.row_store import WEIGHTS, RowStore
 
 
-class _Exchange(NamedTuple):
-    """The keys of one lookup on their way to their owners. Values can then travel along the same paths."""
+class _Delivery(NamedTuple):
+    """The keys of one lookup, as they were sent to their owners and as this rank received them. All is on the host."""
 
-    group: ProcessGroup
     sent: Route
     received_counts: list[int]
     """How many keys each rank asked of this one."""
     keys: np.ndarray
     """The distinct keys that all ranks asked of this one."""
-    received_inverse: torch.Tensor | None
+    received_inverse: np.ndarray | None
     """For each key as it was received, its place in `keys`. None with one rank."""
 
     @classmethod
-    def of(cls, sent: Route, group: ProcessGroup) -> "_Exchange":
+    def of(cls, sent: Route, group: ProcessGroup) -> "_Delivery":
         """Send the keys to their owners. It is a collective."""
         received_counts = group.all_to_all_counts(sent.counts)
         if group.size == 1:
-            return cls(group, sent, received_counts, sent.keys, None)
+            return cls(sent, received_counts, sent.keys, None)
         received = deduplicate(group.all_to_all(torch.from_numpy(sent.keys), sent.counts, received_counts).numpy())
-        return cls(group, sent, received_counts, received.keys, group.to_device(received.inverse))
+        return cls(sent, received_counts, received.keys, received.inverse)
+
+    def count_at_owners(self, places: np.ndarray, group: ProcessGroup) -> np.ndarray:
+        """How often each of `keys` occurs among all ranks' `places` in their `sent.keys`."""
+        counts = np.bincount(places.ravel(), minlength=len(self.sent.keys))
+        if self.received_inverse is None:
+            return counts
+        received = group.all_to_all(torch.from_numpy(counts), self.sent.counts, self.received_counts)
+        return np.bincount(self.received_inverse.ravel(), received.numpy()).astype(np.int64)
+
+
+class _Exchange(NamedTuple):
+    """The paths of a _Delivery, along which values on the device can travel."""
+
+    group: ProcessGroup
+    sent: Route
+    received_counts: list[int]
+    keys: np.ndarray
+    received_inverse: torch.Tensor | None
+    received_segments: Segments | None
 
     def to_senders(self, values: torch.Tensor) -> torch.Tensor:
         """Answer the senders: `values` has a row for each of `keys`, the result one for each of `sent.keys`."""
@@ -58,15 +84,43 @@ class _Exchange(NamedTuple):
         if self.received_inverse is None:
             return values
         received = self.group.all_to_all(values, self.sent.counts, self.received_counts)
-        return sum_by_index(received[:, None], self.received_inverse, len(self.keys))
+        return sum_by_index(received[:, None], self.received_inverse, len(self.keys), self.received_segments)
 
-    def count_at_owners(self, places: np.ndarray) -> np.ndarray:
-        """How often each of `keys` occurs among all ranks' `places` in their `sent.keys`."""
-        counts = np.bincount(places.ravel(), minlength=len(self.sent.keys))
-        if self.received_inverse is None:
-            return counts
-        received = self.group.all_to_all(torch.from_numpy(counts), self.sent.counts, self.received_counts)
-        return np.bincount(self.received_inverse.cpu().numpy().ravel(), received.numpy()).astype(np.int64)
+
+@dataclass
+class RoutedKeys:
+    """The keys of a lookup once they have reached their owners."""
+
+    leading: Leading | None
+    delivery: _Delivery
+    counts: np.ndarray | None
+    """How often each of `delivery.keys` occurs on all ranks, if the shard needs to know."""
+    leading_counts: np.ndarray | None
+    """How often each occurs as a leading id."""
+    rows: np.ndarray | None = None
+    """The row of each in this rank's shard. Only `admit` makes them final."""
+    without_row: np.ndarray | None = None
+    """If the rows of a dynamic table were found ahead: the places of the keys that had none by then."""
+    segments: Segments | None = None
+    """For the Triton kernels: this rank's ids, sorted by key."""
+    received_segments: Segments | None = None
+    """Likewise, the keys that this rank received."""
+
+    def device_arrays(self) -> list[HostArray]:
+        """The arrays that `fetch` wants on the device, as far as they are known."""
+        arrays = [self.delivery.sent.inverse, self.delivery.received_inverse, self.rows]
+        members = [*(self.leading or ()), *(self.segments or ()), *(self.received_segments or ())]
+        return [array for array in (*arrays, self.leading_counts, *members) if array is not None]
+
+
+class RowGradients(NamedTuple):
+    """A step's gradients for distinct rows of one store, summed over all lookups and ranks."""
+
+    store: RowStore
+    rows: torch.Tensor
+    gradients: torch.Tensor
+    by_id: tuple[torch.Tensor, Segments] | None = None
+    """Set if `gradients` still has a vector for each id, for the update to sum: the ids' places in `rows`, sorted."""
 
 
 class _StandInReads(NamedTuple):
@@ -87,6 +141,7 @@ class _Lookup(NamedTuple):
     rows: torch.Tensor
     """For each of `exchange.keys`, its row in this rank's shard."""
     stand_in_reads: _StandInReads | None
+    segments: Segments | None
 
 
 class ShardedCollection:
@@ -108,47 +163,121 @@ class ShardedCollection:
         shard_type = DynamicShard if collection.is_dynamic else FixedShard
         self.shard: Shard = shard_type(collection, config, widths, group, seed)
         self._replica = Replica(collection, config.replicate_below, widths, group)
+        # Whether nothing lies between an id and its row, so that one kernel can do a whole lookup or update.
+        self._is_all_here = group.size == 1 and self.shard.store.device == group.device
+        self._index_lock = threading.Lock()  # `find_ahead` must not read a dynamic shard's index while it changes
+
+    def __getstate__(self) -> dict[str, object]:
+        """What is copied or pickled, which a lock cannot be."""
+        return {name: value for name, value in vars(self).items() if name != "_index_lock"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _index_lock=threading.Lock())
 
     def vectors(self, keys: Keys) -> torch.Tensor:
         """The vector of each key, [rows, columns, dim]. With gradients on, the lookup is kept for `update`."""
-        group = self.group
-        store = self.shard.store
-        is_training = torch.is_grad_enabled()
-        exchange = _Exchange.of(self._route(keys), group)
-        counts = leading_counts = None
-        if is_training:
-            if self.shard.needs_counts:
-                counts = exchange.count_at_owners(exchange.sent.inverse)
-            if keys.leading is not None:
-                leading_counts = exchange.count_at_owners(exchange.sent.inverse.ravel()[keys.leading.places])
-            rows = group.to_device(self.shard.find_for_training(exchange.keys, counts, leading_counts), store.device)
+        routed = self.route(keys, self.group)
+        if torch.is_grad_enabled():
+            self.admit(routed)
         else:
-            rows = group.to_device(self.shard.find(exchange.keys), store.device)
+            routed.rows = self.shard.find(routed.delivery.keys)
+        return self.fetch(routed, self.group.to_device)
 
-        distinct = exchange.to_senders(take(store.weights, rows))
-        if len(self._replica):
-            distinct = torch.cat([self._replica.store.weights, distinct])
-        inverse = group.to_device(exchange.sent.inverse)
-        vectors = take(distinct, inverse)
+    def route(self, keys: Keys, group: ProcessGroup) -> RoutedKeys:
+        """Send the keys to their owners, by collectives of `group` on the host."""
+        delivery = _Delivery.of(self._route(keys), group)
+        counts = leading_counts = None
+        if torch.is_grad_enabled():
+            if self.shard.needs_counts:
+                counts = delivery.count_at_owners(delivery.sent.inverse, group)
+            if keys.leading is not None:
+                leading_counts = delivery.count_at_owners(delivery.sent.inverse.ravel()[keys.leading.places], group)
+        routed = RoutedKeys(keys.leading, delivery, counts, leading_counts)
+        # The replica's store is on the device even if it is empty, wherever the shard's is.
+        if torch.is_grad_enabled() and backend_for(self._replica.store.weights) is Backend.TRITON:
+            routed.segments = Segments.of(delivery.sent.inverse, len(self._replica) + len(delivery.sent.keys))
+            if delivery.received_inverse is not None:
+                routed.received_segments = Segments.of(delivery.received_inverse, len(delivery.keys))
+        return routed
+
+    def find_ahead(self, routed: RoutedKeys) -> None:
+        """Find the rows that exist already, on any thread, so that `admit` has only the new keys left.
+
+        A key keeps its row for good, and nothing is created or counted here. So a checkpoint that is written before the
+        batch is trained holds no trace of it.
+        """
+        if self.shard.config.placement != "device":
+            return
+        with self._index_lock:
+            routed.rows = self.shard.find(routed.delivery.keys)
+        if self.collection.is_dynamic:
+            routed.without_row = np.flatnonzero(routed.rows == DEFAULT_ROW)
+
+    def admit(self, routed: RoutedKeys) -> None:
+        """Settle the rows for a step that trains on these keys. A dynamic shard counts them and may create rows."""
+        keys, counts, leading_counts = routed.delivery.keys, routed.counts, routed.leading_counts
+        with self._index_lock:
+            if routed.rows is None:
+                routed.rows = self.shard.find_for_training(keys, counts, leading_counts)
+            elif (new := routed.without_row) is not None:
+                routed.rows[new] = self.shard.find_for_training(
+                    keys[new],
+                    None if counts is None else counts[new],
+                    None if leading_counts is None else leading_counts[new],
+                )
+
+    def fetch(self, routed: RoutedKeys, to_device: ToDevice) -> torch.Tensor:
+        """The vectors of keys whose rows are settled. See `vectors`."""
+        assert routed.rows is not None
+        store = self.shard.store
+        to_store = torch.as_tensor if store.device.type == "cpu" else to_device
+        sent, received_counts, keys, received_inverse = routed.delivery
+        exchange = _Exchange(
+            self.group,
+            sent,
+            received_counts,
+            keys,
+            None if received_inverse is None else to_device(received_inverse),
+            _segments_on_device(routed.received_segments, to_device),
+        )
+        rows = to_store(routed.rows)
+        inverse = to_device(sent.inverse)
+        if self._is_all_here:
+            vectors = take(store.weights, inverse, rows)
+        else:
+            distinct = exchange.to_senders(take(store.weights, rows))
+            if len(self._replica):
+                distinct = torch.cat([self._replica.store.weights, distinct])
+            vectors = take(distinct, inverse)
 
         stand_in_reads = None
-        if keys.leading is not None and leading_counts is not None:
-            waiting = exchange.to_senders(self.shard.count_down(rows, group.to_device(leading_counts, store.device)))
-            stand_in_reads = self._read_stand_ins(vectors.flatten(0, 1), keys.leading, waiting[inverse.view(-1)] > 0)
-        if is_training:
-            self.lookups.append(_Lookup(vectors.requires_grad_(), exchange, inverse, rows, stand_in_reads))
+        if routed.leading is not None and routed.leading_counts is not None:
+            waiting = exchange.to_senders(self.shard.count_down(rows, to_store(routed.leading_counts)))
+            is_waiting = waiting[inverse.view(-1)] > 0
+            stand_in_reads = _read_stand_ins(vectors.flatten(0, 1), routed.leading, is_waiting, to_device)
+        if torch.is_grad_enabled():
+            segments = _segments_on_device(routed.segments, to_device)
+            self.lookups.append(_Lookup(vectors.requires_grad_(), exchange, inverse, rows, stand_in_reads, segments))
         return vectors
 
     def update(self, gradients: Sequence[torch.Tensor], scale: torch.Tensor, lr_scale: float, step: int) -> None:
         """Apply a gradient for each of `lookups`. A row that several of them read is updated once, by their sum."""
+        self.apply(self.sum_gradients(gradients), scale, lr_scale, step)
+
+    def sum_gradients(self, gradients: Sequence[torch.Tensor]) -> list[RowGradients]:
+        """The first half of `update`, which has all its collectives: bring the gradients to the rows' owners."""
         lookups, self.lookups = self.lookups, []
         if not lookups:
-            return
+            return []
         store = self.shard.store
+        first = lookups[0]
+        if self._is_all_here and len(lookups) == 1 and first.segments and not first.stand_in_reads:
+            return [RowGradients(store, first.rows, gradients[0], (first.inverse, first.segments))]
         num_replicated = len(self._replica)
+        sums = []
         by_key = [self._sum_by_key(lookup, gradient) for lookup, gradient in zip(lookups, gradients, strict=True)]
         if num_replicated:
-            self._update_replica(lookups, [summed[:num_replicated] for summed in by_key], scale, lr_scale, step)
+            sums.append(self._sum_for_replica(lookups, [summed[:num_replicated] for summed in by_key]))
             by_key = [summed[num_replicated:] for summed in by_key]
         by_row = [
             lookup.exchange.sum_at_owners(summed).to(store.device)
@@ -158,8 +287,24 @@ class ShardedCollection:
         if len(lookups) > 1:
             rows, places = torch.cat([lookup.rows for lookup in lookups]).unique(return_inverse=True)
             gradient = sum_by_index(torch.cat(by_row)[:, None], places[:, None], len(rows))
-        self.optimizer.update(store, rows, gradient, scale, lr_scale, step)
-        self.shard.after_update()
+        return [*sums, RowGradients(store, rows, gradient)]
+
+    def apply(
+        self,
+        sums: Sequence[RowGradients],
+        scale: torch.Tensor,
+        lr_scale: float,
+        step: int,
+        rates: torch.Tensor | None = None,
+    ) -> None:
+        """The second half of `update`: change the rows. See `RowOptimizer.update` for the other arguments."""
+        for store, rows, gradients, by_id in sums:
+            if by_id is None:
+                self.optimizer.update(store, rows, gradients, scale, lr_scale, step, rates)
+            else:
+                self.optimizer.update_by_id(store, rows, gradients, *by_id, scale, lr_scale, step, rates)
+        if sums:
+            self.shard.after_update()
 
     def initialize(self) -> None:
         self.shard.initialize()
@@ -193,32 +338,38 @@ class ShardedCollection:
         starts = np.full(1, NOT_REPLICATED) if keys.tables is None else self._replica.starts[keys.tables]
         return route(keys.ids, keys.offsets, starts, len(self._replica), self.group.size)
 
-    def _read_stand_ins(self, vectors: torch.Tensor, leading: Leading, is_waiting: torch.Tensor) -> _StandInReads:
-        """Overwrite the `vectors` [ids, dim] of the leading ids that are waiting with those of their stand-ins."""
-        to_device = self.group.to_device
-        places, stand_ins = to_device(leading.places), to_device(leading.stand_ins.clip(min=0))
-        has_stand_in = to_device(leading.stand_ins != NO_STAND_IN)[:, None]
-        vectors[places] = torch.where(is_waiting[places], vectors[stand_ins] * has_stand_in, vectors[places])
-        return _StandInReads(places, stand_ins, is_waiting[places] & has_stand_in)
-
     def _sum_by_key(self, lookup: _Lookup, gradient: torch.Tensor) -> torch.Tensor:
         """The gradient of each replicated row, followed by that of each key that this rank sent."""
         if reads := lookup.stand_in_reads:  # the gradient of such an id reaches its own row and its stand-in
             flat = gradient.reshape(-1, self.collection.dim)
             gradient = flat.index_add(0, reads.stand_ins, flat[reads.places] * reads.was_read).view_as(gradient)
-        return sum_by_index(gradient, lookup.inverse, len(self._replica) + len(lookup.exchange.sent.keys))
+        num_keys = len(self._replica) + len(lookup.exchange.sent.keys)
+        return sum_by_index(gradient, lookup.inverse, num_keys, lookup.segments)
 
-    def _update_replica(
-        self, lookups: list[_Lookup], gradients: list[torch.Tensor], scale: torch.Tensor, lr_scale: float, step: int
-    ) -> None:
-        """Update the replicated rows that any rank read. Every rank applies the same all-reduced gradient."""
+    def _sum_for_replica(self, lookups: list[_Lookup], gradients: list[torch.Tensor]) -> RowGradients:
+        """The gradients of the replicated rows that any rank read. Every rank gets the same sums."""
         group = self.group
         size = len(self._replica)
         places = np.concatenate([lookup.exchange.sent.inverse.ravel() for lookup in lookups])
         reads = torch.from_numpy(np.bincount(places, minlength=size)[:size])
         rows = group.to_device(group.all_reduce(reads).nonzero()[:, 0])
         gradient = take(group.all_reduce(sum(gradients[1:], gradients[0])), rows)
-        self.optimizer.update(self._replica.store, rows, gradient, scale, lr_scale, step)
+        return RowGradients(self._replica.store, rows, gradient)
+
+
+def _segments_on_device(segments: Segments | None, to_device: ToDevice) -> Segments | None:
+    return None if segments is None else Segments(*map(to_device, segments))
+
+
+def _read_stand_ins(
+    vectors: torch.Tensor, leading: Leading, is_waiting: torch.Tensor, to_device: ToDevice
+) -> _StandInReads:
+    """Overwrite the `vectors` [ids, dim] of the leading ids that are waiting with those of their stand-ins."""
+    places, stand_ins = to_device(leading.places), to_device(leading.stand_ins)
+    has_stand_in = (stand_ins != NO_STAND_IN)[:, None]
+    stand_ins = stand_ins.clamp(min=0)
+    vectors[places] = torch.where(is_waiting[places], vectors[stand_ins] * has_stand_in, vectors[places])
+    return _StandInReads(places, stand_ins, is_waiting[places] & has_stand_in)
 
 
 class ShardedTables(Tables[ShardedCollection]):
@@ -252,6 +403,21 @@ class ShardedTables(Tables[ShardedCollection]):
 
     def update(self, gradients: Sequence[torch.Tensor], scale: torch.Tensor, lr_scale: float, step: int) -> None:
         """Apply a gradient for each of `looked_up`. See `RowOptimizer.update` for the other arguments."""
+        self.apply(self.sum_gradients(gradients), scale, lr_scale, step)
+
+    def sum_gradients(self, gradients: Sequence[torch.Tensor]) -> list[list[RowGradients]]:
+        """The first half of `update`, for each collection. It can overlap the dense all-reduce."""
         remaining = iter(gradients)
-        for rows in self.collections.values():
-            rows.update([next(remaining) for _ in rows.lookups], scale, lr_scale, step)
+        return [rows.sum_gradients([next(remaining) for _ in rows.lookups]) for rows in self.collections.values()]
+
+    def apply(
+        self,
+        sums: Sequence[Sequence[RowGradients]],
+        scale: torch.Tensor,
+        lr_scale: float,
+        step: int,
+        rates: Mapping[str, torch.Tensor] = {},
+    ) -> None:
+        """The second half of `update`. `rates` holds those of the collections that have theirs on the device."""
+        for (name, rows), summed in zip(self.collections.items(), sums, strict=True):
+            rows.apply(summed, scale, lr_scale, step, rates.get(name))

@@ -45,6 +45,10 @@ class DenseParameters:
         else:
             torch_compat.copy_each(self._gradient_views, gradients)
 
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """Each parameter's part of `message`, by its name."""
+        return self._views(self._gradients)
+
     def clip(self, norm: torch.Tensor, each: bool) -> None:
         """Shrink the whole gradient, or with `each` every parameter's, to a Euclidean norm of at most `norm`."""
         if each and self.parameters:

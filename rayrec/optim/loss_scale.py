@@ -34,6 +34,12 @@ class LossScale(BaseModel):
     skipped_in_a_row: int = 0  # consecutive overflows at a scale that is fixed or already 1
     skipped: int = 0  # all steps of the run that overflowed
 
+    def after(self, overflowed: bool, config: LossScaleConfig) -> "LossScale":
+        """A copy that has recorded one more step."""
+        following = self.model_copy()
+        following.record(overflowed, config)
+        return following
+
     def record(self, overflowed: bool, config: LossScaleConfig) -> None:
         """Count one step, and adapt the scale if it is dynamic."""
         if overflowed:

@@ -1,5 +1,8 @@
 """Building a task's network: its dense model and its tables."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 
 from rayrec.config.schema import Config
@@ -30,5 +33,14 @@ def build_network_with_tables(
     """A network of these tables and a new dense model, in the config's precision."""
     with explaining_lack_of_memory(BUILDING):
         model = build_model(task, config.seed).to(group.device)
-    calls = in_precision(model, torch.compile(model) if compiled else model, config.train, task, group.device)
+    # On a GPU the compiled model must draw the plain one's dropout masks, or the proof could not compare the two.
+    options: dict[str, Any] | None = {"fallback_random": True} if group.device.type == "cuda" else None
+    forward = torch.compile(model, options=options) if compiled else model
+    calls = in_precision(model, forward, config.train, task, group.device)
     return Network(model, tables, group, calls.forward, calls.autocast)
+
+
+def uncompiled(network: Network[TablesT], config: Config, task: Task) -> Network[TablesT]:
+    """The same network, whose model is called without `torch.compile`."""
+    calls = in_precision(network.model, network.model, config.train, task, network.group.device)
+    return replace(network, forward=calls.forward)

@@ -1,7 +1,7 @@
 """The threads and the device that a process computes with."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numba
@@ -48,3 +48,21 @@ def computing(threads: int | None = None, kernels: str = "auto") -> Iterator[Non
     finally:
         torch.set_num_threads(threads_before)
         torch.set_flush_denormal(False)
+
+
+def can_compute_in_background() -> bool:
+    """Whether two threads may run parallel kernels at once. Without OpenMP or TBB, numba would abort the process."""
+    numba.get_num_threads()  # which makes numba choose its threading layer
+    return numba.threading_layer() != "workqueue"
+
+
+def computing_like_this_thread(device: torch.device) -> Callable[[], None]:
+    """A function that gives another thread this one's number of threads and its GPU, which it does not inherit."""
+    threads = numba.get_num_threads()
+    gpu = torch.cuda.current_device() if device.index is None else device.index
+
+    def set_up() -> None:
+        numba.set_num_threads(threads)
+        torch.cuda.set_device(gpu)
+
+    return set_up

@@ -1,6 +1,6 @@
 """`rayrec time`: where a step's time goes."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import repeat
 from typing import TypedDict
@@ -46,7 +46,8 @@ class TimeSteps:
         train_step = TrainStep.fresh(config, group, plan.task)
         if group.device.type == "cuda":
             watch.settle = torch.cuda.synchronize
-        with closing(Streams(plan, loader, group).training(Position(), endless=True)) as stream:
+        with ExitStack() as stack:
+            stream = stack.enter_context(closing(Streams(plan, loader, group).training(Position(), endless=True)))
             first = next(stream)
             if first.size < config.train.batch_size:
                 raise UserError(f"The data has {first.size} rows, fewer than one batch of {config.train.batch_size}.")
@@ -54,7 +55,8 @@ class TimeSteps:
                 stream.close()  # reading ahead would take a core from the step
             for step in range(WARM_UP_STEPS):
                 train_step.step(first.rows, step, config.schedule.lr_scale(step))
-            batches = stream if self.feed_data else repeat(first)
+            source = stream if self.feed_data else repeat(first)
+            batches = stack.enter_context(closing(train_step.working_ahead(source, WARM_UP_STEPS)))
             num_rows = 0
             watch.reset()
             for step in range(WARM_UP_STEPS, WARM_UP_STEPS + self.steps):

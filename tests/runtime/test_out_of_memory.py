@@ -58,6 +58,6 @@ def test_other_errors_are_left_as_they_are(settings, monkeypatch):
 
 
 def test_an_exchange_without_memory_is_no_lost_peer(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "all_reduce", FAILURES["torch"])
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda tensor, group: FAILURES["torch"](tensor))
     with pytest.raises(RuntimeError, match="allocate"):
         ProcessGroup(size=2).all_reduce(torch.zeros(1))
