@@ -20,10 +20,16 @@ NAMES = [
     "survey",
     "interfaces",
     "quality",
+    "launches",
+    "gpu",
 ]
+ON_REQUEST = ["s3", "saving", "namespaces"]
+"""The first two need MinIO, and the last needs root."""
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join(NAMES)}")
+parser.add_argument(
+    "names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join(NAMES)}; also: {', '.join(ON_REQUEST)}"
+)
 parser.add_argument("--rounds", type=int, default=5, help="runs to take the median of")
 arguments = parser.parse_args()
 for name in arguments.names or NAMES:

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from importlib.util import find_spec
-from itertools import count, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -168,12 +168,13 @@ def _our_steps(plan: Plan, batches: list[Batch], device: torch.device) -> Iterat
     """Make a step for each item. As in the training loop, its loss is read a step later."""
     train_step = TrainStep.fresh(plan.config, ProcessGroup(device=device), plan.task)
     earlier = None
-    for number, batch in zip(count(), cycle(batches)):
-        totals = train_step.step(batch.rows, number, plan.config.schedule.lr_scale(number))
-        if earlier and not math.isfinite(earlier().loss):
-            raise RuntimeError(f"The loss is not finite at step {number}, so its speed would mean nothing.")
-        earlier = totals
-        yield
+    with closing(train_step.working_ahead(cycle(batches), 0, print)) as ahead:
+        for number, batch in enumerate(ahead):
+            totals = train_step.step(batch.rows, number, plan.config.schedule.lr_scale(number))
+            if earlier and not math.isfinite(earlier().loss):
+                raise RuntimeError(f"The loss is not finite at step {number}, so its speed would mean nothing.")
+            earlier = totals
+            yield
 
 
 def _peers(plan: Plan, batches: list[Rows], device: torch.device) -> Iterator[tuple[str, Step]]:

@@ -14,7 +14,7 @@ spec:
   shutdownAfterJobFinishes: true
   runtimeEnvYAML: |
     env_vars:
-      RAY_JOB_STOP_WAIT_TIME_S: "600"
+      RAY_JOB_STOP_WAIT_TIME_S: "3600"
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}

@@ -1,13 +1,13 @@
 """Settings that a run takes from the stored work that it continues, unless the user has set them."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from rayrec.checkpoints.run_folder import RunFolder, find_model
 from rayrec.checkpoints.stored_format import format_1_settings, migrated
 from rayrec.config.loading import flatten, merge
-from rayrec.errors import UserError
+from rayrec.errors import StorageOutage, UserError
 from rayrec.storage import Location, absolute_output
 
 
@@ -18,13 +18,23 @@ def with_inherited_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """
     given = dict(flatten(settings))
     inherited: dict[str, Any] = {}
-    # Stored work that cannot be opened is reported by the step that needs it.
-    with suppress(OSError, UserError, ValueError, KeyError, TypeError):
+    with _unless_unreadable():
         if source := given.get("train.init_from"):
             inherited["features.spelling"] = find_model(str(source)).manifest["config"]["features"]["spelling"]
-    with suppress(OSError, UserError, ValueError, KeyError, TypeError):
+    with _unless_unreadable():
         inherited |= _of_resumed_work(Location.of(absolute_output(str(given["run.dir"]))))
     return merge(settings, {key: value for key, value in inherited.items() if key not in given})
+
+
+@contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    """Pass over stored work that cannot be opened. The step that needs it reports that."""
+    try:
+        yield
+    except StorageOutage:
+        raise  # the work may be there, and the run would go on without its settings
+    except (OSError, UserError, ValueError, KeyError, TypeError):
+        pass
 
 
 def _of_resumed_work(root: Location) -> dict[str, Any]:

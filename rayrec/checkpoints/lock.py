@@ -14,6 +14,7 @@ from uuid import uuid4
 from rayrec.checkpoints.fences import Claim, DiskFence, FolderLost, LeaseFence, RunFence, claims_on
 from rayrec.checkpoints.run_folder import RunFolder
 from rayrec.errors import UserError
+from rayrec.retries import without_waiting
 from rayrec.storage import Location, behind
 
 BEAT_SECONDS = 2.0
@@ -68,8 +69,9 @@ def _lease(folder: Location, owner: str, on_lost: Callable[[], None]) -> Iterato
             if done.wait(BEAT_SECONDS):
                 return
             try:
-                fence.check()
-                fence.claim.file_in(folder).write(f"{owner}\n{number}".encode())
+                with without_waiting():  # a growing pause could outlast the outage, and look like silence
+                    fence.check()
+                    fence.claim.file_in(folder).write(f"{owner}\n{number}".encode())
             except FolderLost:
                 return on_lost()
             except (OSError, UserError):
@@ -83,7 +85,7 @@ def _lease(folder: Location, owner: str, on_lost: Callable[[], None]) -> Iterato
         done.set()
         heartbeat.join()
         # The claim stays. Without it, an earlier owner that woke up would be the newest again.
-        with suppress(UserError):  # then the next owner waits for the silence
+        with suppress(UserError), without_waiting():  # then the next owner waits for the silence
             fence.claim._replace(event="released").file_in(folder).write(b"")
 
 
@@ -121,6 +123,10 @@ def _wait_for_silence(folder: Location, claims: list[Claim]) -> None:
     for _ in range(SILENT_BEATS):
         if claims[-1]._replace(event="released").file_in(folder).exists():
             return
+        # Silence counts only while the owner could write. This waits for as long as the store fails writes.
+        probe = claims[-1].file_in(folder).parent / f"probe.{uuid4().hex}"
+        probe.write(b"")
+        probe.delete()
         time.sleep(BEAT_SECONDS)
         if new := [beat for beat in heartbeats() if beat not in at_first]:
             raise _in_use(folder, new[-1])

@@ -19,6 +19,7 @@ import psutil
 import ray
 
 from rayrec.errors import UserError
+from rayrec.retries import relay
 
 TESTED_RELEASES = ("2.59", "2.60", "2.61")
 
@@ -139,6 +140,7 @@ def address_from_ray_start() -> str | None:
 def redirect_worker_output(write: Callable[[str], object]) -> None:
     """Hand each line that a worker prints to `write`, and not to the terminal, until Ray is shut down.
 
+    Only the notice of a storage outage is shown too.
     The public `log_to_driver=False` would leave the lines in files on the workers' nodes, which may not outlive a run.
     """
     from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispatcher
@@ -146,6 +148,7 @@ def redirect_worker_output(write: Callable[[str], object]) -> None:
     def write_batch(batch: dict[str, Any]) -> None:
         for line in batch.get("lines", []):
             write(f"({batch.get('pid')}) {line}\n")
+            relay(line)
 
     dispatcher.remove_handler("ray_print_logs")
     dispatcher.add_handler("ray_print_logs", write_batch)

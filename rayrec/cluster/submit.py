@@ -22,7 +22,7 @@ from rayrec.config.loading import SHIPPED, parse_yaml, to_yaml
 from rayrec.errors import UserError
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
-_STOP_WAIT_SECONDS = "120"  # `ray job stop` would kill after 3, which is too soon for a large checkpoint
+_STOP_WAIT_SECONDS = "3600"  # `ray job stop` would kill after 3. A save that stands still ends by itself sooner
 
 
 def submit(

@@ -21,7 +21,7 @@ from rayrec.cluster.environment import environment_variables
 from rayrec.cluster.heartbeats import Watchdog
 from rayrec.cluster.pipeline import ReaderPool
 from rayrec.cluster.resources import Allocation, allocate, can_grow, describe
-from rayrec.cluster.stop_deadline import STOP_SECONDS, StopDeadline
+from rayrec.cluster.stop_deadline import StopDeadline
 from rayrec.cluster.visibility import check_visible
 from rayrec.errors import Interrupted, WorkersLost
 from rayrec.signals import stopping_at_once
@@ -159,7 +159,7 @@ class _RunWatcher:
             checkpoints = RunFolder.of(self._config).checkpoint(0).parent if self._driver.has_folder else None
             self._stop_deadline = StopDeadline(checkpoints)
         if self._stop_deadline.has_passed():
-            raise Interrupted(f"Stopped without saving: the workers did not save within {STOP_SECONDS:.0f} s.")
+            raise Interrupted("Stopped without saving: the workers made no progress with a checkpoint.")
 
     def _check_workers(self, stopping: bool, fit_has_ended: bool) -> None:
         """Raise if workers are lost that will not be replaced."""

@@ -23,14 +23,19 @@ from rayrec.cluster.pipeline import fetch
 from rayrec.cluster.resources import Allocation
 from rayrec.data.batches import BlockShards, Position
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.errors import Interrupted, PeerLost, RunFailed, Unavailable, UserError, is_outage
+from rayrec.errors import Interrupted, PeerLost, RunFailed, StorageOutage, Unavailable, UserError, is_outage
+from rayrec.retries import hurried_by
+from rayrec.runtime.cuda import require_cuda
+from rayrec.runtime.gpu_faults import GpuFault, recognizing_gpu_faults
 from rayrec.runtime.process import computing
-from rayrec.training.events import Event
+from rayrec.runtime.waiting import WaitMeter
+from rayrec.training.events import Event, NoteEvent
 from rayrec.training.launch import WorkerJob
 from rayrec.training.plan import Plan
 
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
-_COLLECTIVE_TIMEOUT = timedelta(hours=2)  # a peer may be decompressing its way to the position, or writing a table
+# A peer may be decompressing its way to the position, or writing a table. The watchdog ends a hang much sooner.
+_COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
 class RayLoader:
@@ -52,6 +57,8 @@ class RayLoader:
             cause: BaseException = error
             while isinstance(cause, ray.exceptions.RayTaskError):
                 cause = cause.cause
+            if isinstance(cause, StorageOutage):
+                raise StorageOutage(str(cause)) from None
             if isinstance(cause, Unavailable | OSError):
                 raise Unavailable(str(cause)) from None
             if isinstance(cause, UserError):
@@ -81,32 +88,43 @@ class _BufferedReporter:
 def run_worker(job: WorkerJob, plan: Plan, allocation: Allocation, coordinator: Any) -> None:
     """Join the other workers, run `job`, and report its events and its outcome to the coordinator.
 
-    Ray Train retries whatever this raises, so only a lost peer is raised.
+    Ray Train retries whatever this raises, so only a storage outage or a lost peer is raised, or a fault of the GPU.
     """
     context = ray.train.get_context()
     reporter = _BufferedReporter()
     rank, size = context.get_world_rank(), context.get_world_size()
-    HeartbeatSender(f"Worker {rank}", coordinator.add_heartbeat.remote)
+    waits = WaitMeter()
+    HeartbeatSender(f"Worker {rank}", coordinator.add_heartbeat.remote, waits.seconds)
     attempt, store = _rendezvous(coordinator, rank, size)
 
+    @recognizing_gpu_faults()
     def work() -> Any:
         device = _device(allocation)
+        waits.watch_this_thread(device)
         if store:
             _init_process_group(store, rank, size, device)
         group = ProcessGroup(rank, size, device, allocation.one_machine and context.get_local_world_size() == size)
+        group.timeout = _COLLECTIVE_TIMEOUT
         with computing(allocation.threads, plan.config.train.kernels):
             return job(plan, group, RayLoader(coordinator, attempt, group), reporter)
 
     # The loop gets a thread of its own, so that this one can leave it waiting for a peer that has failed.
     running = in_background(work)
-    while not wait([running], timeout=0.3 if rank == 0 else 1).done:
-        instructions = ray.get(coordinator.report.remote(reporter.take()))
-        reporter.stopping = instructions.save_and_stop
-        if instructions.run_is_over:
-            return
-    instructions = ray.get(coordinator.report.remote(reporter.take(), _outcome(running, rank)))
+    with hurried_by(reporter.stop_requested):
+        while not wait([running], timeout=0.3 if rank == 0 else 1).done:
+            instructions = ray.get(coordinator.report.remote(reporter.take()))
+            reporter.stopping = instructions.save_and_stop
+            if instructions.run_is_over:
+                return
+    if isinstance(outage := running.exception(), StorageOutage) and not reporter.stopping:
+        if not ray.get(coordinator.report.remote(reporter.take())).run_is_over:
+            raise outage
+        return
     error = running.exception()
-    if isinstance(error, PeerLost) and not instructions.run_is_over:
+    if isinstance(error, GpuFault):
+        reporter.emit(NoteEvent(kind="note", text=f"Worker {rank} on {ray.util.get_node_ip_address()}: {error}"))
+    instructions = ray.get(coordinator.report.remote(reporter.take(), _outcome(running, rank)))
+    if isinstance(error, PeerLost | GpuFault) and not instructions.run_is_over:
         raise error
 
 
@@ -115,11 +133,13 @@ def _outcome(finished: Future, rank: int) -> Any:
     error = finished.exception()
     if error is None or isinstance(error, Interrupted):
         return (error or finished.result()) if rank == 0 else None
+    if isinstance(error, StorageOutage):
+        return error
     if isinstance(error, UserError | OSError) and is_outage(error):
         return Unavailable(str(error))  # the errors behind it would not survive the way to the driver
     if isinstance(error, UserError):
         return error
-    if isinstance(error, PeerLost):
+    if isinstance(error, PeerLost | GpuFault):
         return None
     return RunFailed(f"Worker {rank} failed:\n{''.join(traceback.format_exception(error))}")
 
@@ -127,11 +147,7 @@ def _outcome(finished: Future, rank: int) -> Any:
 def _device(allocation: Allocation) -> torch.device:
     if not allocation.on_gpu:
         return torch.device("cpu")
-    if not torch.cuda.is_available():
-        raise UserError(
-            f"Ray gave a worker GPU {ray.get_gpu_ids()[0]}, but its torch {torch.__version__} cannot use CUDA. "
-            "Install a CUDA build there, or set cluster.device=cpu."
-        )
+    require_cuda(f"Ray gave a worker GPU {ray.get_gpu_ids()[0]} of {ray.util.get_node_ip_address()}, but its torch")
     from ray.train.torch import get_device
 
     torch.cuda.set_device(device := get_device())

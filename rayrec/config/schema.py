@@ -78,7 +78,7 @@ class TrainConfig(Settings):
     compile: Annotated[bool, FREE_ON_RESUME] = False
     """Whether the dense part runs through `torch.compile`."""
     kernels: Annotated[Literal["auto", "torch"], FREE_ON_RESUME] = "auto"
-    """With `torch`, a CPU runs the operations that a GPU runs, in place of the fused kernels."""
+    """With `torch`, plain torch operations take the place of a CPU's fused kernels and of a GPU's fast path."""
     log_every: Annotated[PositiveInt, FREE_ON_RESUME] = 100
     """The steps between lines of `metrics.jsonl`, and between lines of progress where there is no terminal."""
 

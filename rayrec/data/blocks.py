@@ -12,6 +12,7 @@ import pyarrow as pa
 from rayrec.data.config import DataConfig
 from rayrec.data.formats.base import Chunk
 from rayrec.data.ragged import Ragged
+from rayrec.data.read_ahead import started_ahead
 from rayrec.data.rows import LENGTH, BadRow, Encoder, Rows, concat_rows, count_rows, take_rows
 from rayrec.data.source import MAX_OPEN_STREAMS, Split, SplitGroup
 from rayrec.data.stored_rows import Encoding, Part, StoredReader
@@ -74,7 +75,7 @@ def encode_chunk(chunk: Chunk, file: str, encoder: Encoder) -> Encoded:
 
 def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Iterator[BlockShard]:
     """The shards of a group's blocks from `first_block` on: block by block, and within a block rank by rank."""
-    # A group of short splits overshoots a block by at most one split, and must not be cut.
+    # A quarter extra, so that a group of short splits stays one block and leaves no tiny remainder.
     block_bytes = group.config.block_bytes * (MAX_OPEN_STREAMS + 1) // MAX_OPEN_STREAMS
     for block, members in groupby(_parts_by_start(group), key=lambda member: member[0] // block_bytes):
         if block < first_block:
@@ -130,8 +131,11 @@ def _parts_by_start(group: SplitGroup) -> Iterator[tuple[int, Callable[[], Encod
 
     When shuffling, long splits advance side by side, each in proportion to its size, so that every block mixes them.
     """
+    streams = [_selected_parts(split, group) for split in group.splits]
+    if any(split.is_remote for split in group.splits):
+        streams = started_ahead(streams)
     # The heap's entries are (the fraction of the split that is read, its index, its bytes read, its parts).
-    queue = [(0.0, index, 0, _selected_parts(split, group)) for index, split in enumerate(group.splits)]
+    queue = [(0.0, index, 0, parts) for index, parts in enumerate(streams)]
     start = 0
     while queue:
         _, index, bytes_read, parts = heapq.heappop(queue)

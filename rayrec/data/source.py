@@ -28,6 +28,7 @@ from rayrec.data.formats.synthetic import SyntheticReader
 from rayrec.data.rows import CacheableEncoder, Columns, Encoder
 from rayrec.data.selection import Selection
 from rayrec.errors import UserError
+from rayrec.storage import is_uri
 
 MAX_OPEN_STREAMS = 4
 """How many long splits a group reads side by side. Each holds a decompressor, or a page of every column."""
@@ -58,6 +59,11 @@ class Split(NamedTuple):
     number: int  # the split's index in that input
     size: int  # in bytes
     cached: CachedInput | None
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether its rows may come from an object store."""
+        return is_uri(self.reader.name) or (self.cached is not None and not self.cached.folder.is_local)
 
 
 @dataclass(frozen=True)

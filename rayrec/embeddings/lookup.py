@@ -24,7 +24,7 @@ class Ids(NamedTuple):
     values: np.ndarray | Ragged
     """Jagged ids count as all their values, one list after another. `ops.pooling` makes a vector of each list."""
     leading: tuple[int, ...] = ()
-    """The columns that lead a table which other features share; `(0,)` where there is only one table.
+    """The columns of candidate ids whose table a history also uses, or `(0,)` if there is only one table.
 
     A history holds the items that were clicked, and training is shuffled, so later histories may shape an item's row
     before its own click comes up. The row of a rare candidate would give its label away. So in training a leading id
@@ -47,7 +47,7 @@ class Leading(NamedTuple):
 
     places: np.ndarray
     stand_ins: np.ndarray
-    """For each, the place of the key that it reads while it is rare; NO_STAND_IN gives zeros."""
+    """For each leading id, the place of the fallback key that it reads while it is rare. NO_STAND_IN gives zeros."""
 
 
 class Keys(NamedTuple):

@@ -315,16 +315,10 @@ class ShardedCollection:
         self._replica.copy_to(self.shard)
         return self.shard.parts()
 
-    def load(self, parts: Iterable[Arrays], stored: Collection | None = None) -> None:
-        """Take this rank's rows from parts that any number of ranks wrote: weights first, then state.
-
-        `stored` is the collection as it was then, if its tables have grown since.
-        """
+    def load(self, parts: Iterable[Arrays]) -> None:
+        """Take this rank's rows from parts that any number of ranks wrote: weights first, then state."""
         try:
             for part in parts:
-                if stored is not None:
-                    shifts = (self.collection.offsets - stored.offsets)[stored.tables_of(part[KEYS])]
-                    part = part | {KEYS: part[KEYS] + shifts}
                 if self.group.size > 1:
                     owned = np.flatnonzero(owners(part[KEYS], self.group.size) == self.group.rank)
                     part = {name: array.take(owned, axis=0) for name, array in part.items()}

@@ -53,6 +53,11 @@ class RowStore:
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
         """A copy on the host of some rows of one array."""
+        if self.device.type == "cpu" and len(rows):
+            # Huge pages fill several times as fast as torch's own memory, and a checkpoint's stall is this copy.
+            width = self.arrays[name].shape[1]
+            copy = torch.frombuffer(_map_memory(4 * len(rows) * width), dtype=torch.float32).view(len(rows), width)
+            return torch.index_select(self.arrays[name], 0, torch.from_numpy(rows), out=copy).numpy()
         return self.arrays[name].index_select(0, self.to_device(torch.from_numpy(rows))).cpu().numpy()
 
     def write(self, name: str, rows: torch.Tensor, values: torch.Tensor) -> None:

@@ -95,7 +95,10 @@ class TrainingLoop:
             self._note(f"Left out of training, {reason.replace('_', ' ')}: {count:,} rows.")
         if self.config.checkpoint.at_start and state.step == 0:
             self._save()
-        with closing(self.streams.training(state.position, step=state.step, others=state.other_positions)) as batches:
+        with (
+            closing(self.streams.training(state.position, step=state.step, others=state.other_positions)) as stream,
+            closing(self.train_step.working_ahead(stream, state.step, self._note)) as batches,
+        ):
             while not self._is_finished():
                 with self.group.watch.phase("data"):
                     batch = next(batches)

@@ -195,10 +195,11 @@ def test_a_busy_cluster_says_what_a_text_run_waits_for(cluster, numbers, tmp_pat
     assert (found["digest"], found["loss"]) == (expected["digest"], pytest.approx(expected["loss"], rel=0.01))
 
 
-def test_scoring_on_ray_data_equals_scoring_here(cluster, settings, logs, tmp_path, capsys):
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_scoring_on_ray_data_equals_scoring_here(cluster, settings, logs, tmp_path, capsys, device):
     model = train(settings)["run_dir"]
     capsys.readouterr()
-    for where in (["--local"], ["--address", cluster.address]):
+    for where in (["--local", "--device", device], ["--address", cluster.address, "--device", device]):
         with pytest.raises(SystemExit, match="0"):
             main(["predict", model, str(logs / "train"), "-o", str(tmp_path / f"{where[0]}.parquet"), *where])
         with pytest.raises(SystemExit, match="0"):

@@ -1,5 +1,6 @@
 """Every task trains on a GPU, in its default precision of bf16, as it does on a CPU and without waiting for it."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from rayrec.runtime.network import build_model
 from rayrec.runtime.process import computing
 from rayrec.training.launch import Driver, launch
 from rayrec.training.preparation import prepare
+from tests.gpu import graphs, shim
 from tests.gpu.problems import PROBLEMS, STEPS
 from tests.gpu.processes import counting_waits
 from tests.helpers import train
@@ -26,7 +28,8 @@ class _WaitWatcher(Driver):
     """Notes the waits so far each time that the loop asks whether to stop, which it does once in each step."""
 
     def __init__(self, waits):
-        super().__init__(lambda event: None)
+        self.events = []
+        super().__init__(self.events.append)
         self._waits = waits
         self.noted = []
 
@@ -36,9 +39,12 @@ class _WaitWatcher(Driver):
 
 
 def _train_without_waits(job, plan, group):
-    with computing(1, plan.config.train.kernels), counting_waits() as waits:
+    cuda_graphs = graphs.on() if shim.is_loaded else nullcontext()
+    with computing(1, plan.config.train.kernels), cuda_graphs, counting_waits() as waits:
         watcher = _WaitWatcher(waits)
         outcome = job(plan, group, LocalLoader(plan.sources, group.rank, group.size), watcher)
+    fallbacks = [event["text"] for event in watcher.events if "plain path" in event.get("text", "")]
+    assert not fallbacks, fallbacks
     waits_in_steps = watcher.noted[STEPS - 1] - watcher.noted[WARM_UP_STEPS]
     assert not waits_in_steps, f"the host waited at {dict(waits_in_steps)}"
     return outcome
@@ -59,8 +65,6 @@ def _relative_error(actual, expected):
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_a_run_is_close_to_the_cpus_and_its_steps_never_wait(gpu, cpu_run, tmp_path, name, size):
-    if name in ("bags", "histories") and size > 1:
-        pytest.xfail("counting the leading ids at their owners copies from the GPU")
     settings, expected = cpu_run(name)
 
     def execute(job, plan, driver):
@@ -94,7 +98,7 @@ def _observe_calls(settings, folder, module_name, function_name, observe):
         observed.add(observe(*args))
         return function(*args)
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, graphs.on():
         patch.setattr(module, function_name, spy)
         train(settings, train__max_steps=1, data__valid=None, run__dir=folder)
     return observed

@@ -42,7 +42,7 @@ class ClickBatch(NamedTuple):
 
 
 def table_specs(fields: Fields, config: EmbeddingsConfig) -> list[TableSpec]:
-    """A table for each field that uses no other's."""
+    """One spec for each table. Fields that share a table have one between them."""
     roles = roles_in_tables(fields)
     specs = []
     for name in fields.table_numbers:
