@@ -168,7 +168,7 @@ def test_workers_are_scheduled_on_declared_gpus(cluster, settings, tmp_path, mon
     (gpus, node), (other_gpus, other_node) = run_without_folder(None, plan, RayExecutor(cluster.address))
     assert (sorted(map(int, gpus + other_gpus)), node) == ([0, 1], other_node)
     with pytest.raises(UserError, match=r"3 worker.* GPU 1 each do not fit"):
-        rayrec.train(settings, {"cluster.workers": 3}, address=cluster.address)
+        rayrec.train(settings, {"cluster.workers": 3, "cluster.device": "cuda"}, address=cluster.address)
 
 
 def test_a_path_that_another_node_cannot_see_is_refused(cluster, on_cluster, logs, monkeypatch):
