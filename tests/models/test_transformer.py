@@ -226,7 +226,7 @@ def test_cached_and_uncached_decoding_agree(ngram, fused, num_tokens):
             np.testing.assert_allclose(best, np.take_along_axis(log_probs, proposed, 1), atol=2e-4)
             return log_probs, every
 
-        assert seq2seq_decoding.write(network.model, source, 6, TO_DEVICE) == beam_search(both, 3, 3, 1, 6)
+        assert seq2seq_decoding.generate(network.model, source, 6, TO_DEVICE) == beam_search(both, 3, 3, 1, 6)
 
 
 @pytest.mark.parametrize("length_penalty", [0, 1, 4])
@@ -243,7 +243,7 @@ def test_a_wide_beam_equals_exhaustive_search(length_penalty):
         )
         log_probs = (states @ network.model.tokens.weight.T).log_softmax(1).numpy()[np.arange(len(states)), forced[1]]
         firsts = take_rows(rows, np.arange(3) * len(candidates))["source"]
-        results = seq2seq_decoding.write(network.model, firsts, 4, TO_DEVICE)
+        results = seq2seq_decoding.generate(network.model, firsts, 4, TO_DEVICE)
     decoder = rows["decoder"]
     sums = np.bincount(decoder.row_numbers(), log_probs[: len(decoder.values)])
     best = (sums / ((5 + decoder.lengths) / 6) ** length_penalty).reshape(3, -1).argmax(1)
