@@ -176,7 +176,9 @@ def test_starting_from_other_weights(settings, tmp_path):
 def test_the_model_compiles_as_one_graph(settings, tmp_path, monkeypatch):
     compile_for_real = torch.compile
     # A break in the graph would only be slow, so it is made an error here. Tracing alone shows it, without Inductor.
-    monkeypatch.setattr(torch, "compile", lambda model: compile_for_real(model, backend="aot_eager", fullgraph=True))
+    monkeypatch.setattr(
+        torch, "compile", lambda model, options: compile_for_real(model, backend="aot_eager", fullgraph=True)
+    )
     train(settings, train__compile=True)
     train(settings, run__dir=tmp_path / "eager")
     np.testing.assert_allclose(scores(settings["run.dir"]), scores(tmp_path / "eager"), atol=1e-4)
