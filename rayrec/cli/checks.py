@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from typer import Exit, Option
 
-from rayrec import api
+from rayrec.api.training import executor
 from rayrec.cli.options import Address, AsJson, ConfigName, Overrides
 
 if TYPE_CHECKING:
@@ -99,4 +99,4 @@ def _run(job: WorkerJob, plan: Plan, address: str | None) -> Any:
     """Run a job on the plan's workers: in this process if there is one, and on Ray otherwise."""
     from rayrec.training.launch import run_without_folder
 
-    return run_without_folder(job, plan, api.executor(plan.config.cluster.workers == 1 and not address, address))
+    return run_without_folder(job, plan, executor(plan.config.cluster.workers == 1 and not address, address))

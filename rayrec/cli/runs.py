@@ -7,7 +7,8 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from rayrec import api, plugins
+from rayrec import plugins
+from rayrec.api import training
 from rayrec.cli.options import Address, AsJson, ConfigName, Local, Overrides
 from rayrec.errors import UserError
 
@@ -27,7 +28,7 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train a model, or resume the run in run.dir."""
-    result = api.train(config, overrides or [], local=local, address=address)
+    result = training.train(config, overrides or [], local=local, address=address)
     if as_json:
         print(json.dumps(result))
         return
@@ -46,7 +47,7 @@ def train(
 
 def tune(config: ConfigName, overrides: Overrides = None, address: Address = None) -> None:
     """Search the space in the config's tune section, or resume the sweep in run.dir."""
-    result = api.tune(config, overrides or [], address=address)
+    result = training.tune(config, overrides or [], address=address)
     from rayrec.reports.page import as_text
     from rayrec.training.monitor import format_metrics
 

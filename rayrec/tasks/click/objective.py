@@ -13,7 +13,7 @@ from torch import nn
 from rayrec.data.rows import LABEL, WEIGHT, Rows
 from rayrec.tasks.base import Curves, Metrics
 from rayrec.tasks.click.curves import click_curves
-from rayrec.tasks.click.features.config import Label
+from rayrec.tasks.click.features.labels import Label
 from rayrec.tasks.click.metrics import ClickTally, Weights, click_metrics, gauc, probabilities
 from rayrec.tasks.comparison import ComparedMetric
 from rayrec.tasks.evaluation import GROUP

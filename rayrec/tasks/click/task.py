@@ -27,7 +27,8 @@ from rayrec.tasks.base import Curves, DraftedConfig, Metrics, PredictOptions, St
 from rayrec.tasks.click.batch import ClickBatch, Collator, Impressions, histories_of, model_inputs, table_specs
 from rayrec.tasks.click.comparison import ClickComparison
 from rayrec.tasks.click.export import ClickGraph
-from rayrec.tasks.click.features.config import ClickFeatures, Label
+from rayrec.tasks.click.features.config import ClickFeatures
+from rayrec.tasks.click.features.labels import Label
 from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.click.objective import BinaryObjective, Head, Objective
 from rayrec.tasks.click.weights import evaluation_setup

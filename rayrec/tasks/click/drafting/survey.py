@@ -20,8 +20,7 @@ from rayrec.errors import UserError
 from rayrec.inspection.sampling import Extent, choose_files, draw, for_each, read_head, with_small_chunks
 from rayrec.inspection.wording import as_column, listed, one_line, percent
 from rayrec.tasks.click.drafting.columns import Column
-from rayrec.tasks.click.features.config import Label
-from rayrec.tasks.click.features.encoder import encode_label
+from rayrec.tasks.click.features.labels import Label, encode_label
 
 MAX_COLUMNS = 2000
 

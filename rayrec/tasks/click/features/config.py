@@ -1,7 +1,7 @@
 """The `features` section of a click model."""
 
 import re
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import (
@@ -17,6 +17,7 @@ from rayrec.data.config import Constants
 from rayrec.data.ids.config import IdSettings, Padding, Spelling
 from rayrec.key_policy import FREE_ON_WARM_START, FREE_WHEN_SCORING
 from rayrec.settings import VECTOR_RANGE, ColumnNames, Settings, as_list, expand_ranges
+from rayrec.tasks.click.features.labels import Label
 
 DEFAULT_ROWS = 100_003
 _TableRows = Annotated[int, Field(gt=0, lt=2**31)]
@@ -165,20 +166,6 @@ class FieldConfig(Settings):
     def _in_brief(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Leave out the keys that are not set, of which most fields have many."""
         return {key: value for key, value in dump(self).items() if value not in (None, [])}
-
-
-class Label(NamedTuple):
-    """An entry of `features.label`: a column such as `click`, or a threshold on one such as `rating>=4`."""
-
-    name: str
-    column: str
-    comparison: str | None
-    threshold: float
-
-    @classmethod
-    def of(cls, name: str) -> "Label":
-        match = re.fullmatch(r"(.+?)\s*([<>]=?|==)\s*(-?\d+\.?\d*)", name)
-        return cls(name, match[1], match[2], float(match[3])) if match else cls(name, name, None, 0)
 
 
 class ClickFeatures(IdSettings):

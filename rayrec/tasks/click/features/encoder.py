@@ -1,7 +1,6 @@
 """Encoding a table of impressions as the arrays of a click model."""
 
 import dataclasses
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,10 +21,10 @@ from rayrec.data.ragged import Ragged
 from rayrec.data.rows import LABEL, TIME, WEIGHT, Columns, Kind, Problem, Purpose, Rows
 from rayrec.errors import UserError, did_you_mean
 from rayrec.tasks.click.features.columns import ColumnMap, Named, add_column
-from rayrec.tasks.click.features.config import ClickFeatures, Label
+from rayrec.tasks.click.features.config import ClickFeatures
 from rayrec.tasks.click.features.fields import Field, Fields, keys_of
+from rayrec.tasks.click.features.labels import Label, encode_label
 
-_COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le, "==": operator.eq}
 # The columns that say something about a row but are no input of the model, by their keys in `features`.
 _METADATA_KINDS: dict[str, Kind] = {WEIGHT: "number", "group": "id", TIME: "id"}
 _METADATA_BY_PURPOSE: dict[Purpose, tuple[str, ...]] = {
@@ -243,19 +242,6 @@ def _list_weights(field: Field, named: Named, lists: IdLists, problems: list[Pro
         cells.plain(named[name]), wrong, name, f"is not one number for each id of {field.column}"
     )
     return ones if wrong.any() else given.values.astype(np.float32)
-
-
-def encode_label(column: pa.ChunkedArray, label: Label, problems: list[Problem]) -> np.ndarray:
-    """A label for each row, as float32: the cell's own value, or whether it passes the label's threshold."""
-    if label.comparison is None:
-        values, label_problems = cells.labels(column, label.column)
-    else:
-        numbers = cells.numbers(column, label.column)[0]
-        label_problems = cells.problems(cells.plain(column), ~np.isfinite(numbers), label.column, "is not a number")
-        # In float32, or 0.1 from a Parquet file and from text would fall on different sides.
-        values = _COMPARISONS[label.comparison](numbers.astype(np.float32), np.float32(label.threshold))
-    problems += label_problems
-    return values.astype(np.float32, copy=False)
 
 
 def _weight(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:

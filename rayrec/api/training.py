@@ -1,4 +1,4 @@
-"""The Python calls. Heavy modules are imported on use, so that `import rayrec` is quick and scoring needs no Ray."""
+"""The Python calls that train and tune."""
 
 from __future__ import annotations
 
@@ -14,13 +14,8 @@ from rayrec.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
     from rayrec.config.loading import ConfigSource, Overrides
-    from rayrec.inference.compare import ComparisonResult
-    from rayrec.inference.model import Model
     from rayrec.training.launch import Executor
     from rayrec.training.result import Result
-
-Name = str | os.PathLike[str]
-Names = Name | Sequence[Name]
 
 
 def train(
@@ -70,50 +65,6 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
                 if tracker:
                     tracker.add_result(result)
                 return result
-
-
-def load(
-    model: Name, device: str = "auto", *, code: Names = (), overrides: Overrides = (), mmap: bool | None = None
-) -> Model:
-    """Open a run folder, its `model/` or one of its checkpoints for scoring.
-
-    `device` is `cpu`, `cuda`, or `auto` for a GPU if there is one. `code` names the files or modules of your own that
-    the model needs. `mmap` says whether tables stay in their files. By default they do, where they are large and on a
-    local disk.
-    """
-    from rayrec.inference.load import open_model
-    from rayrec.inference.model import Model
-
-    return Model(open_model(model, overrides, code), device, mmap)
-
-
-def compare(
-    a: Name,
-    b: Name,
-    data: Names,
-    *,
-    group: str | None = None,
-    metric: str | Sequence[str] | None = None,
-    weight: str | None = None,
-    device: str = "auto",
-    code: Names = (),
-    overrides: Overrides = (),
-) -> ComparisonResult:
-    """Judge model `b` against `a` on the files of `data`, and return what `rayrec compare --json` prints.
-
-    Its `verdict` is `worse` where `--gate` would stop `b`. `metric` names the metrics that give it; by default they
-    are those of the ranking and of the probabilities. `weight` names a column in place of `features.weight`.
-    `device` is as for `load`.
-    """
-    from rayrec.inference.compare import compare_files
-    from rayrec.inference.load import open_model
-    from rayrec.settings import as_list
-
-    if not (names := as_list(data)) or not all(isinstance(name, str | os.PathLike) for name in names):
-        raise UserError("compare takes its data as a file, folder, glob or URI, or a list of them.")
-    first, second = (open_model(name, overrides, code) for name in (a, b))
-    metrics = list(map(str, as_list(metric or ())))
-    return compare_files(first, second, list(map(os.fspath, names)), group, metrics, weight=weight, device=device)
 
 
 def executor(local: bool, address: str | None) -> Executor:
