@@ -72,12 +72,17 @@ class InputsConfig(ReadingConfig):
     """The keys that the `data` section and each of its sources share."""
 
     train: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY] = None
-    """The training rows, as files, folders, globs or URIs. `synthetic:ROWS[:SEED]` generates clicks."""
+    """The training rows, as files, folders, globs or URIs. A folder may be a Delta or Iceberg table, and Python may
+    give a pandas or Polars frame, an Arrow table or a Ray Dataset. `synthetic:ROWS[:SEED]` generates clicks."""
     valid: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE] = None
-    """The validation rows, or null for none. They may be a part of `train`: `random:10%` or `after:2016-05-09` for
-    clicks, and `last:7d` or `last:10%` for sessions."""
+    """The validation rows, given as `train` is (files, a Delta or Iceberg table, a frame or a Ray Dataset), or null
+    for none. They may be a part of `train`: `random:10%` or `after:2016-05-09` for clicks, and `last:7d` or `last:10%`
+    for sessions."""
     test: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE, FREE_ON_RESUME] = None
-    """Rows that are scored once, with the kept model."""
+    """Rows that are scored once, with the kept model. They are given as `train` is: files, a Delta or Iceberg table,
+    a frame or a Ray Dataset."""
+    where: Annotated[str | None, NOT_SEARCHABLE] = None
+    """A row filter, as in `day >= 1 and country != 'XX'`. Only the rows for which it holds are read."""
     sample: Annotated[_Share, NOT_IN_CACHE_KEY] = 1
     """Each epoch of a click model trains on this fraction of the rows, drawn afresh."""
     keep_negatives: Annotated[_Share, NOT_IN_CACHE_KEY] = 1
