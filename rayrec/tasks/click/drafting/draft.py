@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from rayrec.data.config import DataConfig
 from rayrec.data.formats.base import fold
 from rayrec.errors import UserError
+from rayrec.inspection.draft import Draft, DraftOptions, comment, commented, setting_line
 from rayrec.inspection.wording import as_column, as_yaml, counted, listed, one_line, percent
 from rayrec.tasks.click.drafting import recipe
 from rayrec.tasks.click.drafting.estimates import Diversity
@@ -17,7 +18,6 @@ from rayrec.tasks.click.drafting.survey import Survey, survey_data
 
 _DENSE = ("number", "vector")
 _QUANTILES = 16
-_COMMENT_COLUMN = 44
 _KIND_NOUNS = {
     "number": "number",
     "vector": "vector",
@@ -28,18 +28,11 @@ _KIND_NOUNS = {
 }
 
 
-@dataclass(frozen=True)
-class Draft:
-    """A drafted config, with what `rayrec init` prints about it."""
-
-    text: str  # the YAML
-    summary: dict[str, str]  # by title
-    warnings: list[str]
-
-
-def draft_config(data: DataConfig, label: str) -> Draft:
+def draft_config(data: DataConfig, options: DraftOptions) -> Draft:
     """Draft a config for `data.train`. The keys that are set in `data` go into it as they are."""
-    survey = survey_data(data, label)
+    if len(options.labels) != 1:
+        raise UserError("Name the column to predict with --label.")
+    survey = survey_data(data, options.labels[0])
     roles = [role_of(column, decimal_commas=survey.head.separator == ";") for column in survey.columns]
     leave_out_leaks(roles, survey.labels)
     pair_lists(roles)
@@ -54,11 +47,11 @@ def draft_config(data: DataConfig, label: str) -> Draft:
     num_fields = sum(role.width if role.kind == "id_vector" else 1 for role in used if role.kind not in _DENSE)
     training = recipe.training(survey.extent.all_rows, survey.labels.mean(), num_fields, can_attend)
     lines = [
-        _comment(f"Drafted by `rayrec init` from {survey.extent}. Each role is a guess: read the reasons."),
+        comment(f"Drafted by `rayrec init` from {survey.extent}. Each role is a guess: read the reasons."),
         *_data_lines(survey, data, validation),
         *_feature_lines(survey, used, validation.time),
-        *(_comment(f"Left out: {name}: {reason}", 1) for name, reason in left_out.items()),
-        *(_line(0, *section) for section in training),
+        *(comment(f"Left out: {name}: {reason}", 1) for name, reason in left_out.items()),
+        *(setting_line(0, *section) for section in training),
     ]
     kinds = Counter(_KIND_NOUNS[role.kind] for role in used)
     summary = {
@@ -107,17 +100,19 @@ def _data_lines(survey: Survey, data: DataConfig, validation: recipe.Validation)
     inputs = given.pop("train")
     lines = [
         "data:",
-        _line(1, "train", inputs if len(inputs) > 1 else inputs[0], layout),
-        _line(1, "valid", given.pop("valid", validation.setting), validation.reason),
+        setting_line(1, "train", inputs if len(inputs) > 1 else inputs[0], layout),
+        setting_line(1, "valid", given.pop("valid", validation.setting), validation.reason),
     ]
     if given.get("columns"):
         given["columns"] = list(map(as_column, given["columns"]))
     if "pad_short_rows" in survey.reading and "pad_short_rows" not in given:
-        lines.append(_line(1, "pad_short_rows", True, "many lines lack their last cells, which are taken to be empty"))
+        lines.append(
+            setting_line(1, "pad_short_rows", True, "many lines lack their last cells, which are taken to be empty")
+        )
     if "columns" in survey.reading and "columns" not in given:
         reason = "the files do not name them; rename them here and below as you like"
-        lines.append(_line(1, "columns", _with_ranges(survey.reading["columns"]), reason))
-    return lines + [_line(1, key, value) for key, value in given.items()]
+        lines.append(setting_line(1, "columns", _with_ranges(survey.reading["columns"]), reason))
+    return lines + [setting_line(1, key, value) for key, value in given.items()]
 
 
 def _with_ranges(names: list[str]) -> list[str]:
@@ -134,19 +129,22 @@ def _with_ranges(names: list[str]) -> list[str]:
 
 def _feature_lines(survey: Survey, roles: list[Role], time: Role | None) -> list[str]:
     """The `features` section, for the `roles` that are features."""
-    lines = ["features:", _line(1, "label", survey.label, f"true in {percent(survey.labels.mean())} of the rows")]
+    lines = [
+        "features:",
+        setting_line(1, "label", survey.label, f"true in {percent(survey.labels.mean())} of the rows"),
+    ]
     if time:
-        lines.append(_line(1, "time", as_column(time.column.name), "only for the cut of data.valid"))
+        lines.append(setting_line(1, "time", as_column(time.column.name), "only for the cut of data.valid"))
     users = [role.column for role in roles if role.kind == "id" and is_a_user(role.column)]
     if users and len(survey.labels) >= max(1000, 5 * users[0].num_distinct):
-        lines.append(_line(1, "group", users[0].name, "gauc is the AUC within each of them"))
+        lines.append(setting_line(1, "group", users[0].name, "gauc is the AUC within each of them"))
     dense = [role for role in roles if role.kind in _DENSE]
     if dense:
-        lines += ["  dense:", _line(2, "scale", "log")]
+        lines += ["  dense:", setting_line(2, "scale", "log")]
         if any(len(role.column.known_numbers) < len(survey.labels) * role.width for role in dense):
-            lines.append(_line(2, "flag_missing", True, "so that a missing value differs from 0"))
+            lines.append(setting_line(2, "flag_missing", True, "so that a missing value differs from 0"))
         lines.append("    columns:")
-        lines += [_commented(f"      - {as_yaml(_column_setting(role))}", _reason(role)) for role in dense]
+        lines += [commented(f"      - {as_yaml(_column_setting(role))}", _reason(role)) for role in dense]
     lines.append("  fields:")
     fields = [role for role in roles if role.kind not in _DENSE]
     numbers = [role for role in dense if role.kind == "number"]
@@ -158,8 +156,8 @@ def _feature_lines(survey: Survey, roles: list[Role], time: Role | None) -> list
             "ids": "buckets",
             "quantiles": _QUANTILES,
         }
-        lines += [_comment("The numbers again, by interval, so that their effect need not be smooth.", 2)]
-        lines += [_line(2, keys[None], binned)]
+        lines += [comment("The numbers again, by interval, so that their effect need not be smooth.", 2)]
+        lines += [setting_line(2, keys[None], binned)]
     return lines
 
 
@@ -193,14 +191,14 @@ def _field_line(role: Role, fields: list[Role], keys: dict[str | None, str], gro
         settings["weights"] = as_column(role.weights.column.name)
     if role.table:
         settings["table"] = keys[role.table.column.name]
-        return _line(2, key, settings, f"{role.reason}, which are those of {role.table.column.name}")
+        return setting_line(2, key, settings, f"{role.reason}, which are those of {role.table.column.name}")
     diversities = _diversities(role, fields)
     distinct = max(diversity.distinct(growth) for diversity in diversities)
     count = f"{len(column.distinct):,} distinct"
     if distinct > 1.1 * max(diversity.seen for diversity in diversities):
         count += f", perhaps {float(f'{distinct:.2g}'):,.0f} in all rows"
     rows = recipe.table_rows(distinct)
-    return _line(2, key, settings | {"rows": rows}, _reason(replace(role, reason=f"{role.reason}; {count}")))
+    return setting_line(2, key, settings | {"rows": rows}, _reason(replace(role, reason=f"{role.reason}; {count}")))
 
 
 def _diversities(role: Role, fields: list[Role]) -> list[Diversity]:
@@ -226,15 +224,3 @@ def _reason(role: Role) -> str:
     missing = 1 - (column.filled if column.lengths is None else column.lengths > 0).mean()
     notes = [role.reason, f"{percent(missing)} missing" if missing and role.kind != "none" else None, role.warning]
     return "; ".join(filter(None, notes))
-
-
-def _line(depth: int, key: str, value: object, reason: str = "") -> str:
-    return _commented(f"{'  ' * depth}{as_yaml(key)}: {as_yaml(value)}", reason)
-
-
-def _commented(text: str, reason: str) -> str:
-    return f"{text:<{_COMMENT_COLUMN}}  {_comment(reason)}" if reason else text
-
-
-def _comment(text: str, depth: int = 0) -> str:
-    return f"{'  ' * depth}# {one_line(text)}"
