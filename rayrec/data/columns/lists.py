@@ -8,11 +8,17 @@ from rayrec.data.columns import cells
 from rayrec.data.rows import Problem
 
 _BETWEEN_VALUES = r"\s*[,;|^]\s*|\s+"
+_LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 def is_list(column: pa.Array | pa.ChunkedArray) -> bool:
     """Whether a column holds lists, of any of Arrow's layouts."""
-    return "list" in str(column.type).partition("<")[0]
+    return is_list_type(column.type)
+
+
+def is_list_type(data_type: pa.DataType) -> bool:
+    """Whether a type is a list, of any of Arrow's layouts. A map is none."""
+    return isinstance(data_type, _LIST_TYPES) and not isinstance(data_type, pa.MapType)
 
 
 def split(column: pa.Array | pa.ChunkedArray, separator: str | None) -> tuple[np.ndarray, pa.Array]:
@@ -23,13 +29,13 @@ def split(column: pa.Array | pa.ChunkedArray, separator: str | None) -> tuple[np
         text = pc.ascii_trim(lists.cast(pa.binary()).view(pa.string()), "[] ")
         text = pc.if_else(pc.equal(text, ""), None, text).view(pa.binary())
         lists = pc.split_pattern(text, separator) if separator else pc.split_pattern_regex(text, _BETWEEN_VALUES)
-        return _lengths(lists), pc.ascii_trim(lists.flatten().view(pa.string()), " '\"").view(pa.binary())
+        return lengths_of(lists), pc.ascii_trim(lists.flatten().view(pa.string()), " '\"").view(pa.binary())
     if not is_list(lists):
         return lists.is_valid().to_numpy(zero_copy_only=False).astype(np.int64), lists.drop_null()
-    lengths = _lengths(lists)
+    lengths = lengths_of(lists)
     values = lists.flatten()
     while is_list(values):  # sub-sequences are joined
-        lengths = np.diff(_offsets(_lengths(values))[_offsets(lengths)])
+        lengths = np.diff(offsets_of(lengths_of(values))[offsets_of(lengths)])
         values = values.flatten()
     return lengths, values
 
@@ -53,9 +59,11 @@ def single(column: pa.ChunkedArray, name: str) -> tuple[pa.Array, list[Problem]]
     return values.take(pa.array(np.cumsum(lengths) - lengths, mask=lengths == 0)), too_long
 
 
-def _offsets(lengths: np.ndarray) -> np.ndarray:
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each list starts among the values of all, and lastly where they end."""
     return np.concatenate([[0], np.cumsum(lengths)])
 
 
-def _lengths(lists: pa.Array) -> np.ndarray:
+def lengths_of(lists: pa.Array) -> np.ndarray:
+    """The length of each list. That of a null is 0."""
     return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)

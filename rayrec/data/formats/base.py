@@ -5,7 +5,7 @@ number: each reader chooses, and `Reader.line_numbers` translates.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -15,6 +15,9 @@ from rayrec.data.rows import BadRow, Columns
 from rayrec.errors import UserError, did_you_mean
 
 NOMINAL_ROW_BYTES = 256  # the least that a row counts for, in formats whose rows have no size as text
+MAX_DEPTH = 32  # of nested values, counting the row
+MAX_KEYS = 2**14  # the different columns that rows may name
+SEARCHED_BYTES = 2**25  # how far into a file a column is looked for, where each row names its own
 
 
 @dataclass
@@ -149,3 +152,23 @@ def find_columns(wanted: Columns | Iterable[str], present: Sequence[str], source
             raise UserError(f"{source} has {len(matches)} columns named {name}.")
         positions[name] = matches[0]
     return positions
+
+
+def find_unless_optional(
+    wanted: Columns | Iterable[str], present: Sequence[str], source: str, optional: Collection[str]
+) -> dict[str, int]:
+    """`find_columns`, except that those of the `optional` columns that are not present are left out."""
+    folded = set(map(fold, present))
+    may_be_absent = set(map(fold, optional))
+    for name in wanted:
+        if fold(name) not in folded and fold(name) not in may_be_absent:
+            try:
+                find_columns([name], present, source)
+            except UserError as error:
+                raise UserError(f"{error}\n{optional_advice(name)}") from None
+    return find_columns([name for name in wanted if fold(name) in folded], present, source)
+
+
+def optional_advice(name: str) -> str:
+    """What to do about a column that only some of the files have."""
+    return f"If only some files have {name}, name it in data.optional_columns, and it is read as empty in the others."

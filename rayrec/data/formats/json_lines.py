@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numba import int64
 
+from rayrec.data.formats.base import MAX_DEPTH
 from rayrec.data.formats.lines import KeyedLinesReader
 from rayrec.data.formats.spans import BYTES, CELL, FAULT, NOTHING, PADDING, ZERO, Spans, add
 from rayrec.kernels.jit import inlined, serial
 from rayrec.kernels.words import read8, read32, read64
 
-_MAX_DEPTH = 32
 # Scratch space, in multiples of the text's size. Only dotted names and unescaped strings touch it.
 _SCRATCH_FACTOR = 12
 _MARGIN = len(PADDING)
@@ -35,7 +35,7 @@ class JsonLinesReader(KeyedLinesReader):
     """Reads one JSON object a line."""
 
     def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans:
-        return Spans.scan(_scan, text, starts, stops, [0] * (1 + 3 * _MAX_DEPTH), _SCRATCH_FACTOR * len(text))
+        return Spans.scan(_scan, text, starts, stops, [0] * (1 + 3 * MAX_DEPTH), _SCRATCH_FACTOR * len(text))
 
     def fault(self, line: bytes) -> str:
         try:
@@ -44,7 +44,7 @@ class JsonLinesReader(KeyedLinesReader):
             return f"expected one JSON object a line, but at character {error.pos + 1}: {error.msg.removesuffix(' at')}"
         except (ValueError, RecursionError):
             pass
-        limits = f"at most {_MAX_DEPTH} levels deep, and {_SCRATCH_FACTOR} times as long once its names are dotted"
+        limits = f"at most {MAX_DEPTH} levels deep, and {_SCRATCH_FACTOR} times as long once its names are dotted"
         return f"expected one JSON object a line, {limits}"
 
 
@@ -86,7 +86,7 @@ def _scan_object(
         byte = int64(read8(data, at))
         has_items = byte in (_OPEN, _OPEN_LIST)
         if has_items:
-            if top == 3 * _MAX_DEPTH:
+            if top == 3 * MAX_DEPTH:
                 return FAULT
             top += 3
             open_lists += byte == _OPEN_LIST

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from rayrec.data.formats.base import find_columns, fold
+from rayrec.data.formats.base import SEARCHED_BYTES, find_columns, fold
 from rayrec.data.formats.config import ReadingConfig
 from rayrec.data.formats.spans import Spans
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
 
-_SEARCHED_BYTES = 2**25  # how far into a file a wanted column is looked for
 _LISTED_BYTES = 2**22  # how far a file is read to list its columns
 
 
@@ -44,7 +43,7 @@ def _list_keys(first_rows: Iterable[Spans], columns: Columns, optional: set[str]
     It reads on until every required column has been met: a misspelt one must not pass for one that is always empty.
     """
     required = set(map(fold, columns)) - optional
-    max_bytes = _SEARCHED_BYTES if columns else _LISTED_BYTES
+    max_bytes = SEARCHED_BYTES if columns else _LISTED_BYTES
     keys: dict[str, None] = {}
     num_rows = nbytes = 0
     for spans in first_rows:

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numba import int64, uint64
 
+from rayrec.data.formats.base import MAX_KEYS
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
 from rayrec.kernels.jit import inlined, mix64, serial
@@ -30,7 +31,6 @@ WIDTHS = np.array([1, 1, 1, 1, 1, 2, 4, 8, 4, 8, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8]) 
 ROW, KEY, KEY_STOP, ENCODING, START, STOP = range(6)  # the columns of an array of spans
 PADDING = bytes(16)  # kernels read and copy whole words
 LIST_KINDS = ("numbers", "ids", "list")
-MAX_KEYS = 2**14
 _MAX_EXTRA_CELLS = 2**26  # in a chunk
 _LENGTH_SALT = uint64(0x9E3779B97F4A7C15)  # spreads a key's length over its hash, so that no byte of the key cancels it
 
