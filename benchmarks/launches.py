@@ -3,13 +3,14 @@
 The model has the layers and tables of `criteo-terabyte`, with narrower hidden layers, which changes no count. The proof
 runs in full, with a graph that replays its operations. After it, graph replays and Triton kernels are only counted.
 
-Host time is the CPU time of the stepping thread outside the simulated operations. It lacks what CUDA takes for each
-launch, and it includes the cost of entering the simulation for each operation.
+Host time is the CPU time of the stepping thread outside the simulated operations. Torch enters the simulation through
+Python, for each operation and even to ask for a tensor's device. That cost is measured apart, and the time is given
+with and without it. Neither figure has what CUDA takes for a launch.
 """
 
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
@@ -18,6 +19,9 @@ from threading import get_ident
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from benchmarks.step import fresh_batches
 from rayrec.config.loading import load_config
@@ -37,6 +41,7 @@ class StepCost(NamedTuple):
     copies: float
     waits: float
     host_ms: float
+    net_host_ms: float  # without the cost of entering the simulation
     new_rows_ms: float  # the part of `host_ms` in which a dynamic table creates rows
     new_rows: float
 
@@ -61,6 +66,23 @@ def measure(overrides: dict[str, Any], rows: int, steps: int, group: ProcessGrou
 
         return call
 
+    entries: Counter[str] = Counter()  # of the stepping thread into the simulation
+    stepping_thread, simulate = get_ident(), simulated._run
+
+    def counted(function: Any, *args: Any) -> Any:
+        if get_ident() == stepping_thread:
+            entries["query" if function is torch.ops.prim.device.default else "operation"] += 1
+        return simulate(function, *args)
+
+    def outside_simulation(function: Callable[[], Any]) -> float:
+        """The seconds of one call, at its quickest, so that too little is taken off rather than too much."""
+        rounds = []
+        for _ in range(5):
+            seconds.clear()
+            timed("calls", lambda: [function() for _ in range(200)])()
+            rounds.append(seconds[f"calls {stepping_thread}"] / 200)
+        return min(rounds)
+
     costs = []
     with computing(1), graphs.on(), ExitStack() as stack:
         train_step = TrainStep.fresh(config, group)
@@ -69,22 +91,30 @@ def measure(overrides: dict[str, Any], rows: int, steps: int, group: ProcessGrou
             train_step.fast_path.uses_triton = True
         stack.enter_context(patch.object(graphs.Graph, "replay", lambda _: simulated.launches.update(["graph"])))
         stack.enter_context(patch.object(triton_launch, "launch", lambda name, *_: simulated.launches.update([name])))
-        stack.enter_context(patch.object(simulated, "_run", timed("simulation", simulated._run)))
+        stack.enter_context(patch.object(simulated, "_run", timed("simulation", counted)))
+        tensor = torch.zeros(1, device=group.device)
+        query_seconds = outside_simulation(lambda: tensor.device)
+        operation_seconds = outside_simulation(tensor.zero_)
+        with _disable_current_modes():  # a real operation pays for torch's own dispatch too
+            operation_seconds -= outside_simulation(torch.zeros(1).zero_)
         (table,) = train_step.network.tables.collections.values()
         stack.enter_context(patch.object(table, "admit", timed("admit", table.admit)))
         ahead = stack.enter_context(closing(train_step.working_ahead(iter(batches[1:]), 1)))
         for number, batch in enumerate(ahead, 1):
             simulated.reset()
             seconds.clear()
+            entries.clear()
             rows_before = getattr(table.shard, "num_rows", 0)
             timed("step", train_step.step)(batch.rows, number)
             nccl = sum(count for name, count in simulated.collectives.items() if name.startswith("nccl"))
+            entering = entries["query"] * query_seconds + entries["operation"] * operation_seconds
             costs.append(
                 StepCost(
                     simulated.launches.total() + nccl,
                     simulated.copies.total(),
                     simulated.waits.total(),
                     1000 * seconds[f"step {get_ident()}"],
+                    1000 * (seconds[f"step {get_ident()}"] - entering),
                     1000 * seconds[f"admit {get_ident()}"],
                     getattr(table.shard, "num_rows", 0) - rows_before,
                 )
@@ -96,7 +126,8 @@ def main(rounds: int) -> None:
     from tests.gpu.processes import SimulatedRanks
 
     hashed = {"features.sparse": {"columns": "C1..C26", "ids": "hashed", "rows": 10_000}, "embeddings.max_rows": None}
-    print("| Step | Launches | Copies | Waits | Host, ms | Of that, for new rows | New rows |\n" + "|---" * 7 + "|")
+    print("| Step | Launches | Copies | Waits | Host, ms | Without the simulation | Of that, for new rows | New rows |")
+    print("|---" * 8 + "|")
     with SimulatedRanks() as ranks:
         for name, overrides, size, rows in [
             ("Dynamic tables", {}, 1, ROWS),
@@ -105,5 +136,7 @@ def main(rounds: int) -> None:
             ("The plain path, 512 rows", {"train.kernels": "torch"}, 1, 512),
         ]:
             cost = ranks.run(size, partial(measure, overrides, rows, 4 * rounds), one_machine=True)[0]
-            times = f"{cost.host_ms:.2f} | {cost.new_rows_ms:.2f} | {cost.new_rows:,.0f}" if rows == ROWS else " | | "
+            times = " | | | "
+            if rows == ROWS:
+                times = f"{cost.host_ms:.2f} | {cost.net_host_ms:.2f} | {cost.new_rows_ms:.2f} | {cost.new_rows:,.0f}"
             print(f"| {name} | {cost.launches:g} | {cost.copies:g} | {cost.waits:g} | {times} |", flush=True)

@@ -8,8 +8,8 @@ from rayrec.checkpoints.run_folder import RunFolder
 from rayrec.checkpoints.snapshot import Snapshot, committed_model
 from rayrec.checkpoints.state import RunState
 from rayrec.config.schema import Config
+from rayrec.distributed.agreement import on_rank_zero
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.distributed.rank_zero import on_rank_zero
 from rayrec.storage import Location
 from rayrec.tasks.base import Curves, Metrics, Task
 

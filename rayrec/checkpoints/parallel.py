@@ -1,13 +1,11 @@
-"""Sharing the reading and writing of a snapshot's files among threads and ranks."""
+"""Sharing the reading and writing of a snapshot's files among threads."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from rayrec.checkpoints.free_memory import FreeMemory
-from rayrec.distributed.process_group import ProcessGroup
-from rayrec.errors import Unavailable, UserError, is_outage
 from rayrec.storage import Location
 
 Item = TypeVar("Item")
@@ -38,27 +36,3 @@ def map_in_threads(function: Callable[[Item], T], items: Iterable[Item], threads
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
-
-
-def on_every_rank(group: ProcessGroup, function: Callable[[], T]) -> list[T]:
-    """Run `function` on all ranks, and return all results. If storage or a file fails one rank, all raise its error."""
-    if group.size == 1:
-        return [function()]
-    result, failure = None, None
-    try:
-        result = function()
-    except (UserError, OSError) as error:
-        failure = error
-        # An outage is known by the errors behind it, which would not survive the way to the other ranks.
-        if is_outage(error) and (type(error) is UserError or isinstance(error, OSError)):
-            failure = Unavailable(str(error))
-    outcomes = group.all_gather((result, failure))
-    for _, failure in outcomes:
-        if failure is not None:
-            raise failure
-    return [cast(T, result) for result, _ in outcomes]
-
-
-def on_first_rank(group: ProcessGroup, function: Callable[[], T]) -> T:
-    """Like `on_every_rank`, but only rank 0 runs `function`. The others wait for its result or its error."""
-    return cast(T, on_every_rank(group, function if group.rank == 0 else lambda: None)[0])

@@ -8,8 +8,8 @@ import safetensors.numpy
 import torch
 
 from rayrec.checkpoints.manifest import FileEntry
-from rayrec.checkpoints.parallel import on_every_rank
 from rayrec.checkpoints.tensor_bytes import to_safetensors
+from rayrec.distributed.agreement import on_every_rank
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.routing import owners
 from rayrec.embeddings.shards import KEYS, Arrays

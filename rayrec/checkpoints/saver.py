@@ -20,10 +20,10 @@ from typing import Any
 
 from rayrec.checkpoints.free_memory import FreeMemory, copy_allowance
 from rayrec.checkpoints.manifest import write_manifest
-from rayrec.checkpoints.parallel import on_every_rank, on_first_rank
 from rayrec.checkpoints.run_folder import RunFolder
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.checkpoints.writing import FileEntries, TensorFile, Trainable, files_of, manifest_of, write_files
+from rayrec.distributed.agreement import on_every_rank, on_rank_zero
 from rayrec.storage import Location, behind
 
 
@@ -78,15 +78,15 @@ class Saver:
         self.finish()
         step = state["step"]
         folder = self._run.new_checkpoint(step)
-        has_these_weights = 0 < step == self._start_step and on_first_rank(self._group, folder.exists)
+        has_these_weights = 0 < step == self._start_step and on_rank_zero(self._group, folder.exists)
         if may_overlap and not folder.is_local and not has_these_weights and self._begin_upload(folder, state):
             return
-        on_first_rank(self._group, self._flush_history)
+        on_rank_zero(self._group, self._flush_history)
         if has_these_weights:
-            on_first_rank(self._group, lambda: Snapshot.open(folder).replace_state(state))
+            on_rank_zero(self._group, lambda: Snapshot.open(folder).replace_state(state))
         else:
             Snapshot.write(folder, self._train_step, state)
-        on_first_rank(self._group, lambda: self._run.prune(step, self._config.checkpoint.keep))
+        on_rank_zero(self._group, lambda: self._run.prune(step, self._config.checkpoint.keep))
 
     def advance(self) -> None:
         """Wait until all ranks have ended the present stage, and begin the next. Raises if it failed on any rank."""

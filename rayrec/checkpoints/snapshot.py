@@ -23,12 +23,13 @@ from rayrec.checkpoints.manifest import (
     read_manifest,
     write_manifest,
 )
-from rayrec.checkpoints.parallel import map_in_threads, on_every_rank, on_first_rank, threads_for
+from rayrec.checkpoints.parallel import map_in_threads, threads_for
 from rayrec.checkpoints.resharding import exchange_rows, reading_order, with_present_keys
 from rayrec.checkpoints.writing import DENSE, FITTED_STATE, FileEntries, Trainable, files_of, manifest_of, write_files
 from rayrec.config.loading import validate
 from rayrec.config.schema import Config
 from rayrec.data.files import InputFile
+from rayrec.distributed.agreement import on_every_rank, on_rank_zero
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.sharded import ShardedTables
 from rayrec.embeddings.shards import Arrays
@@ -59,9 +60,9 @@ class Snapshot:
     def write(cls, folder: Location, train_step: Trainable, state: Mapping[str, Any]) -> None:
         """Write a checkpoint. Every rank calls this and writes its own rows, and then rank 0 writes the manifest."""
         group = train_step.network.group
-        on_first_rank(group, folder.delete)  # no rank writes until the folder is cleared
+        on_rank_zero(group, folder.delete)  # no rank writes until the folder is cleared
         written = on_every_rank(group, lambda: write_files(folder, files_of(train_step, copy=False), group.rank))
-        on_first_rank(group, lambda: write_manifest(folder, manifest_of(train_step.config, state, written)))
+        on_rank_zero(group, lambda: write_manifest(folder, manifest_of(train_step.config, state, written)))
 
     @property
     def config(self) -> Config:
@@ -159,7 +160,7 @@ class Snapshot:
         With a `group`, all its ranks call this and each copies a share of the files.
         """
         group = group or ProcessGroup()
-        before = on_first_rank(group, lambda: list(target.children()))
+        before = on_rank_zero(group, lambda: list(target.children()))
         term = target.fence.term if target.fence else ""
         if not before and not term:
             return self._write_model(target, group)
@@ -177,10 +178,10 @@ class Snapshot:
             version.delete()
 
         self._write_model(version, group)
-        on_first_rank(group, delete_earlier_model)
+        on_rank_zero(group, delete_earlier_model)
         if not term:
             self._write_model(target, group)
-            on_first_rank(group, delete_version)
+            on_rank_zero(group, delete_version)
 
     def _write_model(self, target: Location, group: ProcessGroup) -> None:
         """Copy the weight files to `target`, and then write a manifest with just the state that describes them."""
@@ -197,7 +198,7 @@ class Snapshot:
             (self.folder / name).copy(target / name)
 
         on_every_rank(group, lambda: list(map_in_threads(copy, own_share, threads)))
-        on_first_rank(group, lambda: write_manifest(target, self.manifest | {"files": files, "state": state}))
+        on_rank_zero(group, lambda: write_manifest(target, self.manifest | {"files": files, "state": state}))
 
     def _weight_files(self) -> dict[str, FileEntry]:
         return {name: entry for name, entry in self.manifest["files"].items() if entry["role"] == "weights"}

@@ -1,6 +1,7 @@
 """Copies between host memory and the device that a worker computes on."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +47,15 @@ def start_copy_to_host(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
     return wait
 
 
+class _Slot(NamedTuple):
+    """Where one array lies among packed bytes."""
+
+    first_byte: int
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
 class PackedArrays:
     """Host arrays laid end to end in pinned memory, so that one copy takes them all to a GPU.
 
@@ -55,30 +65,38 @@ class PackedArrays:
 
     def __init__(self, arrays: Sequence[HostArray]) -> None:
         self._arrays = {id(array): array for array in arrays}  # holding them keeps their ids from being used again
-        tensors = {key: torch.as_tensor(array) for key, array in self._arrays.items()}
-        self._layout: dict[int, tuple[slice, torch.dtype, torch.Size]] = {}
+        tensors = {key: torch.as_tensor(array).contiguous() for key, array in self._arrays.items()}
+        self._slots: dict[int, _Slot] = {}
         size = 0
         for key, tensor in tensors.items():
-            self._layout[key] = slice(size, size + tensor.nbytes), tensor.dtype, tensor.shape
+            self._slots[key] = _Slot(size, tensor.dtype, tensor.shape, tensor.stride())
             size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         self._bytes = torch.empty(size, dtype=torch.uint8, pin_memory=True)
-        for key, tensor in tensors.items():
-            self._view(self._bytes, key).copy_(tensor)
+        view = _viewer(self._bytes)
+        self._on_host = {key: view(self._slots[key]).copy_(tensor) for key, tensor in tensors.items()}
 
-    def refresh(self, array: HostArray) -> None:
+    def refresh(self, array: np.ndarray) -> None:
         """Take in the changes to an array since it was packed, if it was. This must come before `send`."""
-        if id(array) in self._layout:
-            self._view(self._bytes, id(array)).copy_(torch.as_tensor(array))
+        if id(array) in self._on_host:
+            self._on_host[id(array)].numpy()[...] = array
 
     def send(self, to_device: ToDevice) -> ToDevice:
         """Start the copy. Returns a `to_device` that needs no further copy for the packed arrays."""
-        on_device = to_device(self._bytes)
+        view = _viewer(to_device(self._bytes))
 
         def find_or_copy(array: HostArray) -> torch.Tensor:
-            return self._view(on_device, id(array)) if id(array) in self._layout else to_device(array)
+            return view(self._slots[id(array)]) if id(array) in self._slots else to_device(array)
 
         return find_or_copy
 
-    def _view(self, memory: torch.Tensor, key: int) -> torch.Tensor:
-        place, dtype, shape = self._layout[key]
-        return memory[place].view(dtype).view(shape)
+
+def _viewer(packed: torch.Tensor) -> Callable[[_Slot], torch.Tensor]:
+    """A function that gives an array of the `packed` bytes. It takes one torch call, as a step waits for each."""
+    as_type: dict[torch.dtype, torch.Tensor] = {}
+
+    def view(slot: _Slot) -> torch.Tensor:
+        if slot.dtype not in as_type:
+            as_type[slot.dtype] = packed.view(slot.dtype)
+        return as_type[slot.dtype].as_strided(slot.shape, slot.strides, slot.first_byte // slot.dtype.itemsize)
+
+    return view

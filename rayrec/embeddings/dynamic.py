@@ -1,6 +1,7 @@
 """A shard that gives every 64-bit key a row of its own on first sight, as OneFlow's OneEmbedding does."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,17 @@ DEFAULT_ROW = 0  # all zeros, for keys without a row
 _COUNTS = "counts"
 _LEADING = 2**32  # a count packs two numbers: all sightings, plus this times the sightings as a leading id
 _INITIAL_SIZE = 1024  # of the store and of the index, which both grow by doubling
+
+
+class Admission(NamedTuple):
+    """What became of a step's keys."""
+
+    rows: np.ndarray
+    """The row of each key."""
+    admitted: np.ndarray
+    """The places of the keys that have just got a row."""
+    created: slice
+    """Their rows, in the same order."""
 
 
 class DynamicShard(Shard):
@@ -54,32 +66,45 @@ class DynamicShard(Shard):
     def _home_rows(self, keys: np.ndarray) -> np.ndarray:
         return np.maximum(self._probe(keys)[1], DEFAULT_ROW)
 
+    @property
+    def admits_on_first_sight(self) -> bool:
+        """Whether a new key will get a row at once, unless the collection fills up first."""
+        return self.config.min_count == 1 and not self._is_full
+
     def _home_rows_for_training(
         self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None
     ) -> np.ndarray:
+        admission = self.admit(keys, counts, leading)
+        self.initialize_rows(admission.created, keys[admission.admitted])
+        return admission.rows
+
+    def admit(self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None) -> Admission:
+        """Count a step's keys, and give rows of `home` to those that are due. The caller must fill the new rows."""
         if self._was_full is None and self.config.max_rows is not None:
             self._is_full = int(self.group.all_reduce(torch.tensor([self.num_rows]))) >= self.config.max_rows
         self._was_full = self._is_full
         if self._is_full:
-            return self._home_rows(keys)
+            return Admission(self._home_rows(keys), np.empty(0, np.int64), slice(0, 0))
         sightings = np.ones(len(keys), np.int64) if counts is None else counts
         slots, entries = self._probe(keys, sightings if leading is None else sightings + leading * _LEADING)
         admitted = np.flatnonzero(entries < 0)
-        admitted = admitted[-entries[admitted] % _LEADING >= self.config.min_count]
+        if self.config.min_count > 1:
+            admitted = admitted[-entries[admitted] % _LEADING >= self.config.min_count]
         admitted = admitted[self._within_cap(keys[admitted])]
-        if not len(admitted):
-            return np.maximum(entries, DEFAULT_ROW)
+        created = slice(self.num_rows + 1, self.num_rows + 1 + len(admitted))
         new_rows = self._give_rows(slots[admitted])
-        if leading is not None:
+        if leading is not None and len(admitted):
             # `count_down` will take off the sightings of this lookup, so only the earlier ones are taken off here.
             earlier = -entries[admitted] // _LEADING - leading[admitted]
             waiting = (self.sightings_to_read - earlier).astype(np.float32)[:, None]
             self.home.write(WAITING, torch.from_numpy(new_rows), torch.from_numpy(waiting))
         entries[admitted] = new_rows
-        values = self.group.to_device(self.initial_values(0, keys[admitted]), self.home.device)
-        end = self.num_rows + 1
-        self.home.weights[end - len(new_rows) : end] = values
-        return np.maximum(entries, DEFAULT_ROW)
+        return Admission(np.maximum(entries, DEFAULT_ROW), admitted, created)
+
+    def initialize_rows(self, rows: slice, keys: np.ndarray) -> None:
+        """Give the new `rows` of these keys their first values."""
+        if len(keys):
+            self.home.weights[rows] = self.group.to_device(self.initial_values(0, keys), self.home.device)
 
     def count_down(self, rows: torch.Tensor, leading: torch.Tensor) -> torch.Tensor:
         """Count leading sightings as any shard does, with one exception once the collection is full.

@@ -20,9 +20,10 @@ from rayrec.distributed.device_copies import HostArray, ToDevice
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.dynamic import DEFAULT_ROW, DynamicShard
+from rayrec.embeddings.exchange import Delivery, Exchange
 from rayrec.embeddings.lookup import NO_STAND_IN, Keys, Leading, Tables
 from rayrec.embeddings.replica import NOT_REPLICATED, Replica
-from rayrec.embeddings.routing import Route, deduplicate, owners, route
+from rayrec.embeddings.routing import Route, owners, route
 from rayrec.embeddings.shards import KEYS, WAITING, Arrays, FixedShard, Shard
 from rayrec.embeddings.spec import Collection, TableSpec, collections_of
 from rayrec.errors import UserError
@@ -33,66 +34,12 @@ from rayrec.optim.row_optimizer import RowOptimizer
 from rayrec.optim.row_store import WEIGHTS, RowStore
 
 
-class _Delivery(NamedTuple):
-    """The keys of one lookup, as they were sent to their owners and as this rank received them. All is on the host."""
-
-    sent: Route
-    received_counts: list[int]
-    """How many keys each rank asked of this one."""
-    keys: np.ndarray
-    """The distinct keys that all ranks asked of this one."""
-    received_inverse: np.ndarray | None
-    """For each key as it was received, its place in `keys`. None with one rank."""
-
-    @classmethod
-    def of(cls, sent: Route, group: ProcessGroup) -> "_Delivery":
-        """Send the keys to their owners. It is a collective."""
-        received_counts = group.all_to_all_counts(sent.counts)
-        if group.size == 1:
-            return cls(sent, received_counts, sent.keys, None)
-        received = deduplicate(group.all_to_all(torch.from_numpy(sent.keys), sent.counts, received_counts).numpy())
-        return cls(sent, received_counts, received.keys, received.inverse)
-
-    def count_at_owners(self, places: np.ndarray, group: ProcessGroup) -> np.ndarray:
-        """How often each of `keys` occurs among all ranks' `places` in their `sent.keys`."""
-        counts = np.bincount(places.ravel(), minlength=len(self.sent.keys))
-        if self.received_inverse is None:
-            return counts
-        received = group.all_to_all(torch.from_numpy(counts), self.sent.counts, self.received_counts)
-        return np.bincount(self.received_inverse.ravel(), received.numpy()).astype(np.int64)
-
-
-class _Exchange(NamedTuple):
-    """The paths of a _Delivery, along which values on the device can travel."""
-
-    group: ProcessGroup
-    sent: Route
-    received_counts: list[int]
-    keys: np.ndarray
-    received_inverse: torch.Tensor | None
-    received_segments: Segments | None
-
-    def to_senders(self, values: torch.Tensor) -> torch.Tensor:
-        """Answer the senders: `values` has a row for each of `keys`, the result one for each of `sent.keys`."""
-        values = self.group.to_device(values)
-        if self.received_inverse is None:
-            return values
-        return self.group.all_to_all(take(values, self.received_inverse[:, 0]), self.received_counts, self.sent.counts)
-
-    def sum_at_owners(self, values: torch.Tensor) -> torch.Tensor:
-        """Sum over the ranks: `values` has a row for each of `sent.keys`, the result one for each of `keys`."""
-        if self.received_inverse is None:
-            return values
-        received = self.group.all_to_all(values, self.sent.counts, self.received_counts)
-        return sum_by_index(received[:, None], self.received_inverse, len(self.keys), self.received_segments)
-
-
 @dataclass
 class RoutedKeys:
     """The keys of a lookup once they have reached their owners."""
 
     leading: Leading | None
-    delivery: _Delivery
+    delivery: Delivery
     counts: np.ndarray | None
     """How often each of `delivery.keys` occurs on all ranks, if the shard needs to know."""
     leading_counts: np.ndarray | None
@@ -101,6 +48,12 @@ class RoutedKeys:
     """The row of each in this rank's shard. Only `admit` makes them final."""
     without_row: np.ndarray | None = None
     """If the rows of a dynamic table were found ahead: the places of the keys that had none by then."""
+    first_values: np.ndarray | None = None
+    """The vectors that those keys start with, if all are expected to get a row."""
+    created: slice | None = None
+    """The rows that `admit` made for them, which `fetch` fills."""
+    created_from: np.ndarray | None = None
+    """For each of those rows in turn, its place in `first_values`. What follows them means nothing."""
     segments: Segments | None = None
     """For the Triton kernels: this rank's ids, sorted by key."""
     received_segments: Segments | None = None
@@ -109,8 +62,15 @@ class RoutedKeys:
     def device_arrays(self) -> list[HostArray]:
         """The arrays that `fetch` wants on the device, as far as they are known."""
         arrays = [self.delivery.sent.inverse, self.delivery.received_inverse, self.rows]
+        arrays += [self.first_values, self.created_from]
         members = [*(self.leading or ()), *(self.segments or ()), *(self.received_segments or ())]
         return [array for array in (*arrays, self.leading_counts, *members) if array is not None]
+
+    def changed_by_admit(self) -> list[np.ndarray]:
+        """Those of `device_arrays` that `admit` writes to."""
+        if self.without_row is None:
+            return []
+        return [array for array in (self.rows, self.created_from) if array is not None]
 
 
 class RowGradients(NamedTuple):
@@ -135,7 +95,7 @@ class _Lookup(NamedTuple):
     """What the update needs to know of one lookup in the forward pass."""
 
     vectors: torch.Tensor
-    exchange: _Exchange
+    exchange: Exchange
     inverse: torch.Tensor
     """`exchange.sent.inverse` on the device."""
     rows: torch.Tensor
@@ -185,7 +145,7 @@ class ShardedCollection:
 
     def route(self, keys: Keys, group: ProcessGroup) -> RoutedKeys:
         """Send the keys to their owners, by collectives of `group` on the host."""
-        delivery = _Delivery.of(self._route(keys), group)
+        delivery = Delivery.of(self._route(keys), group)
         counts = leading_counts = None
         if torch.is_grad_enabled():
             if self.shard.needs_counts:
@@ -210,8 +170,11 @@ class ShardedCollection:
             return
         with self._index_lock:
             routed.rows = self.shard.find(routed.delivery.keys)
-        if self.collection.is_dynamic:
+        if isinstance(self.shard, DynamicShard):
             routed.without_row = np.flatnonzero(routed.rows == DEFAULT_ROW)
+            if self.shard.admits_on_first_sight:
+                routed.first_values = self.shard.initial_values(0, routed.delivery.keys[routed.without_row])
+                routed.created_from = np.zeros(len(routed.without_row), np.int64)
 
     def admit(self, routed: RoutedKeys) -> None:
         """Settle the rows for a step that trains on these keys. A dynamic shard counts them and may create rows."""
@@ -220,11 +183,18 @@ class ShardedCollection:
             if routed.rows is None:
                 routed.rows = self.shard.find_for_training(keys, counts, leading_counts)
             elif (new := routed.without_row) is not None:
-                routed.rows[new] = self.shard.find_for_training(
+                assert isinstance(self.shard, DynamicShard)
+                admission = self.shard.admit(
                     keys[new],
                     None if counts is None else counts[new],
                     None if leading_counts is None else leading_counts[new],
                 )
+                routed.rows[new] = admission.rows
+                if routed.created_from is None:
+                    self.shard.initialize_rows(admission.created, keys[new[admission.admitted]])
+                else:
+                    routed.created = admission.created
+                    routed.created_from[: len(admission.admitted)] = admission.admitted
 
     def fetch(self, routed: RoutedKeys, to_device: ToDevice) -> torch.Tensor:
         """The vectors of keys whose rows are settled. See `vectors`."""
@@ -232,7 +202,7 @@ class ShardedCollection:
         store = self.shard.store
         to_store = torch.as_tensor if store.device.type == "cpu" else to_device
         sent, received_counts, keys, received_inverse = routed.delivery
-        exchange = _Exchange(
+        exchange = Exchange(
             self.group,
             sent,
             received_counts,
@@ -240,6 +210,10 @@ class ShardedCollection:
             None if received_inverse is None else to_device(received_inverse),
             _segments_on_device(routed.received_segments, to_device),
         )
+        if routed.created is not None and routed.first_values is not None and routed.created_from is not None:
+            created = store.weights[routed.created]
+            places = to_device(routed.created_from)[: len(created)]
+            torch.index_select(to_device(routed.first_values), 0, places, out=created)
         rows = to_store(routed.rows)
         inverse = to_device(sent.inverse)
         if self._is_all_here:

@@ -161,8 +161,8 @@ class FastPath:
         routes = list(zip(prepared.collated.queries, prepared.routes, strict=True))
         for query, routed in routes:
             tables.collections[query.collection].admit(routed)
-            if routed.rows is not None and routed.without_row is not None:
-                packed.refresh(routed.rows)
+            for array in routed.changed_by_admit():
+                packed.refresh(array)
         rates = {}
         if num_updates is not None:
             rates = prepared.rates

@@ -21,8 +21,8 @@ from rayrec.data.batches import Batch
 from rayrec.data.blocks import ROW_HASH
 from rayrec.data.loader import Loader
 from rayrec.data.rejects import Rejects
+from rayrec.distributed.agreement import on_rank_zero
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.distributed.rank_zero import on_rank_zero
 from rayrec.errors import Diverged, Interrupted, UserError
 from rayrec.storage import behind
 from rayrec.tasks.base import Metrics

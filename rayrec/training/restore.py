@@ -9,8 +9,8 @@ from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.checkpoints.state import RunState
 from rayrec.config.schema import Config
 from rayrec.data.batches import Position
+from rayrec.distributed.agreement import on_rank_zero
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.distributed.rank_zero import on_rank_zero
 from rayrec.tasks.base import Task
 from rayrec.training.step import TrainStep
 

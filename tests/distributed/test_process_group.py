@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from rayrec.distributed.agreement import on_rank_zero
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.distributed.rank_zero import on_rank_zero
 from rayrec.distributed.shared_memory import SharedMemory
 from rayrec.errors import PeerLost
 
