@@ -1,7 +1,8 @@
 """What a DLRM step asks of a GPU and of the host that drives it, counted on the simulated GPU of the tests.
 
 The model has the layers and tables of `criteo-terabyte`, with narrower hidden layers, which changes no count. The proof
-runs in full, with a graph that replays its operations. After it, graph replays and Triton kernels are only counted.
+runs in full, with a graph that replays its operations. After it, graph replays, Triton kernels and the copy into the
+graph's inputs are only counted, since moving a GPU's data would empty the host's caches.
 
 Host time is the CPU time of the stepping thread outside the simulated operations. Torch enters the simulation through
 Python, for each operation and even to ask for a tensor's device. That cost is measured apart, and the time is given
@@ -26,7 +27,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from benchmarks.step import fresh_batches
 from rayrec.config.loading import load_config
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.ops import triton_launch
+from rayrec.ops import torch_compat, triton_launch
 from rayrec.runtime.process import computing
 from rayrec.training.step import TrainStep
 
@@ -91,6 +92,7 @@ def measure(overrides: dict[str, Any], rows: int, steps: int, group: ProcessGrou
             train_step.fast_path.uses_triton = True
         stack.enter_context(patch.object(graphs.Graph, "replay", lambda _: simulated.launches.update(["graph"])))
         stack.enter_context(patch.object(triton_launch, "launch", lambda name, *_: simulated.launches.update([name])))
+        stack.enter_context(patch.object(torch_compat, "copy_each", lambda *_: simulated.launches.update(["copy"])))
         stack.enter_context(patch.object(simulated, "_run", timed("simulation", counted)))
         tensor = torch.zeros(1, device=group.device)
         query_seconds = outside_simulation(lambda: tensor.device)
