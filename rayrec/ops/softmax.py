@@ -35,7 +35,7 @@ def full_softmax_loss(states: torch.Tensor, items: torch.Tensor, targets: torch.
 
     A row with target -1 does not count. Under autocast the products take its precision.
     """
-    return _SoftmaxLoss.apply(states, items, targets, None, None)
+    return _SoftmaxLoss.apply(states, items, targets, None, None, None)
 
 
 def sampled_softmax_loss(
@@ -44,21 +44,26 @@ def sampled_softmax_loss(
     negatives: torch.Tensor,
     accidental_hits: torch.Tensor,
     num_items: int,
+    log_weights: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The summed cross-entropy of each state's positive against shared negatives, which stand in for all items.
 
-    `states` and `positives` are [n, dim], and `negatives` [samples, dim] are drawn uniformly. `accidental_hits` [n] is
-    the number of the negative that is the state's target, or -1.
+    `states` and `positives` are [n, dim], and `negatives` [samples, dim]. `accidental_hits` [n] is the number of the
+    negative that is the state's target, or -1. Unless the negatives are drawn uniformly, `log_weights` [samples] is
+    the log of how many times less likely each was to be drawn than by a uniform draw.
     """
     positive_logits = (states * positives).sum(1) - np.log(num_items / len(negatives))
     items = torch.cat([negatives.new_zeros((1, negatives.shape[1])), negatives])  # column 0 is for the positive
-    return _SoftmaxLoss.apply(states, items, torch.zeros_like(accidental_hits), positive_logits, accidental_hits + 1)
+    biases = None if log_weights is None else torch.cat([log_weights.new_zeros(1), log_weights])
+    targets = torch.zeros_like(accidental_hits)
+    return _SoftmaxLoss.apply(states, items, targets, positive_logits, accidental_hits + 1, biases)
 
 
 class _SoftmaxLoss(torch.autograd.Function):
     """Cross-entropy that finds its gradients in the forward pass, while a block is in the cache, and keeps no logits.
 
-    For a sampled softmax, `positive_logits` [n] replace column 0 and `masked_columns` [n] are left out.
+    For a sampled softmax, `positive_logits` [n] replace column 0, `masked_columns` [n] are left out, and `biases`
+    [columns] are added.
     """
 
     @staticmethod
@@ -69,6 +74,7 @@ class _SoftmaxLoss(torch.autograd.Function):
         targets: torch.Tensor,
         positive_logits: torch.Tensor | None,
         masked_columns: torch.Tensor | None,
+        biases: torch.Tensor | None,
     ) -> torch.Tensor:
         state_gradient = torch.empty_like(states)
         item_gradient = None
@@ -79,6 +85,8 @@ class _SoftmaxLoss(torch.autograd.Function):
         for rows, logits in score_blocks(states, items):
             if logits.dtype == torch.float16:  # in which a likelihood soon rounds to zero
                 logits = logits.float()
+            if biases is not None:
+                logits += biases.to(logits.dtype)
             if masked_columns is not None:
                 logits.scatter_(1, masked_columns[rows, None], -torch.inf)
             if positive_logits is not None:
@@ -90,7 +98,7 @@ class _SoftmaxLoss(torch.autograd.Function):
             from_block = transposed_times(logit_gradient, states[rows]).to(likelihoods.dtype)
             item_gradient = from_block if item_gradient is None else item_gradient.add_(from_block)
         positive_gradient = None if positive_logits is None else likelihoods[:, 0] - 1
-        context.gradients = state_gradient.mul_(counted), item_gradient, None, positive_gradient, None
+        context.gradients = state_gradient.mul_(counted), item_gradient, None, positive_gradient, None, None
         return -likelihoods.where(counted, 1).clamp(min=torch.finfo(likelihoods.dtype).tiny).log().sum()
 
     @staticmethod

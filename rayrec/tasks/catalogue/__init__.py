@@ -1,0 +1,7 @@
+"""What the tasks that choose among all items share. Items are numbered from 0, and a logit is a dot product.
+
+- `softmax`: the loss of query vectors against all items, or against shared negatives that stand in for them.
+- `search`: exact ranks and exact top-k over all ranks' items, in bounded memory.
+- `popularity`: the baseline that offers the most popular items.
+- `metrics`: hit rate, MRR, NDCG, recall and coverage, and the comparison of two models by them.
+"""
