@@ -1,5 +1,7 @@
 """One Arrow column as numbers, labels or the text of ids, whatever type the file stored it in."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,6 +13,7 @@ from rayrec.errors import UserError
 _LARGEST = float(np.finfo(np.float32).max)
 MISSING = frozenset([*arrow_csv.ConvertOptions().null_values, r"\N"])  # the last is Hive's
 _WORDS = {"false": 0.0, "true": 1.0}
+_LABEL_WORDS = _WORDS | {"f": 0.0, "t": 1.0, "no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0}
 
 
 def text_buffers(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -42,11 +45,11 @@ def _cast(column: pa.Array, target: pa.DataType, name: str) -> pa.Array:
         raise UserError(f"Column {name} holds {column.type}, which cannot be used as this kind of feature.") from None
 
 
-def _parse_number(cell: bytes | None) -> float:
+def _parse_number(cell: bytes | None, words: Mapping[str, float] = _WORDS) -> float:
     """A cell as a float: NaN for a missing value, and infinity for one that is no number."""
     text = (cell or b"").decode(errors="replace").strip()
     try:
-        return np.nan if text in MISSING else float(_WORDS.get(text.lower(), text.replace("_", "?")))
+        return np.nan if text in MISSING else float(words.get(text.lower(), text.replace("_", "?")))
     except ValueError:
         return np.inf
 
@@ -60,14 +63,21 @@ def _single_digits(column: pa.Array) -> np.ndarray | None:
     return digits.astype(np.float64) if (np.diff(offsets) == 1).all() and digits.max() <= 9 else None
 
 
-def _as_floats(column: pa.Array, name: str) -> np.ndarray:
-    """Any column as float64. Text is parsed once for each distinct cell."""
+def _as_floats(column: pa.Array, name: str, words: Mapping[str, float] = _WORDS) -> np.ndarray:
+    """Any column as float64. Text is parsed once for each distinct cell, and may be one of the `words`."""
     if not is_text(column):
         return _cast(column, pa.float64(), name).to_numpy(zero_copy_only=False)
     if (digits := _single_digits(column)) is not None:
         return digits
     coded = column.cast(pa.large_binary()).dictionary_encode(null_encoding="encode")
-    return np.array([_parse_number(cell) for cell in coded.dictionary.to_pylist()]).take(coded.indices.to_numpy())
+    values = np.array([_parse_number(cell, words) for cell in coded.dictionary.to_pylist()])
+    return values.take(coded.indices.to_numpy())
+
+
+def distinct_texts(column: pa.Array | pa.ChunkedArray, name: str) -> tuple[list[str], np.ndarray]:
+    """The text of each distinct cell, without the white space around it, and for each row its place among these."""
+    coded = id_text(column, name).dictionary_encode()
+    return [cell.decode(errors="replace").strip() for cell in coded.dictionary.to_pylist()], coded.indices.to_numpy()
 
 
 def problems(column: pa.Array, wrong: np.ndarray, name: str, complaint: str) -> list[Problem]:
@@ -90,11 +100,12 @@ def numbers(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Proble
 def labels(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
     """A column of binary labels as float32 zeros and ones, and the cells that are no such label."""
     cells = plain(column)
-    values = _as_floats(cells, name)
+    values = _as_floats(cells, name, _LABEL_WORDS)
     # Where both 0 and -1 occur, the rarer is more likely to mean "unknown" than "no click".
     negative = -1 if (values == -1).sum() > (values == 0).sum() else 0
     wrong = (values != negative) & (values != 1)
-    return (values == 1).astype(np.float32), problems(cells, wrong, name, "is not a binary label (0 or 1, or -1 or 1)")
+    complaint = "is not a binary label (0 or 1, -1 or 1, false or true, no or yes)"
+    return (values == 1).astype(np.float32), problems(cells, wrong, name, complaint)
 
 
 def id_text(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:

@@ -1,6 +1,7 @@
 """The `features` section of a click model."""
 
 import re
+from itertools import cycle
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -17,7 +18,7 @@ from rayrec.data.config import Constants
 from rayrec.data.ids.config import IdSettings, Padding, Spelling
 from rayrec.key_policy import FREE_ON_WARM_START, FREE_WHEN_SCORING
 from rayrec.settings import VECTOR_RANGE, ColumnNames, Settings, as_list, expand_ranges
-from rayrec.tasks.click.features.labels import Label
+from rayrec.tasks.click.features.labels import Label, ObjectiveName
 
 DEFAULT_ROWS = 100_003
 _TableRows = Annotated[int, Field(gt=0, lt=2**31)]
@@ -172,7 +173,11 @@ class ClickFeatures(IdSettings):
     """The columns that a click model reads, and how they become its inputs."""
 
     label: Annotated[str | Annotated[list[str], Field(min_length=1)], FREE_ON_WARM_START] = "label"
-    """A column of 0/1, -1/1 or false/true, or a threshold as in `rating>=4`. `mmoe` takes a list of several."""
+    """The column to predict, or a test on one as in `rating>=4` or `event==cart`. A binary column holds 0/1, -1/1,
+    false/true, f/t, no/yes or n/y. `mmoe` takes a list of several."""
+    objective: Annotated[ObjectiveName | list[ObjectiveName], FREE_ON_WARM_START] = "binary"
+    """Whether a label is true or false (`binary`) or a number of any scale (`regression`). Give one, or one for each
+    label."""
     dense: DenseFeatures = DenseFeatures()
     sparse: SparseFeatures = SparseFeatures()
     fields: dict[Annotated[str, Field(pattern=r"^[^.]+$")], FieldConfig] = {}
@@ -209,6 +214,16 @@ class ClickFeatures(IdSettings):
         return given | {name: {"columns": []} | keys for name, keys in sections.items() if isinstance(keys, dict)}
 
     @model_validator(mode="after")
+    def _check_labels(self) -> Self:
+        names = as_list(self.label)
+        if (count := len(as_list(self.objective))) not in (1, len(names)):
+            raise ValueError(f"objective has {count} values for {len(names)} labels; give one, or one for each")
+        for label in self.labels:
+            if label.comparison and label.objective == "regression":
+                raise ValueError(f"{label.name} is true or false, so its objective must be binary, not regression")
+        return self
+
+    @model_validator(mode="after")
     def _check(self) -> Self:
         labels = list(dict.fromkeys(label.column for label in self.labels))
         names = [*labels, *self.dense.columns, *self.sparse.columns]
@@ -220,7 +235,7 @@ class ClickFeatures(IdSettings):
 
     @property
     def labels(self) -> list[Label]:
-        return [Label.of(name) for name in as_list(self.label)]
+        return list(map(Label.of, as_list(self.label), cycle(as_list(self.objective))))
 
 
 def _texts_in(value: Any) -> list[str]:
