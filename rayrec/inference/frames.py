@@ -4,54 +4,112 @@ A row's values never depend on the rows beside it.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rayrec.data.formats.base import find_columns, fold
+from rayrec.data.columns import cells, lists
+from rayrec.data.formats import vectors
+from rayrec.data.formats.base import find_columns, find_unless_optional, fold
+from rayrec.data.formats.nested import NestedColumns
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
+from rayrec.inference.nested_rows import RowFlattener, is_missing
 
 _SEQUENCES = (list, tuple, set, frozenset, np.ndarray)
 _MISSPELT_FROM = 0.85  # difflib's similarity
 
 
-def wanted_columns(table: Any, wanted: Columns) -> pa.Table:
-    """The `wanted` columns of an Arrow table, a frame, a dict of columns or a list of dicts."""
+def wanted_columns(table: Any, wanted: Columns, optional: Collection[str] = ()) -> pa.Table:
+    """The `wanted` columns of an Arrow table, a frame, a dict of columns or a list of dicts.
+
+    They may be members of structs or dicts, as in `user.id`. An `optional` column that is absent is all missing.
+    """
     if isinstance(table, list):
         columns = _columns_of_rows(table, wanted)
     elif isinstance(table, Mapping) or hasattr(table, "iloc"):
-        columns = [table[name] for name in _names_among(table.keys(), wanted)]
+        columns = _columns_of_frame(table, wanted, optional)
     else:
-        table = _as_table(table)
-        return table.select(_names_among(table.column_names, wanted)).rename_columns(list(wanted))
+        return _columns_of_table(_as_table(table), wanted, optional)
     try:
-        return pa.Table.from_arrays(list(map(_as_arrow, columns)), list(wanted))
+        return pa.Table.from_arrays(list(map(_as_arrow, columns, wanted)), list(wanted))
     except (pa.ArrowInvalid, TypeError) as error:
         raise UserError(f"Give each column as a list, all of one length: {error}") from None
+
+
+def _columns_of_table(table: pa.Table, wanted: Columns, optional: Collection[str]) -> pa.Table:
+    """The `wanted` columns of an Arrow table. Plain ones take a short cut, which matters in a call for one row."""
+    if _has_each_once(table.column_names, wanted):
+        selected = table.select(list(wanted))
+        if not any(map(_may_hold_vectors, selected.schema.types)):
+            return selected
+    return NestedColumns(table.schema, wanted, "The table", optional).extract(table)
+
+
+def _may_hold_vectors(data_type: pa.DataType) -> bool:
+    if isinstance(data_type, pa.BaseExtensionType | pa.StructType):
+        return True
+    return lists.is_list_type(data_type) and _may_hold_vectors(data_type.value_type)
+
+
+def _has_each_once(present: Collection[Any], wanted: Iterable[str]) -> bool:
+    return len(distinct := set(present)) == len(present) and distinct.issuperset(wanted)
 
 
 def _names_among(present: Iterable[Any], wanted: Iterable[str]) -> list[Any]:
     """The wanted columns, as the table spells them."""
     present = list(present)
-    if len(distinct := set(present)) == len(present) and distinct.issuperset(wanted):
+    if _has_each_once(present, wanted):
         return list(wanted)
     return [present[place] for place in find_columns(wanted, list(map(str, present)), "The table").values()]
 
 
+def _columns_of_frame(frame: Any, wanted: Columns, optional: Collection[str]) -> list[Any]:
+    """The `wanted` columns of a pandas frame or a dict of columns."""
+    keys = list(frame.keys())
+    if _has_each_once(keys, wanted):
+        return [frame[name] for name in wanted]
+    folded = {fold(str(key)) for key in keys}
+    below = RowFlattener([name for name in wanted if fold(name) not in folded]).members
+    columns: dict[str, Any] = {}
+    for key in keys:
+        if members := [name for name in below.get(fold(str(key)), []) if name not in columns]:
+            columns |= _members_of(frame[key], str(key), {name: wanted[name] for name in members}, optional)
+    others = [name for name in wanted if name not in columns]
+    positions = find_unless_optional(others, list(map(str, keys)), "The table", optional)
+    columns |= {name: frame[keys[at]] for name, at in positions.items()}
+    if len(columns) == len(wanted):
+        return [columns[name] for name in wanted]
+    missing = pa.nulls(len(frame[keys[0]]) if keys and isinstance(frame[keys[0]], Sized) else 0)
+    return [columns.get(name, missing) for name in wanted]
+
+
+def _members_of(parents: Any, key: str, wanted: Columns, optional: Collection[str]) -> dict[str, Any]:
+    """The `wanted` members of a column whose cells are structs, dicts or lists of them."""
+    if isinstance(parents, pa.Array | pa.ChunkedArray):
+        table = _columns_of_table(pa.table({key: parents}), wanted, optional)
+        return dict(zip(wanted, table.columns, strict=True))
+    if isinstance(parents, Mapping | str | bytes) or not isinstance(parents, Iterable):
+        raise UserError(f"Give each column as a list, and {key} as a list of dicts. For one row, pass [row].")
+    return dict(zip(wanted, _columns_of_rows([{key: cell} for cell in parents], wanted), strict=True))
+
+
 def _columns_of_rows(rows: Sequence[Any], wanted: Columns) -> list[Sequence[Any]]:
     """The `wanted` columns of a list of dicts. An absent key is a missing value, as JSON writers leave out nulls."""
+    flattener = RowFlattener(wanted) if "." in "".join(wanted) else None
     keys_by_shape: dict[tuple[Any, ...], list[Any]] = {}
     values = []
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise UserError(f"Give each row as a dict, with keys such as {next(iter(wanted))}.")
-        if (shape := tuple(row)) not in keys_by_shape:
-            keys_by_shape[shape] = _keys_of_row(row, wanted, f"Row {number} (from 0)")
-        values.append(map(row.get, keys_by_shape[shape]))
+        flat = flattener.flattened(row) if flattener else row
+        if (shape := tuple(flat)) not in keys_by_shape:
+            keys_by_shape[shape] = _keys_of_row(flat, wanted, f"Row {number} (from 0)")
+        values.append(map(flat.get, keys_by_shape[shape]))
     return list(zip(*values, strict=True)) if rows else [[] for _ in wanted]
 
 
@@ -63,8 +121,9 @@ def _keys_of_row(row: Mapping[Any, Any], wanted: Columns, place: str) -> list[An
     present = [name for name in wanted if fold(name) in folded_keys]
     keys = dict(zip(present, _names_among(row, present), strict=True))
     unused = sorted(folded_keys - set(map(fold, present)))
+    is_foreign = not present and not _parents(unused) & _parents(map(fold, wanted))
     for name in wanted:
-        if name not in keys and unused and (not present or _has_lookalike(fold(name), unused)):
+        if name not in keys and unused and (is_foreign or _has_lookalike(fold(name), unused)):
             try:
                 find_columns([name], list(map(str, row)), place)
             except UserError as error:
@@ -72,11 +131,25 @@ def _keys_of_row(row: Mapping[Any, Any], wanted: Columns, place: str) -> list[An
     return [keys.get(name, name) for name in wanted]
 
 
+def _parents(names: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in names if "." in name}
+
+
 def _has_lookalike(name: str, keys: list[str]) -> bool:
-    """Whether one of `keys` may be meant as `name`. C27 is no misspelling of C2."""
+    """Whether one of `keys` may be meant as `name`. C27 is no misspelling of C2, nor device.ip of device.os."""
+    parent, dot, member = name.partition(".")
+    if dot:
+        siblings = [key.removeprefix(parent + dot) for key in keys if key.startswith(parent + dot)]
+        keys = [key for key in keys if not key.startswith(parent + dot)]
+        if parent in keys or _is_close(parent, keys) or (siblings and _has_lookalike(member, siblings)):
+            return True
+    return _is_close(name, keys)
+
+
+def _is_close(name: str, keys: list[str]) -> bool:
     digits = re.findall(r"\d+", name)
     candidates = [key for key in keys if re.findall(r"\d+", key) == digits]
-    return name.partition(".")[0] in keys or bool(get_close_matches(name, candidates, 1, _MISSPELT_FROM))
+    return bool(get_close_matches(name, candidates, 1, _MISSPELT_FROM))
 
 
 def _as_table(table: Any) -> pa.Table:
@@ -87,7 +160,15 @@ def _as_table(table: Any) -> pa.Table:
         raise UserError(f"predict takes {kinds}, not {type(table).__name__}.") from None
 
 
-def _as_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
+def _as_arrow(values: Any, name: str) -> pa.Array | pa.ChunkedArray:
+    """A column as an Arrow array, in which tensors and Spark ML vectors are plain lists."""
+    array = _as_stored(values)
+    if isinstance(array.type, pa.BaseExtensionType | pa.StructType) and vectors.is_vector(array.type):
+        return vectors.as_lists(cells.plain(array), name)
+    return array
+
+
+def _as_stored(values: Any) -> pa.Array | pa.ChunkedArray:
     """A column as an Arrow array; as text, if no one type holds all its values unchanged."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
@@ -98,7 +179,11 @@ def _as_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
             return pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # such as integers past int64
         pass
-    return pa.array(list(map(_as_text, values)))
+    filled = [None if is_missing(value) else value for value in values]
+    if all(value is None or isinstance(value, np.ndarray | dict) for value in filled):
+        with suppress(pa.ArrowException, OverflowError):  # Arrow takes only arrays of one dimension
+            return pa.array([value.ravel() if isinstance(value, np.ndarray) else value for value in filled])
+    return pa.array(list(map(_as_text, filled)))
 
 
 def _mixes_types(values: Any) -> bool:
@@ -115,5 +200,6 @@ def _as_text(value: Any) -> Any:
         return list(map(_as_text, value))
     if isinstance(value, str | bytes) or value is None:
         return value
-    text = str(value)
-    return None if text in ("nan", "NaT", "<NA>") else text
+    if isinstance(value, Mapping):
+        return {key: _as_text(member) for key, member in value.items()}
+    return None if is_missing(value) else str(value)

@@ -23,7 +23,7 @@ def test_a_key_that_is_left_out_is_missing():
     assert ids([{"User_ID": 1}, {"user_id": 2}, {"C2": 1}]) == [b"1", b"2", b""]
 
 
-@pytest.mark.parametrize("row", [{"userId": 1, "C2": 1}, {"price": 1}, {"user_id": 1, "ad": {"id": 1}}])
+@pytest.mark.parametrize("row", [{"userId": 1, "C2": 1}, {"price": 1}, {"user_id": 1, "ad": 1}])
 def test_a_key_that_may_be_misspelt_is_refused_alone_and_beside_others(row):
     for before in ([], [dict.fromkeys(WANTED, 1)]):
         with pytest.raises(UserError, match=rf"Row {len(before)} \(from 0\) has no column"):

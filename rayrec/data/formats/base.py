@@ -146,12 +146,16 @@ def find_columns(wanted: Columns | Iterable[str], present: Sequence[str], source
         near = by_folded.get(fold(name), [])
         matches = [index for index in near if present[index] == name] or near
         if not matches:
-            listed = ", ".join(present[:50]) + (", ..." if len(present) > 50 else "")
-            raise UserError(f"{source} has no column {name}.{did_you_mean(name, present)} Its columns: {listed}")
+            raise UserError(_no_column(name, present, source))
         if len(matches) > 1:
             raise UserError(f"{source} has {len(matches)} columns named {name}.")
         positions[name] = matches[0]
     return positions
+
+
+def _no_column(name: str, present: Sequence[str], source: str) -> str:
+    listed = ", ".join(present[:50]) + (", ..." if len(present) > 50 else "")
+    return f"{source} has no column {name}.{did_you_mean(name, present)} Its columns: {listed}"
 
 
 def find_unless_optional(
@@ -160,15 +164,31 @@ def find_unless_optional(
     """`find_columns`, except that those of the `optional` columns that are not present are left out."""
     folded = set(map(fold, present))
     may_be_absent = set(map(fold, optional))
-    for name in wanted:
-        if fold(name) not in folded and fold(name) not in may_be_absent:
-            try:
-                find_columns([name], present, source)
-            except UserError as error:
-                raise UserError(f"{error}\n{optional_advice(name)}") from None
-    return find_columns([name for name in wanted if fold(name) in folded], present, source)
+    names = list(wanted)
+    positions = find_columns([name for name in names if fold(name) in folded], present, source)
+    for name in names:
+        if name not in positions and fold(name) not in may_be_absent:
+            raise UserError(f"{_no_column(name, present, source)}\n{optional_advice(name)}")
+    return positions
+
+
+def find_stored_names(
+    wanted: Columns, present: Sequence[str], source: str, optional: Collection[str]
+) -> dict[str, str]:
+    """The file's own name for each wanted column, less the `optional` ones that it lacks. It must have at least one."""
+    positions = find_unless_optional(wanted, present, source, optional) or find_columns(wanted, present, source)
+    return {name: present[at] for name, at in positions.items()}
 
 
 def optional_advice(name: str) -> str:
     """What to do about a column that only some of the files have."""
-    return f"If only some files have {name}, name it in data.optional_columns, and it is read as empty in the others."
+    return f"If only some of the data has {name}, name it in data.optional_columns to read it as empty in the rest."
+
+
+def with_empty_columns(table: pa.Table, wanted: Iterable[str]) -> pa.Table:
+    """The table with a column of missing values for each wanted one that it lacks."""
+    present = set(table.column_names)
+    for name in wanted:
+        if name not in present:
+            table = table.append_column(name, pa.nulls(len(table)))
+    return table

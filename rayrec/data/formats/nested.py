@@ -33,7 +33,9 @@ def column_names(schema: pa.Schema, sample: Batch | None = None) -> list[str]:
     """
     names: list[str] = []
     for number, field in enumerate(schema):
-        values = cells.plain(sample.column(number)) if sample is not None and field.type.num_fields else None
+        values = None
+        if sample is not None and field.type.num_fields:
+            values = lists.without_views(cells.plain(sample.column(number)))
         names += _member_names(field.name, field.type, values, 1)
     return names
 
@@ -242,6 +244,7 @@ def _routes_within(data_type: pa.DataType, name: str | None, depth: int) -> Iter
 
 def _follow(route: _Route, values: pa.Array, name: str) -> pa.Array:
     """Take the steps of a route, after the first, from the `values` of a top-level column."""
+    values = lists.without_views(values)
     num_rows = len(values)
     rows = None  # once a list has been entered, the row of each value
     no_list = None

@@ -15,7 +15,7 @@ MAX_SPARSE_SIZE = 4096
 """The most places that a sparse vector may have, since each of them takes memory once its zeros are filled in."""
 
 _TENSOR_FIELDS = ["data", "shape"]
-_SPARK_FIELDS = ["type", "size", "indices", "values"]
+_SPARK_FIELDS = ["indices", "size", "type", "values"]
 _SPARK_SPARSE = 0
 
 
@@ -34,12 +34,10 @@ def is_vector(data_type: pa.DataType) -> bool:
     stored = storage_type(data_type)
     if not pa.types.is_struct(stored):
         return isinstance(data_type, pa.BaseExtensionType) and lists.is_list_type(stored)
-    names = [field.name for field in stored]
-    if names not in (_TENSOR_FIELDS, _SPARK_FIELDS):
-        return False
-    if names == _SPARK_FIELDS and not pa.types.is_integer(stored.field("type").type):
-        return False
-    return all(lists.is_list_type(stored.field(name).type) for name in names[-2:])
+    names = sorted(stored.names)
+    if names == _SPARK_FIELDS:
+        return pa.types.is_integer(stored.field("type").type) and lists.is_list_type(stored.field("values").type)
+    return names == _TENSOR_FIELDS and all(lists.is_list_type(field.type) for field in stored)
 
 
 def as_lists(vectors: pa.Array, name: str) -> pa.Array:
@@ -49,7 +47,7 @@ def as_lists(vectors: pa.Array, name: str) -> pa.Array:
     stored = storage(vectors)
     if not pa.types.is_struct(stored.type):
         return stored
-    if stored.type.names == _TENSOR_FIELDS:
+    if sorted(stored.type.names) == _TENSOR_FIELDS:
         return pc.struct_field(stored, "data")
     return _spark_lists(stored, name)
 
@@ -65,7 +63,7 @@ def _in_logical_order(tensors: pa.FixedShapeTensorArray) -> pa.Array:
 
 def _spark_lists(vectors: pa.StructArray, name: str) -> pa.Array:
     """Spark ML vectors as lists, with the zeros of the sparse ones filled in."""
-    layouts, sizes, indices, values = vectors.flatten()
+    indices, sizes, layouts, values = (pc.struct_field(vectors, field) for field in _SPARK_FIELDS)
     is_sparse = pc.equal(layouts, _SPARK_SPARSE).fill_null(False).to_numpy(zero_copy_only=False)
     if not is_sparse.any():
         return values
@@ -77,12 +75,12 @@ def _spark_lists(vectors: pa.StructArray, name: str) -> pa.Array:
             f"numbers. Use {name}.indices as a list of ids instead, whose weights are {name}.values."
         )
     damaged = UserError(f"Column {name} holds a sparse vector whose indices do not fit its size or its values.")
-    indices = indices.filter(is_sparse)
+    indices = indices.filter(is_sparse).cast(pa.large_list(pa.int64()))
     if lengths.min() < 0 or (lists.lengths_of(indices) != num_stored[is_sparse]).any():
         raise damaged
     rows = np.repeat(np.arange(len(vectors)), num_stored)
     places = np.arange(len(rows)) - lists.offsets_of(num_stored)[rows]
-    places[is_sparse[rows]] = indices.flatten().cast(pa.int64()).fill_null(-1).to_numpy()
+    places[is_sparse[rows]] = indices.flatten().fill_null(-1).to_numpy()
     if ((places < 0) | (places >= lengths[rows])).any():
         raise damaged
     offsets = lists.offsets_of(lengths)

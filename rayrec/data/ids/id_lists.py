@@ -78,11 +78,17 @@ def check_separator_is_known(column: Column, name: str, id_lists: IdLists) -> No
 
     An id may itself hold a space or a comma, so only the user can say what separates them.
     """
+    if example := list_without_brackets(column, name, id_lists.lengths):
+        raise UserError(f"Column {name} is text, as in {example!r}. Set the separator of its field.")
+
+
+def list_without_brackets(column: Column, name: str, lengths: np.ndarray) -> str | None:
+    """The start of the first cell that is text without brackets, and yet was split into several values."""
     if cells.is_text(column := cells.plain(column)):
-        for cell in cells.id_text(column, name).take(np.flatnonzero(id_lists.lengths > 1)).to_pylist():
+        for cell in cells.id_text(column, name).take(np.flatnonzero(lengths > 1)).to_pylist():
             if not is_printed(cell):
-                example = cell.decode(errors="replace")[:60]
-                raise UserError(f"Column {name} is text, as in {example!r}. Set the separator of its field.")
+                return cell.decode(errors="replace")[:60]
+    return None
 
 
 def for_rows(value_problems: list[Problem], id_lists: IdLists) -> list[Problem]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rayrec.data.columns import lists
 from rayrec.data.ids.config import Spelling
+from rayrec.data.ids.id_lists import list_without_brackets, split_cells
 from rayrec.data.ids.spelling import value_text
 from rayrec.data.rows import Columns, Kind, Problem
 from rayrec.errors import UserError
@@ -16,6 +17,7 @@ from rayrec.plugins import Transform
 from rayrec.tasks.click.features.config import ClickFeatures
 
 _PLACE = re.compile(r"(.+)\[(\d+)]")
+_AS_LIST = "[:]"  # after a name in a transform's `reads`
 _Places = dict[str, dict[str, int]]  # for each vector, the place that each name stands for
 Named = dict[str, Any]
 """Arrow arrays, by the names that the features use."""
@@ -35,6 +37,7 @@ class ColumnMap:
     ) -> None:
         self._spelling = features.spelling
         self._single_valued = {name for name, kind in wanted.items() if kind not in ("ids", "numbers")}
+        self._read_as_text: set[str] = set()  # by a transform
         self._stored_names: dict[str, str] = {}  # of the columns that are read whole
         self._stored_places: _Places = {}
         self._transformed_places: _Places = {}
@@ -65,8 +68,12 @@ class ColumnMap:
                 self._transforms.insert(0, transform)
                 needed = {name: kind for name, kind in needed.items() if name not in transform.writes}
                 for name in transform.reads:
-                    add_column(needed, name, "id")
-                self._single_valued |= set(transform.reads)
+                    if name.endswith(_AS_LIST):
+                        add_column(needed, name.removesuffix(_AS_LIST), "ids")
+                    else:
+                        add_column(needed, name, "id")
+                        self._read_as_text.add(name)
+        self._single_valued |= self._read_as_text
         return needed
 
     def _plan_reading(self, name: str, kind: Kind, rename: Mapping[str, str], vectors: Collection[str]) -> None:
@@ -90,8 +97,14 @@ class ColumnMap:
         problems: list[Problem] = []
         named = {name: table[stored_name] for name, stored_name in self._stored_names.items()}
         for name, column in named.items():
-            if column.type.num_fields and name in self._single_valued and lists.is_list(column):
+            if not (column.type.num_fields and name in self._single_valued and lists.is_list(column)):
+                continue
+            if name not in self._read_as_text:
                 named[name], list_problems = lists.single(column, name)
+                problems += list_problems
+            elif not _has_members(column.type):
+                advice = f" (a transform gets the whole list if it reads {name}{_AS_LIST})"
+                named[name], list_problems = lists.single(column, name, advice)
                 problems += list_problems
         named |= _places_of(table, self._stored_places, problems)
         named |= {name: pa.repeat(value, len(table)) for name, value in self._constants.items()}
@@ -111,13 +124,11 @@ def _places_of(vectors: Any, places: _Places, problems: list[Problem]) -> Named:
 
 
 def _transformed(transform: Transform, named: Named, num_rows: int, spelling: Spelling) -> Named:
-    """The columns that a user's transform writes, given the text of those that it reads."""
+    """The columns that a user's transform writes, given those that it reads."""
     name = transform.function.__name__
     try:
-        texts = pa.table(
-            {column: value_text(named[column], column, spelling).cast(pa.string()) for column in transform.reads}
-        )
-        outputs = transform.function(texts)
+        inputs = {read.removesuffix(_AS_LIST): _transform_input(read, named, spelling) for read in transform.reads}
+        outputs = transform.function(pa.table(inputs))
         outputs = {column: outputs[column] for column in transform.writes}
     except Exception as error:  # the user's code, on the user's data
         raise UserError(f"The transform {name} failed with {type(error).__name__}: {error}") from error
@@ -127,3 +138,32 @@ def _transformed(transform: Transform, named: Named, num_rows: int, spelling: Sp
         column: pa.array(values) if isinstance(values, list | np.ndarray) else values
         for column, values in outputs.items()
     }
+
+
+def _transform_input(read: str, named: Named, spelling: Spelling) -> pa.Array | pa.ChunkedArray:
+    """One of a transform's `reads`: text, lists of text for `name[:]`, or a whole struct or map as it is stored."""
+    name = read.removesuffix(_AS_LIST)
+    column = named[name]
+    if _has_members(column.type):
+        return column
+    if name == read:
+        return _as_strings(value_text(column, name, spelling))
+    lengths, values = split_cells(column, name, None, spelling)
+    if example := list_without_brackets(column, name, lengths):
+        raise UserError(f"Column {name} is text, as in {example!r}. Read it without {_AS_LIST}, and split it yourself.")
+    return pa.ListArray.from_arrays(lists.offsets_of(lengths), _as_strings(value_text(values, name, spelling)))
+
+
+def _has_members(data_type: pa.DataType) -> bool:
+    """Whether a type is a struct or a map, or lists of them."""
+    while lists.is_list_type(data_type):
+        data_type = data_type.value_type
+    return pa.types.is_struct(data_type) or pa.types.is_map(data_type)
+
+
+def _as_strings(text: pa.Array) -> pa.Array:
+    r"""Binary text as strings. A byte that is not UTF-8 is spelt out as in `\xe9`, so that cells stay distinct."""
+    try:
+        return text.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array([cell.decode(errors="backslashreplace") for cell in text.to_pylist()], pa.string())
