@@ -1,6 +1,7 @@
 """Targets that write a damaged file and read it as training and `rayrec init` do."""
 
 import json
+import re
 
 import pyarrow as pa
 
@@ -88,11 +89,21 @@ def slot(rng):
     return damaged(rng, writers.slot(rows(rng))), KINDS
 
 
+def id_slot(rng):
+    return damaged(rng, re.sub(rb"(\w+):(\S*)", rb"\2:\1", writers.slot(rows(rng)))), KINDS
+
+
+def libsvm(rng):
+    tokens = [b"3:0.5", b"12:1", b"0:7:1", b"qid:4", b"# remark"]
+    lines = [b" ".join([b"1 5:2", *rng.choices(tokens, k=rng.randrange(5))]) for _ in rows(rng)]
+    return damaged(rng, b"\n".join(lines)), {"label": "label", "features": "ids", "features_values": "numbers"}
+
+
 def multislot(rng):
     return damaged(rng, writers.multislot(rows(rng))), KINDS
 
 
-FILE_MAKERS = (tfrecord, ofrecord, onerec, mindrecord, paddle_proto, jsonl, slot, multislot)
+FILE_MAKERS = (tfrecord, ofrecord, onerec, mindrecord, paddle_proto, jsonl, slot, id_slot, libsvm, multislot)
 
 
 def read_damaged_file(make, rng, path):

@@ -4,7 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 
+from rayrec.data.formats.base import fold
 from rayrec.settings import ColumnNames, Settings
+
+_SPELT_SEPARATORS = {"tab": "\t", r"\t": "\t", r"\x01": "\x01", r"\001": "\x01", r"\u0001": "\x01", "^A": "\x01"}
 
 
 class ReadingConfig(Settings):
@@ -12,8 +15,9 @@ class ReadingConfig(Settings):
 
     format: str | None = None
     """One of the [formats](formats.md). By default each file's first bytes decide."""
-    separator: Annotated[str, Field(pattern=r"^[\x01-\x09\x1f-!#-~]$")] | None = None
-    """The character between cells. By default it is a tab, comma, semicolon, bar or space, whichever fits the file."""
+    separator: Annotated[str, Field(pattern=r"^[\x01-\x09\x1f-!#-~]{1,8}$")] | None = None
+    """What stands between cells: a character, or up to eight. By default it is a tab, comma, semicolon, bar, space,
+    `::` or Hive's `\\x01`, whichever fits the file."""
     header: bool | None = None
     """Whether text files start with a header. By default a line that names the needed columns is one. With true, an
     unrecognised first line is skipped."""
@@ -21,7 +25,8 @@ class ReadingConfig(Settings):
     """The columns of files that do not name them. By default they are the label, the dense and then the sparse
     columns."""
     optional_columns: ColumnNames = []
-    """Columns that a whole file may leave out, in formats whose rows name their columns. They are read as empty."""
+    """Columns that a whole file may leave out, such as one that was added on a later day. They are read as empty. Files
+    that do not name their columns may leave out only the last of `data.columns`."""
     quotes: bool = True
     """Whether a cell may be in double quotes."""
     escape: Literal["auto", "quote", "backslash"] = "auto"
@@ -39,6 +44,14 @@ class ReadingConfig(Settings):
         """The columns that the model was trained on, where fewer are being read, as when scoring needs no label."""
         return self._usual_columns
 
+    def first_columns(self, count: int) -> list[str] | None:
+        """The first `count` of `columns`, if there are more and a file may leave out all the others."""
+        names = self.columns or []
+        optional = set(map(fold, self.optional_columns))
+        if 0 < count < len(names) and optional.issuperset(map(fold, names[count:])):
+            return names[:count]
+        return None
+
     def expecting(self, usual_columns: list[str]) -> Self:
         """A copy with these `usual_columns`."""
         copy = self.model_copy()
@@ -47,5 +60,5 @@ class ReadingConfig(Settings):
 
     @field_validator("separator", mode="before")
     @classmethod
-    def _spell_tab(cls, value: Any) -> Any:
-        return "\t" if value in ("tab", "\\t") else value
+    def _spell_out(cls, value: Any) -> Any:
+        return _SPELT_SEPARATORS.get(value, value) if isinstance(value, str) else value

@@ -4,7 +4,7 @@ import codecs
 import re
 
 from rayrec.data.formats.config import ReadingConfig
-from rayrec.data.formats.sparse_text import refuse_sparse_text
+from rayrec.data.formats.sparse_text import sparse_format
 from rayrec.data.formats.tfrecord import TFRecordReader, has_tfrecord_checksum
 from rayrec.data.rows import Columns
 from rayrec.storage import Location
@@ -31,7 +31,8 @@ def detect_format(head: bytes, path: str, columns: Columns, config: ReadingConfi
     lines = _sample_lines(head)
     if _JSON_START.match(b"".join(lines[:3])) or _JSON_EXTENSION.search(file_name):
         return "jsonl"
-    refuse_sparse_text(lines, path)
+    if sparse := sparse_format(lines, path):
+        return sparse
     if not lines or config.separator or config.header is not None or "list" in columns.values():
         return "text"
     expected_columns = config.columns or config.usual_columns or list(columns)

@@ -25,7 +25,7 @@ class KeyedColumns:
         try:
             positions = find_columns([name for name in columns if fold(name) not in absent], self.present, source)
         except UserError as error:
-            advice = f"If the first {num_rows:,} rows just happen to lack it, name it in data.optional_columns."
+            advice = f"If just these {num_rows:,} rows or only some files lack it, name it in data.optional_columns."
             raise UserError(f"{error}\n{advice}") from None
         self.stored_names = {name: self.present[positions[name]] if name in positions else name for name in columns}
 

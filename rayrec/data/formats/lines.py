@@ -33,6 +33,10 @@ class LinesReader(TextReader):
     def fault(self, line: bytes) -> str:
         """Why a line could not be scanned."""
 
+    def holds_no_row(self, line: bytes) -> bool:
+        """Whether a line that the scanner refused is to be passed over, rather than be a bad row."""
+        return not line.strip()
+
     def _find_layout(self, head: bytes) -> Layout | None:
         check_is_text(head, self.name)
         start = bom_bytes(head)
@@ -46,9 +50,13 @@ class LinesReader(TextReader):
 class KeyedLinesReader(LinesReader):
     """A `LinesReader` for lines that name their columns."""
 
+    described_as: str | None = None
+    """The name of the format, if its columns are not evident from a look at the file."""
+
     def __init__(self, file: InputFile, columns: Columns, config: DataConfig) -> None:
         super().__init__(file, columns, config)
-        self.keys = KeyedColumns(self._first_spans(), columns, config, self.name)
+        source = f"{self.name}, read as {self.described_as}," if self.described_as and columns else self.name
+        self.keys = KeyedColumns(self._first_spans(), columns, config, source)
         self.present = self.keys.present
         del self._head
 
@@ -59,8 +67,8 @@ class KeyedLinesReader(LinesReader):
         if not self.layout:
             return
         head = self._make_chunk(self._head, self.layout.data_start)
-        if (spans := head.spans()).faults.all():
-            first = head.bad_rows(spans)[0]
+        if (spans := head.spans()).faults.all() and (bad_rows := head.bad_rows(spans)):
+            first = bad_rows[0]
             raise UserError(f"{self.name}, line {self.line_numbers([first.place])[0]}: {first.reason}.")
         yield replace(spans, faults=spans.faults[:0])  # these rows are counted when they come again
         for split in range(len(self.split_sizes())):
@@ -96,11 +104,11 @@ class LinesChunk(Chunk):
         return Inspection(self.reader.table(spans).take(good), places, self.bad_rows(spans))
 
     def bad_rows(self, spans: Spans) -> list[BadRow]:
-        """The lines that the scanner refused, except those of white space only."""
+        """The lines that the scanner refused, except those that hold no row."""
         bad_rows = []
         for start, stop in zip(self.starts[spans.faults].tolist(), self.stops[spans.faults].tolist(), strict=True):
             line = self.text[start:stop]
-            if line.strip():
+            if not self.reader.holds_no_row(line):
                 shown = line[:2000].decode(errors="replace")
                 bad_rows.append(BadRow(self.reader.name, self.start + start, "", self.reader.fault(line), shown))
         return bad_rows

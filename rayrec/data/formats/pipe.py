@@ -77,7 +77,7 @@ class PipeReader(TextReader):
 
     def _learn_escape(self) -> None:
         assert self.layout
-        if self._escape_at_start is None and may_hold_escapes(self.text):
+        if self.layout.quotes and self._escape_at_start is None and may_hold_escapes(self.text):
             lines = self.text[: self.text.rfind(b"\n") + 1]
             self._escape_at_start = quoting(self.layout.separator).escape_shown_by(lines)
 
@@ -92,9 +92,10 @@ class PipeReader(TextReader):
 
         A quote that stays open for longer than a row may be is ordinary text.
         """
+        assert self.layout
         last = end = (self.text.rfind(b"\n") + 1) or (self.text.rfind(b"\r") + 1)
         text = masked(self.text) if self.escape_of(self.text) == "backslash" else self.text
-        quotes = text.count(b'"', 0, end) if self.config.quotes and b'"' in text else 0
+        quotes = text.count(b'"', 0, end) if self.layout.quotes and b'"' in text else 0
         while quotes % 2:
             later = end
             end = self.text.rfind(b"\n", 0, end - 1) + 1

@@ -11,7 +11,14 @@ from rayrec.data.files import InputFile
 from rayrec.data.formats.base import Chunk, Inspection, fold
 from rayrec.data.formats.config import ReadingConfig
 from rayrec.data.formats.text import TextReader
-from rayrec.data.formats.text_layout import MAX_ROW_BYTES, Layout, bom_bytes, check_is_text
+from rayrec.data.formats.text_layout import (
+    HIVE_SEPARATOR,
+    MAX_ROW_BYTES,
+    RARE_SEPARATORS,
+    Layout,
+    bom_bytes,
+    check_is_text,
+)
 from rayrec.data.rows import BadRow
 from rayrec.errors import UserError
 
@@ -38,7 +45,7 @@ def has_column_of_items(file: InputFile, items: str, config: ReadingConfig) -> b
         return True
     if config.header is False:
         return False
-    between = f"[\t,;|{re.escape(config.separator or '')}]"
+    between = "|".join(map(re.escape, [config.separator or "\t", *"\t,;|", *RARE_SEPARATORS]))
     lines = first_lines(file)[:5]  # a title may stand above the header
     cells = [cell for line in lines for cell in re.split(between, line)] + "".join(lines[:1]).split()
     return fold(items) in (fold(cell).strip('"') for cell in cells)
@@ -57,7 +64,7 @@ class SessionLinesReader(TextReader):
             has_ids = any(b"," in line.partition(b"\t")[2] for line in lines)
         else:
             has_ids = _has_cells_before_items(lines)
-        if has_ids or any(re.search(rb'\[|"', line) for line in lines):
+        if has_ids or _has_rare_separators(lines) or any(re.search(rb'\[|"', line) for line in lines):
             raise UserError(
                 f"{self.name} should hold nothing but items, one session a line: no ids, brackets or quotes. {_ADVICE}"
             )
@@ -96,6 +103,13 @@ def _has_cells_before_items(lines: list[bytes]) -> bool:
         if is_table and any(len(cell) > 1 for row in rows for cell in row[1:]):
             return True
     return False
+
+
+def _has_rare_separators(lines: list[bytes]) -> bool:
+    """Whether lines are rows as Hive or MovieLens writes them, each of which would pass for one long item."""
+    if lines and all(HIVE_SEPARATOR.encode() in line for line in lines):
+        return True
+    return bool(lines) and all(re.fullmatch(rb"\d+(::[\d.]+){2,}\s*", line) for line in lines)
 
 
 class _SessionsChunk(Chunk):

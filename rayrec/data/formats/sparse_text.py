@@ -1,4 +1,4 @@
-"""Recognising libsvm, libffm and Vowpal Wabbit lines, whose `feature:value` tokens would pass for ids."""
+"""Recognising libsvm, libffm, id:slot and Vowpal Wabbit lines, whose `feature:value` tokens would pass for ids."""
 
 import re
 from collections.abc import Sequence
@@ -27,33 +27,48 @@ _VOWPAL_SIGN = re.compile(
 )
 
 
-def refuse_sparse_text(lines: Sequence[bytes], source: str) -> None:
-    """Refuse a file whose first lines are in one of these formats."""
+def sparse_format(lines: Sequence[bytes], source: str) -> str | None:
+    """The value of `data.format` for a file whose first lines are such tokens. Those that are unclear are refused."""
     rows = [line.strip() for line in lines if not line.startswith(b"#")]
-    if name := _format_of([row for row in rows if not re.fullmatch(_LABEL, row)]):  # a row may have no feature
-        raise UserError(
-            f"{source} is in the {name} format, which rayrec cannot read: its numbers would be taken for ids. Convert "
-            "it to CSV, Parquet or JSON Lines with a column for each feature, or set data.format=text if each of "
-            "its cells is an id."
-        )
+    rows = [row for row in rows if not re.fullmatch(_LABEL, row)]  # a row may have no feature
 
-
-def _format_of(rows: list[bytes]) -> str | None:
     def holds_for_most(pattern: re.Pattern[bytes]) -> bool:
         return bool(pattern.fullmatch(rows[0])) and 2 * sum(bool(pattern.fullmatch(row)) for row in rows) > len(rows)
 
     if not rows or all(map(_TIMES_OF_DAY.fullmatch, rows)):
         return None
-    if all(map(_ID_SLOT.fullmatch, rows)):
-        return "PaddleRec id:slot"
+    if holds_for_most(_ID_SLOT):
+        return _order_of_slots(rows, source)
     if holds_for_most(_LIBSVM):
         return "libsvm"
     if holds_for_most(_LIBFFM):
         return "libffm"
     # With whole numbers only, `user:12` is a common way to write an id.
     if holds_for_most(_NAMED_LIBSVM) and any(re.search(rb":[-+]?\d*\.\d", row) for row in rows):
-        return "libsvm"
+        raise UserError(
+            f"{source} is in the libsvm format but with names for indices, so some of its numbers may be ids. Set "
+            "data.format=libsvm if each is the value of a feature, or data.format=text if each cell is an id."
+        )
     is_vowpal = [bool(_VOWPAL_START.match(row) and _VOWPAL_SIGN.search(row)) for row in rows]
     if _VOWPAL_START.match(rows[0]) and b" " in rows[0] and 2 * sum(is_vowpal) > len(rows):
-        return "Vowpal Wabbit"
+        raise UserError(
+            f"{source} is in the Vowpal Wabbit format, which rayrec cannot read: its numbers would be taken for ids. "
+            "Convert it to CSV, Parquet or JSON Lines with a column for each feature, or set data.format=text if each "
+            "of its cells is an id."
+        )
     return None
+
+
+def _order_of_slots(rows: list[bytes], source: str) -> str:
+    """The format of `number:number` tokens. Slots recur in every row, so they are the side with far fewer values."""
+    pairs = [token.partition(b":") for row in rows for token in row.split()]
+    num_before = len({pair[0] for pair in pairs})
+    num_after = len({pair[2] for pair in pairs})
+    if num_before >= 2 * num_after:
+        return "id_slot"
+    if num_after >= 2 * num_before:
+        return "slot"
+    raise UserError(
+        f"{source} is in the PaddleRec id:slot format or in its slot:id format, and its first lines do not show which. "
+        "Set data.format=id_slot for the first, or data.format=slot for the second."
+    )

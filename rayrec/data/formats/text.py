@@ -12,7 +12,7 @@ from pyarrow import csv as arrow_csv
 from rayrec.data.columns.cells import MISSING, text_buffers
 from rayrec.data.config import DataConfig
 from rayrec.data.files import TYPICAL_COMPRESSION, InputFile
-from rayrec.data.formats.base import Chunk, Inspection, Reader, even_split_sizes
+from rayrec.data.formats.base import Chunk, Inspection, Reader, even_split_sizes, with_empty_columns
 from rayrec.data.formats.escapes import Escape, masked, may_hold_escapes, quoting
 from rayrec.data.formats.text_layout import (
     LINE_END,
@@ -30,6 +30,7 @@ from rayrec.data.rows import BadRow, Columns
 from rayrec.errors import UserError
 
 _ESCAPE_SEARCH_BYTES = (MAX_ROW_BYTES, 2**23)  # of a file's start; the first is nearly always enough
+_STAND_IN = "\x1f"  # takes the place of a separator of several characters, which the fast parsers cannot take
 _QUOTES = re.compile(rb'"+')
 
 
@@ -212,7 +213,15 @@ class TextChunk(Chunk):
         quoted = self.layout.quotes and b'"' in self.text
         text = self._standard_text() if quoted else self.text
         table = None if text is None else self._parse(text, quoted)
-        return None if table is None or self._has_blank_row(table) else table
+        if table is None or self._has_blank_row(table):
+            return None
+        return self._completed(table)
+
+    def _completed(self, table: pa.Table) -> pa.Table:
+        """The table with the optional columns that the file lacks."""
+        if table.num_columns == len(self.reader.columns):
+            return table
+        return with_empty_columns(table, self.reader.columns)
 
     def _standard_text(self) -> bytes | None:
         """The text with quotes as in RFC 4180. None if Arrow, which takes any quoting, might misread it."""
@@ -241,7 +250,13 @@ class TextChunk(Chunk):
         numbers = {name: at for name, at in layout.positions.items() if kinds[name] == "number"}
         # Ids are read as bytes, or 12e45678 would become a number.
         texts = {name: at for name, at in layout.positions.items() if name not in numbers}
-        if not quoted and (columns := split_simple(text, layout.separator, len(layout.names), numbers, texts)):
+        separator = layout.separator
+        if len(separator) > 1:
+            if _STAND_IN.encode() in text:
+                return None
+            text = text.replace(separator.encode(), _STAND_IN.encode())
+            separator = _STAND_IN
+        if not quoted and (columns := split_simple(text, separator, len(layout.names), numbers, texts)):
             return pa.table(columns)
         types = {str(at): pa.float64() for at in numbers.values()} | {str(at): pa.binary() for at in texts.values()}
         try:
@@ -250,7 +265,7 @@ class TextChunk(Chunk):
                 arrow_csv.ReadOptions(
                     column_names=list(map(str, range(len(layout.names)))), use_threads=False, block_size=self.nbytes + 1
                 ),
-                arrow_csv.ParseOptions(delimiter=layout.separator, quote_char='"' if quoted else False),
+                arrow_csv.ParseOptions(delimiter=separator, quote_char='"' if quoted else False),
                 arrow_csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=sorted(MISSING)),
             )
         except pa.ArrowInvalid:
@@ -280,7 +295,7 @@ class TextChunk(Chunk):
             name: pa.array([record.cells[at].encode("latin-1") for record in good], pa.binary())
             for name, at in self.layout.positions.items()
         }
-        return Inspection(pa.table(columns), [self.start + record.start for record in good], bad_rows)
+        return Inspection(self._completed(pa.table(columns)), [self.start + record.start for record in good], bad_rows)
 
     def _fault(self, record: Record) -> tuple[int, str] | None:
         """The position of the cell at which a record is unreadable, and the reason. None for a good record."""

@@ -4,12 +4,26 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from rayrec.data.columns.cells import MISSING
 from rayrec.data.formats.base import fold
 from rayrec.data.formats.text import TextReader
-from rayrec.data.formats.text_layout import Layout, Record, bom_bytes, decoded, first_records
+from rayrec.data.formats.text_layout import (
+    HIVE_SEPARATOR,
+    LABELS,
+    Layout,
+    Record,
+    allows_quotes,
+    bom_bytes,
+    decoded,
+    first_records,
+)
 from rayrec.errors import UserError
 
 _DATA_VALUE = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?|true|false|(?=.*\d)[\da-f]{8,}|\d+[-/]\d+[-/]\d+.*")
+
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?")
+_WORD = re.compile(r"(?!(true|false|[\da-f]{4,})$)[^\W\d]")  # not a value, nor a hash
+_NO_VALUE = {*map(fold, MISSING), "none", "unknown", "inf"}
 
 
 class _Shape(NamedTuple):
@@ -24,6 +38,28 @@ def _shape(sample: list[Record]) -> _Shape:
     return _Shape(counts[width], width)
 
 
+def _rank(separator: str, shape: _Shape) -> tuple[int, ...]:
+    """How well a separator fits. A space is the last choice, since cells may hold several words."""
+    return shape.width > 1, separator != " ", shape.num_full_lines, separator == HIVE_SEPARATOR, shape.width
+
+
+def _has_name_above_numbers(cells: list[str], rows: list[list[str]]) -> bool:
+    """Whether a line such as `click,301,302` is a header, although some of its cells are numbers.
+
+    It is if a word stands above labels; or above other numbers, and no cell comes again in its column.
+    """
+    if len(rows) < 2 or len(set(cells)) < len(cells):
+        return False
+    columns = [{fold(cell) for cell in column} for column in zip(*rows, strict=True)]
+    comes_again = any(fold(cell) in column for cell, column in zip(cells, columns, strict=True))
+    for cell, column in zip(cells, columns, strict=True):
+        if not _WORD.match(fold(cell)) or fold(cell) in _NO_VALUE or not (values := column - _NO_VALUE):
+            continue
+        if values.issubset(LABELS) or (not comes_again and all(map(_NUMBER.fullmatch, values))):
+            return True
+    return False
+
+
 class GuessingReader(TextReader):
     """Reads all the columns of delimited text, and records the layout that it guessed."""
 
@@ -35,8 +71,7 @@ class GuessingReader(TextReader):
         shapes = {separator: _shape(sample) for separator, sample in samples.items() if sample}
         if not shapes:
             return None
-        # A space separates only if nothing else does, since cells may hold several words.
-        separator = max(shapes, key=lambda mark: (shapes[mark].width > 1, mark != " ", *shapes[mark]))
+        separator = max(shapes, key=lambda mark: _rank(mark, shapes[mark]))
         self.separator = separator
         width = shapes[separator].width
         full = [record for record in samples[separator] if len(record.cells) == width]
@@ -52,7 +87,8 @@ class GuessingReader(TextReader):
         start = bom_bytes(head)
         if self.has_header:
             start += first.stop
-        return Layout(separator, self.config.quotes, names, {name: at for at, name in enumerate(names)}, start)
+        positions = {name: at for at, name in enumerate(names)}
+        return Layout(separator, allows_quotes(separator, self.config), names, positions, start)
 
     def _column_names(self, first: Record, full_records: list[Record]) -> list[str]:
         """Decide whether `first` is a header, and name the columns from it, from `data.columns` or by number."""
@@ -62,7 +98,7 @@ class GuessingReader(TextReader):
         else:
             self.has_header = self.config.header
         if not self.has_header:
-            names = self.config.columns or [""] * len(names)
+            names = self.config.first_columns(len(names)) or self.config.columns or [""] * len(names)
         names = [name or f"column{at + 1}" for at, name in enumerate(names)]
         commonest, count = Counter(names).most_common(1)[0]
         if count > 1:
@@ -70,11 +106,13 @@ class GuessingReader(TextReader):
         return names
 
     def _is_header(self, cells: list[str], rows: list[Record]) -> bool:
-        """Whether `cells` are names: they hold no number, date or hash, and do not come again in `rows`."""
+        """Whether `cells` are names: unlike the `rows` below, or without a number, date or hash and not repeated."""
         if self.config.columns:
             return 2 * len(set(map(fold, cells)) & set(map(fold, self.config.columns))) > len(cells)
         if cells[-len(cells) // 2 :] == list(map(str, range(len(cells))))[-len(cells) // 2 :] and len(cells) > 3:
             return True  # as pandas numbers unnamed columns
+        if _has_name_above_numbers(cells, [decoded(row) for row in rows[1:]]):
+            return True
         repeats = any(decoded(row)[at].strip() == cell for row in rows[1:] for at, cell in enumerate(cells) if cell)
         return not any(_DATA_VALUE.fullmatch(fold(cell)) for cell in cells) and not (
             repeats and decoded(rows[0]) == cells

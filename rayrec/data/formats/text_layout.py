@@ -3,13 +3,14 @@
 import codecs
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from rayrec.data.config import DataConfig
-from rayrec.data.formats.base import find_columns, fold
+from rayrec.data.formats.base import find_columns, find_unless_optional, fold
 from rayrec.data.formats.escapes import Escape, may_hold_escapes, quoting
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
@@ -17,9 +18,11 @@ from rayrec.errors import UserError
 MAX_ROW_BYTES = 2**18
 LINE_END = re.compile(rb"\r\n?|\n")
 _SEPARATORS = "\t,;| "
+HIVE_SEPARATOR = "\x01"
+RARE_SEPARATORS = (HIVE_SEPARATOR, "::")
 _SAMPLE_LINES = 200
 _SAMPLE_RECORDS = 30
-_LABELS = ("0", "1", "-1", "+1", "0.0", "1.0", "-1.0", "false", "true")
+LABELS = ("0", "1", "-1", "+1", "0.0", "1.0", "-1.0", "false", "true")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
@@ -38,10 +41,15 @@ class Layout:
     """How a delimited file is laid out."""
 
     separator: str
-    quotes: bool
+    quotes: bool  # never with a separator of several characters
     names: list[str]  # of all the columns, in the file's order
-    positions: dict[str, int]  # of the wanted columns
+    positions: dict[str, int]  # of the wanted columns, less the optional ones that the file lacks
     data_start: int  # the byte offset of the first row
+
+
+def allows_quotes(separator: str, config: DataConfig) -> bool:
+    """Whether cells may be quoted. Files with `::` are plain joined strings, and a title may start with a quote."""
+    return config.quotes and len(separator) == 1
 
 
 def layout_sample(head: bytes) -> bytes:
@@ -56,6 +64,8 @@ def bom_bytes(head: bytes) -> int:
 
 def records(text: bytes, separator: str, quotes: bool, escape: Escape | None = "quote") -> Iterator[Record]:
     """Every record that is not an empty line. After broken quoting, reading goes on at the next line."""
+    if len(separator) > 1:
+        return _unquoted_records(text, separator)
     if quotes and escape == "backslash":
         return _escaped_records(text, separator)
     return _standard_records(text, separator, quotes)
@@ -73,6 +83,14 @@ def escaped_record(text: bytes, start: int, separator: str) -> Record:
     stop = end.end() if end else len(text)
     cells = text[start:stop].decode("latin-1").split(separator)
     return Record(start, stop, cells, "a cell does not end at its first quote without a backslash")
+
+
+def _unquoted_records(text: bytes, separator: str) -> Iterator[Record]:
+    start = 0
+    for line in text.splitlines(keepends=True):
+        if content := line.rstrip(b"\r\n"):
+            yield Record(start, start + len(line), content.decode("latin-1").split(separator))
+        start += len(line)
 
 
 def _escaped_records(text: bytes, separator: str) -> Iterator[Record]:
@@ -120,15 +138,34 @@ def check_is_text(head: bytes, name: str) -> None:
 def first_records(head: bytes, name: str, config: DataConfig) -> dict[str, list[Record]]:
     """A file's first records under each separator that it may have. Offsets count from after a byte order mark."""
     check_is_text(head, name)
-    samples = {}
     text = head.removeprefix(codecs.BOM_UTF8)
-    for separator in config.separator or _SEPARATORS:
-        escape = None if config.escape == "auto" else config.escape
-        if escape is None and may_hold_escapes(text):
-            escape = quoting(separator).escape_shown_by(text)
-        parsed = records(text, separator, config.quotes, escape)
-        samples[separator] = list(islice((record for record in parsed if not is_blank(record)), _SAMPLE_RECORDS))
+    if config.separator:
+        return {config.separator: _sample(text, config.separator, config)}
+    samples = {separator: _sample(text, separator, config) for separator in _SEPARATORS}
+    for rare in RARE_SEPARATORS:
+        sample = _sample(text, rare, config) if rare.encode() in text else []
+        if 2 * sum(len(record.cells) > 1 for record in sample) <= len(sample):
+            continue
+        # The cells of such files are full of the usual separators, which may cut a line to the right width by chance.
+        if not config.pad_short_rows and 2 * _num_alike(sample) > len(sample):
+            samples = {mark: other for mark, other in samples.items() if _num_alike(other) >= _num_alike(sample)}
+        samples[rare] = sample
     return samples
+
+
+def _sample(text: bytes, separator: str, config: DataConfig) -> list[Record]:
+    """The first records that are not blank, if this is the separator."""
+    quotes = allows_quotes(separator, config)
+    escape = None if config.escape == "auto" else config.escape
+    if quotes and escape is None and may_hold_escapes(text):
+        escape = quoting(separator).escape_shown_by(text)
+    parsed = records(text, separator, quotes, escape)
+    return list(islice((record for record in parsed if not is_blank(record)), _SAMPLE_RECORDS))
+
+
+def _num_alike(sample: list[Record]) -> int:
+    """The most records that have the same number of cells, and more than one."""
+    return max(Counter(len(record.cells) for record in sample if len(record.cells) > 1).values(), default=0)
 
 
 def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) -> Layout | None:
@@ -137,7 +174,7 @@ def find_layout(head: bytes, name: str, columns: Columns, config: DataConfig) ->
     if not any(samples.values()):
         return None
     finder = _LayoutFinder(head, name, columns, config, samples)
-    if config.header is not False and (header := _find_header(samples, columns)):
+    if config.header is not False and (header := _find_header(samples, columns, config.optional_columns)):
         return finder.from_header(*header)
     return finder.by_position()
 
@@ -173,13 +210,16 @@ class _LayoutFinder:
         wanted = set(map(fold, columns))
         unlabelled = [column for column in names if fold(column) in wanted]
         may_lack_label = len(unlabelled) == len(names) - 1 and "label" not in columns.values()
-        if may_lack_label and _lacks_label(rows, names, unlabelled, config.pad_short_rows, self.name):
+        if fewer := self._without_last_columns(width, unlabelled if may_lack_label else None):
+            names = fewer
+        elif may_lack_label and _lacks_label(rows, names, unlabelled, config.pad_short_rows, self.name):
             names = unlabelled
         elif width != len(names) and not (config.pad_short_rows and 1 < width < len(names)):
             raise UserError(
                 f"{self._place(first)}: expected a header that names {_brief(list(columns))}, or {len(names)} cells a "
                 f"line, but found {width}: {_brief(decoded(first))}. Set data.columns or data.separator if the file "
-                "is right, or data.pad_short_rows=true if empty cells were cut from the ends of its lines."
+                "is right, or data.pad_short_rows=true if empty cells were cut from the ends of its lines. If the last "
+                "of data.columns were added later, name them in data.optional_columns."
             )
         if config.header is None and _is_another_header(rows, columns):
             raise UserError(
@@ -189,13 +229,33 @@ class _LayoutFinder:
             )
         return self._layout(separator, names, first.stop if config.header else 0)
 
+    def _without_last_columns(self, width: int, unlabelled: list[str] | None) -> list[str] | None:
+        """The names of a file's `width` columns, if it lacks the last of `data.columns` and they are optional.
+
+        `unlabelled` are its columns if it may lack the label instead.
+        """
+        config = self.config
+        if config.pad_short_rows or width < 2:
+            return None
+        names = config.first_columns(width)
+        if unlabelled is None:
+            return names
+        without_label = config.model_copy(update={"columns": unlabelled}).first_columns(width)
+        if names and names != (other := without_label or unlabelled):
+            raise UserError(
+                f"{self.name} has no header and {width} cells a line, so it is unclear whether it lacks the label or "
+                f"an optional column. Set data.columns to its own: [{','.join(names)}] or [{','.join(other)}]."
+            )
+        return without_label if config.columns else None
+
     def _layout(self, separator: str, names: list[str], start: int) -> Layout:
-        positions = find_columns(self.columns, names, self.name)
+        positions = find_unless_optional(self.columns, names, self.name, self.config.optional_columns)
+        positions = positions or find_columns(self.columns, names, self.name)  # rows are counted by a column
         if separator != "," and not self.config.separator:
             numbers = {column: at for column, at in positions.items() if self.columns[column] == "number"}
             rows = [record for record in self.samples[separator] if record.start >= start]
             _check_decimal_points(rows, numbers, separator, self.name)
-        return Layout(separator, self.config.quotes, names, positions, bom_bytes(self.head) + start)
+        return Layout(separator, allows_quotes(separator, self.config), names, positions, bom_bytes(self.head) + start)
 
     def _place(self, record: Record) -> str:
         line = len(self.head[: bom_bytes(self.head) + record.start].splitlines()) + 1
@@ -223,15 +283,17 @@ def _is_another_header(sample: list[Record], columns: Columns) -> bool:
     return not re.search(r"\d", first) and all(re.search(r"\d", row) for row in others) and len(others) > 2
 
 
-def _find_header(samples: dict[str, list[Record]], columns: Columns) -> tuple[str, Record] | None:
+def _find_header(samples: dict[str, list[Record]], columns: Columns, optional: list[str]) -> tuple[str, Record] | None:
     """The line that names most of the wanted columns, if it names enough not to be a row of data."""
     wanted = {fold(column) for column in columns}
+    required = wanted - set(map(fold, optional)) or wanted
     lines = [(separator, record) for separator, sample in samples.items() for record in sample]
     named = [wanted.intersection(_folded(record)) for _, record in lines]
-    scores = [len(names) if names == wanted else sum(not name.isdigit() for name in names) for names in named]
+    # A row of data may well hold some of the names that are numbers.
+    scores = [len(names) if names >= required or not all(map(str.isdigit, names)) else 0 for names in named]
     # A title may mention a column, but has fewer cells than the header below it.
     best = max(range(len(lines)), key=lambda at: (scores[at], len(lines[at][1].cells) > 1))
-    return lines[best] if scores[best] >= min(2, len(wanted) / 2) else None
+    return lines[best] if scores[best] >= min(2, len(required) / 2) else None
 
 
 def _check_decimal_points(sample: list[Record], numbers: dict[str, int], separator: str, file: str) -> None:
@@ -259,7 +321,7 @@ def _lacks_label(sample: list[Record], names: list[str], unlabelled: list[str], 
     if width == len(unlabelled) and not padded:
         return True
     at = next(at for at, name in enumerate(names) if name not in unlabelled)
-    if any(fold("".join(record.cells[at : at + 1])) not in _LABELS for record in sample):
+    if any(fold("".join(record.cells[at : at + 1])) not in LABELS for record in sample):
         return True
     if len(sample) > _SAMPLE_RECORDS // 2 and not padded:
         raise UserError(

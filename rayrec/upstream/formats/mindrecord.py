@@ -13,7 +13,7 @@ from numba import int64
 
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
-from rayrec.data.formats.base import Chunk, LazyChunk, Reader, find_columns
+from rayrec.data.formats.base import Chunk, LazyChunk, Reader, find_stored_names, with_empty_columns
 from rayrec.data.formats.frames import Framing, Records
 from rayrec.data.formats.spans import (
     BYTES,
@@ -58,9 +58,7 @@ class MindRecordReader(Reader):
         self.blob_fields = header.blob_fields
         self.packs_integers = header.version != "2.0"
         self.present = list(self.types)
-        self.stored_names = {
-            name: self.present[at] for name, at in find_columns(columns, self.present, self.name).items()
-        }
+        self.stored_names = find_stored_names(columns, self.present, self.name, config.optional_columns)
         self.first_rows = [0, *accumulate(group.num_rows for group in self.groups)]
         end = max((byte_range.stop for group in self.groups for byte_range in (group.raw, group.blob)), default=0)
         if end > file.size and not self.codec:
@@ -116,7 +114,7 @@ class MindRecordReader(Reader):
             ]
             spans = blob.scan(_scan, settings, "what the schema says")
             columns |= spans.columns(self.blob_fields, in_blob, self.columns)
-        return pa.table({name: columns[name] for name in self.columns})
+        return with_empty_columns(pa.table({name: columns[name] for name in self.stored_names}), self.columns)
 
     def _msgpack_columns(self, items: Records, fields: dict[str, str]) -> dict[str, pa.Array]:
         if not fields:

@@ -15,7 +15,14 @@ import pyarrow as pa
 
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
-from rayrec.data.formats.base import Chunk, LazyChunk, find_columns, numbered_slots
+from rayrec.data.formats.base import (
+    Chunk,
+    LazyChunk,
+    find_stored_names,
+    numbered_slots,
+    optional_advice,
+    with_empty_columns,
+)
 from rayrec.data.formats.frames import MAX_RECORD_BYTES, FramedReader, Framing, Records
 from rayrec.data.formats.protobuf import DELIMITED, VARINT, add_repeated, field, varint
 from rayrec.data.formats.spans import BYTES, FAULT, FLOAT32, KEY, ROW, VARINTS, ZERO, Spans, add
@@ -57,14 +64,17 @@ class PaddleProtoReader(FramedReader):
         samples = next(self.first_records(), None)
         if samples and not _beginnings(samples)[0]:
             raise UserError(f"{self.name} is damaged: its first sample, at byte {self.data_start}, begins no sequence.")
-        slot_names = config.columns or numbered_slots(len(self.types))
+        slot_names = config.first_columns(len(self.types)) or config.columns or numbered_slots(len(self.types))
         if len(slot_names) != len(self.types):
-            raise UserError(f"{self.name} has {len(self.types)} slots, but data.columns names {len(slot_names)}.")
+            advice = optional_advice(slot_names[-1]) if len(slot_names) > len(self.types) else "Name each, in order."
+            raise UserError(
+                f"{self.name} has {len(self.types)} slots, but data.columns names {len(slot_names)}. {advice}"
+            )
         self.key_names = _key_names(slot_names, self.types)
         available = [name for name in self.key_names if name]
         if SEQUENCE not in slot_names:
             available.append(SEQUENCE)
-        self.stored_names = {name: available[at] for name, at in find_columns(columns, available, self.name).items()}
+        self.stored_names = find_stored_names(columns, available, self.name, config.optional_columns)
         if samples and not columns:  # of the columns that describe a slot or a sequence, only those in use are listed
             used = {self.key_names[key] for key in np.unique(self._spans(samples).spans[:, KEY])} | set(slot_names)
             if not _beginnings(samples).all():
@@ -101,7 +111,8 @@ class PaddleProtoReader(FramedReader):
             spans = replace(spans, faults=spans.faults[: len(sequences)])
         slots = {name: stored for name, stored in self.stored_names.items() if stored in self.key_names}
         arrays = spans.columns(self.key_names, slots, self.columns)
-        return pa.table({name: arrays[name] if name in slots else first_sequence + sequences for name in self.columns})
+        stored = {name: arrays[name] if name in slots else first_sequence + sequences for name in self.stored_names}
+        return with_empty_columns(pa.table(stored), self.columns)
 
     def _spans(self, records: Records) -> Spans:
         return records.scan(_scan, [*self.types, *self.dims], "a sample of the slots that the header lists")

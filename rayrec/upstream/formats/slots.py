@@ -1,4 +1,4 @@
-"""PaddleRec's text: slots as `name:value` tokens, and MultiSlot, where each slot is a count and that many values."""
+"""PaddleRec's text: slots as `name:value` or `id:slot` tokens, and MultiSlot, with a count before each slot."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from numba import int64
 
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile
-from rayrec.data.formats.base import find_columns, fold, numbered_slots
+from rayrec.data.formats.base import find_stored_names, fold, numbered_slots, with_empty_columns
 from rayrec.data.formats.lines import KeyedLinesReader, LinesReader
 from rayrec.data.formats.spans import BYTES, FAULT, LIST_KINDS, ZERO, Spans, add
 from rayrec.data.rows import Columns
@@ -39,12 +39,25 @@ def is_multislot_text(lines: list[bytes], expected_columns: list[str]) -> bool:
 class SlotReader(KeyedLinesReader):
     """Reads lines of `name:value` tokens. A name that comes several times makes a list."""
 
+    names_come_last = False
+
     def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans:
-        return Spans.scan(_scan_named, text, starts, stops)
+        return Spans.scan(_scan_named, text, starts, stops, [self.names_come_last])
 
     def fault(self, line: bytes) -> str:
         token = next((token for token in line.split() if not re.match(rb"[^:]+:", token)), line)
         return f"{token[:60].decode(errors='replace')!r} should read name:value"
+
+
+class IdSlotReader(SlotReader):
+    """Reads lines of `id:slot` tokens, which is PaddleRec's older order. A slot's number is its column's name."""
+
+    names_come_last = True
+    described_as = "PaddleRec id:slot"
+
+    def fault(self, line: bytes) -> str:
+        token = next((token for token in line.split() if not re.match(rb"[^:]*:.", token)), line)
+        return f"{token[:60].decode(errors='replace')!r} should read id:slot"
 
 
 class MultiSlotReader(LinesReader):
@@ -61,6 +74,8 @@ class MultiSlotReader(LinesReader):
         numbered = numbered_slots(len(counts))
         if config.columns or set(map(fold, columns)) <= set(numbered):
             choices = [config.columns or numbered]
+            while fewer := config.first_columns(len(choices[-1]) - 1):
+                choices.append(fewer)
         else:
             choices = _paddlerec_orders(config.usual_columns or list(columns), columns, counts)
         for names in choices:
@@ -69,19 +84,18 @@ class MultiSlotReader(LinesReader):
         else:
             raise UserError(
                 f"{self.name} has {len(counts)} slots with {sum(counts)} values in a line, and it is not clear which "
-                "columns they are. Name each slot, in order, in data.columns."
+                "columns they are. Name each slot, in order, in data.columns, and any last ones that it lacks "
+                "in data.optional_columns too."
             )
         self.present = names
         self.widths = widths
-        self.stored_names = {
-            name: self.present[at] for name, at in find_columns(columns, self.present, self.name).items()
-        }
+        self.stored_names = find_stored_names(columns, self.present, self.name, config.optional_columns)
 
     def spans(self, text: bytes, starts: np.ndarray, stops: np.ndarray) -> Spans:
         return Spans.scan(_scan_counted, text, starts, stops, self.widths)
 
     def table(self, spans: Spans) -> pa.Table:
-        return pa.table(spans.columns(self.present, self.stored_names, self.columns))
+        return with_empty_columns(pa.table(spans.columns(self.present, self.stored_names, self.columns)), self.columns)
 
     def fault(self, line: bytes) -> str:
         counts = _slot_counts(line)
@@ -135,7 +149,7 @@ def _widths(counts: list[int], names: Sequence[str], kinds: Columns) -> list[int
 
 
 @inlined
-def _token(data: np.ndarray, at: int, end: int) -> tuple[Any, Any]:
+def next_token(data: np.ndarray, at: int, end: int) -> tuple[Any, Any]:
     """The start and stop of the next token between white space. They are equal at the end of the line."""
     while at < end and read8(data, at) <= _SPACE:
         at += 1
@@ -149,20 +163,22 @@ def _token(data: np.ndarray, at: int, end: int) -> tuple[Any, Any]:
 def _scan_named(
     data: np.ndarray, starts: np.ndarray, stops: np.ndarray, settings: np.ndarray, spans: np.ndarray, faults: np.ndarray
 ) -> int:
-    """The `Scanner` of `name:value` lines."""
+    """The `Scanner` of `name:value` lines, or of `value:name` lines if `settings[0]` is set."""
     count = ZERO
     for row in range(len(starts)):
         new_count = count
-        start, stop = _token(data, starts[row], stops[row])
+        start, stop = next_token(data, starts[row], stops[row])
         while start < stop and new_count >= 0:
             colon = start
             while colon < stop and read8(data, colon) != _COLON:
                 colon += 1
-            if start < colon < stop:
+            if settings[0] and colon + 1 < stop:
+                new_count = add(spans, new_count, row, colon + 1, stop, BYTES, start, colon)
+            elif not settings[0] and start < colon < stop:
                 new_count = add(spans, new_count, row, start, colon, BYTES, colon + 1, stop)
             else:
                 new_count = FAULT
-            start, stop = _token(data, stop, stops[row])
+            start, stop = next_token(data, stop, stops[row])
         faults[row] = new_count <= count
         count = max(count, new_count)
     return count
@@ -188,7 +204,7 @@ def _scan_counted_line(
     """Add the spans of one MultiSlot line. Returns the new number of spans, or FAULT."""
     key = ZERO
     for slot in range(len(widths)):
-        start, at = _token(data, at, end)
+        start, at = next_token(data, at, end)
         length = ZERO
         for place in range(start, at):
             digit = int64(read8(data, place)) - _DIGIT_ZERO
@@ -198,9 +214,9 @@ def _scan_counted_line(
         if not 0 < at - start < 10 or (widths[slot] > 1 and length != widths[slot]):
             return FAULT
         for number in range(length):
-            start, at = _token(data, at, end)
+            start, at = next_token(data, at, end)
             if start == at:
                 return FAULT
             count = add(spans, count, row, key + number * (widths[slot] > 1), ZERO, BYTES, start, at)
         key += widths[slot]
-    return count if _token(data, at, end)[0] == end else FAULT
+    return count if next_token(data, at, end)[0] == end else FAULT

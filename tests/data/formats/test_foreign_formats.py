@@ -1,4 +1,4 @@
-"""Table folders and sparse text, which are refused by name."""
+"""Table folders and unclear sparse text, which are refused by name."""
 
 import os
 import sys
@@ -61,12 +61,8 @@ def test_folders_with_like_names_are_read(tmp_path):
 
 
 SPARSE = [
-    ("libsvm", ["1 1:0.169 2:1", "0", "-1 7:1e-3"]),
-    ("libsvm", ["# written by scikit-learn", "2 qid:1 1:1 2:0 # doc 1"]),
-    ("libsvm", ["1,3\t4:1\t9:1"]),
     ("libsvm", ["1 price:0.5 age:3"]),
-    ("PaddleRec id:slot", ["1:1 9000000000000000001:20 801:21", "0:1 9000000000000000002:20 802:21"]),
-    ("libffm", ["1 0:12:1 1:30:0.5"]),
+    ("PaddleRec id:slot", ["1:1 9000000000000000001:20 801:21"]),
     ("Vowpal Wabbit", ["1 |u id1 |n price:0.638", "-1 |u id2"]),
     ("Vowpal Wabbit", ["0 | price:.23 sqft:.25", "1 2 'second | price:.18"]),
     ("Vowpal Wabbit", ["1 'first|f a b"]),

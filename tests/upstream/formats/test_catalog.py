@@ -8,11 +8,13 @@ from rayrec.upstream.formats.catalog import UPSTREAM_FORMATS
 from tests.writers import WRITERS
 
 ROWS = [{"price": 0.5, "item": "a1", "label": number % 2} for number in range(5)]
+NUMBERED = {"libsvm": b"1 7:0.5\n", "libffm": b"1 0:7:0.5\n", "id_slot": b"1:1 901:20\n0:1 902:20\n"}
 
 
 @pytest.mark.parametrize("name", UPSTREAM_FORMATS)
 def test_content_decides_whatever_the_extension(name):
-    assert detect_format(WRITERS[name](ROWS), "part-0.tfrecord", {}, DataConfig()) == name
+    content = NUMBERED.get(name) or WRITERS[name](ROWS)
+    assert detect_format(content, "part-0.tfrecord", {}, DataConfig()) == name
 
 
 @pytest.mark.parametrize("name", ["ofrecord", "onerec", "mindrecord"])
