@@ -2,7 +2,7 @@
 
 import typer
 
-from rayrec.cli import checks, drafting, encoding, importing, runs, scoring
+from rayrec.cli import checks, drafting, encoding, importing, runs, scoring, submitting
 
 app = typer.Typer(
     help="Train recommendation models on Ray.",
@@ -15,7 +15,7 @@ app.command()(drafting.init)
 app.command()(drafting.check)
 app.command()(runs.train)
 app.command()(runs.tune)
-app.command()(runs.submit)
+app.command(context_settings=submitting.CONTEXT_SETTINGS)(submitting.submit)
 app.command("eval")(scoring.evaluate)
 app.command()(scoring.predict)
 app.command()(scoring.compare)

@@ -1,7 +1,11 @@
 """What a submitted job runs. It needs only the standard library until it knows that the rest is there."""
 
+import io
+import json
 import sys
+from contextlib import redirect_stdout
 from importlib.util import find_spec
+from pathlib import Path
 
 from rayrec.cli import main
 
@@ -22,6 +26,7 @@ PACKAGES_BY_MODULE = {
     "xxhash": "xxhash",
     "yaml": "pyyaml",
 }
+_PIECE_CHARACTERS = 2000  # Ray sends whole lines of a log, and the client refuses a huge message
 
 
 def run(arguments: list[str]) -> None:
@@ -46,5 +51,27 @@ def run_with_default(verb: str, config: str) -> None:
     run([verb, *arguments])
 
 
+def run_submitted(command_file: str) -> None:
+    """Run the command that `rayrec submit` wrote to a file.
+
+    If that names a mark, standard output is written as lines of the mark and a JSON string, which `submit` picks out.
+    """
+    command = json.loads(Path(command_file).read_text())
+    if not command["stdout_mark"]:
+        return run(command["arguments"])
+    captured = io.StringIO()
+    try:
+        with redirect_stdout(captured):
+            run(command["arguments"])
+    finally:
+        text = captured.getvalue()
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            sys.stdout.write(f"{command['stdout_mark']}{json.dumps(text[start : start + _PIECE_CHARACTERS])}\n")
+            sys.stdout.flush()
+
+
 if __name__ == "__main__":
-    run(sys.argv[1:])
+    if len(sys.argv) == 3 and sys.argv[2].startswith("@"):  # the verb before it is for Ray's list of jobs
+        run_submitted(sys.argv[2][1:])
+    else:
+        run(sys.argv[1:])

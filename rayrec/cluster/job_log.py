@@ -1,6 +1,7 @@
 """Following the log of a submitted job to its end, through dropped connections."""
 
 import asyncio
+import json
 import sys
 import time
 from collections.abc import Sequence
@@ -18,17 +19,23 @@ RECONNECT_PAUSES: Sequence[float] = (1, 2, 4, 8, 15, 30, 30, 30)
 _CONNECTION_ERRORS = (OSError, RuntimeError, aiohttp.ClientError, AuthenticationError)
 
 
-def follow(client: JobSubmissionClient, job: str) -> int:
-    """Print the job's log until it ends, and return its exit code. Raises RunFailed if the cluster stays away."""
-    details = _print_until_end(client, job)
+def follow(client: JobSubmissionClient, job: str, stdout_mark: str | None = None) -> int:
+    """Print the job's log until it ends, and return its exit code. Raises RunFailed if the cluster stays away.
+
+    The log goes to standard error, but the text of the JSON string after each `stdout_mark` to standard output.
+    """
+    log = _LogPrinter(client, job, stdout_mark)
+    try:
+        details = _print_until_end(client, job, log)
+    finally:
+        print(log.unfinished_line, end="", file=sys.stderr)
     if details.status == JobStatus.SUCCEEDED:
         return 0
     print(f"Job {job}: {details.status}. {'' if details.driver_exit_code else details.message}", file=sys.stderr)
     return details.driver_exit_code if 0 < (details.driver_exit_code or 0) < 256 else 1
 
 
-def _print_until_end(client: JobSubmissionClient, job: str) -> JobDetails:
-    log = _LogPrinter(client, job)
+def _print_until_end(client: JobSubmissionClient, job: str, log: "_LogPrinter") -> JobDetails:
     pauses = iter(RECONNECT_PAUSES)
     while True:
         try:
@@ -52,9 +59,11 @@ def _print_until_end(client: JobSubmissionClient, job: str) -> JobDetails:
 class _LogPrinter:
     """Prints each part of a job's log once, though Ray sends it from the start on every connection."""
 
-    def __init__(self, client: JobSubmissionClient, job: str) -> None:
+    def __init__(self, client: JobSubmissionClient, job: str, stdout_mark: str | None) -> None:
         self._client = client
         self._job = job
+        self._stdout_mark = stdout_mark
+        self.unfinished_line = ""  # held back, since it may turn out to have the mark
         self._printed = 0  # characters
         self.has_connected = False  # in the last attempt
 
@@ -64,6 +73,17 @@ class _LogPrinter:
         received = 0
         async for text in self._client.tail_job_logs(self._job):
             self.has_connected = True
-            print(text[self._printed - received :], end="", file=sys.stderr, flush=True)
+            self._print(text[self._printed - received :])
             received += len(text)
             self._printed = max(self._printed, received)
+
+    def _print(self, text: str) -> None:
+        if not self._stdout_mark:
+            print(text, end="", file=sys.stderr, flush=True)
+            return
+        *lines, self.unfinished_line = (self.unfinished_line + text).split("\n")
+        for line in lines:
+            logged, mark, output = line.partition(self._stdout_mark)
+            print(logged, end="" if mark else "\n", file=sys.stderr, flush=True)
+            if mark:
+                print(json.loads(output), end="", flush=True)

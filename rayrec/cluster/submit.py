@@ -1,15 +1,17 @@
 """Sending a command to a cluster through the Ray Jobs API."""
 
+import json
 import logging
 import os
 import re
+import secrets
 import shlex
 import shutil
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from ray.exceptions import AuthenticationError
@@ -18,26 +20,29 @@ from ray.job_submission import JobSubmissionClient
 from rayrec.cluster.connection import is_listening
 from rayrec.cluster.environment import environment_variables
 from rayrec.cluster.job_log import follow
-from rayrec.config.loading import SHIPPED, parse_yaml, to_yaml
+from rayrec.config.loading import SHIPPED, parse_yaml
 from rayrec.errors import UserError
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
+_COMMAND_FILE = "command.json"
 _STOP_WAIT_SECONDS = "3600"  # `ray job stop` would kill after 3. A save that stands still ends by itself sooner
 
 
-def submit(
-    verb: str,
-    name: str,
-    settings: Mapping[str, Any],
-    address: str | None,
-    code: Sequence[Path] = (),
-    runtime_env: str | None = None,
-    wait: bool = True,
-) -> int:
-    """Run `rayrec VERB` on `settings` as a Ray job, with this rayrec and the user's `code` shipped along.
+class Job(NamedTuple):
+    """A rayrec command, with all that is shipped for it beside rayrec itself."""
 
-    `name` becomes the name of the job's config file. Returns the exit code, which is the job's own if `wait`.
-    """
+    arguments: list[str]
+    files: Mapping[str, str]
+    """Texts to put in the job's working folder, by name."""
+    code: Sequence[Path]
+    prints_result: bool
+    """Whether its standard output is what the caller wants, so that ours must hold nothing else."""
+
+
+def submit(job: Job, address: str | None, runtime_env: str | None = None, wait: bool = True) -> int:
+    """Run a command as a Ray job. Returns the exit code, which is the job's own if `wait`."""
+    # Ray keeps one log of both streams. A mark that no data can hold by chance tells them apart.
+    mark = f"[stdout {secrets.token_hex(4)}] " if wait and job.prints_result else None
     environment = _read_runtime_env(runtime_env)
     client = _connect(address)
     with tempfile.TemporaryDirectory() as scratch:
@@ -46,21 +51,24 @@ def submit(
         shutil.copytree(Path(__file__).parents[1], package, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copytree(SHIPPED, package / "configs", dirs_exist_ok=True)
         working_dir.mkdir()
-        for path in code:
+        for path in job.code:
             _copy_code(path, working_dir / path.resolve().name)
-        (working_dir / f"{name}.yaml").write_text(to_yaml(settings))
+        for name, text in job.files.items():
+            (working_dir / name).write_text(text)
+        # In a file, the arguments meet neither the shell that starts a job nor its limit on their length.
+        (working_dir / _COMMAND_FILE).write_text(json.dumps({"arguments": job.arguments, "stdout_mark": mark}))
         environment["working_dir"] = str(working_dir)
         environment["py_modules"] = [str(package), *environment.get("py_modules", [])]
         environment["env_vars"] = {"RAY_JOB_STOP_WAIT_TIME_S": _STOP_WAIT_SECONDS} | environment.get("env_vars", {})
-        entrypoint = shlex.join(["python", "-m", "rayrec.cli.job", verb, f"./{name}.yaml"])
+        entrypoint = shlex.join(["python", "-m", "rayrec.cli.job", job.arguments[0], f"@{_COMMAND_FILE}"])
         try:
-            job = client.submit_job(entrypoint=entrypoint, runtime_env=environment)
+            job_id = client.submit_job(entrypoint=entrypoint, runtime_env=environment)
         except (RuntimeError, ValueError, TypeError) as error:
             raise UserError(f"The cluster refused the job: {str(error).strip().splitlines()[-1]}") from None
-    print(job, flush=True)
-    where = f"--address {client.get_address()} {job}"
+    print(job_id, file=sys.stderr if mark else sys.stdout, flush=True)
+    where = f"--address {client.get_address()} {job_id}"
     print(f"Follow it: ray job logs --follow {where}\nStop it:   ray job stop {where}", file=sys.stderr)
-    return follow(client, job) if wait else 0
+    return follow(client, job_id, mark) if wait else 0
 
 
 def _jobs_api_url(address: str | None) -> str:
