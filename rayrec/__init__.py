@@ -1,7 +1,22 @@
 """Train recommendation models on Ray."""
 
-from rayrec.api.scoring import compare, load
+from rayrec.api.configs import CheckFailed, check, init
+from rayrec.api.scoring import compare, evaluate, export, load, predict
 from rayrec.api.training import train, tune
 from rayrec.errors import Interrupted, RunFailed, UserError
 
-__all__ = ["Interrupted", "RunFailed", "UserError", "compare", "load", "train", "tune"]
+__all__ = [
+    "CheckFailed",
+    "Interrupted",
+    "RunFailed",
+    "UserError",
+    "check",
+    "compare",
+    "evaluate",
+    "export",
+    "init",
+    "load",
+    "predict",
+    "train",
+    "tune",
+]

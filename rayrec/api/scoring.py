@@ -1,36 +1,110 @@
-"""The Python calls that use a trained model."""
+"""The Python calls that use a trained model. The commands of the same names call these."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from rayrec.api.inputs import Name, Names, as_inputs
+from rayrec.api.runners import runner
+from rayrec.errors import UserError
 
 if TYPE_CHECKING:
+    from rayrec.api.model import LoadedModel
+    from rayrec.checkpoints.snapshot import Snapshot
     from rayrec.config.loading import Overrides
     from rayrec.inference.compare import ComparisonResult
+    from rayrec.inference.evaluate import EvaluationResult
     from rayrec.inference.model import Model
+    from rayrec.inference.predict import PredictionResult
+
+ModelSource: TypeAlias = "Name | Model"
+"""A run folder, its `model/` or one of its checkpoints, or a model that was loaded from one."""
+IMPORTANCE_ROWS = 250_000
 
 
 def load(
     model: Name, device: str = "auto", *, code: Names = (), overrides: Overrides = (), mmap: bool | None = None
-) -> Model:
+) -> LoadedModel:
     """Open a run folder, its `model/` or one of its checkpoints for scoring.
 
     `device` is `cpu`, `cuda`, or `auto` for a GPU if there is one. `code` names the files or modules of your own that
     the model needs. `mmap` says whether tables stay in their files. By default they do, where they are large and on a
     local disk.
     """
-    from rayrec.inference.load import open_model
-    from rayrec.inference.model import Model
+    from rayrec.api.model import LoadedModel
 
-    return Model(open_model(model, overrides, code), device, mmap)
+    return LoadedModel(_open(model, overrides, code), device, mmap)
+
+
+def evaluate(
+    model: ModelSource,
+    data: Names,
+    *,
+    group: str | None = None,
+    weight: str | None = None,
+    by: str | Sequence[str] = (),
+    importance: bool = False,
+    importance_rows: int = IMPORTANCE_ROWS,
+    device: str = "auto",
+    code: Names = (),
+    overrides: Overrides = (),
+    local: bool = False,
+    address: str | None = None,
+) -> EvaluationResult:
+    """Measure a model on labelled rows, and return what `rayrec eval --json` prints.
+
+    `group` adds the AUC within that column's values, and `by` the metrics for each value of those columns. `weight`
+    names a column in place of `features.weight`. `importance` adds each feature's permutation loss on a sample of
+    `importance_rows`. The work runs on the Ray cluster at `address`, or with `local` in this process.
+    """
+    from rayrec.inference.evaluate import evaluate_files
+    from rayrec.inference.kept_columns import column_names
+
+    if importance and importance_rows < 2:
+        raise UserError("importance_rows should be at least 2.")
+    snapshot = _open(model, overrides, code)
+    run = runner(local, address, snapshot, device)
+    sampled = importance_rows if importance else 0
+    with as_inputs(data) as names:
+        data_config = snapshot.config.data
+        return evaluate_files(snapshot, names, data_config, run, group, column_names(by), sampled, weight, device)
+
+
+def predict(
+    model: ModelSource,
+    data: Names,
+    out: Name,
+    *,
+    keep: str | Sequence[str] = (),
+    top_k: int | None = None,
+    exclude_seen: bool = False,
+    device: str = "auto",
+    code: Names = (),
+    overrides: Overrides = (),
+    local: bool = False,
+    address: str | None = None,
+) -> PredictionResult:
+    """Write a prediction for each row of `data` to `out`, and return the number of `rows` and the `output`'s name.
+
+    `out` is a .parquet, .csv or .txt file, or a folder of Parquet parts. `keep` names input columns to copy, and `*`
+    stands for all. `top_k` and `exclude_seen` are for models that recommend items. The rest is as for `evaluate`.
+    """
+    from rayrec.inference.kept_columns import column_names
+    from rayrec.inference.predict import predict_files
+    from rayrec.tasks.base import PredictOptions
+
+    snapshot = _open(model, overrides, code)
+    run = runner(local, address, snapshot, device)
+    options = PredictOptions(top_k, exclude_seen)
+    with as_inputs(data) as names:
+        return predict_files(snapshot, names, os.fspath(out), column_names(keep), options, run, device)
 
 
 def compare(
-    a: Name,
-    b: Name,
+    a: ModelSource,
+    b: ModelSource,
     data: Names,
     *,
     group: str | None = None,
@@ -39,18 +113,41 @@ def compare(
     device: str = "auto",
     code: Names = (),
     overrides: Overrides = (),
+    local: bool = False,
+    address: str | None = None,
 ) -> ComparisonResult:
-    """Judge model `b` against `a` on the files of `data`, and return what `rayrec compare --json` prints.
+    """Judge model `b` against `a` on `data`, and return what `rayrec compare --json` prints.
 
     Its `verdict` is `worse` where `--gate` would stop `b`. `metric` names the metrics that give it; by default they
-    are those of the ranking and of the probabilities. `weight` names a column in place of `features.weight`.
-    `device` is as for `load`.
+    are those of the ranking and of the probabilities. The rest is as for `evaluate`.
     """
     from rayrec.inference.compare import compare_files
-    from rayrec.inference.load import open_model
     from rayrec.settings import as_list
 
-    first, second = (open_model(name, overrides, code) for name in (a, b))
+    first, second = (_open(model, overrides, code) for model in (a, b))
+    run_a, run_b = (runner(local, address, snapshot, device) for snapshot in (first, second))
     metrics = list(map(str, as_list(metric or ())))
     with as_inputs(data) as names:
-        return compare_files(first, second, names, group, metrics, weight=weight, device=device)
+        return compare_files(first, second, names, group, metrics, run_a, run_b, weight, device)
+
+
+def export(
+    model: ModelSource, out: Name, *, top_k: int | None = None, code: Names = (), overrides: Overrides = ()
+) -> list[str]:
+    """Write a model to the .onnx file `out`, after checking it in onnxruntime. Returns the files, the graph's first."""
+    from rayrec.inference.export import export_model
+
+    return list(map(str, export_model(_open(model, overrides, code), os.fspath(out), top_k)))
+
+
+def _open(model: ModelSource, overrides: Overrides, code: Names) -> Snapshot:
+    from rayrec.inference.load import open_model
+    from rayrec.inference.model import Model
+
+    if isinstance(model, Model):
+        return open_model(model.snapshot, overrides, code)
+    if not isinstance(model, str | os.PathLike):
+        raise UserError(
+            f'Give the model as its folder, such as result["run_dir"], or loaded; not as a {type(model).__name__}.'
+        )
+    return open_model(model, overrides, code)

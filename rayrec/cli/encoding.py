@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from rayrec.api.runners import runner
 from rayrec.cli.options import Address, ConfigName, Local, Sets
-from rayrec.cli.scoring import runner
 
 
 class OutputFormat(StrEnum):

@@ -8,7 +8,6 @@ ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or a s
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.epochs=2.")]
 ModelName = Annotated[str, Argument(metavar="MODEL", help="A run folder, its model/ or one of its checkpoints.")]
 Data = Annotated[list[str], Argument(metavar="DATA...", help="Files, folders, globs or URIs.")]
-Out = Annotated[str, Option("-o", "--output", metavar="OUT", help="The file to write.")]
 Local = Annotated[bool, Option("--local", help="Run in this process, without Ray.")]
 Address = Annotated[str | None, Option(metavar="ADDR", help="A Ray cluster, as HOST:6379.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -1,26 +1,17 @@
 """Commands that use a trained model."""
 
-from __future__ import annotations
-
 import atexit
 import gc
 import json
-import os
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from importlib import import_module
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Out, Sets
+from rayrec.api import scoring
+from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Sets
 from rayrec.cli.tables import comparison_lines, evaluation_lines
 
-if TYPE_CHECKING:
-    from rayrec.checkpoints.snapshot import Snapshot
-    from rayrec.data.preparation import Work
-    from rayrec.data.source import Source
-    from rayrec.inference.runner import Runner
-
-LARGE_INPUT_BYTES = 4 * 2**30  # from here on, starting Ray costs little beside the work
 TopK = Annotated[int | None, Option(metavar="K", help="Items for each session; by default 20.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to score; auto takes GPUs if there are any.")]
 Weight = Annotated[
@@ -37,7 +28,9 @@ def evaluate(
     weight: Weight = None,
     by: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Add metrics for each value of these.")] = None,
     importance: Annotated[bool, Option("--importance", help="Add each feature's permutation loss.")] = False,
-    importance_rows: Annotated[int, Option(min=2, metavar="N", help="The size of the sample for it.")] = 250_000,
+    importance_rows: Annotated[
+        int, Option(min=2, metavar="N", help="The size of the sample for it.")
+    ] = scoring.IMPORTANCE_ROWS,
     as_json: AsJson = False,
     sets: Sets = None,
     config: Annotated[str | None, Option(metavar="FILE", help="Settings as for --set, from a YAML file.")] = None,
@@ -47,12 +40,23 @@ def evaluate(
     address: Address = None,
 ) -> None:
     """Print a model's metrics on labelled rows."""
-    snapshot = _open_model(model, sets, code, config)
-    from rayrec.inference.evaluate import evaluate_files
+    _import_torch()
+    from rayrec.inference.load import overrides_in
 
-    run = runner(local, address, snapshot, device)
-    sampled = importance_rows if importance else 0
-    result = evaluate_files(snapshot, data, snapshot.config.data, run, group, _split_names(by), sampled, weight, device)
+    result = scoring.evaluate(
+        model,
+        data,
+        group=group,
+        weight=weight,
+        by=_split_names(by),
+        importance=importance,
+        importance_rows=importance_rows,
+        device=device,
+        code=code or (),
+        overrides=(overrides_in(config) if config else []) + (sets or []),
+        local=local,
+        address=address,
+    )
     print(json.dumps(result) if as_json else "\n".join(evaluation_lines(result)))
 
 
@@ -77,12 +81,22 @@ def compare(
     address: Address = None,
 ) -> None:
     """Say whether B is better than A, with a paired 95% interval for each metric."""
-    a, b = _open_model(model_a, sets, code), _open_model(model_b, sets, code)
-    from rayrec.inference.compare import compare_files
+    _import_torch()
     from rayrec.tasks.jackknife import WORSE
 
-    run_a, run_b = runner(local, address, a, device), runner(local, address, b, device)
-    result = compare_files(a, b, data, group, metric or (), run_a, run_b, weight, device)
+    result = scoring.compare(
+        model_a,
+        model_b,
+        data,
+        group=group,
+        metric=metric,
+        weight=weight,
+        device=device,
+        code=code or (),
+        overrides=sets or (),
+        local=local,
+        address=address,
+    )
     print(json.dumps(result) if as_json else "\n".join(comparison_lines(result)))
     raise Exit(1 if gate and result["verdict"] == WORSE else 0)
 
@@ -90,8 +104,10 @@ def compare(
 def predict(
     model: ModelName,
     data: Data,
-    out: Out,
-    keep: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Input columns to copy, with commas.")] = None,
+    out: Annotated[str, Option("-o", "--output", metavar="OUT", help="The file to write, or a folder for parts.")],
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMNS", help="Input columns to copy, with commas; '*' is all.")
+    ] = None,
     top_k: TopK = None,
     exclude_seen: Annotated[bool, Option("--exclude-seen", help="Leave out a session's own items.")] = False,
     sets: Sets = None,
@@ -100,15 +116,22 @@ def predict(
     local: Local = False,
     address: Address = None,
 ) -> None:
-    """Score rows into a .parquet or .csv file, or text into a .txt file: one row for each input row, in order."""
-    snapshot = _open_model(model, sets, code)
-    from rayrec.inference.predict import predict_files
-    from rayrec.tasks.base import PredictOptions
-
-    options = PredictOptions(top_k, exclude_seen)
-    run = runner(local, address, snapshot, device)
-    num_rows, where = predict_files(snapshot, data, out, _split_names(keep), options, run, device)
-    print(f"{num_rows:,} rows in {where}")
+    """Score rows into a .parquet, .csv or .txt file, or a folder of parts: one row for each input row, in order."""
+    _import_torch()
+    result = scoring.predict(
+        model,
+        data,
+        out,
+        keep=_split_names(keep),
+        top_k=top_k,
+        exclude_seen=exclude_seen,
+        device=device,
+        code=code or (),
+        overrides=sets or (),
+        local=local,
+        address=address,
+    )
+    print(f"{result['rows']:,} rows in {result['output']}")
 
 
 def export(
@@ -119,41 +142,21 @@ def export(
     code: Code = None,
 ) -> None:
     """Write a click or session model as ONNX, with the spec of its features, after checking it in onnxruntime."""
-    snapshot = _open_model(model, sets, code)
-    from rayrec.inference.export import export_model
-
-    print(*export_model(snapshot, out, top_k), sep="\n")
+    _import_torch()
+    print(*scoring.export(model, out, top_k=top_k, code=code or (), overrides=sets or ()), sep="\n")
 
 
-def _open_model(model: str, sets: list[str] | None, code: list[str] | None, config: str | None = None) -> Snapshot:
-    """Open a stored model with the settings of `--config` and `--set`. This is where torch is first imported."""
-    # Looking for garbage among torch's objects, while it is imported and at exit, would take half a second.
+def _import_torch() -> None:
+    """Import torch with the garbage collector off. Looking among its objects now and at exit takes half a second."""
     gc.disable()
     try:
-        from rayrec.inference.load import open_model, overrides_in
+        import_module("rayrec.inference.load")
     finally:
         gc.freeze()
         gc.enable()
     atexit.register(gc.freeze)
-    return open_model(model, (overrides_in(config) if config else []) + (sets or []), code)
 
 
 def _split_names(options: list[str] | None) -> list[str]:
     """The distinct names in an option that may be repeated and may hold commas."""
     return list(dict.fromkeys(name.strip() for names in options or [] for name in names.split(",") if name.strip()))
-
-
-def runner(local: bool, address: str | None, model: Snapshot | None = None, device: str = "cpu") -> Runner:
-    """A function that runs scoring work: on Ray if a cluster is named or the input is large, and else here."""
-
-    def run(work: Sequence[Work], source: Source) -> Iterator[Any]:
-        large = source.nbytes > LARGE_INPUT_BYTES and len(work) > 1
-        if local or not (address or os.environ.get("RAY_ADDRESS") or large):
-            from rayrec.data.preparation import run_here
-
-            return run_here(work)
-        from rayrec.cluster.scoring import run_on_ray
-
-        return run_on_ray(address, work, source, model, device)
-
-    return run

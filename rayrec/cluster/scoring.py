@@ -13,13 +13,16 @@ import ray.data
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.cluster import ray_compat
 from rayrec.cluster.connection import connected
+from rayrec.cluster.devices import usable_nodes
 from rayrec.cluster.pipeline import ReaderPool
-from rayrec.cluster.resources import Resources, live_nodes
+from rayrec.cluster.resources import Resources
 from rayrec.cluster.visibility import check_visible
+from rayrec.config.schema import ClusterConfig
 from rayrec.data.preparation import Work
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.inference.files import without_gpus
+from rayrec.training.monitor import say
 
 _MAX_CPUS_BESIDE_GPU = 16  # they parse the input and look its ids up
 _RELEASE_SECONDS = 5
@@ -39,11 +42,11 @@ def run_on_ray(
 
     `model` is the one that the work loads, if any. Each task on CPUs then reserves enough of a node to hold it.
     """
-    with connected(address):
+    with connected(address) as private:
         check_visible([model.manifest_file(), *source.files] if model else source.files)
         growing = device == "cuda" and ray_compat.has_autoscaler()
         free = ray.available_resources()
-        if pool := gpu_pool(device, live_nodes(), free, growing):
+        if pool := gpu_pool(device, usable_gpu_nodes(device, private), free, growing):
             yield from _results_from_gpus(work, pool)
             _wait_for_release(free.get("GPU", 0))
             return
@@ -51,6 +54,12 @@ def run_on_ray(
             work = [partial(_run_without_gpus, partial(task.func, **task.keywords), *task.args) for task in work]
         readers = ReaderPool.everywhere(source.config.block_bytes, memory=model.weight_bytes() if model else 0)
         yield from readers.results(work)
+
+
+def usable_gpu_nodes(device: str, private: bool) -> list[Resources]:
+    """The resources of the nodes with GPUs. For `auto`, those whose GPUs only Ray can count are left out."""
+    nodes = usable_nodes(ClusterConfig.model_validate({"device": device}), private, say)
+    return [node for node in nodes if node.get("GPU", 0) >= 1]
 
 
 def gpu_pool(device: str, nodes: list[Resources], free: Resources, growing: bool) -> GpuPool | None:
@@ -65,7 +74,9 @@ def gpu_pool(device: str, nodes: list[Resources], free: Resources, growing: bool
         if not growing:
             raise UserError("--device is cuda, but the cluster has no GPU. Add a node with one, or use --device cpu.")
         return GpuPool(size=1, cpus=1)
-    count = int(free["GPU"] if device == "auto" else sum(node["GPU"] for node in gpu_nodes))
+    count = int(sum(node["GPU"] for node in gpu_nodes))
+    if device == "auto":
+        count = min(count, int(free["GPU"]))
     cpus = min(_MAX_CPUS_BESIDE_GPU, free.get("CPU", 0) / count, *(n.get("CPU", 0) / n["GPU"] for n in gpu_nodes))
     return GpuPool(count, int(cpus))
 

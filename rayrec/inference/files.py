@@ -4,7 +4,7 @@ import os
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -71,12 +71,14 @@ class Opened(ScoringInput):
 
     def results(self, use: Callable[[EncodedChunk], T], rejects: Rejects, run: Runner) -> Iterator[T]:
         """What `use` makes of each chunk, in order."""
+        return self.group_results(partial(map_in_threads, use), rejects, run)
+
+    def group_results(self, use: Callable[[SplitGroup], GroupResults[T]], rejects: Rejects, run: Runner) -> Iterator[T]:
+        """All that `use` yields for each group of splits, in order. A group is one task."""
         if self.regrouped:  # those files are only on this machine
             run = in_this_process
         try:
-            yield from map_groups(
-                partial(_map_in_threads, use), [self.source], rejects, lambda work: run(work, self.source)
-            )
+            yield from map_groups(use, [self.source], rejects, lambda work: run(work, self.source))
         finally:
             _loaded.clear()
 
@@ -93,7 +95,9 @@ def open_files(
         yield Opened(opened.source, opened.files, opened.columns, opened.regrouped)
 
 
-def _map_in_threads(use: Callable[[EncodedChunk], T], group: SplitGroup) -> GroupResults[T]:
+def map_in_threads(
+    use: Callable[[EncodedChunk], T], group: SplitGroup
+) -> Generator[tuple[T, list[BadRow]], None, None]:
     """Apply `use` to a group's chunks. Each thread takes a chunk from its text to its result, so no stage waits."""
 
     def process(pending: PendingChunk) -> tuple[T, list[BadRow]]:

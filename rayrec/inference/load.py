@@ -15,10 +15,10 @@ from rayrec.key_policy import FREE_WHEN_SCORING
 from rayrec.settings import as_list
 
 
-def open_model(name: str | os.PathLike[str], overrides: Overrides = (), code: Any = ()) -> Snapshot:
+def open_model(name: str | os.PathLike[str] | Snapshot, overrides: Overrides = (), code: Any = ()) -> Snapshot:
     """The model that `name` stands for, once it is known that the user's code is what trained it."""
     plugins.load(as_list(code or ()))
-    snapshot = find_model(os.fspath(name))
+    snapshot = name if isinstance(name, Snapshot) else find_model(os.fspath(name))
     if overrides:
         snapshot = _with_overrides(snapshot, overrides)
     if recorded := snapshot.manifest.get("code"):

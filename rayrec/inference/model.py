@@ -1,11 +1,12 @@
 """A trained model, ready to score rows."""
 
 import copy
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numba
 import numpy as np
@@ -18,6 +19,7 @@ from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.lookup import EmbeddingLookup
 from rayrec.errors import UserError
 from rayrec.inference.frames import wanted_columns
+from rayrec.inference.kept_columns import ALL, Keep, after_kept, column_names, kept_of
 from rayrec.inference.network import network_on, open_network, scoring_device
 from rayrec.runtime.out_of_memory import LOADING, SCORING, explaining_lack_of_memory
 from rayrec.tasks.base import PredictOptions, Task
@@ -25,6 +27,7 @@ from rayrec.tasks.export import Graph
 from rayrec.tasks.network import Network
 
 T = TypeVar("T")
+M = TypeVar("M", bound="Model")
 _FEW_ROWS = 1024  # waking a second thread would take longer than the kernels
 _gpu_turn = threading.Lock()  # one batch at a time, so that a GPU's memory need not grow with the threads
 
@@ -42,6 +45,7 @@ class Model:
     """A trained model. Its copies and pickles give the same scores, in this process or another."""
 
     def __init__(self, snapshot: Snapshot, device: str = "cpu", mmap: bool | None = None) -> None:
+        self.snapshot = snapshot
         self.config = snapshot.config
         self.task = snapshot.build_task()
         self.encoder = self.task.inputs.encoder("predict")
@@ -54,11 +58,15 @@ class Model:
         """Where the dense part computes. The tables are always on the host."""
         return self.network.group.device
 
-    def __copy__(self) -> "Model":
-        return _assembled(self._state())
+    def on_cpu(self) -> Self:
+        """A copy that computes on the CPU, and shares this model's tables."""
+        return _assembled(type(self), self._state() | {"network": self._network_on_host()})
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        return _assembled(copy.deepcopy(self._state(), memo))
+    def __copy__(self) -> Self:
+        return _assembled(type(self), self._state())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return _assembled(type(self), copy.deepcopy(self._state(), memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the model with its plug-ins' code.
@@ -72,19 +80,28 @@ class Model:
         dense_network = copy.copy(network)
         dense_network.tables = None
         device = "cpu" if self.device.type == "cpu" else "auto"
-        return _unpickled, (dumps_with_code(self._state() | {"network": dense_network}), network.tables, device)
+        without_tables = dumps_with_code(self._state() | {"network": dense_network})
+        return _unpickled, (without_tables, network.tables, device, type(self))
 
-    def predict(self, table: Any, top_k: int | None = None, exclude_seen: bool = False) -> pa.Table:
-        """One row of predictions for each row of `table`: Arrow, pandas, a dict of columns or a list of dicts.
+    def predict(self, table: Any, top_k: int | None = None, exclude_seen: bool = False, *, keep: Keep = ()) -> pa.Table:
+        """One row of predictions for each row of `table`: Arrow, pandas, Polars, a dict of columns or a list of dicts.
 
-        A session model gives the `top_k` (20) items, with `exclude_seen` only ones that the session lacks.
+        They come after the input columns that `keep` names, where `*` stands for all. A session model gives the
+        `top_k` (20) items, with `exclude_seen` only ones that the session lacks.
         """
         options = checked_options(self.task, top_k, exclude_seen)
-        return self.predict_rows(self._encoded(table), options)
+        table = _without_polars(table)
+        predictions = self.predict_rows(self._encoded(table), options)
+        if names := column_names(keep):
+            kept = kept_of(table, names)
+            if kept.num_columns and len(kept) != len(predictions):
+                raise UserError(f"The kept columns have {len(kept):,} rows, but the others {len(predictions):,}.")
+            return after_kept(kept, predictions, ALL in names)
+        return predictions
 
     def onnx_inputs(self, table: Any) -> dict[str, np.ndarray]:
         """The rows of `table` as the inputs of this model's exported graph."""
-        return self._graph.inputs(self._encoded(table))
+        return self._graph.inputs(self._encoded(_without_polars(table)))
 
     def predict_rows(self, rows: Rows, options: PredictOptions) -> pa.Table:
         """The predictions for rows that are encoded already."""
@@ -128,16 +145,24 @@ class Model:
             return [score(self.network, slice_rows(rows, start, start + size)) for start in range(0, count or 1, size)]
 
 
-def _assembled(state: dict[str, Any]) -> Model:
-    model = Model.__new__(Model)
+def _without_polars(table: Any) -> Any:
+    """A Polars frame as an Arrow table, a lazy one after it is computed, and anything else as it is."""
+    polars = sys.modules.get("polars")  # whoever has a frame has imported it
+    if polars and isinstance(table, polars.LazyFrame):
+        table = table.collect()
+    return table.to_arrow() if polars and isinstance(table, polars.DataFrame) else table
+
+
+def _assembled(kind: type[M], state: dict[str, Any]) -> M:
+    model = kind.__new__(kind)
     vars(model).update(state)
     return model
 
 
-def _unpickled(without_tables: bytes, tables: EmbeddingLookup, device: str = "cpu") -> Model:
+def _unpickled(without_tables: bytes, tables: EmbeddingLookup, device: str = "cpu", kind: type[Model] = Model) -> Model:
     from rayrec.inference.pickling import loads_with_code
 
-    model = _assembled(loads_with_code(without_tables))
+    model = _assembled(kind, loads_with_code(without_tables))
     model.network.tables = tables
     model.network = network_on(scoring_device(device), model.network, model.config, model.task)
     return model

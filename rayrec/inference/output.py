@@ -18,6 +18,7 @@ from rayrec.inference.protected import check_is_no_input, check_is_no_stored_wor
 from rayrec.storage import Location, absolute_output
 
 TABLES = (".parquet", ".csv")
+TEXT_OR_TABLES = (*TABLES, ".txt")
 _FORMULA = r"^[=@+\-\t\r]"
 _NUMBER = r"^[+-]?\d*\.?\d+([eE][+-]?\d+)?$"
 _ROW_GROUP_ROWS = 2**17
@@ -32,7 +33,8 @@ class Output:
         """`protected` names further files, folders and globs that must neither lose nor gain a file."""
         self.location = Location.of(absolute_output(name))
         if not self.location.name.lower().endswith(tuple(endings)):
-            raise UserError(f"The output's name should end in {' or '.join(endings)}: {name}")
+            for_parts = ", or in / for a folder of parts" if endings == TEXT_OR_TABLES else ""
+            raise UserError(f"The output's name should end in {' or '.join(endings)}{for_parts}: {name}")
         if any(self.location.is_same_file(file.location) for file in inputs):
             raise UserError(f"{self.location} is one of the inputs. Write somewhere else.")
         if self.location.exists() and not self.location.info().is_file:
@@ -44,23 +46,10 @@ class Output:
 
     def write(self, tables: Iterable[pa.Table]) -> int:
         """Write the tables in the format that the name's ending gives, and return the number of rows."""
-        ending = self.location.name.lower().rpartition(".")[2]
-        if ending == "csv":
-            tables = map(_as_spreadsheet_text, tables)
-        writer = None
-        num_rows = 0
-        try:
-            with self.creating() as file:
-                for table in _gathered(tables):
-                    writer = writer or _WRITERS[ending](file, table.schema)
-                    writer.write_table(table)
-                    num_rows += len(table)
-                if writer is None:
-                    raise UserError("The input holds no rows.")
-                writer.close()
-        finally:
-            if isinstance(writer, pq.ParquetWriter):
-                writer.is_open = False  # after an error, it must not try to finish the file when it is collected
+        with self.creating() as file:
+            num_rows = write_tables(file, tables, self.location.name.lower().rpartition(".")[2])
+            if num_rows is None:
+                raise UserError("The input holds no rows.")
         return num_rows
 
     @contextmanager
@@ -85,6 +74,26 @@ class Output:
     def _local_stand_in(self) -> Location:
         """The local path beside which drafts are made. An object store cannot rename a large file."""
         return self.location if self.location.is_local else Location.of(tempfile.gettempdir()) / "rayrec"
+
+
+def write_tables(file: pa.NativeFile, tables: Iterable[pa.Table], ending: str) -> int | None:
+    """Write tables as `parquet`, `csv` or `txt`. Returns the number of rows, or None if there was no table."""
+    if ending == "csv":
+        tables = map(_as_spreadsheet_text, tables)
+    writer = None
+    num_rows = 0
+    try:
+        for table in _gathered(tables):
+            writer = writer or _WRITERS[ending](file, table.schema)
+            writer.write_table(table)
+            num_rows += len(table)
+        if writer is None:
+            return None
+        writer.close()
+    finally:
+        if isinstance(writer, pq.ParquetWriter):
+            writer.is_open = False  # after an error, it must not try to finish the file when it is collected
+    return num_rows
 
 
 def _scratch_of(draft: Location) -> Location:
@@ -175,6 +184,11 @@ def _escape_formulas(column: pa.ChunkedArray) -> pa.ChunkedArray:
         )
     if pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type):
         return column
-    text = column.cast(pa.string())
+    try:
+        text = column.cast(pa.string())
+    except pa.ArrowException:
+        raise UserError(
+            f"A CSV file cannot hold a kept column of {column.type} that is no text. Use .parquet."
+        ) from None
     risky = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER))
     return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)

@@ -1,22 +1,34 @@
-"""Scoring files into one output file."""
+"""Scoring files into one output file, or into a folder of parts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
+from typing import TypedDict
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.blocks import Encoded
-from rayrec.data.columns import cells
+from rayrec.data.passes import GroupResults
 from rayrec.data.rejects import Rejects
-from rayrec.errors import UserError
-from rayrec.inference.files import Scorer, open_files
+from rayrec.data.rows import BadRow
+from rayrec.data.source import SplitGroup
+from rayrec.inference.files import Opened, Scorer, map_in_threads, open_files
+from rayrec.inference.kept_columns import ALL, after_kept, with_all
+from rayrec.inference.kept_from_files import KeptColumns, all_names, columns_of_inputs
 from rayrec.inference.model import checked_options
-from rayrec.inference.output import TABLES, Output
+from rayrec.inference.output import TEXT_OR_TABLES, Output
+from rayrec.inference.parts import Draft, Drafts, PartsOutput, names_folder
 from rayrec.inference.protected import files_named_in
 from rayrec.inference.runner import Runner, in_this_process
-from rayrec.tasks.base import PredictOptions
+from rayrec.tasks.base import PredictOptions, Task
+
+
+class PredictionResult(TypedDict):
+    """How many rows were scored, and the full name of the file or folder that holds their predictions."""
+
+    rows: int
+    output: str
 
 
 def predict_files(
@@ -27,43 +39,67 @@ def predict_files(
     options: PredictOptions,
     run: Runner = in_this_process,
     device: str = "auto",
-) -> tuple[int, str]:
-    """Write a prediction for each row of `inputs` to `out`, and return their number and the file's full name.
+) -> PredictionResult:
+    """Write a prediction for each row of `inputs` to `out`.
 
     No row may be skipped, or the rest would not line up with the input.
     """
     task = snapshot.build_task()
     checked_options(task, *options)
-    with open_files(task, "predict", inputs, snapshot.config.data, keep) as opened:
-        protected = [*inputs, *files_named_in(snapshot.config.data, snapshot.config.features)]
-        output = Output(out, opened.files, [*TABLES, ".txt"], protected)
-        kept = opened.columns or {name: name for name in opened.regrouped}
-        predict = partial(_predict, Scorer(snapshot, device), options, kept, task.number_columns())
-        return output.write(opened.results(predict, Rejects([opened.source], None), run)), str(output.location)
+    protected = [*inputs, *files_named_in(snapshot.config.data, snapshot.config.features)]
+    with ExitStack() as stack:
+        opened, kept = _open_with_kept_columns(stack, snapshot, task, inputs, keep)
+        predict = partial(_predict, Scorer(snapshot, device), options, kept, ALL in keep)
+        rejects = Rejects([opened.source], None)
+        if not names_folder(out):
+            file = Output(out, opened.files, TEXT_OR_TABLES, protected)
+            return PredictionResult(rows=file.write(opened.results(predict, rejects, run)), output=str(file.location))
+        folder = PartsOutput(out, opened.files, protected)
+        write_part = partial(_write_part, predict, stack.enter_context(folder.drafting()))
+        drafts = [draft for draft in opened.group_results(write_part, rejects, run) if draft]
+        folder.commit(drafts)
+        return PredictionResult(rows=sum(draft.num_rows for draft in drafts), output=str(folder.location))
+
+
+def _open_with_kept_columns(
+    stack: ExitStack, snapshot: Snapshot, task: Task, inputs: Sequence[str], keep: Sequence[str]
+) -> tuple[Opened, KeptColumns | None]:
+    """Open the inputs until `stack` ends. With `*`, a column that only some files have is empty in the others."""
+    data = snapshot.config.data
+    opened = stack.enter_context(open_files(task, "predict", inputs, data, [name for name in keep if name != ALL]))
+    if not keep and not opened.regrouped:
+        return opened, None
+    present = columns_of_inputs(opened.source)
+    if ALL in keep and not opened.regrouped:
+        names = with_all(keep, all_names(opened.source, present))
+        # The first opening has shown that no file lacks a column that the model needs.
+        data = data.model_copy(update={"optional_columns": [*data.optional_columns, *names]})
+        opened = stack.enter_context(open_files(task, "predict", inputs, data, names))
+    columns = opened.columns or {name: name for name in opened.regrouped}
+    return opened, KeptColumns.of(opened.source, present, columns, task.number_columns())
 
 
 def _predict(
-    scorer: Scorer, options: PredictOptions, kept: dict[str, str], kinds: dict[str, pa.DataType], encoded: Encoded
+    scorer: Scorer, options: PredictOptions, kept: KeptColumns | None, keeps_all: bool, encoded: Encoded
 ) -> pa.Table:
     """A chunk's predictions, after the `kept` columns of its input."""
-    table = scorer.model.predict_rows(encoded.rows, options)
-    for place, (name, column) in enumerate(kept.items()):
-        if name in table.column_names:
-            raise UserError(f"--keep {name} would give two columns of that name.")
-        table = table.add_column(place, name, _as_kept(encoded.table[column], column, kinds.get(column)))
-    return table
+    predictions = scorer.model.predict_rows(encoded.rows, options)
+    return after_kept(kept.take(encoded.table), predictions, keeps_all) if kept else predictions
 
 
-def _as_kept(column: pa.ChunkedArray, name: str, kind: pa.DataType | None) -> pa.ChunkedArray | pa.Array:
-    """A kept column as it is written. Text stays text, so that ids keep their zeros, unless it has a number `kind`."""
-    if column.type == pa.list_(pa.binary()):
-        return column.cast(pa.list_(pa.string()))
-    if column.type != pa.binary():
-        return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
-    if kind is not None:
-        values = pa.array(cells.numbers(column, name)[0], from_pandas=True)
-        return pc.if_else(pc.is_finite(values), values, None).cast(kind, safe=False)
-    try:
-        return column.cast(pa.string())
-    except pa.ArrowInvalid:
-        raise UserError(f"Column {name} cannot be kept: it is not UTF-8 text.") from None
+def _write_part(
+    predict: Callable[[Encoded], pa.Table], drafts: Drafts, group: SplitGroup
+) -> GroupResults[Draft | None]:
+    """Score a group into a draft. It stops at the first chunk with a bad row, since that ends the command."""
+    bad_rows: list[BadRow] = []
+
+    def tables() -> Iterator[pa.Table]:
+        with closing(map_in_threads(predict, group)) as results:
+            for table, bad in results:
+                if bad:
+                    bad_rows.extend(bad)
+                    return
+                yield table
+
+    draft = drafts.write(tables())
+    yield draft, bad_rows

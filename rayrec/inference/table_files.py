@@ -4,6 +4,9 @@ import ctypes
 import hashlib
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from mmap import MADV_RANDOM
 from typing import Any, NamedTuple
 
@@ -16,6 +19,18 @@ from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.embeddings.shards import KEYS
 from rayrec.embeddings.stored import StoredPart
 from rayrec.optim.row_store import WEIGHTS
+
+_pickle_whole = ContextVar("pickle_whole", default=False)
+
+
+@contextmanager
+def pickling_mapped_tables_whole() -> Iterator[None]:
+    """Make the pickles of this block carry the rows of mapped tables, for a reader that cannot see their files."""
+    token = _pickle_whole.set(True)
+    try:
+        yield
+    finally:
+        _pickle_whole.reset(token)
 
 
 def open_part(snapshot: Snapshot, name: str, mmap: bool, dim: int) -> StoredPart:
@@ -79,9 +94,9 @@ class _MappedPart(StoredPart):
         return part
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if _Version.of(self.file.path) == self.version:
+        if not _pickle_whole.get() and _Version.of(self.file.path) == self.version:
             return _reopen, (self.file, self.version)
-        return StoredPart, (self.rank, self.keys, self.weights)  # the mapping has outlived its file
+        return StoredPart, (self.rank, self.keys, self.weights)  # a mapping outlives its file
 
 
 def _reopen(file: _TableFile, checked: _Version | None) -> StoredPart:

@@ -1,0 +1,57 @@
+"""The Python calls give what their commands print."""
+
+import subprocess
+import sys
+
+import onnxruntime
+import pyarrow.parquet as pq
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import rayrec
+from tests.commands import cli, cli_json
+from tests.helpers import scores, table, train
+
+
+def test_evaluate(small_model, logs):
+    found = rayrec.evaluate(small_model, logs / "valid.tsv", group="C5", by="label")
+    assert found == cli_json("eval", small_model, logs / "valid.tsv", "--group", "C5", "--by", "label")
+    assert found["metrics"]["auc"] == pytest.approx(roc_auc_score(table(700, 1)["label"], scores(small_model)), 1e-4)
+    assert rayrec.evaluate(rayrec.load(small_model), logs / "valid.tsv", group="C5", by="label") == found
+    with pytest.raises(rayrec.UserError, match="run_dir"):
+        rayrec.evaluate({"run_dir": small_model}, logs / "valid.tsv")
+
+
+def test_export(small_model, tmp_path):
+    model = rayrec.load(small_model)
+    graph, spec = rayrec.export(model, tmp_path / "model.onnx")
+    assert spec == str(tmp_path / "model.features.json")
+    found = onnxruntime.InferenceSession(graph).run(None, model.onnx_inputs(table(700, 1)))[0]
+    assert found.ravel() == pytest.approx(scores(small_model), abs=1e-5)
+
+
+def test_init_gives_a_config_that_check_and_train_take(tmp_path):
+    pq.write_table(table(2000), tmp_path / "rows.parquet")
+    config = rayrec.init(tmp_path / "rows.parquet", "label", out=tmp_path / "draft.yaml")
+    assert (tmp_path / "draft.yaml").read_text() == cli("init", tmp_path / "rows.parquet", "--label", "label", "-o-")
+    assert f"{rayrec.check(config)}\n" == cli("check", tmp_path / "draft.yaml")
+    assert train(config, run__dir=tmp_path / "run", train__max_steps=2, run__tensorboard=False)["steps"] == 2
+
+
+def test_check_raises_where_its_command_fails(settings, tmp_path):
+    unvalidated = settings | {"data.valid": None}
+    assert any("data.valid is not set" in warning for warning in rayrec.check(unvalidated).warnings)
+    with pytest.raises(rayrec.CheckFailed, match="valid is not set"):
+        rayrec.check(unvalidated, strict=True)
+    (tmp_path / "bad.tsv").write_text("0\t1\t1\t1\ta\tb\tc\td\te\n0\tx\t1\t1\ta\tb\tc\td\te\n")
+    with pytest.raises(rayrec.UserError, match="I1") as failure:
+        rayrec.check(settings, {"data.train": tmp_path / "bad.tsv"})
+    assert "A run would stop" in str(failure.value.report)
+
+
+def test_a_model_loads_and_scores_without_ray(small_model):
+    script = (
+        "import sys, rayrec; assert 'torch' not in sys.modules; "
+        "rayrec.load(sys.argv[1]).predict([{'I1': 1}], keep='*'); assert 'ray' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", script, small_model]).returncode == 0
