@@ -21,6 +21,7 @@ from rayrec.errors import UserError
 from rayrec.inference.nested_rows import RowFlattener, is_missing
 
 _SEQUENCES = (list, tuple, set, frozenset, np.ndarray)
+_MAY_BE_VECTORS = (pa.ExtensionArray, pa.StructArray, pa.ChunkedArray)
 _MISSPELT_FROM = 0.85  # difflib's similarity
 
 
@@ -45,7 +46,7 @@ def _columns_of_table(table: pa.Table, wanted: Columns, optional: Collection[str
     """The `wanted` columns of an Arrow table. Plain ones take a short cut, which matters in a call for one row."""
     if _has_each_once(table.column_names, wanted):
         selected = table.select(list(wanted))
-        if not any(map(_may_hold_vectors, selected.schema.types)):
+        if not any(_may_hold_vectors(kind) for kind in selected.schema.types if type(kind) is not pa.DataType):
             return selected
     return NestedColumns(table.schema, wanted, "The table", optional).extract(table)
 
@@ -163,7 +164,7 @@ def _as_table(table: Any) -> pa.Table:
 def _as_arrow(values: Any, name: str) -> pa.Array | pa.ChunkedArray:
     """A column as an Arrow array, in which tensors and Spark ML vectors are plain lists."""
     array = _as_stored(values)
-    if isinstance(array.type, pa.BaseExtensionType | pa.StructType) and vectors.is_vector(array.type):
+    if isinstance(array, _MAY_BE_VECTORS) and vectors.is_vector(array.type):
         return vectors.as_lists(cells.plain(array), name)
     return array
 

@@ -50,12 +50,16 @@ def _has_name_above_numbers(cells: list[str], rows: list[list[str]]) -> bool:
     """
     if len(rows) < 2 or len(set(cells)) < len(cells):
         return False
-    columns = [{fold(cell) for cell in column} for column in zip(*rows, strict=True)]
+    columns = [list(map(fold, column)) for column in zip(*rows, strict=True)]
     comes_again = any(fold(cell) in column for cell, column in zip(cells, columns, strict=True))
     for cell, column in zip(cells, columns, strict=True):
-        if not _WORD.match(fold(cell)) or fold(cell) in _NO_VALUE or not (values := column - _NO_VALUE):
+        if not _WORD.match(fold(cell)) or fold(cell) in _NO_VALUE or fold(cell) in column:
             continue
-        if values.issubset(LABELS) or (not comes_again and all(map(_NUMBER.fullmatch, values))):
+        values = [value for value in column if value not in _NO_VALUE]
+        nearly_all = 0.9 * len(values)  # a last row may hold totals
+        if sum(value in LABELS for value in values) > nearly_all:
+            return True
+        if not comes_again and sum(bool(_NUMBER.fullmatch(value)) for value in values) > nearly_all:
             return True
     return False
 
@@ -94,7 +98,7 @@ class GuessingReader(TextReader):
         """Decide whether `first` is a header, and name the columns from it, from `data.columns` or by number."""
         names = [name.strip() for name in decoded(first)]
         if self.config.header is None:
-            self.has_header = self._is_header(names, full_records)
+            self.has_header = self._is_header(names, [row for row in full_records if row.start >= first.start])
         else:
             self.has_header = self.config.header
         if not self.has_header:

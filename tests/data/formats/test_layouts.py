@@ -127,3 +127,8 @@ def test_rows_to_score_that_may_lack_the_label_or_the_last_column_are_refused(tm
     assert stored_rows(write(tmp_path / "b", ["2,3"]), kinds, **settings) == [
         {"user": b"2", "item": b"3", "device": None}
     ]
+
+
+def test_a_header_of_numbers_is_found_between_a_title_and_totals(tmp_path):
+    rows = ["Report,,", "click,301,302", *(f"{row % 2},{row},{row % 3}" for row in range(12)), "Total,66,12"]
+    assert sample(write(tmp_path / "a", rows)).table.column_names == ["click", "301", "302"]
