@@ -1,4 +1,4 @@
-"""A user's own tasks, models, readers and transforms. Code runs only when a config or a command names it."""
+"""A user's own tasks, models, losses, metrics, readers and transforms. Code runs only when it is named."""
 
 import sys
 import traceback
@@ -17,7 +17,7 @@ from rayrec.errors import UserError
 from rayrec.source_code import Sources, digest_of, file_of_module, own_sources
 
 T = TypeVar("T", bound=Callable[..., Any])
-Kind = Literal["task", "model", "reader", "transform"]
+Kind = Literal["task", "model", "loss", "metric", "reader", "transform"]
 HINT = " If it is your own, name its file or module in `code`, or with --code for a trained model."
 
 
@@ -29,12 +29,29 @@ class Transform(NamedTuple):
     writes: Sequence[str]
 
 
+class Loss(NamedTuple):
+    """A user's function from a model's outputs and the labels to the loss of each row."""
+
+    function: Callable[[Any, Any], Any]
+    label_units: bool
+
+
+class Metric(NamedTuple):
+    """A user's function from the predictions for one label to a number."""
+
+    function: Callable[[Any], float | None]
+    higher_is_better: bool
+    objective: str | None
+
+
 @dataclass
 class Registry:
     """Plug-ins by kind and name."""
 
     tasks: dict[str, Any] = field(default_factory=dict)
     models: dict[str, Any] = field(default_factory=dict)
+    losses: dict[str, Loss] = field(default_factory=dict)
+    metrics: dict[str, Metric] = field(default_factory=dict)
     readers: dict[str, Any] = field(default_factory=dict)
     transforms: dict[str, Transform] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
@@ -81,6 +98,36 @@ def model(config_type: T) -> T:
     name = config_type.model_fields["name"].default  # type: ignore[attr-defined]
     _register(Registry(models={name: config_type}), label("model", name), config_type)
     return config_type
+
+
+def loss(function: Any = None, *, label_units: bool = False) -> Any:
+    """Register a function from outputs [rows] and labels [rows] to losses [rows]. `features.loss` takes its name.
+
+    The outputs of a binary label are logits. For a regression both arguments are in standard deviations from the mean
+    of training or, with `label_units`, in the label's own units.
+    """
+
+    def register(function: T) -> T:
+        name = function.__name__
+        _register(Registry(losses={name: Loss(function, label_units)}), label("loss", name), function)
+        return function
+
+    return register if function is None else register(function)
+
+
+def metric(*, higher_is_better: bool, objective: Literal["binary", "regression"] | None = None) -> Callable[[T], T]:
+    """Register a function from `Predictions` to a number. `features.metrics` takes its name.
+
+    It is measured for each label, or only for those of one `objective`.
+    """
+
+    def register(function: T) -> T:
+        name = function.__name__
+        entry = Metric(function, higher_is_better, objective)
+        _register(Registry(metrics={name: entry}), label("metric", name), function)
+        return function
+
+    return register
 
 
 def task(name: str) -> Callable[[T], T]:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from rayrec.reports.numbers import metric_text
+
 _LONGEST_CELL = 60
 
 
@@ -19,13 +21,16 @@ def evaluation_lines(result: Mapping[str, Any]) -> Iterator[str]:
             [
                 value or "(empty)",
                 f"{entry['rows']:,}",
-                *(_number(number, ".4f") for number in entry["metrics"].values()),
+                *map(metric_text, entry["metrics"].values()),
             ]
             for value, entry in by_value.items()
         ]
         yield from ["", *_aligned([[column, "rows", *result["metrics"]], *rows])]
     if losses := result.get("importance"):
-        rows = [[name, *(_number(number, "+.5f") for number in entry.values())] for name, entry in losses.items()]
+        rows = [
+            [name, *(metric_text(loss, 5, "+", like=result["metrics"].get(metric)) for metric, loss in entry.items())]
+            for name, entry in losses.items()
+        ]
         yield from ["", "How much worse each metric gets when a column is shuffled"]
         yield from _aligned([["column", *next(iter(losses.values()))], *rows])
 
@@ -41,7 +46,7 @@ def comparison_lines(result: Mapping[str, Any]) -> Iterator[str]:
     else:
         yield "The configs are the same."
     rows = [
-        [name, _number(entry["a"], ".5f"), _number(entry["b"], ".5f"), *_difference(entry), entry["verdict"]]
+        [name, metric_text(entry["a"], 5), metric_text(entry["b"], 5), *_difference(entry), entry["verdict"]]
         for name, entry in result["metrics"].items()
     ]
     yield from ["", *_aligned([["metric", "A", "B", "B - A", "95% interval", "B is"], *rows], "<>>><<"), ""]
@@ -84,12 +89,8 @@ def _in_words(names: Sequence[str]) -> str:
 
 
 def _difference(entry: Mapping[str, Any]) -> list[str]:
-    interval = "undefined" if entry["low"] is None else f"{entry['low']:+.5f} to {entry['high']:+.5f}"
-    return [_number(entry["difference"], "+.5f"), interval]
-
-
-def _number(value: float | None, form: str) -> str:
-    return "undefined" if value is None else format(value, form)
+    difference, low, high = (metric_text(entry[key], 5, "+", like=entry["a"]) for key in ("difference", "low", "high"))
+    return [difference, "undefined" if entry["low"] is None else f"{low} to {high}"]
 
 
 def _setting(value: Any) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 # In pixels: the size of a chart, and the edges of the area inside its axes.
@@ -53,6 +53,7 @@ class Chart:
         self._y = _Scale(self.y, [y for _, y in points], BOTTOM, TOP)
         self.x_ticks = self._x.ticks()
         self.y_ticks = self._y.ticks()
+        self.x, self.y = self._x.named_axis(), self._y.named_axis()
 
     def place(self, series: Series) -> list[Point]:
         """The positions of a series' points in pixels."""
@@ -66,6 +67,7 @@ class _Scale:
         self.axis = axis
         self.start = start
         self.stop = stop
+        self.origin = 0.0
         low, high = self._linear(min(values)), self._linear(max(values))
         if axis.categories:
             self.low, self.high = -0.5, len(axis.categories) - 0.5
@@ -84,7 +86,16 @@ class _Scale:
             return [(self(index), name) for index, name in enumerate(names)]
         spans_a_decade = self.axis.log and self.high - self.low > 0.9
         values = self._logarithmic_ticks() if spans_a_decade else self._even_ticks()
-        return [(self(value), _label(value)) for value in values if self.low <= self._linear(value) <= self.high]
+        values = [value for value in values if self.low <= self._linear(value) <= self.high]
+        labels = list(map(_label, values))
+        if len(set(labels)) < len(labels):  # they lie close together, far from zero
+            self.origin = values[0]
+            labels = [f"+{_label(float(f'{value - self.origin:.3g}'))}" for value in values]
+        return [(self(value), label) for value, label in zip(values, labels, strict=True)]
+
+    def named_axis(self) -> Axis:
+        """The axis, with a label that says what the ticks count from, if that is not zero."""
+        return replace(self.axis, label=f"{self.axis.label} from {self.origin:.15g}") if self.origin else self.axis
 
     def _logarithmic_ticks(self) -> list[float]:
         """Powers of ten and, where there are few of them, round values in between."""

@@ -20,10 +20,14 @@ def run_report(
         kept = [point for point in points if mark_kept and point[0] == result["model_step"]]
         return Chart(title, Axis("step"), Axis(""), [Series(points), Series(kept, "best", line=False, title="kept")])
 
-    def against_diagonal(title: str, curve: Mapping[str, Any]) -> Chart:
+    def against_ideal(title: str, curve: Mapping[str, Any]) -> Chart:
         points = list(zip(curve["x"], curve["y"], strict=True))
-        top = max(map(max, points))
-        series = [Series([(0, 0), (top, top)], "guide"), Series(points)]
+        low, high = min(map(min, points)), max(map(max, points))
+        if curve.get("ideal") == "zero":
+            guide = [(min(curve["x"]), 0), (max(curve["x"]), 0)]
+        else:
+            guide = [(low, low), (high, high)]
+        series = [Series(guide, "guide"), Series(points)]
         return Chart(title, Axis(curve["x_label"]), Axis(curve["y_label"]), series)
 
     facts = {name: as_text(value) for name, value in result["metrics"].items()}
@@ -43,7 +47,7 @@ def run_report(
         ),
         Section(
             "The kept model on the validation rows",
-            charts=[against_diagonal(title, curve) for title, curve in curves.items()],
+            charts=[against_ideal(title, curve) for title, curve in curves.items()],
         ),
     ]
     where = f"{result['workers']} worker(s) on {result['device']}"

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, NotRequired, Protocol, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +34,8 @@ class Curve(TypedDict):
     y_label: str
     x: list[float]
     y: list[float]
+    ideal: NotRequired[Literal["zero"]]
+    """The chart's guide line, if that is not the diagonal."""
 
 
 Metrics = dict[str, float | None]
@@ -91,7 +93,7 @@ class Task(ABC, Generic[BatchT]):
     """The base class of the configs of users' own models, if the task takes such plug-ins."""
     recommends: ClassVar[bool] = False
     """Whether PredictOptions apply."""
-    has_group_metrics: ClassVar[bool] = False
+    has_group_metrics: bool = False
     """Whether `metrics` makes use of each row's GROUP, which `eval --group` adds."""
 
     inputs: TaskInputs
@@ -125,6 +127,9 @@ class Task(ABC, Generic[BatchT]):
         model_type = cls.model_types.get(settings["model.name"])
         linked = getattr(model_type, "linked_values", None)
         return linked(settings, searched, generated) if linked else {}
+
+    def check_training(self) -> None:
+        """Raise UserError if something is amiss that only training needs, such as the code of a user's loss."""
 
     def tables(self) -> Sequence[TableSpec]:
         """The embedding tables, which are sharded over the ranks and updated sparsely."""

@@ -40,6 +40,11 @@ class Groups:
         """The number of rows in the largest group."""
         return int(np.diff(np.flatnonzero(self._starts_group)).max())
 
+    @property
+    def num_blocks(self) -> int:
+        """In how many blocks the groups are left out, where doing so one by one would take too long."""
+        return min(self.count, MAX_BLOCKS)
+
     def __iter__(self) -> Iterator[tuple[RowIndex, np.ndarray]]:
         """Yield some whole groups at a time: their rows, and the group of each, numbered from 0."""
         start = 0
@@ -178,18 +183,23 @@ def block_differences(
 
     Each measuring is a pass over the rows, so the groups are left out in at most MAX_BLOCKS blocks.
     """
-    num_blocks = min(groups.count, MAX_BLOCKS)
+    num_blocks = groups.num_blocks
     blocks = groups.blocks(num_blocks)
     measured = [measure(np.arange(groups.num_rows))]
     measured += [measure(np.flatnonzero(blocks != block)) for block in range(num_blocks)]
     differences = {}
     for name, is_higher_better in higher_is_better.items():
         a, b = np.array([(of_a.get(name), of_b.get(name)) for of_a, of_b in measured], np.float64).T  # None is NaN
-        changes = b - a
-        change = _estimate(changes[0], _power_sums(changes[1:] - changes[0]), num_blocks)
-        gain = change if is_higher_better else change._replace(value=-change.value)
-        differences[name] = Difference(float(a[0]), float(b[0]), change, gain)
+        differences[name] = difference_by_blocks(a, b, is_higher_better)
     return differences
+
+
+def difference_by_blocks(a: np.ndarray, b: np.ndarray, higher_is_better: bool) -> Difference:
+    """How B differs from A, given a metric of each on all rows and then without each block."""
+    changes = b - a
+    change = _estimate(changes[0], _power_sums(changes[1:] - changes[0]), len(changes) - 1)
+    gain = change if higher_is_better else change._replace(value=-change.value)
+    return Difference(float(a[0]), float(b[0]), change, gain)
 
 
 def _metrics_without(tally: Tally, rows: RowIndex, group_numbers: np.ndarray) -> Values:

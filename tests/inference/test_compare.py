@@ -5,14 +5,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from scipy import stats
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import (
+    average_precision_score,
+    log_loss,
+    mean_absolute_error,
+    roc_auc_score,
+    root_mean_squared_error,
+)
 
 import rayrec
 from rayrec.data.rows import take_rows
 from rayrec.tasks import jackknife
+from rayrec.tasks.click import precision_recall
 from rayrec.tasks.click.comparison import compare_outcomes
 from rayrec.tasks.click.metrics import click_metrics, gauc, probabilities
 from rayrec.tasks.click.objective import BinaryObjective, Outcomes
+from rayrec.tasks.click.regression import RegressionObjective
 from rayrec.tasks.comparison import BlockComparison
 from rayrec.tasks.jackknife import Groups, paired_differences
 from rayrec.tasks.session.metrics import SessionTally
@@ -57,7 +65,7 @@ def test_intervals_cover_the_true_difference(num_groups, size, shared):
     random, trials = np.random.default_rng(0), 1000
     a, b, groups = simulated(random, 1_000_000 // size, size, shared)
     of_a, of_b = metrics_of(a, groups), metrics_of(b, groups)
-    covered = dict.fromkeys(["auc", "logloss", "ne", "calibration", *["gauc"] * bool(shared)], 0)
+    covered = dict.fromkeys(["auc", "logloss", "ne", "calibration", "pr_auc", *["gauc"] * bool(shared)], 0)
     for _ in range(trials):
         a, b, groups = simulated(random, num_groups, size, shared)
         found = compare_clicks(a, b, Groups(len(groups), groups if shared else None), groups if shared else None)
@@ -117,6 +125,7 @@ def test_intervals_cover_for_sessions():
 @pytest.mark.parametrize("grouped", [True, False])
 def test_the_jackknife_equals_leaving_each_group_out(monkeypatch, grouped, weighted):
     monkeypatch.setattr(jackknife, "SLICE_ROWS", 50)
+    monkeypatch.setattr(jackknife, "MAX_BLOCKS", 1000)
     random = np.random.default_rng(1)
     a, b, groups = simulated(random, 30, 6, 0.8)
     a["logit"] = a["logit"].round()  # ties
@@ -134,6 +143,31 @@ def test_the_jackknife_equals_leaving_each_group_out(monkeypatch, grouped, weigh
         freedom = min(len(shifts) - 1, 2 / ((shifts**4).sum() / (shifts**2).sum() ** 2 - 1 / len(shifts)))
         margin = stats.t.ppf(0.975, freedom) * np.sqrt((len(shifts) - 1) * shifts.var())
         assert each["high"] - each["difference"] == pytest.approx(margin, rel=1e-4)
+
+
+@pytest.mark.parametrize("weighted", [True, False])
+def test_the_intervals_of_a_regression_and_of_pr_auc_equal_those_from_scikit_learns_metrics(monkeypatch, weighted):
+    monkeypatch.setattr(precision_recall, "_CELLS_AT_ONCE", 200)
+    random = np.random.default_rng(1)
+    a, b, keys = simulated(random, 20, 10, 0.8)
+    groups, amounts = Groups(len(keys), keys), random.lognormal(size=len(keys))
+    weights = random.choice(np.float32([0, 0.3, 7]), len(keys)) if weighted else None
+    everyone = {"amount": amounts, "weight": np.ones(len(keys)) if weights is None else weights}
+
+    def metrics(rows):
+        return {
+            "pr_auc": average_precision_score(rows["label"], rows["logit"], sample_weight=rows["weight"]),
+            "rmse": root_mean_squared_error(rows["amount"], rows["logit"], sample_weight=rows["weight"]),
+            "mae": mean_absolute_error(rows["amount"], rows["logit"], sample_weight=rows["weight"]),
+        }
+
+    found = compare_clicks(a, b, groups, weights=weights)
+    of_a, of_b = (Outcomes(rows["logit"], amounts, weights) for rows in (a, b))
+    found |= compare_outcomes(RegressionObjective(), of_a, of_b, groups)
+    reference = BlockComparison(metrics, metrics, {"pr_auc": True, "rmse": False, "mae": False})
+    for name, expected in reference.differences(a | everyone, b | everyone, groups).items():
+        assert (found[name].a, found[name].b) == pytest.approx((expected.a, expected.b))
+        assert found[name].gain == pytest.approx(expected.gain, rel=1e-4)
 
 
 def test_the_jackknife_for_any_metrics_equals_the_one_on_sums_where_groups_are_few():

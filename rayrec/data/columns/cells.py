@@ -13,7 +13,7 @@ from rayrec.errors import UserError
 _LARGEST = float(np.finfo(np.float32).max)
 MISSING = frozenset([*arrow_csv.ConvertOptions().null_values, r"\N"])  # the last is Hive's
 _WORDS = {"false": 0.0, "true": 1.0}
-_LABEL_WORDS = _WORDS | {"f": 0.0, "t": 1.0, "no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0}
+LABEL_WORDS = _WORDS | {"f": 0.0, "t": 1.0, "no": 0.0, "yes": 1.0, "n": 0.0, "y": 1.0}
 
 
 def text_buffers(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -90,17 +90,19 @@ def problems(column: pa.Array, wrong: np.ndarray, name: str, complaint: str) -> 
     return [Problem(row, name, f"{cell} {complaint}") for row, cell in zip(rows, shown, strict=True)]
 
 
-def numbers(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
+def numbers(
+    column: pa.ChunkedArray, name: str, words: Mapping[str, float] = _WORDS
+) -> tuple[np.ndarray, list[Problem]]:
     """A column as float64, with NaN where the value is missing, and the cells that are no finite float32."""
     cells = plain(column)
-    values = _as_floats(cells, name)
+    values = _as_floats(cells, name, words)
     return values, problems(cells, np.abs(values) > _LARGEST, name, "is not a finite number such as 1234.5")
 
 
 def labels(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem]]:
     """A column of binary labels as float32 zeros and ones, and the cells that are no such label."""
     cells = plain(column)
-    values = _as_floats(cells, name, _LABEL_WORDS)
+    values = _as_floats(cells, name, LABEL_WORDS)
     # Where both 0 and -1 occur, the rarer is more likely to mean "unknown" than "no click".
     negative = -1 if (values == -1).sum() > (values == 0).sum() else 0
     wrong = (values != negative) & (values != 1)

@@ -7,6 +7,7 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch import nn
 
+from rayrec.errors import UserError, did_you_mean
 from rayrec.key_policy import FREE_ON_WARM_START, Marker
 from rayrec.settings import Settings, as_list
 
@@ -23,18 +24,38 @@ class History(NamedTuple):
 
 
 class ClickShape(NamedTuple):
-    """The sizes of a click model's inputs and output, which follow from `features` and `embeddings.dim`."""
+    """The sizes and names of a click model's inputs and output, which follow from `features` and `embeddings.dim`."""
 
     num_dense: int
     num_fields: int
     dim: int
     num_labels: int = 1
     histories: tuple[History, ...] = ()
+    field_names: tuple[str, ...] = ()
+    """In the order of `embedded`, where bags and histories come after the fields that hold one id."""
+    dense_names: tuple[str, ...] = ()
+    """In the order of `dense`. The flags of `features.dense.flag_missing` are named `COLUMN/missing`."""
+    label_names: tuple[str, ...] = ()
+    """In the order of the outputs."""
 
     @property
     def width(self) -> int:
         """The width of what `side_by_side` returns."""
         return self.num_fields * self.dim + self.num_dense
+
+    def field(self, name: str) -> int:
+        """The index of a field, so that `embedded[:, index]` is its vector."""
+        return _index(self.field_names, name, "field")
+
+    def dense(self, name: str) -> int:
+        """The index of a dense column, so that `dense[:, index]` is its scaled value."""
+        return _index(self.dense_names, name, "dense column")
+
+
+def _index(names: tuple[str, ...], name: str, what: str) -> int:
+    if name not in names:
+        raise UserError(f"The model asks for the {what} {name}, which the features lack.{did_you_mean(name, names)}")
+    return names.index(name)
 
 
 def side_by_side(dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:

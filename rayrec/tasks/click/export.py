@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from rayrec.data.ids.padding import padding_id
@@ -13,7 +14,7 @@ from rayrec.tasks.click.batch import COLLECTION, SINGLES, Impressions, pooled_in
 from rayrec.tasks.click.features.config import ClickFeatures
 from rayrec.tasks.click.features.fields import Field, Fields
 from rayrec.tasks.click.objective import Head
-from rayrec.tasks.export import Arrays, Graph, Tensors, padded
+from rayrec.tasks.export import Arrays, Graph, Tensors, are_close, padded
 from rayrec.tasks.network import Network
 
 _UNKNOWN_SHARE = 0.2  # of the example ids of a dynamic table
@@ -54,6 +55,14 @@ class ClickGraph(Graph):
         outputs = self.dense_part(*pooled_inputs(vectors, impressions)).reshape(-1, len(self.heads))
         return tuple(head.objective.link_in_graph(outputs[:, column]) for column, head in enumerate(self.heads))
 
+    def agrees(self, outputs: Arrays, predicted: pa.Table) -> bool:
+        """Compared in the units that the model learns, in which one tolerance suits a regression of any scale."""
+        for head in self.heads:
+            scores = outputs[head.score_key], predicted[head.score_key].to_numpy()
+            if not are_close(*map(head.objective.targets, scores)):
+                return False
+        return True
+
     def inputs(self, rows: Rows) -> Arrays:
         arrays = {"dense": rows["dense"], "ids": rows["ids"].astype(np.int64)}
         for field in self.fields.lists:
@@ -84,6 +93,7 @@ class ClickGraph(Graph):
         features = self.features
         return {
             "labels": [label.name for label in features.labels],
+            "objectives": [label.objective for label in features.labels],
             "constants": features.constants,
             "transforms": features.transforms,
             "dense": dict(features.dense),

@@ -6,7 +6,7 @@ ones is made.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from rayrec.tasks.base import Metrics
 from rayrec.tasks.evaluation import missing_group
 from rayrec.tasks.jackknife import Groups, RowIndex, Values, add_up, finite_or_none
 
-CLICK_METRICS = ("auc", "logloss", "ne", "calibration")
+CLICK_METRICS = ("auc", "logloss", "ne", "calibration", "pr_auc")
 Weights = np.ndarray | None
 _SLICE_ROWS = 2**18
 _SORTED_ROWS = 2**20
@@ -67,11 +67,12 @@ class SortedClass:
 
     def doubled_below(self, scores: np.ndarray) -> np.ndarray:
         """Twice the weight of the rows below each of `scores`, with ties as a half. Doubling keeps counts whole."""
-        below, up_to = self.scores.searchsorted(scores, "left"), self.scores.searchsorted(scores, "right")
-        if self.weights is None:
-            below += up_to
-            return below
-        return self._weight_before[below] + self._weight_before[up_to]
+        return self.below(scores) + self.below(scores, "right")
+
+    def below(self, scores: np.ndarray, side: Literal["left", "right"] = "left") -> np.ndarray:
+        """The weight of the rows below each of `scores`. With the side `right`, that includes their ties."""
+        places = self.scores.searchsorted(scores, side)
+        return places if self.weights is None else self._weight_before[places]
 
 
 def metrics_of_sums(sums: Values) -> Values:
@@ -98,6 +99,7 @@ def click_metrics(logits: np.ndarray, labels: np.ndarray, weights: Weights = Non
     """The metrics of all rows.
 
     `ne` is the log loss over that of always guessing the click rate, and `calibration` is predicted over real clicks.
+    `pr_auc` is the average precision: over the clicks, the share of clicks among the rows that score at least as high.
     """
     if not len(logits) or not np.isfinite(logits).all():
         return dict.fromkeys(CLICK_METRICS)
@@ -108,7 +110,13 @@ def click_metrics(logits: np.ndarray, labels: np.ndarray, weights: Weights = Non
         for name, values in _row_terms(logits[part], scores[part], labels[part]).items():
             sums[name] += weighted(values, weights_of(part, weights)).sum(dtype=np.float64)
     sums |= _pair_sums(scores, labels, weights)
-    return {name: finite_or_none(value) for name, value in metrics_of_sums(sums).items()}
+    metrics = metrics_of_sums(sums) | {"pr_auc": ratio(sums["precisions"], sums["clicks"])}
+    return {name: finite_or_none(value) for name, value in metrics.items()}
+
+
+def precisions(clicks: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The precision at some thresholds, given the weight of the `clicks` and of all `rows` that reach each."""
+    return np.divide(clicks, rows, out=np.zeros(rows.shape), where=rows > 0)
 
 
 def auc(scores: np.ndarray, labels: np.ndarray) -> float | None:
@@ -196,13 +204,17 @@ def _row_terms(logits: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> di
 
 
 def _pair_sums(scores: np.ndarray, labels: np.ndarray, weights: Weights) -> dict[str, float]:
-    """The `clicks`, `others` and `wins` of `metrics_of_sums`."""
+    """The `clicks`, `others` and `wins` of `metrics_of_sums`, and the sum of the `precisions` at the clicks."""
     positives, negatives = SortedClass(scores, labels, weights), SortedClass(scores, ~labels, weights)
-    doubled_wins = sum(
-        weighted(negatives.doubled_below(positives.scores[part]), weights_of(part, positives.weights)).sum().item()
-        for part in _slices(len(positives.scores))
-    )
-    return {"clicks": float(positives.total), "others": float(negatives.total), "wins": doubled_wins / 2}
+    doubled_wins, precision_sum = 0, 0.0
+    for part in _slices(len(positives.scores)):
+        thresholds, own_weights = positives.scores[part], weights_of(part, positives.weights)
+        others_below = negatives.below(thresholds)
+        doubled_wins += weighted(others_below + negatives.below(thresholds, "right"), own_weights).sum().item()
+        clicks = positives.total - positives.below(thresholds)
+        precision_sum += weighted(precisions(clicks, clicks + (negatives.total - others_below)), own_weights).sum()
+    clicks_and_others = {"clicks": float(positives.total), "others": float(negatives.total)}
+    return clicks_and_others | {"wins": doubled_wins / 2, "precisions": precision_sum}
 
 
 def _doubled_wins_by_row(scores: np.ndarray, labels: np.ndarray, weights: Weights) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Predicting whether an impression is clicked."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
@@ -24,13 +25,16 @@ from rayrec.models.click.mmoe import MMoEConfig
 from rayrec.models.click.wide_deep import WideDeepConfig
 from rayrec.settings import Settings
 from rayrec.tasks.base import Curves, DraftedConfig, Metrics, PredictOptions, StepSeed, Task
+from rayrec.tasks.click import own_code
 from rayrec.tasks.click.batch import ClickBatch, Collator, Impressions, histories_of, model_inputs, table_specs
 from rayrec.tasks.click.comparison import ClickComparison
 from rayrec.tasks.click.export import ClickGraph
 from rayrec.tasks.click.features.config import ClickFeatures
+from rayrec.tasks.click.features.label_scale import LabelScale
 from rayrec.tasks.click.features.labels import Label
 from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.click.objective import BinaryObjective, Head, Objective
+from rayrec.tasks.click.regression import RegressionObjective
 from rayrec.tasks.click.weights import evaluation_setup
 from rayrec.tasks.evaluation import GROUP, EvaluationSetup, ImportanceSetup
 from rayrec.tasks.network import Network
@@ -54,7 +58,6 @@ class ClickTask(Task[ClickBatch]):
         "mmoe": MMoEConfig,
     }
     model_family = ClickModelConfig
-    has_group_metrics = True
 
     features: ClickFeatures
     model: ClickModelConfig
@@ -72,23 +75,36 @@ class ClickTask(Task[ClickBatch]):
         self.inputs = ClickInputs(features, fitted_state, weighted_metrics)
         self.fields = self.inputs.fields
         self.heads = [
-            Head(label, self.objective_of(label), suffix=f"/{label.name}" if number else "")
-            for number, label in enumerate(features.labels)
+            Head(label, self.objective_of(label), f"/{label.name}" if number else "", own_loss)
+            for number, (label, own_loss) in enumerate(zip(features.labels, cycle(features.loss)))
         ]
         self.num_outputs = len(self.heads)
+        self.has_group_metrics = bool(features.metrics) or any(label.objective == "binary" for label in features.labels)
         self.higher_is_better = {
-            name + head.suffix: higher
-            for head in self.heads
-            for name, higher in head.objective.higher_is_better(with_groups=bool(features.group)).items()
+            name + head.suffix: higher for head in self.heads for name, higher in self._directions(head).items()
         }
         self.shape = ClickShape(
-            features.dense.width, len(self.fields.all), embeddings.dim, len(self.heads), histories_of(self.fields)
+            features.dense.width,
+            len(self.fields.all),
+            embeddings.dim,
+            len(self.heads),
+            histories_of(self.fields),
+            field_names=tuple(field.name for field in self.fields.all),
+            dense_names=tuple(features.dense.input_names),
+            label_names=tuple(head.label.name for head in self.heads),
         )
         self._collator = Collator(self.fields, model.reads_histories)
         self._check_sections()
 
     def objective_of(self, label: Label) -> Objective:
+        if label.objective == "regression":
+            return RegressionObjective(LabelScale.of(label, self.fitted_state))
         return BinaryObjective()
+
+    def _directions(self, head: Head) -> dict[str, bool]:
+        """For each metric of a head that can choose a model, whether higher is better."""
+        built_in = head.objective.higher_is_better(with_groups=bool(self.features.group))
+        return built_in | own_code.metric_directions(self.features.metrics, head)
 
     def _check_sections(self) -> None:
         """Raise ValueError if the `features`, `model` and `embeddings` sections do not fit together."""
@@ -97,10 +113,19 @@ class ClickTask(Task[ClickBatch]):
             raise ValueError(f"model.name={self.model.name} predicts one label; mmoe predicts several")
         if leaked := self.inputs.encoder().feature_columns().keys() & {head.label.column for head in self.heads}:
             raise ValueError(f"column {min(leaked)} is both a label and a feature")
+        for name in self.features.metrics:
+            if not any(name + head.suffix in self.higher_is_better for head in self.heads):
+                raise ValueError(f"features.metrics: {name} is for another objective than that of any label")
         if not self.fields.is_dynamic and (self.embeddings.min_count > 1 or self.embeddings.max_rows):
             raise ValueError("embeddings.min_count and embeddings.max_rows need features.sparse.ids=dynamic")
         if self.embeddings.replicate_below and not self.fields.is_regular:
             raise ValueError("embeddings.replicate_below is not for bags, histories or fields that name a table")
+
+    def check_training(self) -> None:
+        own_code.check_metrics_are_loaded(self.features.metrics)
+        for head in self.heads:
+            if head.own_loss:
+                own_code.check_loss(head.own_loss, head)
 
     def build_model(self) -> nn.Module:
         return self.model.build(self.shape)
@@ -115,13 +140,12 @@ class ClickTask(Task[ClickBatch]):
 
     def loss(self, network: Network, batch: ClickBatch) -> torch.Tensor:
         outputs = self._outputs(network, batch.impressions)
-        labels = batch.labels.to(outputs)
         weights = None if batch.weights is None else batch.weights.to(outputs)
         first, *others = (head.objective for head in self.heads)
-        if all(other == first for other in others):
-            return first.loss(outputs, labels, weights)
-        by_head = zip(self.heads, outputs.split(1, dim=1), labels.split(1, dim=1), strict=True)
-        return torch.stack([head.objective.loss(output, label, weights) for head, output, label in by_head]).sum()
+        if all(other == first for other in others) and not any(self.features.loss):
+            return first.loss(outputs, first.targets(batch.labels).to(outputs), weights)
+        by_head = zip(self.heads, outputs.split(1, dim=1), batch.labels.split(1, dim=1), strict=True)
+        return torch.stack([_loss_of_head(head, output, label, weights) for head, output, label in by_head]).sum()
 
     def eval_step(self, network: Network, rows: Rows) -> Rows:
         observed = {}
@@ -130,20 +154,26 @@ class ClickTask(Task[ClickBatch]):
         if WEIGHT in rows and self.weighted_metrics:
             observed[WEIGHT] = rows[WEIGHT]
         for head, outputs in self._outputs_by_head(network, rows):
-            observed[head.output_key] = outputs
+            observed[head.output_key] = head.objective.observed(outputs)
             observed[head.label_key] = rows[head.label_key].astype(head.objective.label_dtype)
         return observed
 
     def metrics(self, observed: Rows) -> Metrics:
-        return {
-            name + head.suffix: value
-            for head in self.heads
-            for name, value in head.objective.metrics(head.outcomes(observed)).items()
-        }
+        metrics = {}
+        for head in self.heads:
+            outcomes = head.outcomes(observed)
+            of_head = head.objective.metrics(outcomes)
+            for name in own_code.metric_directions(self.features.metrics, head):
+                of_head[name] = own_code.measure(name, head, outcomes)
+            metrics |= {name + head.suffix: value for name, value in of_head.items()}
+        return metrics
 
     def curves(self, observed: Rows) -> Curves:
-        first = self.heads[0]
-        return first.objective.curves(first.outcomes(observed))
+        return {
+            f"{head.label.name}: {title}" if head.suffix else title: curve
+            for head in self.heads
+            for title, curve in head.objective.curves(head.outcomes(observed)).items()
+        }
 
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
         return {head.score_key: head.objective.link(outputs) for head, outputs in self._outputs_by_head(network, rows)}
@@ -151,12 +181,14 @@ class ClickTask(Task[ClickBatch]):
     def number_columns(self) -> dict[str, pa.DataType]:
         types = dict.fromkeys(self.features.dense.columns, pa.float64())
         for head in self.heads:
-            types[head.label.column] = pa.float64() if head.label.comparison else head.objective.column_type
+            if head.label.text is None:
+                types[head.label.column] = pa.float64() if head.label.comparison else head.objective.column_type
         return types
 
     def evaluation_setup(
         self, inputs: Sequence[str], data: DataConfig, group: str | None, weight: str | None
     ) -> EvaluationSetup:
+        own_code.check_metrics_are_loaded(self.features.metrics)
         return evaluation_setup(self.inputs.encoder("evaluate"), inputs, data, group, weight, self.weighted_metrics)
 
     def importance_setup(self) -> ImportanceSetup:
@@ -169,7 +201,7 @@ class ClickTask(Task[ClickBatch]):
         return ImportanceSetup(features, [head.output_key for head in self.heads], self.heads[0].objective.loss_metric)
 
     def comparison(self, other: Self) -> ClickComparison:
-        return ClickComparison(self.heads, other.heads)
+        return ClickComparison(self.heads, other.heads, [*self.features.metrics, *other.features.metrics])
 
     def export_graph(self, network: Network, options: PredictOptions) -> ClickGraph:
         return ClickGraph(network, self.features, self.fields, self.heads, self.model.reads_histories)
@@ -177,6 +209,7 @@ class ClickTask(Task[ClickBatch]):
     def checks(self) -> "ClickChecks":
         from rayrec.tasks.click.check import ClickChecks
 
+        self.check_training()
         return ClickChecks(self.inputs, self.heads, self.model, self.shape)
 
     @classmethod
@@ -193,3 +226,13 @@ class ClickTask(Task[ClickBatch]):
         """The model's outputs, such as logits, as [rows, heads]."""
         outputs = network.forward(*model_inputs(network.tables, impressions))
         return outputs.view(len(impressions.dense), len(self.heads))
+
+
+def _loss_of_head(
+    head: Head, outputs: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor | None
+) -> torch.Tensor:
+    """The summed loss of one label. Each argument is [rows, 1]."""
+    if not head.own_loss:
+        return head.objective.loss(outputs, head.objective.targets(labels).to(outputs), weights)
+    losses = own_code.row_losses(head.own_loss, head, outputs[:, 0], labels[:, 0]).to(outputs)
+    return (losses if weights is None else losses * weights[:, 0]).sum()

@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from sklearn.metrics import log_loss, roc_auc_score, roc_curve
+from sklearn.metrics import average_precision_score, log_loss, roc_auc_score, roc_curve
 
 from rayrec.tasks.click.curves import click_curves
 from rayrec.tasks.click.features.fields import keys_of
@@ -16,6 +16,7 @@ def reference_metrics(labels, scores, weights=None):
         "logloss": loss,
         "ne": loss / log_loss(labels, np.full(len(labels), rate), sample_weight=weights),
         "calibration": np.average(scores, weights=weights) / rate,
+        "pr_auc": average_precision_score(labels, scores, sample_weight=weights),
     }
 
 
@@ -68,7 +69,7 @@ def test_weighted_curves():
 
 def test_a_class_without_weight_is_no_class():
     logits, labels = np.float32([0, 0]), np.array([True, False])
-    expected = {"auc": None, "logloss": pytest.approx(np.log(2)), "ne": None, "calibration": None}
+    expected = {"auc": None, "logloss": pytest.approx(np.log(2)), "ne": None, "calibration": None, "pr_auc": None}
     assert click_metrics(logits, labels, np.float32([0, 2])) == expected
     assert set(click_metrics(logits, labels, np.float32([0, 0])).values()) == {None}
     assert click_curves(logits, labels, np.float32([0, 0])) == {}
@@ -76,4 +77,4 @@ def test_a_class_without_weight_is_no_class():
 
 def test_one_class_and_extreme_logits():
     metrics = click_metrics(np.array([-200, 200], np.float32), np.array([False, False]))
-    assert metrics == {"auc": None, "logloss": 100, "ne": None, "calibration": None}
+    assert metrics == {"auc": None, "logloss": 100, "ne": None, "calibration": None, "pr_auc": None}

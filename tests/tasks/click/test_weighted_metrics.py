@@ -108,7 +108,7 @@ def test_mixed_sources(home, tmp_path):
         return train(WEIGHTED, data__sources={"web": web, "app": app}, run__dir=tmp_path / name)["metrics"]
 
     def of_source(metrics, source):
-        return {name: metrics[f"{source}/{name}"] for name in ("auc", "logloss", "ne", "calibration")}
+        return {name: metrics[f"{source}/{name}"] for name in ("auc", "logloss", "ne", "calibration", "pr_auc")}
 
     found = mixed("constant", "fresh", constants={"w": 2})
     assert of_source(found, "web") == expected(tmp_path / "constant")

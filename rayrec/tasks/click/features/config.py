@@ -16,7 +16,7 @@ from pydantic import (
 
 from rayrec.data.config import Constants
 from rayrec.data.ids.config import IdSettings, Padding, Spelling
-from rayrec.key_policy import FREE_ON_WARM_START, FREE_WHEN_SCORING
+from rayrec.key_policy import FREE_ON_RESUME, FREE_ON_WARM_START, FREE_WHEN_SCORING
 from rayrec.settings import VECTOR_RANGE, ColumnNames, Settings, as_list, expand_ranges
 from rayrec.tasks.click.features.labels import Label, ObjectiveName
 
@@ -25,9 +25,9 @@ _TableRows = Annotated[int, Field(gt=0, lt=2**31)]
 _PerColumn = BeforeValidator(as_list)
 
 
-def _check_per_column(name: str, values: list, columns: list[str]) -> None:
+def _check_per_column(name: str, values: list, columns: list[str], what: str = "columns") -> None:
     if len(values) not in (1, len(columns)):
-        raise ValueError(f"{name} has {len(values)} values for {len(columns)} columns; give one, or one for each")
+        raise ValueError(f"{name} has {len(values)} values for {len(columns)} {what}; give one, or one for each")
 
 
 class DenseFeatures(Settings):
@@ -58,6 +58,12 @@ class DenseFeatures(Settings):
     def width(self) -> int:
         """The number of dense inputs to the model."""
         return len(self.columns) * (2 if self.flag_missing else 1)
+
+    @property
+    def input_names(self) -> list[str]:
+        """A name for each dense input to the model: the columns, and then any flags as `COLUMN/missing`."""
+        flags = [f"{name}/missing" for name in self.columns] if self.flag_missing else []
+        return [*self.columns, *flags]
 
     def scaled(self, values: np.ndarray, exact: bool = False) -> np.ndarray:
         """Scale values [columns, rows], NaN where missing, to inputs [rows, width]: float64 if `exact`, else
@@ -178,6 +184,11 @@ class ClickFeatures(IdSettings):
     objective: Annotated[ObjectiveName | list[ObjectiveName], FREE_ON_WARM_START] = "binary"
     """Whether a label is true or false (`binary`) or a number of any scale (`regression`). Give one, or one for each
     label."""
+    loss: Annotated[list[str | None], _PerColumn, FREE_ON_WARM_START] = [None]
+    """A loss of yours, from `code`, in place of the objective's. Give one, or one for each label; null keeps the
+    objective's."""
+    metrics: Annotated[list[str], _PerColumn, FREE_ON_RESUME, FREE_ON_WARM_START, FREE_WHEN_SCORING] = []
+    """Metrics of yours, from `code`, that are measured beside rayrec's. `eval.metric` may name one."""
     dense: DenseFeatures = DenseFeatures()
     sparse: SparseFeatures = SparseFeatures()
     fields: dict[Annotated[str, Field(pattern=r"^[^.]+$")], FieldConfig] = {}
@@ -216,8 +227,8 @@ class ClickFeatures(IdSettings):
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
         names = as_list(self.label)
-        if (count := len(as_list(self.objective))) not in (1, len(names)):
-            raise ValueError(f"objective has {count} values for {len(names)} labels; give one, or one for each")
+        _check_per_column("objective", as_list(self.objective), names, "labels")
+        _check_per_column("loss", self.loss, names, "labels")
         for label in self.labels:
             if label.comparison and label.objective == "regression":
                 raise ValueError(f"{label.name} is true or false, so its objective must be binary, not regression")
