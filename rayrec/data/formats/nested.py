@@ -10,19 +10,19 @@ A null parent gives a missing value. Tensors and Spark ML vectors become plain l
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import TypeAlias
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.columns import cells, lists
 from rayrec.data.formats import vectors
 from rayrec.data.formats.base import MAX_DEPTH, MAX_KEYS, SEARCHED_BYTES, find_unless_optional, fold
+from rayrec.data.formats.nested_routes import Node, Route
+from rayrec.data.formats.nested_values import Part, entries_of
 from rayrec.errors import UserError
 
-Batch = pa.Table | pa.RecordBatch
+Batch: TypeAlias = pa.Table | pa.RecordBatch
 
 
 def column_names(schema: pa.Schema, sample: Batch | None = None) -> list[str]:
@@ -63,6 +63,7 @@ class NestedColumns:
     def extract(self, batch: Batch) -> pa.Table:
         """The wanted columns under their wanted names. The batch may lack members that are not wanted."""
         columns = {}
+        parts = _top_level_parts(batch, self._routes.values())
         for name, route in self._routes.items():
             if route is None:
                 columns[name] = pa.nulls(len(batch))
@@ -70,21 +71,26 @@ class NestedColumns:
                 columns[name] = batch[route.steps[0].name]
             else:
                 try:
-                    columns[name] = _follow(route, cells.plain(batch[route.steps[0].name]), name)
+                    columns[name] = parts[route.steps[0].name].after(route.steps[1:], name).column()
                 except UserError as error:
                     raise UserError(f"{self._source}: {error}") from None
         return pa.table(columns)
 
     def check_map_keys(self, first_batches: Iterable[Batch]) -> None:
         """Refuse a wanted key that no map in the first rows has: a misspelt one must not pass for an empty one."""
-        unseen = [name for name, route in self._routes.items() if route and route.enters_map]
-        unseen = [name for name in unseen if fold(name) not in map(fold, self._optional)]
+        optional = set(map(fold, self._optional))
+        unseen = {
+            name: route
+            for name, route in self._routes.items()
+            if route and route.enters_map and fold(name) not in optional
+        }
         if not unseen:
             return
         present: dict[str, None] = {}
         nbytes = 0
         for batch in first_batches:
-            unseen = [name for name in unseen if not _has_key(self._routes[name], batch)]
+            parts = _top_level_parts(batch, unseen.values())
+            unseen = {name: route for name, route in unseen.items() if not _has_key(route, parts)}
             if not unseen:
                 return
             if len(batch) and len(present) < MAX_KEYS:
@@ -93,55 +99,7 @@ class NestedColumns:
             if nbytes > SEARCHED_BYTES:
                 break
         if present:
-            find_unless_optional(unseen, list(present), self._source, ())
-
-
-class _Step(NamedTuple):
-    """One step from a value to a part of it: a struct's member, a map's key, a list's items, or a vector's numbers."""
-
-    kind: Literal["member", "key", "items", "vector"]
-    name: str = ""
-
-
-@dataclass(frozen=True)
-class _Route:
-    """The way from a row to a wanted column."""
-
-    steps: tuple[_Step, ...] = ()
-    leaves: range = range(0)
-
-    @property
-    def enters_map(self) -> bool:
-        return any(step.kind == "key" for step in self.steps)
-
-    @property
-    def spelling(self) -> str:
-        """The column's name in the schema's own letter case."""
-        return ".".join(step.name for step in self.steps if step.kind in ("member", "key"))
-
-    def after(self, step: _Step, first_leaf: int = 0) -> "_Route":
-        """This route with one step put before it, into a value whose leaves start at `first_leaf`."""
-        return _Route((step, *self.steps), range(first_leaf + self.leaves.start, first_leaf + self.leaves.stop))
-
-
-def _children(data_type: pa.DataType) -> list[pa.DataType]:
-    """The types that a nested type is made of, in the order in which Parquet stores them."""
-    stored = vectors.storage_type(data_type)
-    if pa.types.is_map(stored):
-        return [stored.key_type, stored.item_type]
-    return [stored.field(number).type for number in range(stored.num_fields)]
-
-
-def _levels(data_type: pa.DataType) -> Iterator[list[pa.DataType]]:
-    """A type, then its children, then theirs. There is no recursion, as a type may be of any depth."""
-    level = [data_type]
-    while level:
-        yield level
-        level = [child for parent in level for child in _children(parent)]
-
-
-def _count_leaves(data_type: pa.DataType) -> int:
-    return sum(not _children(part) for level in _levels(data_type) for part in level)
+            find_unless_optional(list(unseen), list(present), self._source, ())
 
 
 def _member_names(name: str, data_type: pa.DataType, values: pa.Array | None, depth: int) -> Iterator[str]:
@@ -157,7 +115,7 @@ def _member_names(name: str, data_type: pa.DataType, values: pa.Array | None, de
     elif lists.is_list_type(stored):
         yield from _member_names(name, stored.value_type, None if values is None else values.flatten(), depth + 1)
     elif pa.types.is_map(stored) and values is not None:
-        _, keys, items = _entries(values)
+        _, keys, items = entries_of(values)
         distinct = keys.unique()
         if not 0 < len(distinct) <= MAX_KEYS:  # so many keys are ids, not names
             yield name
@@ -172,13 +130,13 @@ def _member_names(name: str, data_type: pa.DataType, values: pa.Array | None, de
 
 def _find_routes(
     schema: pa.Schema, wanted: Iterable[str], source: str, optional: Collection[str]
-) -> dict[str, _Route | None]:
+) -> dict[str, Route | None]:
     """The route to each wanted column, or None for an optional one that the schema lacks."""
-    members = _Members(schema)
-    routes: dict[str, _Route | None] = {}
+    row = Node(pa.struct(schema), 0)
+    routes: dict[str, Route | None] = {}
     for name in wanted:
         try:
-            found = list(members.routes(name, 1))
+            found = list(row.routes(name))
         except UserError as error:
             raise UserError(f"{source}: column {name} {error}") from None
         found = [route for route in found if route.spelling == name] or found
@@ -192,114 +150,14 @@ def _find_routes(
     return routes
 
 
-class _Members:
-    """The fields of a schema or a struct by their folded names, each with the number of its first leaf."""
-
-    def __init__(self, fields: Iterable[pa.Field]) -> None:
-        self._by_name: dict[str, list[tuple[pa.Field, int]]] = {}
-        first_leaf = 0
-        for field in fields:
-            self._by_name.setdefault(fold(field.name), []).append((field, first_leaf))
-            first_leaf += _count_leaves(field.type)
-
-    def routes(self, name: str, depth: int) -> Iterator[_Route]:
-        for head, rest in _cuts(name):
-            for field, first_leaf in self._by_name.get(fold(head), []):
-                for route in _routes_within(field.type, rest, depth):
-                    yield route.after(_Step("member", field.name), first_leaf)
+def _top_level_parts(batch: Batch, routes: Iterable[Route | None]) -> dict[str, Part]:
+    """A part for each column of a batch that a route leads into."""
+    names = {route.steps[0].name for route in routes if route and len(route.steps) > 1}
+    return {name: Part(lists.without_views(cells.plain(batch[name]))) for name in names}
 
 
-def _cuts(name: str) -> Iterator[tuple[str, str | None]]:
-    """Each way to cut a name in two at a dot, and lastly the whole name."""
-    for at, character in enumerate(name):
-        if character == ".":
-            yield name[:at], name[at + 1 :]
-    yield name, None
-
-
-def _routes_within(data_type: pa.DataType, name: str | None, depth: int) -> Iterator[_Route]:
-    """The routes from a value to its member `name`, or to the value itself if that is None."""
-    if depth > MAX_DEPTH:
-        raise UserError(f"is nested more than {MAX_DEPTH} levels deep.")
-    stored = vectors.storage_type(data_type)
-    whole = range(_count_leaves(data_type))
-    if name is None and vectors.is_vector(data_type):
-        yield _Route((_Step("vector"),), whole)
-    elif lists.is_list_type(stored):
-        for route in _routes_within(stored.value_type, name, depth + 1):
-            yield route.after(_Step("items")) if route.steps else route
-    elif name is None:
-        yield _Route((), whole)
-    elif pa.types.is_struct(stored):
-        for route in _Members(stored).routes(name, depth + 1):
-            # Arrow cannot read a part of an extension type.
-            yield replace(route, leaves=whole) if isinstance(data_type, pa.BaseExtensionType) else route
-    elif pa.types.is_map(stored):
-        # A key may hold dots, so it is the shortest that leaves the name of a member.
-        for key, rest in _cuts(name):
-            if route := next(_routes_within(stored.item_type, rest, depth + 1), None):
-                yield replace(route.after(_Step("key", key)), leaves=whole)
-                return
-
-
-def _follow(route: _Route, values: pa.Array, name: str) -> pa.Array:
-    """Take the steps of a route, after the first, from the `values` of a top-level column."""
-    values = lists.without_views(values)
-    num_rows = len(values)
-    rows = None  # once a list has been entered, the row of each value
-    no_list = None
-    steps = list(route.steps[1:])
-    while steps or (rows is not None and lists.is_list(values)):  # lists within lists are joined
-        step = steps.pop(0) if steps else _Step("items")
-        if step.kind == "vector":
-            values = vectors.as_lists(values, name)
-            continue
-        values = vectors.storage(values)
-        if step.kind == "items":
-            if rows is None:
-                rows = np.arange(num_rows)
-                no_list = values.is_null()
-            rows = np.repeat(rows, lists.lengths_of(values))
-            values = values.flatten()
-            continue
-        if step.kind == "member":
-            values, has_member = pc.struct_field(values, [step.name]), values.is_valid()
-        else:
-            values, has_member = _look_up(values, step.name)
-        if rows is not None:  # as in JSON, an item without the member adds nothing to the list
-            rows = rows[has_member.to_numpy(zero_copy_only=False)]
-            values = values.filter(has_member)
-    if rows is None:
-        return values
-    return pa.LargeListArray.from_arrays(lists.offsets_of(np.bincount(rows, minlength=num_rows)), values, mask=no_list)
-
-
-def _has_key(route: _Route | None, batch: Batch) -> bool:
-    """Whether any row of a batch has the last map key on a route, even if its value is null."""
-    assert route is not None
+def _has_key(route: Route, parts: dict[str, Part]) -> bool:
+    """Whether any row has the last map key on a route, even if its value is null."""
     last = max(at for at, step in enumerate(route.steps) if step.kind == "key")
-    maps = _follow(_Route(route.steps[:last]), cells.plain(batch[route.steps[0].name]), route.spelling)
-    if lists.is_list(maps):
-        maps = maps.flatten()
-    return _look_up(vectors.storage(maps), route.steps[last].name)[1].true_count > 0
-
-
-def _entries(maps: pa.MapArray) -> tuple[np.ndarray, pa.Array, pa.Array]:
-    """For each entry of some maps: the number of its map, its key as bytes, and its value."""
-    as_lists = maps.view(pa.list_(maps.type.field(0)))
-    keys, items = as_lists.flatten().flatten()
-    return np.repeat(np.arange(len(maps)), lists.lengths_of(as_lists)), cells.id_text(keys, "of a map's keys"), items
-
-
-def _look_up(maps: pa.MapArray, key: str) -> tuple[pa.Array, pa.Array]:
-    """Each map's value for a key, and whether it has the key. Letter case and surrounding spaces only break a tie."""
-    owners, keys, items = _entries(maps)
-    coded = keys.dictionary_encode()
-    codes = coded.indices.to_numpy()
-    names = [name.decode(errors="replace") for name in coded.dictionary.to_pylist()]
-    alike = [code for code, name in enumerate(names) if fold(name) == fold(key)]
-    chosen = np.full(len(maps), -1)
-    for code in sorted(alike, key=lambda code: (names[code] == key, names[code])):
-        entries = np.flatnonzero(codes == code)
-        chosen[owners[entries]] = entries
-    return items.take(pa.array(chosen, mask=chosen < 0)), pa.array(chosen >= 0)
+    maps = parts[route.steps[0].name].after(route.steps[1:last], route.spelling)
+    return bool(maps.entries_with(route.steps[last].name))

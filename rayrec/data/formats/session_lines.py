@@ -39,15 +39,19 @@ def first_lines(file: InputFile) -> list[str]:
     return [line for line in lines if line.strip()]
 
 
+def split_header(line: str, config: ReadingConfig) -> list[str]:
+    """A line cut at every separator that a header might have, but for a space."""
+    return re.split("|".join(map(re.escape, [config.separator or "\t", *"\t,;|", *RARE_SEPARATORS])), line)
+
+
 def has_column_of_items(file: InputFile, items: str, config: ReadingConfig) -> bool:
     """Whether a text file is a table with a session in each cell of the column `items`."""
     if fold(items) in map(fold, config.columns or ()):
         return True
     if config.header is False:
         return False
-    between = "|".join(map(re.escape, [config.separator or "\t", *"\t,;|", *RARE_SEPARATORS]))
     lines = first_lines(file)[:5]  # a title may stand above the header
-    cells = [cell for line in lines for cell in re.split(between, line)] + "".join(lines[:1]).split()
+    cells = [cell for line in lines for cell in split_header(line, config)] + "".join(lines[:1]).split()
     return fold(items) in (fold(cell).strip('"') for cell in cells)
 
 
