@@ -24,7 +24,8 @@ def train(
     """Train, or resume, and return the content of the run's result.json.
 
     `config` is a YAML path, the name of a shipped config, or a mapping. `overrides` is a mapping with dotted keys, or
-    a list of `KEY=VALUE`. With `local` the loop runs in this process, without Ray.
+    a list of `KEY=VALUE`. In a mapping, an input such as `data.train` may be a pandas or Polars frame, an Arrow table
+    or a Ray Dataset. With `local` the loop runs in this process, without Ray.
     """
     started = time.time()
     from rayrec.config.loading import validate
@@ -33,8 +34,9 @@ def train(
     flags = ["--local"] if local else []
     if address:
         flags += ["--address", address]
-    with _in_a_run_folder("train", config, overrides, flags) as (settings, command):
-        return launch(validate(settings), executor(local, address), started, command)
+    execute = executor(local, address)
+    with _in_a_run_folder("train", config, overrides, flags, address) as (settings, command):
+        return launch(validate(settings), execute, started, command)
 
 
 def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None = None) -> dict[str, Any]:
@@ -49,7 +51,8 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
     from rayrec.training.monitor import say
     from rayrec.training.tracking import tracked
 
-    with _in_a_run_folder("tune", config, overrides, ["--address", address] if address else []) as (settings, command):
+    flags = ["--address", address] if address else []
+    with _in_a_run_folder("tune", config, overrides, flags, address) as (settings, command):
         sweep = Sweep(settings)
         driver = Driver(show_notes)
         say(to_yaml(sweep.as_dict()))
@@ -82,12 +85,11 @@ def executor(local: bool, address: str | None) -> Executor:
 
 @contextmanager
 def _in_a_run_folder(
-    verb: str, config: ConfigSource, overrides: Overrides, flags: list[str]
+    verb: str, config: ConfigSource, overrides: Overrides, flags: list[str], address: str | None
 ) -> Iterator[tuple[dict[str, Any], str]]:
     """Yield settings that name a run folder and, if it is a new one that the user did not name, the command to
     resume.
     """
-    from rayrec.checkpoints.inherited import with_inherited_settings
     from rayrec.config.loading import merge, read_settings
 
     settings = read_settings(config, overrides)
@@ -100,7 +102,8 @@ def _in_a_run_folder(
         settings = merge(settings, {"run.dir": str(new_folder)})
         command = shlex.join(["rayrec", verb, *_arguments_to_resume(config, overrides, new_folder), *flags])
     try:
-        yield with_inherited_settings(settings), command
+        with _with_lasting_inputs(settings, verb, address) as settings:
+            yield settings, command
     except Interrupted as stop:
         raise Interrupted(f"{stop} To resume: {command or 'repeat the command.'}") from None
     finally:
@@ -108,6 +111,31 @@ def _in_a_run_folder(
             if new_folder:  # these are empty if the run was refused
                 new_folder.rmdir()
                 new_folder.parent.rmdir()
+
+
+@contextmanager
+def _with_lasting_inputs(settings: dict[str, Any], verb: str, address: str | None) -> Iterator[dict[str, Any]]:
+    """Yield the settings with inputs that a resume will find unchanged: its frames are stored in the run folder."""
+    from rayrec.api.inputs import name_frames
+    from rayrec.api.run_frames import FRAMES, kept_in_run
+    from rayrec.checkpoints.inherited import with_inherited_settings
+    from rayrec.config.loading import validate
+    from rayrec.storage import Location, absolute_output
+    from rayrec.sweeps.sweep import read_space
+
+    run = settings["run"]
+    if not isinstance(run, dict) or not isinstance(run["dir"], str | os.PathLike):
+        validate(settings)  # which says what is wrong with it, unless it is a number
+    root = Location.of(absolute_output(str(run["dir"])))
+    settings, frames = name_frames(settings, root / FRAMES)
+    settings = with_inherited_settings(settings)
+    if not frames:
+        yield settings
+        return
+    # A mistake in the config should not cost the execution of a Dataset.
+    config = read_space(settings).base if verb == "tune" else validate(settings)
+    with kept_in_run(frames, config, verb == "tune", address):
+        yield settings
 
 
 def _arguments_to_resume(config: ConfigSource, overrides: Overrides, folder: Path) -> list[str]:

@@ -15,7 +15,9 @@ import pyarrow as pa
 import xxhash
 from pyarrow.fs import FileInfo
 
+from rayrec.data.frames.layout import frame_name
 from rayrec.data.table_folders import refuse_enclosing_table, refuse_table
+from rayrec.data.tables.part import TablePart
 from rayrec.errors import StorageOutage, UserError, did_you_mean
 from rayrec.remote_files import RemoteFile
 from rayrec.retries import mark_reached, retrying
@@ -60,10 +62,13 @@ class InputFile:
     size: int
     modified_ns: int
     changed_ns: int  # unlike the time of modification, no program can set it back
+    table: TablePart | None = field(default=None, compare=False, repr=False)
+    """If it was listed as a file of a Delta or Iceberg table, what that table says about it."""
     _seen: _Seen = field(default_factory=_Seen, init=False, compare=False, repr=False)
 
     def __str__(self) -> str:
-        return str(self.location)
+        """Its name in messages, which for a part of a stored frame is the frame's."""
+        return frame_name(self.location) or str(self.location)
 
     @classmethod
     def of(cls, location: Location, info: FileInfo) -> "InputFile":

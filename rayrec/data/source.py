@@ -25,6 +25,7 @@ from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Reader
 from rayrec.data.formats.registry import open_reader
 from rayrec.data.formats.synthetic import SyntheticReader
+from rayrec.data.frames.layout import frame_name, shown_name
 from rayrec.data.rows import CacheableEncoder, Columns, Encoder
 from rayrec.data.selection import Selection
 from rayrec.errors import UserError
@@ -41,6 +42,13 @@ class OpenedInput(NamedTuple):
 
     reader: Reader
     files: list[InputFile]
+
+    @property
+    def unique_name(self) -> str:
+        """The reader's name or, since all parts of a stored frame share theirs, the path of the part."""
+        if self.files and frame_name(self.files[0].location):
+            return str(self.files[0].location)
+        return self.reader.name
 
 
 class SplitSize(NamedTuple):
@@ -124,7 +132,7 @@ class Source:
     _first_splits: np.ndarray
     """Input i has the splits from _first_splits[i] up to _first_splits[i + 1]."""
     cached: Mapping[str, CachedInput]
-    """The cache's entries, by the name of the reader."""
+    """The cache's entries, by `OpenedInput.unique_name`."""
     role: Role = "test"
     """What a run uses the rows for. Files that a trained model scores count as test rows."""
     mix_name: str = ""
@@ -142,7 +150,7 @@ class Source:
         columns: Columns | None = None,
     ) -> None:
         """List the files of `inputs` and open a reader on each, for `columns` or else for those of the encoder."""
-        name = ", ".join(given if isinstance(given, str) else given.reader.name for given in inputs)
+        name = ", ".join(dict.fromkeys(shown_name(one) if isinstance(one, str) else one.reader.name for one in inputs))
         opened = _open_inputs(inputs, columns or encoder.columns, config)
         vars(self).update(name=name, encoder=encoder, config=config, seed=seed, **_fields_for(opened))
         if not self.nbytes:
@@ -232,9 +240,8 @@ class Source:
     def _splits(self, indices: np.ndarray) -> list[Split]:
         inputs = np.searchsorted(self._first_splits, indices, side="right") - 1
         numbers = indices - self._first_splits[inputs]
-        readers = self.readers
         return [
-            Split(readers[index], index, number, size, self.cached.get(readers[index].name))
+            Split(self.opened[index].reader, index, number, size, self.cached.get(self.opened[index].unique_name))
             for index, number, size in zip(
                 inputs.tolist(), numbers.tolist(), self._split_sizes[indices].tolist(), strict=True
             )
@@ -243,10 +250,13 @@ class Source:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """For each file, a text that changes when the file does. Runs store these, and refuse to resume on others."""
-        return {
-            str(file): f"{file.size}:{file.content_hash() if self._is_hashed else file.modified_ns}"
-            for file in self.files
-        }
+        fingerprints = {}
+        for file in self.files:
+            fingerprint = f"{file.size}:{file.content_hash() if self._is_hashed else file.modified_ns}"
+            if file.table:
+                fingerprint += f":{file.table.fingerprint()}"
+            fingerprints[str(file.location)] = fingerprint
+        return fingerprints
 
     @property
     def is_cacheable(self) -> bool:
@@ -257,11 +267,11 @@ class Source:
         """For each input, a hash of its files, of the encoder's key and of the `settings` that shape its rows."""
         encoder_key = self.encoder.cache_key() if isinstance(self.encoder, CacheableEncoder) else None
         encoding = digest(encoder_key, settings)
-        return [digest(reader.name, list(map(self._version, files)), encoding) for reader, files in self.opened]
+        return [digest(one.unique_name, list(map(self._version, one.files)), encoding) for one in self.opened]
 
     def _version(self, file: InputFile) -> tuple[str, int]:
         """The fingerprint, and a large file's time of change: no reason to refuse a run, but enough to read again."""
-        return self.fingerprints[str(file)], 0 if self._is_hashed else file.changed_ns
+        return self.fingerprints[str(file.location)], 0 if self._is_hashed else file.changed_ns
 
     @cached_property
     def _is_hashed(self) -> bool:

@@ -61,3 +61,11 @@ def whole_model(folder: Location) -> Snapshot | None:
     except UserError:
         return None
     return model
+
+
+def holds_work(root: Location) -> bool:
+    """Whether a folder holds a run or a sweep that a repeated command would go on with, and not start afresh."""
+    if root.info().is_file:
+        return False
+    run = RunFolder(root)
+    return bool(run.checkpoint_steps() or (root / "trials").children() or run.model.children())

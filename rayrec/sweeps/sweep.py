@@ -68,7 +68,7 @@ class Sweep:
         # Trials score no test rows, and must not train on them either.
         self.without_test: dict[str, Any] = {"data.test": None}
         if self.plan.files_left_out:
-            self.without_test["data.held_back"] = sorted(map(str, self.plan.files_left_out))
+            self.without_test["data.held_back"] = sorted(str(file.location) for file in self.plan.files_left_out)
         self.guard = outages.OutageGuard(
             self.root, self.space.config(self.without_test), self.plan.fingerprints(), outages.PAUSES
         )

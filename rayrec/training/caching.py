@@ -54,8 +54,8 @@ def caching(plan: Plan, root: Location) -> Iterator[Plan]:
                     folder = root / input_key
                     if allowance or folder in existing:
                         mark_used(folder)
-                        reader, files = source.opened[index]
-                        cached[reader.name] = CachedInput(folder, files, allowance)
+                        opened = source.opened[index]
+                        cached[opened.unique_name] = CachedInput(folder, opened.files, allowance)
                         expected_bytes[folder] = source.input_bytes(index) * plan.bytes_per_input_byte[key]
                 attached[key] = source.replace(cached=cached)
         if allowance:

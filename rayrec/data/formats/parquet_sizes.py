@@ -16,16 +16,9 @@ _VALUE_BYTES = 7  # of a number or a short id, with its separator
 _SHORT_TEXT_BYTES = 32
 
 
-def wanted_leaves(parquet: pq.ParquetFile, columns: Collection[str]) -> list[int]:
-    """The numbers of the stored columns that hold the values of `columns`, which may be nested."""
-    paths = [parquet.schema.column(leaf).path for leaf in range(parquet.metadata.num_columns)]
-    return [leaf for leaf, path in enumerate(paths) if path in columns or path.partition(".")[0] in columns]
-
-
-def row_sizes(parquet: pq.ParquetFile, file: InputFile, columns: Collection[str]) -> list[int]:
-    """For each row group, the mean size of the wanted `columns` of a row."""
+def row_sizes(parquet: pq.ParquetFile, file: InputFile, leaves: Collection[int]) -> list[int]:
+    """For each row group, the mean size of the stored columns with the numbers `leaves` in a row."""
     metadata = parquet.metadata
-    leaves = wanted_leaves(parquet, columns)
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     first = next((number for number, group in enumerate(groups) if group.num_rows), None)
     if first is None:
@@ -47,6 +40,8 @@ def _value_bytes(file: InputFile, metadata: pq.FileMetaData, group: int, leaf: i
     column = metadata.row_group(group).column(leaf)
     if column.physical_type != "BYTE_ARRAY" or not column.has_dictionary_page:
         return _VALUE_BYTES
+    if ".key_value." in column.path_in_schema:  # Arrow cannot read the keys of a map without its values
+        return _VALUE_BYTES
     statistics = column.statistics
     if statistics and statistics.has_min_max:
         longer = max(len(statistics.min_raw), len(statistics.max_raw))
@@ -56,8 +51,8 @@ def _value_bytes(file: InputFile, metadata: pq.FileMetaData, group: int, leaf: i
     with file.open() as opened:
         parquet = pq.ParquetFile(opened, metadata=metadata, read_dictionary=[path], buffer_size=2**18, pre_buffer=False)
         values = next(parquet.iter_batches(1, [group], [path], use_threads=False)).column(0)
-    while isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        values = values.values
+    while isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray | pa.StructArray):
+        values = values.field(0) if isinstance(values, pa.StructArray) else values.values
     if not isinstance(values, pa.DictionaryArray):
         return _VALUE_BYTES
     return max(_VALUE_BYTES, pc.mean(pc.binary_length(values.dictionary)).as_py() or 0)

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import Chunk, Inspection, Reader
+from rayrec.data.frames.layout import frame_name
 
 Constants = Mapping[str, bytes | None]
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -15,6 +16,8 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 def partition_values(file: InputFile) -> Constants:
     """The columns that the folders above a file give it, with the value of each."""
+    if file.table or frame_name(file.location):  # these have all their columns, wherever they are stored
+        return {}
     values = {}
     for folder in file.location.parent.path.split("/"):
         key, equals, text = folder.partition("=")

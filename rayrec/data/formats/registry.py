@@ -18,6 +18,8 @@ from rayrec.data.formats.session_lines import SessionLinesReader, has_column_of_
 from rayrec.data.formats.text import TextReader
 from rayrec.data.formats.text_guessing import GuessingReader
 from rayrec.data.formats.tfrecord import TFRecordReader
+from rayrec.data.frames.layout import frame_name
+from rayrec.data.frames.reader import FrameReader
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError, did_you_mean
 from rayrec.upstream.formats.catalog import UPSTREAM_FORMATS
@@ -25,6 +27,7 @@ from rayrec.upstream.formats.catalog import UPSTREAM_FORMATS
 _BUILT_IN: dict[str, ReaderFactory] = {
     "text": TextReader,
     "parquet": ParquetReader,
+    "frame": FrameReader,
     "jsonl": JsonLinesReader,
     "tfrecord": TFRecordReader,
     **{name: file_format.reader for name, file_format in UPSTREAM_FORMATS.items()},
@@ -34,6 +37,10 @@ FORMATS = ChainMap(plugins.registry.readers, _BUILT_IN)
 
 def format_of(file: InputFile, columns: Columns, config: DataConfig) -> str:
     """The name of a file's format: `data.format` if that is set, and otherwise the detected one."""
+    if file.table:
+        return "parquet"
+    if frame_name(file.location):
+        return "frame"
     if config.format is None:
         with file.reading(file.codec()) as stream:
             return detect_format(stream.read(HEAD_BYTES), str(file), columns, config)
