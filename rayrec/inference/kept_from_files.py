@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -16,6 +17,7 @@ from rayrec.data.formats.partitions import partition_values
 from rayrec.data.formats.text import TextReader
 from rayrec.data.source import OpenedInput, Source
 from rayrec.errors import UserError
+from rayrec.inference.record_columns import file_reader, tables_of
 
 _FOOTER_THREADS = 16
 
@@ -32,9 +34,7 @@ def columns_of_inputs(source: Source) -> list[InputColumns]:
     """The columns of each input of a source, those of its `key=value` folders last."""
 
     def columns_of(opened: OpenedInput) -> InputColumns:
-        reader = opened.reader
-        while isinstance(inner := getattr(reader, "reader", None), Reader):
-            reader = inner
+        reader = file_reader(opened.reader)
         schema = None
         if isinstance(reader, ParquetReader):
             with reader.file.open() as file:
@@ -53,8 +53,8 @@ def columns_of_inputs(source: Source) -> list[InputColumns]:
         return list(pool.map(columns_of, source.opened))
 
 
-def all_names(source: Source, inputs: Sequence[InputColumns]) -> list[str]:
-    """The columns that any input has, in the order in which they are first met."""
+def all_names(source: Source, inputs: Sequence[InputColumns], of_records: Sequence[pa.Field]) -> list[str]:
+    """The columns that any input has, in the order in which they are first met, and then the later keys of records."""
     spellings: dict[str, str] = {}
     for reader, columns in zip(source.readers, inputs, strict=True):
         seen: dict[str, str] = {}
@@ -65,7 +65,9 @@ def all_names(source: Source, inputs: Sequence[InputColumns]) -> list[str]:
                     "Rename one, or list the columns to keep."
                 )
             seen[fold(name)] = name
-        spellings = spellings | {key: name for key, name in seen.items() if key not in spellings}
+            spellings.setdefault(fold(name), name)
+    for field in of_records:
+        spellings.setdefault(fold(field.name), field.name)
     return list(spellings.values())
 
 
@@ -88,8 +90,9 @@ class KeptColumns:
         inputs: Sequence[InputColumns],
         columns: Mapping[str, str],
         number_types: Mapping[str, pa.DataType],
+        of_records: Sequence[pa.Field] = (),
     ) -> "KeptColumns":
-        """Settle the types, from the first rows of one input of each kind. Parts are written without a second look."""
+        """Settle the types before any task writes, from the first rows of one input of each kind and `of_records`."""
         kinds: dict[InputColumns, list[Reader]] = {}
         for reader, kind in zip(source.readers, inputs, strict=True):
             kinds.setdefault(kind, []).append(reader)
@@ -101,7 +104,12 @@ class KeptColumns:
         for readers in kinds.values():
             if (rows := _first_rows(readers)) is not None:
                 types = {field.name: _common_type(types[field.name], field) for field in kept.take(rows[:0]).schema}
-        # Records may give a column its first value in a later chunk, and they give it as text.
+        not_the_models = {fold(name): name for name in columns if columns[name] not in source.encoder.columns}
+        for field in of_records:
+            if name := not_the_models.get(fold(field.name)):
+                written = _from_text(pa.chunked_array([], field.type), name, number_types.get(columns[name]))
+                types[name] = _common_type(types[name], pa.field(name, written.type))
+        # A column of records may get its first value in a later chunk, and text can hold any.
         unknown = {name for name, kind in types.items() if kind == pa.null()} - kept.stored
         return replace(kept, schema=pa.schema(types | dict.fromkeys(unknown, pa.string())))
 
@@ -118,9 +126,8 @@ class KeptColumns:
 def _first_rows(readers: Sequence[Reader]) -> pa.Table | None:
     for reader in readers:
         for split in range(len(reader.split_sizes())):
-            for chunk in reader.chunks(split):
-                table = chunk.table()
-                return chunk.inspect().table if table is None else table
+            for table in tables_of(reader, split):
+                return table
     return None
 
 
@@ -128,6 +135,10 @@ def _common_type(earlier: pa.DataType, field: pa.Field) -> pa.DataType:
     """The type that holds a column's values from all files: the wider one, or text if one file has text."""
     if earlier in (field.type, pa.null()):
         return field.type
+    if pa.types.is_list(earlier) != pa.types.is_list(field.type) and pa.null() != field.type:
+        lists, single = (earlier, field.type) if pa.types.is_list(earlier) else (field.type, earlier)
+        if not pa.types.is_nested(single):  # records give a list of one value as that value
+            return pa.list_(_common_type(lists.value_type, field.with_type(single)))
     both = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (earlier, field.type)]
     try:
         schemas = [pa.schema({field.name: kind}) for kind in both]
@@ -145,6 +156,9 @@ def _cast(values: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray | pa.Arra
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), field.type)
+    if pa.types.is_list(field.type) and not pa.types.is_nested(values.type):
+        single = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+        values = pa.ListArray.from_arrays(np.arange(len(single) + 1, dtype=np.int32), single, mask=single.is_null())
     try:
         return values.cast(field.type)
     except pa.ArrowException as error:

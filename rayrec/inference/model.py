@@ -129,7 +129,7 @@ class Model:
         return {name: value for name, value in vars(self).items() if name != "_graph"}
 
     def _encoded(self, table: Any) -> Rows:
-        rows, problems = self.encoder.encode(wanted_columns(table, self._wanted))
+        rows, problems = self.encoder.encode(wanted_columns(table, self._wanted, self.config.data.optional_columns))
         if problems:
             row, column, reason = min(problems)
             raise UserError(f"Row {row} (from 0), column {column}: {reason}.")

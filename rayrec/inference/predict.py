@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 from typing import TypedDict
 
 import pyarrow as pa
@@ -20,6 +21,7 @@ from rayrec.inference.model import checked_options
 from rayrec.inference.output import TEXT_OR_TABLES, Output
 from rayrec.inference.parts import Draft, Drafts, PartsOutput, names_folder
 from rayrec.inference.protected import files_named_in
+from rayrec.inference.record_columns import reads_records, record_fields
 from rayrec.inference.runner import Runner, in_this_process
 from rayrec.tasks.base import PredictOptions, Task
 
@@ -48,7 +50,7 @@ def predict_files(
     checked_options(task, *options)
     protected = [*inputs, *files_named_in(snapshot.config.data, snapshot.config.features)]
     with ExitStack() as stack:
-        opened, kept = _open_with_kept_columns(stack, snapshot, task, inputs, keep)
+        opened, kept = _open_with_kept_columns(stack, snapshot, task, inputs, keep, run)
         predict = partial(_predict, Scorer(snapshot, device), options, kept, ALL in keep)
         rejects = Rejects([opened.source], None)
         if not names_folder(out):
@@ -62,7 +64,7 @@ def predict_files(
 
 
 def _open_with_kept_columns(
-    stack: ExitStack, snapshot: Snapshot, task: Task, inputs: Sequence[str], keep: Sequence[str]
+    stack: ExitStack, snapshot: Snapshot, task: Task, inputs: Sequence[str], keep: Sequence[str], run: Runner
 ) -> tuple[Opened, KeptColumns | None]:
     """Open the inputs until `stack` ends. With `*`, a column that only some files have is empty in the others."""
     data = snapshot.config.data
@@ -70,13 +72,17 @@ def _open_with_kept_columns(
     if not keep and not opened.regrouped:
         return opened, None
     present = columns_of_inputs(opened.source)
+    of_records: list[pa.Field] = []
     if ALL in keep and not opened.regrouped:
-        names = with_all(keep, all_names(opened.source, present))
+        if any(map(reads_records, opened.source.readers)):
+            of_groups = opened.group_results(record_fields, Rejects([opened.source], None), run)
+            of_records = list(dict.fromkeys(chain.from_iterable(of_groups)))
+        names = with_all(keep, all_names(opened.source, present, of_records))
         # The first opening has shown that no file lacks a column that the model needs.
         data = data.model_copy(update={"optional_columns": [*data.optional_columns, *names]})
         opened = stack.enter_context(open_files(task, "predict", inputs, data, names))
     columns = opened.columns or {name: name for name in opened.regrouped}
-    return opened, KeptColumns.of(opened.source, present, columns, task.number_columns())
+    return opened, KeptColumns.of(opened.source, present, columns, task.number_columns(), of_records)
 
 
 def _predict(

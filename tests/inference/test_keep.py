@@ -12,6 +12,7 @@ import pytest
 import rayrec
 from tests.commands import cli
 from tests.helpers import NAMES, lines, table, write
+from tests.writers import WRITERS
 
 TYPED = {
     "ad": pa.array([{"id": 1, "tags": ["a"]}, None, {"id": 3, "tags": []}]),
@@ -57,6 +58,17 @@ def test_all_columns_of_text(small_model, tmp_path):
     assert kept(records)["ad.id"].to_pylist() == ["x", "x"]
 
 
+@pytest.mark.parametrize("kind", ["jsonl", "tfrecord"])
+def test_records_keep_keys_and_lists_that_come_late(small_model, tmp_path, kind):
+    rows = [row | {"tags": ["a"]} for row in table(2000).to_pylist()]
+    rows[-1] |= {"coupon": "c7", "tags": ["a", "b"]}
+    (tmp_path / "rows").write_bytes(WRITERS[kind](rows))
+    rayrec.predict(small_model, tmp_path / "rows", tmp_path / "scores", keep="*")
+    found = pq.read_table(tmp_path / "scores")
+    assert found["coupon"].to_pylist() == [row.get("coupon") for row in rows]
+    assert found["tags"].to_pylist() == [row["tags"] for row in rows]
+
+
 def test_what_cannot_be_kept_is_refused(small_model, tmp_path):
     for number, (days, message) in enumerate(
         [
@@ -100,3 +112,9 @@ def test_rows_that_leave_a_kept_key_out_and_a_key_named_score(small_model):
     np.testing.assert_array_equal(found["score"], model.predict([first, second])["score"])
     with pytest.raises(rayrec.UserError, match="two columns"):
         model.predict([first | {"score": 3}], keep="score")
+
+
+def test_an_optional_column_may_be_absent_as_from_a_file(small_model):
+    model = rayrec.load(small_model, overrides={"data.optional_columns": ["C1"]})
+    without = table(3).drop_columns("C1")
+    assert model.predict(without) == model.predict(without.append_column("C1", pa.nulls(3, pa.string())))
