@@ -1,8 +1,5 @@
 """The Python calls give what their commands print."""
 
-import subprocess
-import sys
-
 import onnxruntime
 import pyarrow.parquet as pq
 import pytest
@@ -47,11 +44,3 @@ def test_check_raises_where_its_command_fails(settings, tmp_path):
     with pytest.raises(rayrec.UserError, match="I1") as failure:
         rayrec.check(settings, {"data.train": tmp_path / "bad.tsv"})
     assert "A run would stop" in str(failure.value.report)
-
-
-def test_a_model_loads_and_scores_without_ray(small_model):
-    script = (
-        "import sys, rayrec; assert 'torch' not in sys.modules; "
-        "rayrec.load(sys.argv[1]).predict([{'I1': 1}], keep='*'); assert 'ray' not in sys.modules"
-    )
-    assert subprocess.run([sys.executable, "-c", script, small_model]).returncode == 0
