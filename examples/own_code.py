@@ -1,7 +1,8 @@
-"""A model, a transform and a reader that plug in. See docs/plugins.md."""
+"""A model, a loss, a metric, a transform and a reader that plug in. See docs/plugins.md."""
 
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from torch import nn
@@ -30,6 +31,16 @@ class Gated(nn.Module):
         """dense [rows, num_dense], embedded [rows, num_fields, dim] -> logits [rows]."""
         gates = 2 * self.gate(side_by_side(dense, embedded)).sigmoid()
         return self.mlp(side_by_side(dense, embedded * gates[:, :, None])).squeeze(1)
+
+
+@plugins.loss
+def huber(outputs, labels):
+    return nn.functional.huber_loss(outputs, labels, reduction="none")
+
+
+@plugins.metric(higher_is_better=False, objective="binary")
+def brier(rows):
+    return np.average((rows.scores - rows.labels) ** 2, weights=rows.weights)
 
 
 @plugins.transform(reads=["hour"], writes=["hour_of_day"])
