@@ -1,8 +1,8 @@
 """The model that `rayrec.load` returns."""
 
-import sys
 from typing import Any
 
+from rayrec.api.frames import is_dataset
 from rayrec.inference.kept_columns import Keep, column_names
 from rayrec.inference.model import Model, checked_options
 
@@ -17,8 +17,7 @@ class LoadedModel(Model):
         `ray.data.Dataset` gives a lazy Dataset. `keep="*"` keeps all columns. A session model gives the `top_k` (20)
         items, with `exclude_seen` only ones that the session lacks.
         """
-        ray_data = sys.modules.get("ray.data")  # whoever has a Dataset has imported it
-        if ray_data is None or not isinstance(table, ray_data.Dataset):
+        if not is_dataset(table):
             return super().predict(table, top_k, exclude_seen, keep=keep)
         from rayrec.cluster.dataset_scoring import predict_dataset
 

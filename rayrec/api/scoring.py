@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, TypeAlias
 
-from rayrec.api.inputs import Name, Names, as_inputs
+from rayrec.api.inputs import Data, Name, Names, as_inputs, with_frames_stored
 from rayrec.api.runners import runner
 from rayrec.errors import UserError
 
@@ -40,7 +42,7 @@ def load(
 
 def evaluate(
     model: ModelSource,
-    data: Names,
+    data: Data,
     *,
     group: str | None = None,
     weight: str | None = None,
@@ -74,7 +76,7 @@ def evaluate(
 
 def predict(
     model: ModelSource,
-    data: Names,
+    data: Data,
     out: Name,
     *,
     keep: str | Sequence[str] = (),
@@ -105,7 +107,7 @@ def predict(
 def compare(
     a: ModelSource,
     b: ModelSource,
-    data: Names,
+    data: Data,
     *,
     group: str | None = None,
     metric: str | Sequence[str] | None = None,
@@ -141,13 +143,17 @@ def export(
 
 
 def _open(model: ModelSource, overrides: Overrides, code: Names) -> Snapshot:
+    """The stored model. A frame among the overrides, such as a side table, stays readable while it is in use."""
     from rayrec.inference.load import open_model
     from rayrec.inference.model import Model
 
-    if isinstance(model, Model):
-        return open_model(model.snapshot, overrides, code)
-    if not isinstance(model, str | os.PathLike):
+    if not isinstance(model, str | os.PathLike | Model):
         raise UserError(
             f'Give the model as its folder, such as result["run_dir"], or loaded; not as a {type(model).__name__}.'
         )
-    return open_model(model, overrides, code)
+    with ExitStack() as stack:
+        if overrides and isinstance(overrides, Mapping):
+            overrides = stack.enter_context(with_frames_stored(overrides))
+        snapshot = open_model(model.snapshot if isinstance(model, Model) else model, overrides, code)
+        weakref.finalize(snapshot, stack.pop_all().close)
+    return snapshot

@@ -18,7 +18,8 @@ from rayrec.cluster.pipeline import ReaderPool
 from rayrec.cluster.resources import Resources
 from rayrec.cluster.visibility import check_visible
 from rayrec.config.schema import ClusterConfig
-from rayrec.data.preparation import Work
+from rayrec.data.frames.layout import frame_name
+from rayrec.data.preparation import Work, run_here
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.inference.files import without_gpus
@@ -43,7 +44,14 @@ def run_on_ray(
     `model` is the one that the work loads, if any. Each task on CPUs then reserves enough of a node to hold it.
     """
     with connected(address) as private:
-        check_visible([model.manifest_file(), *source.files] if model else source.files)
+        try:
+            check_visible([model.manifest_file(), *source.files] if model else source.files)
+        except UserError:
+            if not any(frame_name(file.location) for file in source.files):
+                raise
+            say("Scoring in this process: other nodes cannot see the frame's temporary copy, or the model.")
+            yield from run_here(work)
+            return
         growing = device == "cuda" and ray_compat.has_autoscaler()
         free = ray.available_resources()
         if pool := gpu_pool(device, usable_gpu_nodes(device, private), free, growing):

@@ -11,13 +11,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rayrec.data.columns import cells
+from rayrec.data.formats import nested, vectors
 from rayrec.data.formats.base import Reader, fold
 from rayrec.data.formats.parquet import ParquetReader
 from rayrec.data.formats.partitions import partition_values
 from rayrec.data.formats.text import TextReader
-from rayrec.data.source import OpenedInput, Source
+from rayrec.data.frames.reader import FrameReader
+from rayrec.data.passes import PendingChunk
+from rayrec.data.source import OpenedInput, Source, SplitGroup
 from rayrec.errors import UserError
-from rayrec.inference.record_columns import file_reader, tables_of
+from rayrec.inference.record_columns import file_reader
 
 _FOOTER_THREADS = 16
 
@@ -27,7 +30,9 @@ class InputColumns(NamedTuple):
 
     names: tuple[str, ...]
     schema: pa.Schema | None
-    """The types that the file stores, if it is Parquet."""
+    """The types that it stores, if it is Parquet or a frame. Those of a table's file are the table's."""
+    file_schema: pa.Schema | None
+    """The file's own schema, which in a table may be an older one."""
 
 
 def columns_of_inputs(source: Source) -> list[InputColumns]:
@@ -35,19 +40,23 @@ def columns_of_inputs(source: Source) -> list[InputColumns]:
 
     def columns_of(opened: OpenedInput) -> InputColumns:
         reader = file_reader(opened.reader)
-        schema = None
-        if isinstance(reader, ParquetReader):
+        schema = file_schema = None
+        if isinstance(reader, ParquetReader | FrameReader):
             with reader.file.open() as file:
-                schema = pq.read_schema(file)
-            is_renamed = not set(map(fold, reader.present)) & set(map(fold, source.encoder.columns))
-            names = source.config.columns if is_renamed and source.config.columns else schema.names
+                is_parquet = isinstance(reader, ParquetReader)
+                schema = file_schema = pq.read_schema(file) if is_parquet else pa.ipc.open_file(file).schema
+            if reader.file.table:
+                schema = reader.file.table.schema.arrow
+            elif source.config.columns and list(reader.present) != nested.column_names(schema):
+                schema = pa.schema(map(pa.Field.with_name, schema, source.config.columns))
+            names = schema.names
         elif isinstance(reader, TextReader) and not reader.present:
             names = [name.strip() for name in reader.layout.names] if reader.layout else []
         else:
             names = list(reader.present or source.encoder.columns)
         in_file = set(map(fold, names))
         folders = [key for file in opened.files[:1] for key in partition_values(file) if fold(key) not in in_file]
-        return InputColumns((*names, *folders), schema)
+        return InputColumns((*names, *folders), schema, file_schema)
 
     with ThreadPoolExecutor(_FOOTER_THREADS) as pool:
         return list(pool.map(columns_of, source.opened))
@@ -80,7 +89,7 @@ class KeptColumns:
     number_types: Mapping[str, pa.DataType]
     """The columns of the chunks that are written as numbers even if they were read as text."""
     stored: frozenset[str]
-    """The columns that come from Parquet alone, so that bytes are no text and NaN is no empty cell."""
+    """The columns that come from Parquet or frames alone, so that bytes are no text and NaN is no empty cell."""
     schema: pa.Schema | None = None
 
     @classmethod
@@ -101,9 +110,11 @@ class KeptColumns:
             typed -= set(map(fold, kind.names)) - set(map(fold, kind.schema.names if kind.schema else ()))
         kept = cls(columns, number_types, frozenset(name for name in columns if fold(name) in typed))
         types = dict.fromkeys(columns, pa.null())
-        for readers in kinds.values():
-            if (rows := _first_rows(readers)) is not None:
-                types = {field.name: _common_type(types[field.name], field) for field in kept.take(rows[:0]).schema}
+        group = source.groups(0)[0]
+        for kind, readers in kinds.items():
+            if (rows := _first_rows(readers, group)) is not None:
+                for field in kept.take(rows[:0]).schema:
+                    types[field.name] = _common_type(types[field.name], _as_declared(field, kind))
         not_the_models = {fold(name): name for name in columns if columns[name] not in source.encoder.columns}
         for field in of_records:
             if name := not_the_models.get(fold(field.name)):
@@ -123,12 +134,21 @@ class KeptColumns:
         return pa.table(arrays)
 
 
-def _first_rows(readers: Sequence[Reader]) -> pa.Table | None:
+def _first_rows(readers: Sequence[Reader], group: SplitGroup) -> pa.Table | None:
+    """The first chunk of any of the readers, as a task of the same source would get it."""
     for reader in readers:
         for split in range(len(reader.split_sizes())):
-            for table in tables_of(reader, split):
-                return table
+            for chunk in reader.chunks(split):
+                return PendingChunk(chunk, reader.name, (0, split, 0), group).encode().table
     return None
+
+
+def _as_declared(field: pa.Field, kind: InputColumns) -> pa.Field:
+    """A column as its table declares it now, which a file from before a change of the schema does not show."""
+    if kind.schema is None or kind.schema is kind.file_schema or kind.schema.names.count(field.name) != 1:
+        return field
+    declared = kind.schema.field(field.name).type
+    return field if vectors.is_vector(declared) else field.with_type(declared)  # a vector is read as a list
 
 
 def _common_type(earlier: pa.DataType, field: pa.Field) -> pa.DataType:

@@ -1,7 +1,6 @@
 """Finding all the columns of records, as in JSON Lines. They have no schema, so any row may bring a new key."""
 
 import copy
-from collections.abc import Iterator
 
 import pyarrow as pa
 
@@ -33,18 +32,12 @@ def record_fields(group: SplitGroup) -> GroupResults[list[pa.Field]]:
         reader = copy.copy(file_reader(split.reader))
         reader.keys = _AllKeys()  # type: ignore[attr-defined]
         try:
-            for table in tables_of(reader, split.number):
-                fields |= dict.fromkeys(table.schema)
+            for chunk in reader.chunks(split.number):
+                table = chunk.table()
+                fields |= dict.fromkeys((chunk.inspect().table if table is None else table).schema)
         except UserError as error:
             raise UserError(f"{reader.name}: {error}") from None
     yield list(fields), []
-
-
-def tables_of(reader: Reader, split: int) -> Iterator[pa.Table]:
-    """The readable rows of each chunk of a split."""
-    for chunk in reader.chunks(split):
-        table = chunk.table()
-        yield chunk.inspect().table if table is None else table
 
 
 class _AllKeys:

@@ -43,6 +43,28 @@ def test_all_columns_keep_their_types(small_model, tmp_path, out):
     assert pq.read_table(tmp_path / out) == expected.append_column("score", rayrec.load(small_model).predict(rows)[0])
 
 
+@pytest.mark.parametrize("out", ["scores.parquet", "scores"])
+def test_files_that_differ_give_one_schema(small_model, tmp_path, out):
+    early = rows_with(count=pa.array([1, 2, 3], pa.int8()), note=pa.nulls(3), ad=pa.array([{"id": 1}] * 3))
+    late = rows_with(note=pa.array(list("abc")), count=pa.array([2**40] * 3), ad=TYPED["ad"], raw=TYPED["raw"])
+    data = write_days(tmp_path / "new", early, late)
+    cli("predict", small_model, data, "-o", tmp_path / out, "--keep", "*")
+    expected = pa.concat_tables([early, late], promote_options="permissive")
+    found = pq.read_table(tmp_path / out)
+    assert found.select(expected.column_names).to_pylist() == expected.to_pylist()
+    assert found["day"].to_pylist() == list("000111")
+
+
+def test_all_columns_of_a_frame_and_of_a_renamed_file(small_model, tmp_path):
+    rows = rows_with(**TYPED)
+    rayrec.predict(small_model, rows, tmp_path / "scores", keep="*")
+    assert pq.read_table(tmp_path / "scores").drop_columns("score").to_pylist() == rows.to_pylist()
+    pq.write_table(table(3).rename_columns([f"_c{at}" for at in range(len(NAMES))]), tmp_path / "spark.parquet")
+    renaming = {"data.columns": NAMES}
+    rayrec.predict(small_model, tmp_path / "spark.parquet", tmp_path / "scores", keep="*", overrides=renaming)
+    assert pq.read_table(tmp_path / "scores").drop_columns("score") == table(3)
+
+
 def test_all_columns_of_text(small_model, tmp_path):
     def kept(*data):
         rayrec.predict(small_model, data, tmp_path / "out.parquet", keep="*")

@@ -1,8 +1,10 @@
 """The Python calls give what their commands print."""
 
 import onnxruntime
+import polars as pl
 import pyarrow.parquet as pq
 import pytest
+import yaml
 from sklearn.metrics import roc_auc_score
 
 import rayrec
@@ -44,3 +46,16 @@ def test_check_raises_where_its_command_fails(settings, tmp_path):
     with pytest.raises(rayrec.UserError, match="I1") as failure:
         rayrec.check(settings, {"data.train": tmp_path / "bad.tsv"})
     assert "A run would stop" in str(failure.value.report)
+
+
+def test_frames_serve_as_files_do(small_model, logs, tmp_path):
+    frame = table(700, 1).to_pandas()
+    from_file = rayrec.evaluate(small_model, logs / "valid.tsv")
+    assert rayrec.evaluate(small_model, frame)["metrics"] == pytest.approx(from_file["metrics"])
+    assert rayrec.compare(small_model, small_model, pl.from_pandas(frame))["rows"]["compared"] == 700
+
+    config = rayrec.init(table(2000), "label", overrides={"data.valid": frame}, out=tmp_path / "draft.yaml")
+    written = yaml.safe_load((tmp_path / "draft.yaml").read_text())
+    assert (written["data"]["train"], written["data"]["valid"], written["model"]) == (None, None, config["model"])
+    assert config["data"]["valid"] is frame and not rayrec.check(config).errors
+    assert train(config, run__dir=tmp_path / "run", train__max_steps=2, run__tensorboard=False)["metrics"]["auc"]
