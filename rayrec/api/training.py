@@ -115,9 +115,12 @@ def _in_a_run_folder(
 
 @contextmanager
 def _with_lasting_inputs(settings: dict[str, Any], verb: str, address: str | None) -> Iterator[dict[str, Any]]:
-    """Yield the settings with inputs that a resume will find unchanged: its frames are stored in the run folder."""
+    """Yield the settings with inputs that a resume will find unchanged: its tables are pinned to a version, and
+    its frames are stored in the run folder.
+    """
     from rayrec.api.inputs import name_frames
     from rayrec.api.run_frames import FRAMES, kept_in_run
+    from rayrec.api.run_tables import with_pinned_tables
     from rayrec.checkpoints.inherited import with_inherited_settings
     from rayrec.config.loading import validate
     from rayrec.storage import Location, absolute_output
@@ -129,11 +132,12 @@ def _with_lasting_inputs(settings: dict[str, Any], verb: str, address: str | Non
     root = Location.of(absolute_output(str(run["dir"])))
     settings, frames = name_frames(settings, root / FRAMES)
     settings = with_inherited_settings(settings)
+    # Now, since a mistake in the config should not cost the execution of a Dataset.
+    config = read_space(settings).base if verb == "tune" else validate(settings)
+    settings = with_pinned_tables(settings, config, verb == "tune")
     if not frames:
         yield settings
         return
-    # A mistake in the config should not cost the execution of a Dataset.
-    config = read_space(settings).base if verb == "tune" else validate(settings)
     with kept_in_run(frames, config, verb == "tune", address):
         yield settings
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from glob import glob
 
@@ -17,7 +17,8 @@ from pyarrow.fs import FileInfo
 
 from rayrec.data.frames.layout import frame_name
 from rayrec.data.table_folders import refuse_enclosing_table, refuse_table
-from rayrec.data.tables.part import TablePart
+from rayrec.data.tables.names import Table
+from rayrec.data.tables.part import TableFile, TablePart
 from rayrec.errors import StorageOutage, UserError, did_you_mean
 from rayrec.remote_files import RemoteFile
 from rayrec.retries import mark_reached, retrying
@@ -104,7 +105,12 @@ class InputFile:
         return check.result()
 
     def _open_checked(self) -> pa.NativeFile:
-        file = self.location.open_directly()
+        try:
+            file = self.location.open_directly()
+        except FileNotFoundError:
+            if self.table:
+                raise _gone_from_table(self.location) from None
+            raise
         try:
             self._check_content(file)
         except BaseException:
@@ -204,7 +210,10 @@ def codec_of(start: bytes) -> str | None:
 
 
 def find_files(name: str) -> list[InputFile]:
-    """The files that a path, folder, glob or URI stands for, sorted by path; or those that a text file lists."""
+    """The files that a path, folder, glob or URI stands for, sorted by path; or those that a text file lists.
+
+    A Delta or Iceberg table stands for the files that its log names.
+    """
     files = _matching_files(name)
     is_one_file = files[0].location == Location.of(name)
     if not is_one_file:
@@ -264,6 +273,10 @@ def _matching_files(name: str) -> list[InputFile]:
     """The files that a path, folder, glob or URI stands for. Raises UserError if there are none."""
     location = Location.of(name)
     info = location.info()
+    if (not info.is_file or ".metadata.json" in location.name) and (table := Table.named(location)):
+        if not (files := table.files()):
+            raise UserError(f"{name} holds no rows.")
+        return list(map(_file_of_table, files))
     if info.is_file:
         matches = {location: info}
     elif location.exists():
@@ -279,6 +292,19 @@ def _matching_files(name: str) -> list[InputFile]:
     if not matches:
         raise UserError(f"{name} holds no data files.")
     return [InputFile.of(path, info) for path, info in matches.items()]
+
+
+def _file_of_table(file: TableFile) -> InputFile:
+    """An object is not asked for: the log gives its size, and a table never changes one."""
+    if not file.location.is_local:
+        return InputFile(file.location, file.size, 0, 0, file.part)
+    if not (info := file.location.info()).is_file:
+        raise _gone_from_table(file.location)
+    return replace(InputFile.of(file.location, info), table=file.part)
+
+
+def _gone_from_table(file: Location) -> UserError:
+    return UserError(f"{file} is gone, though this version of its table needs it. The table may have been vacuumed.")
 
 
 def _visible_files(folder: Location, pattern: Sequence[str]) -> dict[Location, FileInfo]:

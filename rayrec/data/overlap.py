@@ -54,6 +54,9 @@ def _held_back_files(data: DataConfig) -> list[InputFile]:
         if name.startswith(SYNTHETIC):
             continue
         location = Location.of(name)
+        if name.endswith(".parquet") and (info := location.info()).is_file:  # it may be one file of a table
+            files.append(InputFile.of(location, info))
+            continue
         # A parallel corpus goes by the common prefix of its files.
         siblings = {} if location.exists() else location.parent.children()
         prefix = f"{location.name}."
@@ -77,6 +80,7 @@ def _check_held_out_parts(training: list[Source]) -> None:
             index = other_indices[identity]
             # A random part is drawn by a row's place: its file, and the chunk that it falls into.
             has_same_places = indices[identity] == index and _split_sizes(source, index) == _split_sizes(other, index)
+            has_same_places &= source.config.where == other.config.where
             if holdout != other.selection.holdout or (holdout.after is None and not has_same_places):
                 raise UserError(
                     f"{_config_key(source)} holds out {holdout} of {file}, but {_config_key(other)} would train on "

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from textwrap import shorten
 from typing import NamedTuple, Self, TypedDict, Unpack
 
 import numpy as np
@@ -23,11 +24,13 @@ from rayrec.data.config import SYNTHETIC, DataConfig, Role
 from rayrec.data.digest import digest
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Reader
-from rayrec.data.formats.registry import open_reader
+from rayrec.data.formats.registry import open_reader, without_skipped_partitions
 from rayrec.data.formats.synthetic import SyntheticReader
 from rayrec.data.frames.layout import frame_name, shown_name
 from rayrec.data.rows import CacheableEncoder, Columns, Encoder
 from rayrec.data.selection import Selection
+from rayrec.data.where.reader import FilteredReader
+from rayrec.data.where.syntax import parse
 from rayrec.errors import UserError
 from rayrec.storage import is_uri
 
@@ -121,7 +124,7 @@ class Source:
     """
 
     name: str
-    """The inputs as the user named them, for messages."""
+    """The inputs as the user named them, with any filter, for messages."""
     opened: Sequence[OpenedInput]
     encoder: Encoder
     config: DataConfig
@@ -151,6 +154,8 @@ class Source:
     ) -> None:
         """List the files of `inputs` and open a reader on each, for `columns` or else for those of the encoder."""
         name = ", ".join(dict.fromkeys(shown_name(one) if isinstance(one, str) else one.reader.name for one in inputs))
+        if config.where:
+            name += f" (where {shorten(config.where, 200)})"
         opened = _open_inputs(inputs, columns or encoder.columns, config)
         vars(self).update(name=name, encoder=encoder, config=config, seed=seed, **_fields_for(opened))
         if not self.nbytes:
@@ -296,18 +301,31 @@ def _open_inputs(inputs: Sequence[str | OpenedInput], columns: Columns, config: 
         elif given.startswith(SYNTHETIC):
             entries.append(OpenedInput(SyntheticReader(given, columns, config), []))
         else:
-            entries += find_files(given)
+            entries += without_skipped_partitions(find_files(given), config)
     if config.overlap == "exclude":
         entries = _without_repeats(entries)
 
     def open_entry(entry: InputFile | OpenedInput) -> OpenedInput:
         if isinstance(entry, OpenedInput):
-            return entry
+            return entry._replace(reader=_filtered(entry.reader, columns, config))
         return OpenedInput(open_reader(entry, columns, config), [entry])
 
     is_remote = any(isinstance(entry, InputFile) and not entry.location.is_local for entry in entries)
     with ThreadPoolExecutor(_REMOTE_THREADS if is_remote else 1) as pool:
         return list(pool.map(open_entry, entries))
+
+
+def _filtered(reader: Reader, columns: Columns, config: DataConfig) -> Reader:
+    """Apply `data.where` to a reader that was opened without it, and so has only the wanted columns."""
+    if not config.where or isinstance(reader, FilteredReader):
+        return reader
+    filtered = FilteredReader(reader, parse(config.where), columns)
+    if filtered.only_for_filter:
+        raise UserError(
+            f"data.where needs the column {min(filtered.only_for_filter)}, but {reader.name} gives only those that "
+            "the model reads."
+        )
+    return filtered
 
 
 def _without_repeats(entries: list[InputFile | OpenedInput]) -> list[InputFile | OpenedInput]:

@@ -18,16 +18,31 @@ _MARKERS = {
     "snapshot": ("a Paimon table", r"snapshot-\d+"),
     "_versions": ("a Lance table", r".*\.manifest"),
 }
+_READABLE = ("_delta_log", "metadata")  # see tables/
 # Hive pads its write ids to seven digits, so a folder such as delta_20240301_20240302 is not taken for one.
 _HIVE_ACID_FOLDER = re.compile(r"((delete_)?delta_\d{7}_\d{7}(_\d{4})?|base_\d{7})(_v\d+)?")
 _DUCKLAKE_FILE = re.compile(r"ducklake-[\da-f-]{36}(-delete)?\.parquet")
 _WRITTEN_BY_AN_ENGINE = re.compile(r".*\.(parquet|orc|avro|lance)|part-.*|(bucket_)?\d+(_\d+)?(\.\w+)?")
 
 
+def is_table(folder: Location, marker: str) -> bool:
+    """Whether `folder` is that of a table of the format that has the entry `marker`."""
+    try:
+        return (folder / marker).exists() and _kind_of_table(folder, marker) is not None
+    except OSError:  # whoever lists the folder next says why
+        return False
+
+
 def refuse_table(folder: Location, names: Collection[str]) -> None:
     """Raise UserError if `folder`, whose entries have the given names, is that of a table."""
     for name in names:
-        if kind := _kind_of_table(folder, name):
+        kind = _kind_of_table(folder, name)
+        if kind and name in _READABLE:
+            raise UserError(
+                f"{folder} is {kind}, as its {name} shows, so its log says which files hold its rows. Name that "
+                "folder itself as the input, and choose partitions or rows with data.where."
+            )
+        if kind:
             raise UserError(
                 f"{folder} is {kind}, as its {name} shows, and rayrec cannot read those: the folder also holds files "
                 "that were deleted, replaced or never committed. Export the table as plain Parquet, or give a text "

@@ -4,6 +4,9 @@ To add a format, write a `Reader`, name it here, and teach `detect.py` to recogn
 """
 
 from collections import ChainMap
+from collections.abc import Collection, Hashable, Sequence
+
+import pyarrow as pa
 
 from rayrec import plugins
 from rayrec.data.config import DataConfig
@@ -13,7 +16,7 @@ from rayrec.data.formats.detect import HEAD_BYTES, detect_format
 from rayrec.data.formats.file_format import ReaderFactory
 from rayrec.data.formats.json_lines import JsonLinesReader
 from rayrec.data.formats.parquet import ParquetReader
-from rayrec.data.formats.partitions import PartitionReader, partition_values
+from rayrec.data.formats.partitions import Constants, PartitionReader, partition_values
 from rayrec.data.formats.session_lines import SessionLinesReader, has_column_of_items
 from rayrec.data.formats.text import TextReader
 from rayrec.data.formats.text_guessing import GuessingReader
@@ -21,6 +24,9 @@ from rayrec.data.formats.tfrecord import TFRecordReader
 from rayrec.data.frames.layout import frame_name
 from rayrec.data.frames.reader import FrameReader
 from rayrec.data.rows import Columns
+from rayrec.data.where.reader import FilteredReader, names_for
+from rayrec.data.where.skipping import may_hold, skipped_row_groups
+from rayrec.data.where.syntax import parse
 from rayrec.errors import UserError, did_you_mean
 from rayrec.upstream.formats.catalog import UPSTREAM_FORMATS
 
@@ -51,13 +57,77 @@ def format_of(file: InputFile, columns: Columns, config: DataConfig) -> str:
 
 
 def open_reader(file: InputFile, columns: Columns, config: DataConfig) -> Reader:
+    """A reader of the wanted `columns`, and of the rows that `data.where` keeps."""
+    if not config.where:
+        return _open_with_partitions(file, columns, config)
+    condition = parse(config.where)
+    names = names_for(condition, columns)
+    extra: Columns = {name: "extra" for name in names.values() if name not in columns}
+    config = config.expecting(config.usual_columns or list(columns))
+    try:
+        reader = _open_with_partitions(file, columns | extra, config)
+    except UserError as error:
+        if not extra:
+            raise
+        _open_with_partitions(file, columns, config)  # raises if the filter's columns are not to blame
+        raise UserError(f"data.where: {error}") from None
+    of_file, constants = (reader.reader, reader.constants) if isinstance(reader, PartitionReader) else (reader, {})
+    known = _as_scalars(constants)
+    skipped: Collection[int] = ()
+    if not may_hold(condition, known):
+        skipped = range(len(reader.split_sizes()))
+    elif isinstance(of_file, ParquetReader):
+        skipped = skipped_row_groups(of_file, condition, known, names)
+    return FilteredReader(reader, condition, columns, skipped)
+
+
+def without_skipped_partitions(files: Sequence[InputFile], config: DataConfig) -> list[InputFile]:
+    """The files that `data.where` does not rule out by their partition values. The others are never opened.
+
+    A column in a file takes precedence over a folder of the same name. The first file shows if there is one.
+    """
+    if not config.where:
+        return list(files)
+    condition = parse(config.where)
+
+    def kept_unless_in_file(in_file: Collection[str]) -> list[InputFile]:
+        verdicts: dict[Hashable, bool] = {}  # the files of a partition share theirs
+        kept = []
+        for file in files:
+            if file.table:
+                constants = {fold(name): value for name, value in file.table.partition.items()}
+            else:
+                constants = _as_scalars(partition_values(file), without=in_file)
+            partition = tuple(constants.items())
+            if partition not in verdicts:
+                verdicts[partition] = may_hold(condition, constants)
+            if verdicts[partition]:
+                kept.append(file)
+        return kept
+
+    kept = kept_unless_in_file(())
+    first = next((file for file in [*kept, *files] if file.size and partition_values(file)), None)
+    if len(kept) == len(files) or first is None:
+        return kept
+    return kept_unless_in_file(_columns_in(first, config))
+
+
+def _as_scalars(constants: Constants, without: Collection[str] = ()) -> dict[str, pa.Scalar]:
+    return {fold(key): pa.scalar(value, pa.binary()) for key, value in constants.items() if fold(key) not in without}
+
+
+def _columns_in(file: InputFile, config: DataConfig) -> set[str]:
+    """The folded names of the columns that a file itself has."""
+    return set(map(fold, open_for_listing(file, format_of(file, {}, config), config).present))
+
+
+def _open_with_partitions(file: InputFile, columns: Columns, config: DataConfig) -> Reader:
     """A reader of the wanted `columns`, which may come from the file or from the `key=value` folders above it."""
     partitions = {fold(key): value for key, value in partition_values(file).items()}
     if not any(fold(name) in partitions for name in columns):
         return _open_file(file, columns, config)
     # A column in the file takes precedence over a folder of the same name.
-    in_file = set(map(fold, open_for_listing(file, format_of(file, {}, config), config).present))
-    from_folders = partitions.keys() - in_file
+    from_folders = partitions.keys() - _columns_in(file, config)
     constants = {name: partitions[fold(name)] for name in columns if fold(name) in from_folders}
     file_columns = {name: kind for name, kind in columns.items() if name not in constants}
     config = config.expecting([name for name in config.usual_columns if fold(name) not in from_folders])

@@ -1,15 +1,16 @@
 """What a table's log says about one of its Parquet files: the names of its columns, its partition and its deletes."""
 
+import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from rayrec.data.digest import digest
-from rayrec.storage import Location
+from rayrec.storage import Location, is_uri
 
 _FIELD_ID = b"PARQUET:field_id"
 
@@ -66,6 +67,16 @@ class TableFile(NamedTuple):
     location: Location
     size: int
     part: TablePart
+
+
+def location_of(path: str, folder: Location) -> Location:
+    """Where a file is that the log of the table in `folder` names, by a relative path or by one of Hadoop's URIs."""
+    path = re.sub(r"^s3[an]://", "s3://", re.sub(r"^file:/+", "/", path))
+    if not path.startswith("/") and not is_uri(path):
+        return folder / path
+    location = Location.of(path)
+    is_same_store = location.root == folder.root.replace("://anonymous@", "://")
+    return replace(folder, path=location.path) if is_same_store else location
 
 
 def pack_deleted(rows: np.ndarray) -> bytes:
