@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+from pydantic import create_model
 
 from rayrec.config.loading import Overrides, check_section, read_settings
 from rayrec.data.config import DataConfig
 from rayrec.errors import UserError, did_you_mean
 from rayrec.inspection.draft import Draft, DraftOptions
-from rayrec.settings import as_list
+from rayrec.settings import Settings, as_list
 from rayrec.storage import Location, is_uri
 from rayrec.tasks.registry import DEFAULT_TASK, TASKS
 
@@ -40,10 +43,22 @@ def draft_config(
     if out is not None:
         _check_output(out, reading.train or [], force)
     labels = [] if label is None else [str(name) for name in as_list(label)]
-    drafted = TASKS[task].draft_config(reading, DraftOptions(labels, settings.get("features", {})))
+    features = settings.get("features", {})
+    _check_features(TASKS[task].features_type, features, labels)
+    drafted = TASKS[task].draft_config(reading, DraftOptions(labels, features))
     if out is not None:
         Location.of(out).write(drafted.text.encode())
     return Draft(drafted.text, drafted.summary, drafted.warnings)
+
+
+def _check_features(features_type: type[Settings], features: dict[str, Any], labels: list[str]) -> None:
+    """Refuse the keys of `features` that a config could not have, as loading the draft would."""
+    if not features:
+        return
+    if labels and "label" in features_type.model_fields:
+        features = features | {"label": labels}
+    section = create_model("Section", __base__=Settings, features=(features_type, ...))
+    check_section(section, {"features": features}, lambda: [f"features.{key}" for key in features_type.model_fields])
 
 
 def _check_output(out: str, inputs: list[str], force: bool) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayrec.data.config import DataConfig
-from rayrec.data.files import InputFile
+from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Chunk, Reader
 from rayrec.data.formats.sample import Sample, sample_table
 from rayrec.data.selection import Place
@@ -30,6 +30,35 @@ Take = Callable[[Reader, Place, Chunk], pa.Table]
 def read_head(file: InputFile, data: DataConfig) -> Sample:
     """The first rows of a file, with all of its columns, and its format."""
     return sample_table(file, data.model_copy(update={"block_mb": 1}), _HEAD_ROWS)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The first rows of the files that a sample of an input is drawn from."""
+
+    files: list[InputFile]
+    """All the files of the input, but for those that were found to be empty."""
+    by_file: dict[InputFile, Sample]
+
+    @classmethod
+    def of(cls, data: DataConfig) -> "Heads":
+        """Read those of `data.train`. Raises UserError if it has no rows."""
+        files = [file for name in data.train or [] for file in find_files(name)]
+        chosen = choose_files(files)
+        heads = dict(zip(chosen, for_each(chosen, lambda file: read_head(file, data)), strict=True))
+        filled = {file: head for file, head in heads.items() if len(head.table)}
+        if not filled:
+            raise UserError(f"{', '.join(data.train or [])} holds no rows.")
+        return cls([file for file in files if file in filled or file not in heads], filled)
+
+    @property
+    def largest(self) -> InputFile:
+        return max(self.by_file, key=lambda file: file.size)
+
+    @property
+    def head(self) -> Sample:
+        """The first rows of the largest file."""
+        return self.by_file[self.largest]
 
 
 def choose_files(files: Sequence[InputFile]) -> list[InputFile]:

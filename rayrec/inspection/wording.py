@@ -35,6 +35,11 @@ def listed(names: Iterable[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def words_of(name: str) -> list[str]:
+    """The words of a column's name in lower case, which are the same for `userId` and `user_id`."""
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def as_yaml(value: object) -> str:
     """A value as YAML on one line. Text is quoted unless YAML could read it as nothing else."""
     if isinstance(value, dict):

@@ -158,8 +158,10 @@ def test_a_rare_label_is_on_both_sides(tmp_path):
     ("label", "message"),
     [
         ("artikle", "no column artikle. Did you mean article.*\n.*look like labels: y"),
-        ("counter", "not a binary label.*--label 'counter>=6'"),
-        ("town", "cannot be the label.*0 or 1"),
+        ("town", "cannot be the label.*0 or 1.*--label 'town==(New York|Paris, Texas|Rio de Janeiro)'"),
+        ("town==Rome", "false in all 3,000 rows.*Its values are.*Rio de Janeiro"),
+        (["y", "Y"], "y is given twice"),
+        (None, "with --label. These look like labels: y.\n.*--task session"),
         ("counter>=0", "true in all 3,000 rows"),
     ],
 )

@@ -1,6 +1,5 @@
 """A sampled column of unknown meaning, as text: the one form that every format's cells can take."""
 
-import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,8 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.columns import cells, lists
+from rayrec.inspection.wording import words_of
 from rayrec.tasks.click.drafting.estimates import Diversity
 
+MOSTLY = 0.95
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _NO_NUMBER = pa.array(sorted(cells.MISSING), pa.binary())
 
@@ -52,8 +53,7 @@ class Column:
 
     @cached_property
     def words(self) -> list[str]:
-        """The words of the name in lower case, which are the same for `userId` and `user_id`."""
-        return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name).lower())
+        return words_of(self.name)
 
     @cached_property
     def _coded(self) -> pa.DictionaryArray:
@@ -105,6 +105,11 @@ class Column:
     @cached_property
     def known_numbers(self) -> np.ndarray:
         return self.numbers[np.isfinite(self.numbers)]
+
+    @property
+    def is_partition(self) -> bool:
+        """Whether each chunk has one value, as when folders or a table's partitions give it."""
+        return self.lengths is None and not np.diff(self.codes)[np.diff(self.chunks) == 0].any()
 
     @property
     def diversity(self) -> Diversity:

@@ -2,20 +2,32 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from rayrec.data.columns import times
 from rayrec.data.config import DataConfig
-from rayrec.data.formats.base import fold
+from rayrec.data.formats.base import find_columns, fold
 from rayrec.errors import UserError
-from rayrec.inspection.draft import Draft, DraftOptions, comment, commented, setting_line
+from rayrec.inspection.draft import Draft, DraftOptions, comment, commented, data_lines, layout_of, setting_line
+from rayrec.inspection.sampling import Heads
 from rayrec.inspection.wording import as_column, as_yaml, counted, listed, one_line, percent
+from rayrec.settings import as_list
 from rayrec.tasks.click.drafting import recipe
 from rayrec.tasks.click.drafting.estimates import Diversity
-from rayrec.tasks.click.drafting.relations import leave_out_leaks, pair_lists
-from rayrec.tasks.click.drafting.roles import Role, is_a_user, role_of
+from rayrec.tasks.click.drafting.leaks import leave_out_leaks
+from rayrec.tasks.click.drafting.moments import Moments
+from rayrec.tasks.click.drafting.names import is_a_user
+from rayrec.tasks.click.drafting.relations import find_index_codes, pair_lists, pair_sparse_vectors
+from rayrec.tasks.click.drafting.roles import Role, role_of
 from rayrec.tasks.click.drafting.survey import Survey, survey_data
+from rayrec.tasks.click.drafting.targets import Target, label_advice
+from rayrec.tasks.click.drafting.validation import choose_validation
 
+_COLUMN_KEYS = ("time", "group", "weight")  # the keys of `features` by which the user may give a column its role
 _DENSE = ("number", "vector")
 _QUANTILES = 16
 _KIND_NOUNS = {
@@ -30,14 +42,27 @@ _KIND_NOUNS = {
 
 def draft_config(data: DataConfig, options: DraftOptions) -> Draft:
     """Draft a config for `data.train`. The keys that are set in `data` go into it as they are."""
-    if len(options.labels) != 1:
-        raise UserError("Name the column to predict with --label.")
-    survey = survey_data(data, options.labels[0])
-    roles = [role_of(column, decimal_commas=survey.head.separator == ";") for column in survey.columns]
-    leave_out_leaks(roles, survey.labels)
+    _check_options(data, options)
+    objectives = list(as_list(options.features.get("objective", [])))
+    if len(objectives) == 1:
+        objectives *= len(options.labels)
+    survey = survey_data(data, options.labels, objectives or None)
+    head = survey.head
+    names = head.table.column_names
+    roles = [role_of(column, head.separator == ";", names) for column in survey.columns]
+    if head.format in ("libsvm", "libffm"):
+        pair_sparse_vectors(roles)
+    chosen = _chosen_roles(roles, options)
+    find_index_codes(roles, survey.targets)
+    leave_out_leaks(roles, survey.targets)
     pair_lists(roles)
-    validation = _validation(roles, survey, data)
-    left_out = survey.unusable | _left_out(roles, validation.time)
+    validation = choose_validation([chosen["time"]] if "time" in chosen else roles, survey, data)
+    if validation.time:
+        chosen["time"] = validation.time
+    for role in roles:
+        if role.column.name in validation.date_parts:
+            role.kind = "time"
+    left_out = survey.unusable | _left_out(roles, list(chosen.values()))
     used = [role for role in roles if role.kind not in ("none", "time")]
     if not used:
         reasons = listed(f"{name} ({reason})" for name, reason in left_out.items())
@@ -45,41 +70,73 @@ def draft_config(data: DataConfig, options: DraftOptions) -> Draft:
     histories = [role for role in used if role.kind == "history"]
     can_attend = bool(histories) and all(role.table for role in histories)
     num_fields = sum(role.width if role.kind == "id_vector" else 1 for role in used if role.kind not in _DENSE)
-    training = recipe.training(survey.extent.all_rows, survey.labels.mean(), num_fields, can_attend)
+    training = recipe.training(survey.extent.all_rows, survey.targets, num_fields, can_attend)
     lines = [
         comment(f"Drafted by `rayrec init` from {survey.extent}. Each role is a guess: read the reasons."),
-        *_data_lines(survey, data, validation),
-        *_feature_lines(survey, used, validation.time),
+        *data_lines(data, layout_of(head), survey.reading, validation.inputs, validation.reason),
+        "features:",
+        *_label_lines(survey.targets),
+        *_metadata_lines(survey, used, chosen),
+        *_feature_lines(survey, used),
         *(comment(f"Left out: {name}: {reason}", 1) for name, reason in left_out.items()),
         *(setting_line(0, *section) for section in training),
     ]
     kinds = Counter(_KIND_NOUNS[role.kind] for role in used)
     summary = {
         "sampled": str(survey.extent),
-        "label": f"{survey.label.strip()}, true in {percent(survey.labels.mean())}",
+        "label": "; ".join(f"{target.name}, {target}" for target in survey.targets),
         "features": ", ".join(counted(count, kind) for kind, count in kinds.items()),
         "left out": listed(left_out),
-        "validation": f"{validation.setting}: {validation.reason}",
+        "validation": f"{listed(validation.inputs, 3)}: {validation.reason}",
     }
     warnings = survey.warnings + [f"{role.column.name}: {_reason(role)}." for role in roles if role.warning]
     return Draft("\n".join(lines) + "\n", {title: text for title, text in summary.items() if text}, warnings)
 
 
-def _validation(roles: list[Role], survey: Survey, data: DataConfig) -> recipe.Validation:
-    """The user's `data.valid` if it is set, and otherwise the recipe's."""
-    proposed = recipe.validation(roles, survey)
-    if "valid" not in data.model_fields_set:
-        return proposed
-    setting = ", ".join(data.valid or ["none"])
-    time = None
-    if "after:" in setting:
-        time = next((role for role in roles if role.kind == "time"), None)
-    return recipe.Validation(setting, time, "as you set it")
+def _check_options(data: DataConfig, options: DraftOptions) -> None:
+    allowed = ("objective", *_COLUMN_KEYS)
+    if refused := [key for key in options.features if key not in allowed]:
+        raise UserError(f"Of features, init takes {', '.join(allowed)}; it drafts features.{refused[0]} itself.")
+    if not options.labels:
+        advice = ""
+        with suppress(UserError):  # a file of sessions is no table
+            advice = label_advice(Heads.of(data).head)
+        raise UserError(
+            f"Name the column to predict with --label. {advice}".strip()
+            + "\nTo predict the next item from a log of events or a file of sessions, add --task session."
+        )
 
 
-def _left_out(roles: list[Role], time: Role | None) -> dict[str, str]:
-    """The reason for each column that is neither a feature, nor a list's weights, nor the `time` of the validation."""
-    in_use = [time, *(role.weights for role in roles)]
+def _chosen_roles(roles: list[Role], options: DraftOptions) -> dict[str, Role]:
+    """Give the columns that the user named in `features` their roles, and return those by key."""
+    names = [role.column.name for role in roles]
+    chosen = {}
+    for key in _COLUMN_KEYS:
+        if not (name := options.features.get(key)):
+            continue
+        role = chosen[key] = roles[find_columns([name], names, f"features.{key}: besides the labels, the data")[name]]
+        if key == "weight":
+            role.kind, role.warning = "none", None
+        elif key == "time":
+            role.kind, role.warning = "time", None
+            role.moments = role.moments or _as_moments(role)
+    return chosen
+
+
+def _as_moments(role: Role) -> Moments:
+    """The times in a column that only the user takes for such. Small numbers then give the order of the rows."""
+    column = role.column
+    seconds = times.seconds(column.values)
+    if column.lengths is not None or not np.isfinite(seconds).all():
+        example = column.text(int(np.argmin(np.isfinite(seconds))))
+        raise UserError(one_line(f"features.time: in column {column.name}, {example[:60]!r} {times.NO_TIME}."))
+    is_counter = bool(np.array_equal(seconds, column.numbers) and seconds.max() < 1e8)
+    return Moments(seconds, "numbers that count up with time" if is_counter else "times", is_counter)
+
+
+def _left_out(roles: list[Role], chosen: list[Role]) -> dict[str, str]:
+    """The reason for each column that is neither a feature, nor a list's weights, nor `chosen` for another use."""
+    in_use = [*chosen, *(role.weights for role in roles)]
     reasons = {}
     for role in roles:
         if any(role is used for used in in_use):
@@ -91,57 +148,42 @@ def _left_out(roles: list[Role], time: Role | None) -> dict[str, str]:
     return reasons
 
 
-def _data_lines(survey: Survey, data: DataConfig, validation: recipe.Validation) -> list[str]:
-    head = survey.head
-    given = data.model_dump(mode="json", exclude_unset=True)
-    layout = f"{head.format} files"
-    if head.separator:
-        layout = f"text with {head.separator!r} between cells and {'a' if head.header else 'no'} header"
-    inputs = given.pop("train")
-    lines = [
-        "data:",
-        setting_line(1, "train", inputs if len(inputs) > 1 else inputs[0], layout),
-        setting_line(1, "valid", given.pop("valid", validation.setting), validation.reason),
-    ]
-    if given.get("columns"):
-        given["columns"] = list(map(as_column, given["columns"]))
-    if "pad_short_rows" in survey.reading and "pad_short_rows" not in given:
-        lines.append(
-            setting_line(1, "pad_short_rows", True, "many lines lack their last cells, which are taken to be empty")
-        )
-    if "columns" in survey.reading and "columns" not in given:
-        reason = "the files do not name them; rename them here and below as you like"
-        lines.append(setting_line(1, "columns", _with_ranges(survey.reading["columns"]), reason))
-    return lines + [setting_line(1, key, value) for key, value in given.items()]
+def _label_lines(targets: list[Target]) -> list[str]:
+    objectives = [target.label.objective for target in targets]
+    if len(targets) == 1:
+        lines = [setting_line(1, "label", targets[0].name, str(targets[0]))]
+    else:
+        lines = ["  label:", *(commented(f"    - {as_yaml(target.name)}", str(target)) for target in targets)]
+    if "regression" in objectives:
+        lines.append(setting_line(1, "objective", objectives if len(set(objectives)) > 1 else "regression"))
+    return lines
 
 
-def _with_ranges(names: list[str]) -> list[str]:
-    """The names, with each run of generated ones shortened to a range such as `column2..column9`."""
-    runs: list[list[str]] = []
-    for name in names:
-        number = re.fullmatch(r"(column|slot)(\d+)", name)
-        if number and runs and runs[-1][-1] == f"{number[1]}{int(number[2]) - 1}":
-            runs[-1].append(name)
-        else:
-            runs.append([as_column(name)])
-    return [run[0] if len(run) == 1 else f"{run[0]}..{run[-1]}" for run in runs]
+def _metadata_lines(survey: Survey, used: list[Role], chosen: dict[str, Role]) -> list[str]:
+    """The lines of the columns that say something about a row without being features."""
+    lines = []
+    if (time := chosen.get("time")) and time.moments:
+        reason = f"read as {time.moments.reading}; only for the cut of data.valid"
+        lines.append(setting_line(1, "time", as_column(time.column.name), reason))
+    if weight := chosen.get("weight"):
+        lines.append(setting_line(1, "weight", weight.column.name))
+    group = chosen.get("group")
+    user = next((role for role in used if role.kind == "id" and is_a_user(role.column.name)), None)
+    has_auc = any(target.is_binary for target in survey.targets)
+    if not group and user and has_auc and survey.extent.rows >= max(1000, 5 * user.column.num_distinct):
+        group = user
+    if group:
+        lines.append(setting_line(1, "group", group.column.name, "gauc is the AUC within each of them"))
+    return lines
 
 
-def _feature_lines(survey: Survey, roles: list[Role], time: Role | None) -> list[str]:
-    """The `features` section, for the `roles` that are features."""
-    lines = [
-        "features:",
-        setting_line(1, "label", survey.label, f"true in {percent(survey.labels.mean())} of the rows"),
-    ]
-    if time:
-        lines.append(setting_line(1, "time", as_column(time.column.name), "only for the cut of data.valid"))
-    users = [role.column for role in roles if role.kind == "id" and is_a_user(role.column)]
-    if users and len(survey.labels) >= max(1000, 5 * users[0].num_distinct):
-        lines.append(setting_line(1, "group", users[0].name, "gauc is the AUC within each of them"))
+def _feature_lines(survey: Survey, roles: list[Role]) -> list[str]:
+    """The dense columns and the fields, for the `roles` that are features."""
+    lines = []
     dense = [role for role in roles if role.kind in _DENSE]
     if dense:
         lines += ["  dense:", setting_line(2, "scale", "log")]
-        if any(len(role.column.known_numbers) < len(survey.labels) * role.width for role in dense):
+        if any(len(role.column.known_numbers) < survey.extent.rows * role.width for role in dense):
             lines.append(setting_line(2, "flag_missing", True, "so that a missing value differs from 0"))
         lines.append("    columns:")
         lines += [commented(f"      - {as_yaml(_column_setting(role))}", _reason(role)) for role in dense]
@@ -189,6 +231,8 @@ def _field_line(role: Role, fields: list[Role], keys: dict[str | None, str], gro
             settings["separator"] = role.separator
     if role.weights:
         settings["weights"] = as_column(role.weights.column.name)
+    if role.is_summed:
+        settings["pooling"] = "sum"
     if role.table:
         settings["table"] = keys[role.table.column.name]
         return setting_line(2, key, settings, f"{role.reason}, which are those of {role.table.column.name}")

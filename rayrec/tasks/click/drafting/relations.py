@@ -1,37 +1,102 @@
-"""Roles that show only beside other columns: leaks, weights, and lists that hold another field's ids."""
+"""Roles that show only beside other columns: index codes, weights, and lists that hold another field's ids."""
+
+import re
+from itertools import groupby
 
 import numpy as np
 import pyarrow.compute as pc
 
 from rayrec.tasks.click.drafting.columns import Column
-from rayrec.tasks.click.drafting.estimates import LeakTest
-from rayrec.tasks.click.drafting.roles import Role, is_a_user
+from rayrec.tasks.click.drafting.names import hint_of, is_a_user
+from rayrec.tasks.click.drafting.numbers import rate_zigzags
+from rayrec.tasks.click.drafting.roles import Role
+from rayrec.tasks.click.drafting.targets import Target
 
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+def find_index_codes(roles: list[Role], targets: list[Target]) -> None:
+    """Make ids of the columns that pass for counts by themselves, where a label or their neighbours show otherwise."""
+    for role in roles:
+        is_doubtful = role.kind == "number" and role.may_be_index
+        if is_doubtful and any(rate_zigzags(role.column.numbers, target.values) for target in targets):
+            role.kind = "id"
+            role.reason = "whole numbers between which the label goes up and down, as it does between codes"
+    for _, group in groupby(roles, key=lambda role: re.sub(r"\d+", "#", role.column.name)):
+        family = list(group)  # neighbours whose names differ only by a number, as `f7` and `f8` do
+        _find_small_counts(family)
+        counts_have_gaps = any(role.kind == "number" and not role.column.filled.all() for role in family)
+        for must_be_amounts, run in groupby(family, key=_must_be_an_amount):
+            if not must_be_amounts:
+                _join_indices(list(run), counts_have_gaps)
 
 
-def leave_out_leaks(roles: list[Role], labels: np.ndarray) -> None:
-    """Change the role of each column that gives the label away to `none`, with a warning."""
-    features = [role for role in roles if role.kind in ("number", "id", "bag", "history")]
-    row_keys = np.zeros(len(labels), np.uint64)  # a hash of each row's features, by which copies are known
-    for role in features:
-        np.add.at(row_keys, role.column.rows, role.column.codes.astype(np.uint64))
-        row_keys *= _MIXER
-    test = LeakTest(labels, row_keys)
-    for role in features:
+def _find_small_counts(family: list[Role]) -> None:
+    """Make a number of a column that stands between two and has a few values, each rarer than the one before."""
+    for before, role, after in zip(family, family[1:], family[2:], strict=False):
         column = role.column
-        auc = test.of_numbers(column.numbers) if role.kind == "number" else test.of_ids(column.codes, column.rows)
-        if auc:
-            role.kind = "none"
-            role.reason = f"alone it gives the label away (AUC {auc:.3f})"
-            role.warning = "add it only if it is known before the label is"
+        if role.kind != "id" or role.may_be_index or not before.kind == after.kind == "number":
+            continue
+        if column.numeric_fraction < 1 or hint_of(column.name):
+            continue
+        values, counts = np.unique(column.known_numbers, return_counts=True)
+        if (
+            len(values) > 3
+            and values[0] == 0
+            and (np.diff(counts) <= 2 * np.sqrt(counts[1:])).all()
+            and values[-1] < 16
+        ):
+            role.kind, role.reason = "number", f"a few whole numbers among columns of counts; 0 to {values[-1]:.0f}"
+
+
+def _must_be_an_amount(role: Role) -> bool:
+    """Whether a column of numbers cannot hold indices. A missing id would have been given one too."""
+    return role.kind == "number" and not (role.may_be_index and role.column.filled.all())
+
+
+def _join_indices(run: list[Role], counts_have_gaps: bool) -> None:
+    """Make ids of the doubtful columns that stand between columns of indices.
+
+    Where the counts beside the `run` are known by their empty cells, those at its ends are taken too.
+    """
+    indices = [at for at, role in enumerate(run) if role.kind == "id" and role.may_be_index]
+    if len(indices) < 2:
+        return
+    # Indices that were made for just these rows skip no value in any column.
+    may_skip = any(_skips_values(run[at].column) for at in indices)
+    takes_the_ends = counts_have_gaps and 3 * len(indices) >= len(run)
+    for role in run if takes_the_ends else run[indices[0] : indices[-1]]:
+        if role.kind == "number" and (may_skip or not _skips_values(role.column)):
+            role.kind, role.reason = "id", "whole numbers that could be counts, but stand among columns of indices"
+
+
+def _skips_values(column: Column) -> bool:
+    return bool(column.num_distinct < np.ptp(column.known_numbers))
+
+
+def pair_sparse_vectors(roles: list[Role]) -> None:
+    """Make a weighted bag of the indices and values of libsvm or libffm lines, as in `features` and `features_values`.
+
+    A value's place in its list means nothing, unless every row has the same indices.
+    """
+    by_name = {role.column.name: role for role in roles}
+    for name, role in by_name.items():
+        values = by_name.get(f"{name}_values")
+        if values is None or not role.column.filled.any():
+            continue
+        if len(role.column.values) == role.column.num_distinct * len(role.column.chunks):
+            role.kind, role.reason = "none", "the same indices in every sampled row"
+        elif role.column.lengths is not None or values.column.num_distinct > 1:
+            role.kind, role.reason = "bag", "the indices of a sparse vector"
+            role.weights, role.is_summed = values, True
+            values.kind, values.warning = "none", None
+        else:
+            role.kind, role.reason = "id", "the one index of its field"
 
 
 def pair_lists(roles: list[Role]) -> None:
     """Give each list the field whose table it shares and the column of its weights, where there are such."""
     fields = [role for role in roles if role.kind == "id"]
     for role in roles:
-        if role.kind not in ("bag", "history"):
+        if role.kind not in ("bag", "history") or role.weights:
             continue
         scores = [_same_ids_score(role, field.column) for field in fields]
         if any(scores):
@@ -71,4 +136,4 @@ def _same_ids_score(role: Role, field: Column) -> float:
         if common < 3 * by_chance and not (named_alike or (role.kind == "history" and jaccard > 0.3)):
             return 0
     score = jaccard + 1 if named_alike else jaccard
-    return score / 2 if is_a_user(field) else score  # a list seldom holds users
+    return score / 2 if is_a_user(field.name) else score  # a list seldom holds users
