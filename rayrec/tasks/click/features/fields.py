@@ -15,6 +15,7 @@ from rayrec.data.columns import cells
 from rayrec.data.formats.base import fold
 from rayrec.data.ids.config import Spelling
 from rayrec.data.ids.hashing import hash_cells, key_cells
+from rayrec.data.ids.integers import integer_text, is_printable
 from rayrec.data.ids.spelling import id_text
 from rayrec.data.ids.vocabulary import IdVocabulary
 from rayrec.data.preparation import FittedState
@@ -77,7 +78,9 @@ class IdMapper:
         if self.config.ids == "integer":
             return self._write_integers(column, name, out)
         problems: list[Problem] = []
-        self.write_text_ids(id_text(column, name, self.spelling, problems), out)
+        column = cells.plain(column)
+        text = integer_text(column) if is_printable(column) else id_text(column, name, self.spelling, problems)
+        self.write_text_ids(text, out)
         return problems
 
     def _write_buckets(self, column: pa.Array, name: str, out: np.ndarray) -> list[Problem]:
