@@ -1,6 +1,7 @@
 """What a dotted config key may change, answered from the markers on its field. See `rayrec.key_policy`."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
@@ -61,6 +62,14 @@ def may_change_when_scoring(config: Config, key: str) -> bool:
     if field and field.has_keys and marker_of(field.owner, field.name, FREE_WHEN_SCORING):
         return False
     return holds(config, key, FREE_WHEN_SCORING)
+
+
+def joins_to_reread(keys: Iterable[str]) -> set[str]:
+    """The side tables that a trained model reads again when these keys are overridden.
+
+    Any key of a join but `key` says so, even with its old value, since the file at the old path may be new.
+    """
+    return {match[1] for key in keys if (match := re.fullmatch(r"data\.joins\.([\w-]+)(\.(?!key$).+)?", key))}
 
 
 def may_be_searched(config: Config, key: str) -> bool:

@@ -263,7 +263,9 @@ class Config(Settings):
 
     def build_task(self, fitted_state: FittedState | None = None) -> Task:
         """The task for these settings, with what was fitted on the training data, such as vocabularies."""
-        return TASKS[self.task](self.features, self.model, self.embeddings, fitted_state or {}, self.eval.weighted)
+        task = TASKS[self.task](self.features, self.model, self.embeddings, fitted_state or {}, self.eval.weighted)
+        task.inputs.use_data(self.data, is_fitted=fitted_state is not None)
+        return task
 
     def __getstate__(self) -> dict[Any, Any]:
         """Pickle the registered plug-ins along with the config."""

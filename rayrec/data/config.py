@@ -15,6 +15,8 @@ from rayrec.settings import as_list, expand_ranges
 from rayrec.storage import absolute
 
 SYNTHETIC = "synthetic:"
+OWN_ROWS = "rows"
+"""As `item.price` names the price in the side table `item`, `rows.price` names that of the rows themselves."""
 Role = Literal["train", "valid", "test"]
 Constants = dict[str, float | str]
 _HOLDOUTS = ("last:", "random:", "after:")
@@ -33,7 +35,7 @@ Inputs = Annotated[list[str], BeforeValidator(absolute_inputs)]
 
 
 class Holdout(NamedTuple):
-    """A part of the training data: `last:7d`, `last:10%`, `random:10%[:SEED]` or `after:TIME`."""
+    """A part of the training data: `last:7d`, `last:12h`, `last:10%`, `random:10%[:SEED]` or `after:TIME`."""
 
     text: str
     days: float = 0
@@ -47,22 +49,26 @@ class Holdout(NamedTuple):
         if not any(name.startswith(_HOLDOUTS) for name in inputs):
             return None
         text = "\n".join(inputs)
-        if days := re.fullmatch(r"last:(\d{1,6}(?:\.\d*)?)d", text):
-            if float(days[1]):
-                return cls(text, days=float(days[1]))
+        if span := re.fullmatch(r"last:(\d{1,6}(?:\.\d*)?)([dh])", text):
+            if float(span[1]):
+                return cls(text, days=float(span[1]) / (24 if span[2] == "h" else 1))
         elif share := re.fullmatch(r"(?:last|random):(\d\d?(?:\.\d*)?)%(?::(\d{1,18}))?", text):
             if float(share[1]):
                 return cls(text, percent=float(share[1]), seed=int(share[2] or 0))
         elif text.startswith("after:") and np.isfinite(time := times.seconds(pa.array([text[6:]]))[0]):
             return cls(text, after=float(time))
         raise ValueError(
-            "a held-out part should stand alone, and read last:7d, last:10%, random:10% or after:2016-05-09"
+            "a held-out part should stand alone, and read last:7d, last:12h, last:10%, random:10% or after:2016-05-09"
         )
 
     @property
     def is_latest(self) -> bool:
-        """Whether the latest sessions are held out, as with `last:7d`."""
+        """Whether the latest rows or sessions are held out, as with `last:7d`."""
         return self.text.startswith("last:")
+
+    @property
+    def is_by_time(self) -> bool:
+        return not self.text.startswith("random:")
 
     def __str__(self) -> str:
         return self.text
@@ -76,8 +82,8 @@ class InputsConfig(ReadingConfig):
     give a pandas or Polars frame, an Arrow table or a Ray Dataset. `synthetic:ROWS[:SEED]` generates clicks."""
     valid: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE] = None
     """The validation rows, given as `train` is (files, a Delta or Iceberg table, a frame or a Ray Dataset), or null
-    for none. They may be a part of `train`: `random:10%` or `after:2016-05-09` for clicks, and `last:7d` or `last:10%`
-    for sessions."""
+    for none. They may be a part of `train`: `last:7d`, `last:12h` or `last:10%`, and for clicks also `random:10%` or
+    `after:2016-05-09`."""
     test: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE, FREE_ON_RESUME] = None
     """Rows that are scored once, with the kept model. They are given as `train` is: files, a Delta or Iceberg table,
     a frame or a Ray Dataset."""
@@ -122,6 +128,24 @@ class SourceConfig(InputsConfig):
         return dict(zip(names, stored, strict=True))
 
 
+class JoinConfig(ReadingConfig):
+    """An entry of `data.joins`."""
+
+    path: Annotated[Inputs, INPUT_PATH]
+    """The side table, given as `train` is. It is read by the keys above, and takes none of them from `data`. A
+    trained model has a copy of it, and reads it again only if this key is set on it."""
+    key: str
+    """The column of the rows that names a row of the side table."""
+    side_key: str | None = None
+    """The name of that column in the side table, if it has another one there."""
+    where: str | None = None
+    """A filter on the rows of the side table, as in `is_current = true`."""
+
+    @property
+    def key_in_table(self) -> str:
+        return self.side_key or self.key
+
+
 class DataConfig(InputsConfig):
     """The `data` section."""
 
@@ -130,6 +154,9 @@ class DataConfig(InputsConfig):
     keys above, and those that follow."""
     main: Annotated[str | None, NOT_IN_CACHE_KEY] = None
     """The source with which an epoch ends, while the others start again. By default it is the first."""
+    joins: Annotated[dict[Annotated[str, Field(pattern=r"^[\w-]+$")], JoinConfig], NOT_IN_CACHE_KEY] = {}
+    """Side tables by name, such as those of users and of items. Their columns can be features of a click model, and
+    are stored with it. See [joins](joins.md)."""
     max_bad_rows: Annotated[NonNegativeInt, Field(le=100_000), FREE_ON_RESUME, NOT_IN_CACHE_KEY] = 0
     """How many unreadable rows are skipped, and listed in `rejected.jsonl`, before the run stops."""
     shuffle: Annotated[bool, NOT_IN_CACHE_KEY] = True
@@ -158,6 +185,8 @@ class DataConfig(InputsConfig):
             raise ValueError(f"main is {self.main}, which is not among the sources")
         if self.sources and (self.train or self.holdout or self.sample < 1 or self.keep_negatives < 1):
             raise ValueError("with sources, each has its own train, held-out part, sample and keep_negatives")
+        if OWN_ROWS in self.joins:
+            raise ValueError(f"joins.{OWN_ROWS} needs another name, since {OWN_ROWS}.COLUMN is a column of the rows")
         if lacking := [name for name, source in self.sources.items() if not source.train]:
             raise ValueError(f"sources.{lacking[0]}.train is not set")
         return self

@@ -1,7 +1,7 @@
 """Deciding which training rows are held out for validation.
 
 `random:` draws each row by itself. `after:` and `last:` both hold out the rows from some time on: `after:` names
-that time, and `with_cutoff` finds it for `last:` once the times of all rows are known.
+that time. For `last:`, `with_cutoff` finds it among the times of sessions, and `cutoff.py` among those of clicks.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from rayrec.data.config import Holdout
 from rayrec.errors import UserError
 
-_SECONDS_PER_DAY = 86_400
+SECONDS_PER_DAY = 86_400
 
 
 def is_held_out(
@@ -23,7 +23,7 @@ def is_held_out(
     if holdout.after is not None:
         assert times is not None, f"{holdout} needs the times of the rows"
         return times >= holdout.after
-    assert not holdout.is_latest, f"{holdout} must pass through with_cutoff first"
+    assert not holdout.is_latest, f"{holdout} must be given its cutoff first"
     draws = np.random.default_rng([holdout.seed, *place, 1]).random(num_rows)
     return draws < holdout.percent / 100
 
@@ -36,11 +36,11 @@ def with_cutoff(holdout: Holdout | None, times: np.ndarray, are_seconds: bool) -
     if holdout is None or (holdout.days and not are_seconds):
         return None
     if holdout.days:
-        cutoff = times.max() - holdout.days * _SECONDS_PER_DAY
+        cutoff = times.max() - holdout.days * SECONDS_PER_DAY
     else:
         num_trained = round(len(times) * (1 - holdout.percent / 100))
         cutoff = np.sort(times)[min(len(times) - 1, num_trained)]
     if cutoff <= times.min():
-        span = f" The log spans {np.ptp(times) / _SECONDS_PER_DAY:.1f} days." if are_seconds else ""
+        span = f" The log spans {np.ptp(times) / SECONDS_PER_DAY:.1f} days." if are_seconds else ""
         raise UserError(f"data.valid={holdout} leaves nothing to train on.{span} Hold out less, as in last:10%.")
     return holdout._replace(after=float(cutoff))

@@ -13,6 +13,7 @@ import numpy as np
 
 from rayrec.data.blocks import Encoded, encode_chunk
 from rayrec.data.formats.base import Chunk
+from rayrec.data.joins.encoder import JoiningEncoder
 from rayrec.data.preparation import RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
@@ -50,7 +51,10 @@ class PendingChunk(NamedTuple):
 
     def encode(self) -> EncodedChunk:
         encoded = encode_chunk(self.chunk, self.file, self.group.encoder)
-        return EncodedChunk(encoded.table, encoded.rows, encoded.bad_rows, self.chunk, self.place, self.group)
+        table = encoded.table
+        if isinstance(self.group.encoder, JoiningEncoder):
+            table = self.group.encoder.with_shown_columns(table)
+        return EncodedChunk(table, encoded.rows, encoded.bad_rows, self.chunk, self.place, self.group)
 
 
 def chunks_of(group: SplitGroup) -> Iterator[PendingChunk]:

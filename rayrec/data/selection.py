@@ -1,6 +1,6 @@
 """Which of a source's rows an epoch uses: its side of a hold-out, a random sample, and fewer negatives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,12 @@ class Selection:
     weighted: bool = False
     """Whether rows get a WEIGHT that makes up for dropped negatives. If one source of a mix needs it, all do."""
     seed: int = 0
+
+    def with_cutoff(self, cutoff: float) -> "Selection":
+        """This selection with the first time that its `last:` hold-out takes, if it has one."""
+        if self.holdout is None or not self.holdout.is_latest:
+            return self
+        return replace(self, holdout=self.holdout._replace(after=cutoff))
 
     def is_on_side(self, rows: Rows, place: Place) -> np.ndarray:
         """For each row of a chunk, whether it is on this selection's side of the hold-out."""

@@ -1,13 +1,14 @@
 """The input contract: how a task's files become the arrays that it trains on and scores. None of it needs torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from rayrec.data.config import DataConfig, Holdout, Role
 from rayrec.data.files import InputFile
 from rayrec.data.formats.base import fold
-from rayrec.data.preparation import Prepared, RunWork
+from rayrec.data.joins.joins import Joins
+from rayrec.data.preparation import FittedState, Prepared, RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Columns, Encoder, Purpose
 from rayrec.data.source import Source
@@ -47,6 +48,19 @@ class TaskInputs(ABC):
 
     needs_preparing = False
     """True until the task is built again with the state that `prepare` fitted."""
+    joins: Joins | None = None
+    """The side tables, for a task that takes them and a config that has some."""
+
+    def use_data(self, data: DataConfig, is_fitted: bool) -> None:
+        """Called as the task is built, for inputs that depend on the `data` section. It must read no file.
+
+        A task that `is_fitted` has been prepared or trained, even if its fitted state is empty.
+        """
+        return
+
+    def reread_joins(self, data: DataConfig, names: Collection[str]) -> FittedState:
+        """For a trained model: the part of its fitted state that changes when these side tables are read again."""
+        return {}
 
     @abstractmethod
     def encoder(self, purpose: Purpose = "train") -> Encoder:
@@ -68,6 +82,8 @@ class TaskInputs(ABC):
         """Raise ValueError for settings that this task cannot follow."""
         if data.sources or data.sample < 1 or data.keep_negatives < 1:
             raise ValueError("data.sources, data.sample and data.keep_negatives are for click models")
+        if data.joins:
+            raise ValueError(f"data.joins.{next(iter(data.joins))}: side tables are for click models")
         if data.holdout and not self._can_hold_out(data.holdout):
             raise ValueError(f"data.valid={data.holdout} is not for this task. Give it files to validate on")
 
@@ -97,7 +113,11 @@ class TaskInputs(ABC):
         self, inputs: Sequence[str], data: DataConfig, purpose: Purpose, extra_columns: Sequence[str], scratch: Location
     ) -> ScoringInput:
         """Open files for a trained model, with `extra_columns` beside the encoder's. `scratch` is a local folder."""
-        encoder = self.encoder(purpose)
+        return self._open_with_extras(inputs, self.encoder(purpose), data, extra_columns)
+
+    def _open_with_extras(
+        self, inputs: Sequence[str], encoder: Encoder, data: DataConfig, extra_columns: Sequence[str]
+    ) -> ScoringInput:
         spellings = {fold(name): name for name in encoder.columns}
         names = {name: spellings.setdefault(fold(name), name) for name in extra_columns}
         extra: Columns = {name: "extra" for name in names.values() if name not in encoder.columns}

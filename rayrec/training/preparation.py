@@ -11,6 +11,7 @@ from rayrec.checkpoints.manifest import Damaged
 from rayrec.checkpoints.run_folder import RunFolder, find_model
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.digest import digest
+from rayrec.data.findings import Findings
 from rayrec.data.overlap import without_scored_files
 from rayrec.data.preparation import FittedState, RunWork
 from rayrec.data.rejects import Rejects
@@ -55,6 +56,8 @@ def prepare(plan: Plan, run: RunWork, root: Location | None = None) -> Plan:
         note(f"Left out of training, as validation or test files: {files[0]}{more}.")
     if plan.task.inputs.needs_preparing:
         plan = _prepare_task(plan, run, root, run_folder)
+        for text in Findings.of(plan.task.fitted_state).notes():
+            note(text)
     if holds_lock and uses_plugin_code(plan):
         ordering.delete_all(root)  # no key shows whether the user's code has changed since
     plan = ordering.evenly_ordered(plan, root, run, note, is_shared)
@@ -121,7 +124,8 @@ def _prepared_afresh(plan: Plan, inherited: FittedState, root: Location, run: Ru
     config = plan.config
     fingerprints = [list(source.fingerprints.items()) for source in plan.inputs.values()]
     settings = config.data.model_dump(exclude={"shuffle"})
-    folder = root / digest(fingerprints, inherited, config.task, config.features, settings)
+    joins = plan.task.inputs.joins
+    folder = root / digest(fingerprints, inherited, config.task, config.features, settings, joins and joins.cache_key())
     if not (folder / _DONE).exists():
         make_private(root)
         rejects = Rejects(plan.inputs.values(), config.data.max_bad_rows)

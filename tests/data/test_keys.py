@@ -10,6 +10,7 @@ import pytest
 
 from rayrec.config.loading import load_config
 from rayrec.data.digest import digest
+from rayrec.data.joins.joins import Joins
 from rayrec.data.source import Source
 from rayrec.storage import Location
 from rayrec.tasks.click.features.encoder import ClickEncoder, ClickFeatures
@@ -47,6 +48,8 @@ def key_of(encoder):
                 "rename": {"label": "clicked"},
                 "split_by": "time",
                 "exact_dense": True,
+                "joins": Joins({}, dict, "canonical"),
+                "shown": ("brand",),
             },
         ),
         (

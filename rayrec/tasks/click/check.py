@@ -1,26 +1,33 @@
 """A click model's part in `rayrec check`."""
 
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import cast
 
 from torch import nn
 
 from rayrec.data.config import DataConfig
+from rayrec.data.cutoff import TimeHistogram, cutoff_of, time_text
+from rayrec.data.findings import Findings
+from rayrec.data.joins.joins import Joins
+from rayrec.data.joins.unmatched import Unmatched, describe_share
 from rayrec.data.preparation import FittedState, run_here
 from rayrec.data.rejects import Rejects
+from rayrec.data.rows import TIME
+from rayrec.errors import UserError
 from rayrec.inspection.inputs import InputSample, SampledSource, report_schemas
 from rayrec.inspection.report import Report
-from rayrec.inspection.wording import percent
+from rayrec.inspection.wording import listed, percent
 from rayrec.models.click import ClickModelConfig, ClickShape
-from rayrec.storage import Location
 from rayrec.tasks.checks import SAMPLE_SECTION, SampledInput, TaskChecks
 from rayrec.tasks.click.activations import ListSizes, floats_per_row
 from rayrec.tasks.click.feature_report import TableUse, report_features, report_leaks
 from rayrec.tasks.click.inputs import ClickInputs, open_sources
 from rayrec.tasks.click.objective import Head
 from rayrec.tasks.click.sampled_rows import SampledRows
+
+_MANY_UNMATCHED = 0.5
 
 
 class ClickChecks(TaskChecks):
@@ -47,6 +54,9 @@ class ClickChecks(TaskChecks):
         return sampled
 
     def report_samples(self, samples: Mapping[str, InputSample], report: Report) -> dict[str, float]:
+        samples = {name: _with_cutoff(drawn, report) for name, drawn in samples.items()}
+        if self.inputs.joins:
+            _report_joins(self.inputs.joins, samples, report)
         training, validation = self._split(samples, report)
         if not training:
             return self._table_sizes({})
@@ -99,11 +109,9 @@ class ClickChecks(TaskChecks):
         has_vocabulary = any(field.id_mapper.config.ids == "vocabulary" for field in self._fields.all)
         if not has_vocabulary or report.errors or not all(drawn.extent.is_whole for drawn in training):
             return {}
-        sources = {drawn.source.key: drawn.source for drawn in training}
-        rejects = Rejects(list(sources.values()), sys.maxsize)  # bad rows have a section of their own
-        with tempfile.TemporaryDirectory() as folder:
-            data = training[0].source.config
-            return self.inputs.prepare(sources, data, Location.of(folder), rejects, run_here).fitted_state
+        sources = [drawn.source for drawn in training]
+        rejects = Rejects(sources, sys.maxsize)  # bad rows have a section of their own
+        return self.inputs.fit(sources, rejects, run_here)
 
     def _table_sizes(self, tables: Mapping[str, TableUse]) -> dict[str, float]:
         """The expected rows of each table that is a vocabulary, or a part of a dynamic table."""
@@ -118,6 +126,46 @@ class ClickChecks(TaskChecks):
             elif self._fields.is_dynamic:
                 sizes[field.table] = min(distinct, field.id_mapper.num_rows)
         return sizes
+
+
+def _with_cutoff(drawn: InputSample, report: Report) -> InputSample:
+    """The sample, with the cutoff of a `last:` hold-out as its own times give it, or without one that takes all."""
+    selection = drawn.source.selection
+    if not (selection.holdout and selection.holdout.is_latest and drawn.extent.rows):
+        return drawn
+    times = (TimeHistogram.of(encoded.rows[TIME]) for _, encoded in drawn.chunks)
+    try:
+        cutoff = cutoff_of(selection.holdout, times, drawn.source.name)
+    except UserError as error:
+        if drawn.extent.is_whole:
+            report.errors.append(str(error))
+        else:
+            report.warnings.append(f"In the sample, {error}")
+        return replace(drawn, source=drawn.source.replace(selection=replace(selection, holdout=None)))
+    source = drawn.source.replace(selection=selection.with_cutoff(cutoff))
+    basis = "" if drawn.extent.is_whole else ", as far as the sample shows"
+    report.add("Held out", source.replace(role="valid").key, f"the rows from {time_text(cutoff)} (UTC) on{basis}")
+    return replace(drawn, source=source)
+
+
+def _report_joins(joins: Joins, samples: Mapping[str, InputSample], report: Report) -> None:
+    """Add each side table's size and the share of each input's rows that it lacks. Warn where that is most."""
+    shares = {}
+    for name, drawn in samples.items():
+        unmatched = Unmatched()
+        for _, encoded in drawn.chunks:
+            unmatched.add(Unmatched.of(drawn.source.encoder, encoded))
+        shares[name] = unmatched.shares
+    report.warnings += Findings(unused_joins=joins.unused).notes()
+    if joins.tables:
+        report.add("Joins", "", "rows", "memory", *(f"unmatched in {name}" for name in shares), "columns")
+    for join, table in joins.tables.items():
+        unmatched_cells = [percent(by_join[join]) if join in by_join else "" for by_join in shares.values()]
+        size = f"{table.nbytes / 2**20:,.1f} MiB"
+        report.add("Joins", join, f"{len(table):,}", size, *unmatched_cells, listed(table.description.columns))
+        for name, by_join in shares.items():
+            if by_join.get(join, 0) > _MANY_UNMATCHED:
+                report.warnings.append(describe_share(join, by_join[join], f"the sampled rows of {name}"))
 
 
 def _report_labels(name: str, rows: SampledRows, report: Report) -> None:

@@ -1,7 +1,7 @@
 """Encoding a table of impressions as the arrays of a click model."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -16,14 +16,18 @@ from rayrec.data.digest import digest
 from rayrec.data.ids.config import AUTO
 from rayrec.data.ids.hashing import combine_keys
 from rayrec.data.ids.id_lists import IdLists, check_separator_is_known, for_rows, read_id_lists, split_cells
+from rayrec.data.joins.index import gather_into
+from rayrec.data.joins.joins import Joins
 from rayrec.data.preparation import FittedState
 from rayrec.data.ragged import Ragged
-from rayrec.data.rows import LABEL, TIME, WEIGHT, Columns, Kind, Problem, Purpose, Rows
+from rayrec.data.rows import LABEL, TIME, WEIGHT, Columns, Kind, Problem, Purpose, Rows, take_rows
 from rayrec.errors import UserError, did_you_mean
 from rayrec.tasks.click.features.columns import ColumnMap, Named, add_column
-from rayrec.tasks.click.features.config import ClickFeatures
+from rayrec.tasks.click.features.config import ClickFeatures, DenseFeatures
 from rayrec.tasks.click.features.fields import Field, Fields, keys_of
+from rayrec.tasks.click.features.joined_columns import JoinedColumnMap, Matches
 from rayrec.tasks.click.features.labels import Label, encode_label
+from rayrec.tasks.click.features.side_features import FeatureSubset, SideFeatures, encode_side_table
 
 # The columns that say something about a row but are no input of the model, by their keys in `features`.
 _METADATA_KINDS: dict[str, Kind] = {WEIGHT: "number", "group": "id", TIME: "id"}
@@ -53,13 +57,20 @@ class ClickEncoder:
     """Set for both sides of a hold-out. They then read the same columns, so that they reject the same rows."""
     exact_dense: bool = False
     """Gives `dense` as float64, for printing."""
+    joins: Joins | None = None
+    shown: tuple[str, ...] = ()
+    """Columns of side tables that `with_shown_columns` adds to a table, as `predict --keep` asks."""
 
     def cache_key(self) -> str:
-        return digest(self)
+        return digest(replace(self, joins=None), self.joins and self.joins.cache_key())
 
     @cached_property
     def fields(self) -> Fields:
         return Fields(self.features, self.fitted_state)
+
+    @property
+    def id_type(self) -> type[np.integer]:
+        return np.int64 if self.fields.is_dynamic else np.int32
 
     @property
     def columns(self) -> Columns:
@@ -70,32 +81,91 @@ class ClickEncoder:
         """The columns that a file without a header is taken to hold, whatever it is read for."""
         return list(replace(self, purpose="train", split_by="time").columns)
 
-    @cached_property
-    def column_map(self) -> ColumnMap:
+    @property
+    def transforms(self) -> list[plugins.Transform]:
         known = plugins.registry.transforms
         if unknown := next((name for name in self.features.transforms if name not in known), None):
             raise UserError(f"features.transforms: {unknown} is unknown.{did_you_mean(unknown, known) or plugins.HINT}")
-        transforms = [known[name] for name in self.features.transforms]
-        return ColumnMap(self._wanted(), self.features, self.rename, transforms)
+        return [known[name] for name in self.features.transforms]
+
+    @cached_property
+    def column_map(self) -> ColumnMap | JoinedColumnMap:
+        return self._map_of(self.wanted())
+
+    def _map_of(self, wanted: Columns) -> ColumnMap | JoinedColumnMap:
+        column_map = ColumnMap(wanted, self.features, self.rename, self.transforms)
+        if self.joins is None:
+            return column_map
+        return JoinedColumnMap(column_map, self.joins, self.features.constants, self.rename)
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
-        named, problems = self.column_map.apply(table)
+        problems: list[Problem] = []
+        matches = self.matches(table, problems)
+        own, own_map = self._own_features
+        if isinstance(own_map, JoinedColumnMap):
+            named, map_problems = own_map.apply(table, matches)
+        else:
+            named, map_problems = own_map.apply(table)
+        problems += map_problems
         rows: Rows = {}
         for number, label in enumerate(self._labels):
             key = LABEL if number == 0 else f"{LABEL}/{label.name}"
             rows[key] = encode_label(named[label.column], label, problems)
-        rows["dense"] = self._dense(named, len(table), problems)
-        rows["ids"] = self._single_ids(named, len(table), problems)
-        for field in self.fields.lists:
-            rows[f"ids/{field.name}"], rows[f"weights/{field.name}"] = self._list_ids(field, named, problems)
-        for key, name in self._metadata_columns.items():
-            values = self._encode_metadata(key, named[name], name, problems)
+        rows["dense"] = self._with_side_values(self.dense_inputs(own.dense, named, len(table), problems), matches)
+        rows["ids"] = self._single_ids(named, len(table), matches, problems)
+        lists = self.list_arrays(own.lists, named, problems)
+        for name, side in self.side_features.items():
+            lists |= take_rows(side.lists, matches[name])
+        for field in self.fields.lists:  # in this order, since the hash of a row depends on it
+            rows |= {key: lists[key] for key in (f"ids/{field.name}", f"weights/{field.name}")}
+        for key, name in self.metadata_columns.items():
+            values = self.encode_metadata(key, named[name], name, problems)
             if key == TIME or key in _METADATA_BY_PURPOSE[self.purpose]:  # any other is read only to be checked
                 rows[key] = values
         return rows, [problem._replace(column=self.column_map.stored_name(problem.column)) for problem in problems]
 
-    def _dense(self, named: Named, num_rows: int, problems: list[Problem]) -> np.ndarray:
+    def matches(self, table: pa.Table, problems: list[Problem] | None = None) -> Matches:
+        """For each side table that is used, the row of it that each row of `table` names."""
+        if not isinstance(self.column_map, JoinedColumnMap):
+            return {}
+        return self.column_map.matches(table, [] if problems is None else problems)
+
+    def with_shown_columns(self, table: pa.Table) -> pa.Table:
+        for name in self.shown:
+            assert self.joins
+            side, column = self.joins.origin_of(name)
+            table = table.append_column(name, self.joins.tables[side].take(column, self.matches(table)[side]))
+        return table
+
+    @cached_property
+    def side_features(self) -> dict[str, SideFeatures]:
+        """By side table, the features that are encoded once for each of its rows."""
+        if self.joins is None or not isinstance(self.column_map, JoinedColumnMap):
+            return {}
+        return {name: encode_side_table(self, self.joins.tables[name]) for name in self.column_map.keys}
+
+    @cached_property
+    def _own_features(self) -> tuple[FeatureSubset, ColumnMap | JoinedColumnMap]:
+        """The features that are encoded for each impression, and the map of the columns that they need."""
+        subset = self._all_features
+        if self.joins is None:
+            return subset, self.column_map
+        keys: Columns = {}  # these are wanted too, so that the map has something to read
+        for name, side in self.side_features.items():
+            subset = subset.without(side.subset)
+            keys[self.joins.descriptions[name].key] = "id"
+        return subset, self._map_of(keys | self.wanted(subset))
+
+    @property
+    def _all_features(self) -> FeatureSubset:
+        counts = len(self.features.dense.columns), len(self.fields.singles), len(self.fields.lists)
+        return FeatureSubset(*(tuple(range(count)) for count in counts))
+
+    def dense_inputs(self, places: Sequence[int], named: Named, num_rows: int, problems: list[Problem]) -> np.ndarray:
+        """The inputs that the dense columns at `places` give, as [rows, inputs]."""
         dense = self.features.dense
+        if len(places) < len(dense.columns):
+            dense = _some_dense_columns(dense, places)
         values = np.empty((len(dense.columns), num_rows))
         for index, name in enumerate(dense.columns):
             values[index], column_problems = cells.numbers(named[name], name)
@@ -103,18 +173,36 @@ class ClickEncoder:
         with np.errstate(over="ignore"):
             return dense.scaled(values, self.exact_dense)
 
-    def _encode_metadata(self, key: str, column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
+    def dense_places(self, places: Sequence[int]) -> np.ndarray:
+        """Where the result of `dense_inputs` lies among all the dense inputs."""
+        dense = self.features.dense
+        flags = [len(dense.columns) + at for at in places] if dense.flag_missing else []
+        return np.array([*places, *flags], np.intp)
+
+    def _with_side_values(self, own_inputs: np.ndarray, matches: Matches) -> np.ndarray:
+        """All the dense inputs, given those of the impressions' own columns."""
+        if own_inputs.shape[1] == self.features.dense.width:
+            return own_inputs
+        inputs = np.empty((len(own_inputs), self.features.dense.width), own_inputs.dtype)
+        inputs[:, self.dense_places(self._own_features[0].dense)] = own_inputs
+        for name, side in self.side_features.items():
+            gather_into(inputs, side.dense_places, side.dense, matches[name])
+        return inputs
+
+    def encode_metadata(self, key: str, column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
         if key == WEIGHT:
             return _weight(column, name, problems)
         if key == TIME:
             return _time(column, name, problems)
         return keys_of(column, name, 0, self.features.spelling, problems)
 
-    def feature_columns(self) -> Columns:
-        """The columns that the model's inputs are made of, by the names that the features use."""
-        columns: Columns = dict.fromkeys(self.features.dense.columns, "number")
+    def feature_columns(self, subset: FeatureSubset | None = None) -> Columns:
+        """The columns that the model's inputs, or some of them, are made of, by the names that the features use."""
+        dense, singles, lists = subset or self._all_features
+        columns: Columns = {self.features.dense.columns[at]: "number" for at in dense}
         field_names = {field.name for field in self.fields.singles}
-        for field in sorted(self.fields.all, key=lambda field: field.place):
+        fields = [*(self.fields.singles[at] for at in singles), *(self.fields.lists[at] for at in lists)]
+        for field in sorted(fields, key=lambda field: field.place):
             for part in field.config.cross:
                 if part not in field_names:
                     add_column(columns, part, "id")
@@ -131,30 +219,33 @@ class ClickEncoder:
         return [] if self.purpose == "predict" else self.features.labels
 
     @cached_property
-    def _metadata_columns(self) -> dict[str, str]:
+    def metadata_columns(self) -> dict[str, str]:
         """The columns of weights, groups and times that are read, by the key of each."""
         keys = _METADATA_BY_PURPOSE[self.purpose] if self.split_by is None else (WEIGHT, "group", self.split_by)
         return {key: name for key in _METADATA_KINDS if key in keys and (name := getattr(self.features, key))}
 
-    def _wanted(self) -> Columns:
-        """Every column that is needed, in the order of a file without a header."""
+    def wanted(self, subset: FeatureSubset | None = None) -> Columns:
+        """Every column that is needed for the features or a subset, in the order of a file without a header."""
         columns: Columns = {label.column: "label" for label in self._labels}
-        for name, kind in self.feature_columns().items():
+        for name, kind in self.feature_columns(subset).items():
             add_column(columns, name, kind)
-        for key, name in self._metadata_columns.items():
+        for key, name in self.metadata_columns.items():
             add_column(columns, name, _METADATA_KINDS[key])
         return columns
 
-    def _single_ids(self, named: Named, num_rows: int, problems: list[Problem]) -> np.ndarray:
+    def _single_ids(self, named: Named, num_rows: int, matches: Matches, problems: list[Problem]) -> np.ndarray:
         """The table rows of the fields that hold one id, as [rows, fields]."""
         singles = self.fields.singles
-        ids = np.empty((len(singles), num_rows), np.int64 if self.fields.is_dynamic else np.int32)
+        ids = np.empty((len(singles), num_rows), self.id_type)
         if num_rows == 0:
             return np.ascontiguousarray(ids.T)
         by_name = {field.name: field_ids for field, field_ids in zip(singles, ids, strict=True)}
-        for field in singles:
+        for place in self._own_features[0].singles:
+            field = singles[place]
             if not field.config.cross:
                 problems += field.id_mapper.write_ids(named[field.column], field.column, by_name[field.name])
+        for name, side in self.side_features.items():
+            gather_into(ids.T, side.single_places, side.ids, matches[name])
         for field in singles:  # crosses come second, as they are made of other fields' ids
             if field.config.cross:
                 mapper = field.id_mapper
@@ -167,6 +258,13 @@ class ClickEncoder:
             for field in singles:
                 self._into_the_dynamic_table(field, by_name[field.name])
         return np.ascontiguousarray(ids.T)
+
+    def list_arrays(self, places: Sequence[int], named: Named, problems: list[Problem]) -> Rows:
+        """The ids and weights of the bags and histories at `places`."""
+        arrays: Rows = {}
+        for field in (self.fields.lists[at] for at in places):
+            arrays[f"ids/{field.name}"], arrays[f"weights/{field.name}"] = self._list_ids(field, named, problems)
+        return arrays
 
     def id_lists(self, field: Field, named: Named, problems: list[Problem] | None = None) -> IdLists:
         """Split the cells of a bag or history into their ids."""
@@ -193,7 +291,7 @@ class ClickEncoder:
     def _list_ids(self, field: Field, named: Named, problems: list[Problem]) -> tuple[Ragged, Ragged]:
         """The ids of a bag or history, and the weight of each in the pooled vector."""
         lists = self.id_lists(field, named, problems)
-        ids = np.empty(len(lists.text), np.int64 if self.fields.is_dynamic else np.int32)
+        ids = np.empty(len(lists.text), self.id_type)
         if field.id_mapper.reads_numbers:
             numbers = lists.stored if lists.is_real.all() else pc.if_else(lists.is_real, lists.stored, None)
             problems += for_rows(field.id_mapper.write_ids(numbers, field.column, ids), lists)
@@ -218,6 +316,12 @@ class ClickEncoder:
         """Move the ids of a field of fixed size to a range of their own among the dynamic table's keys."""
         if field.id_mapper.config.ids != "dynamic":
             ids += (1 + self.fields.table_numbers[field.table]) << 32
+
+
+def _some_dense_columns(dense: DenseFeatures, places: Sequence[int]) -> DenseFeatures:
+    """The section with only the columns at `places`. A `min` or `max` of one value is that of every column."""
+    lists = {"columns": dense.columns, "min": dense.min, "max": dense.max}
+    return dense.model_copy(update={key: [values[at % len(values)] for at in places] for key, values in lists.items()})
 
 
 def _counted_after(counted: np.ndarray, lengths: np.ndarray) -> np.ndarray:
