@@ -8,10 +8,12 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from deltalake import write_deltalake
 
 import rayrec
 from tests.commands import cli
-from tests.helpers import NAMES, lines, table, write
+from tests.helpers import NAMES, lines, table, train, write
+from tests.tasks.session.test_models import SESSIONS
 from tests.writers import WRITERS
 
 TYPED = {
@@ -53,6 +55,26 @@ def test_files_that_differ_give_one_schema(small_model, tmp_path, out):
     found = pq.read_table(tmp_path / out)
     assert found.select(expected.column_names).to_pylist() == expected.to_pylist()
     assert found["day"].to_pylist() == list("000111")
+
+
+def test_a_delta_table_gives_its_present_schema(small_model, tmp_path):
+    early = rows_with(day=pa.array([1] * 3), ad=pa.array([{"id": 1}] * 3))
+    late = rows_with(day=pa.array([2] * 3), ad=TYPED["ad"], raw=TYPED["raw"], row=pa.array([0, 1, 2]))
+    for rows in (early, late):
+        write_deltalake(tmp_path / "events", rows, mode="append", schema_mode="merge", partition_by="day")
+    expected = pa.concat_tables([early, late], promote_options="permissive")
+    for where, rows in ((None, expected), ("day = 1", expected[:3])):
+        rayrec.predict(small_model, tmp_path / "events", tmp_path / "out", keep="*", overrides={"data.where": where})
+        assert pq.read_table(tmp_path / "out").drop_columns("score").sort_by("day").to_pylist() == rows.to_pylist()
+
+
+def test_all_columns_of_sessions_and_of_their_log(tmp_path):
+    run = train(SESSIONS, run__dir=tmp_path / "run", train__max_steps=1, data__valid=None)["run_dir"]
+    log = write(tmp_path / "log.csv", ["session,item,time", "a,1,0", "a,2,1", "b,3,2"])
+    rayrec.predict(run, log, tmp_path / "out", keep="*", top_k=2)
+    assert pq.read_table(tmp_path / "out")["session"].to_pylist() == ["a", "b"]
+    rayrec.predict(run, pa.table({"items": [[1, 2]], "user": [7]}), tmp_path / "out", keep="*", top_k=2)
+    assert pq.read_table(tmp_path / "out").column_names == ["input/items", "user", "items", "scores"]
 
 
 def test_all_columns_of_a_frame_and_of_a_renamed_file(small_model, tmp_path):
