@@ -1,6 +1,7 @@
 """Joining impressions to a million items and encoding them on one thread, against Polars with polars-hash.
 
-Both sides start from Parquet files, so reading, indexing and encoding the items counts too.
+Reading the items from Parquet, and indexing and encoding them, always counts. The impressions are once in memory, and
+once read from Parquet too. Polars is timed both ways that it can do the job, and the faster one is reported.
 """
 
 import os
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.common import medians, report, scratch_folder, seconds
 from rayrec.config.loading import load_config
+from rayrec.data.formats.base import NOMINAL_ROW_BYTES
 from rayrec.data.passes import chunks_of
 from rayrec.data.rows import count_rows
 from rayrec.kernels.allocator import keep_freed_memory
@@ -42,7 +44,8 @@ def write_tables(folder: Path, num_rows: int, num_items: int) -> None:
     pq.write_table(pa.table(rows), folder / "rows.parquet")
 
 
-def join_and_encode(folder: Path) -> int:
+def join_and_encode(folder: Path, rows: pa.Table | None = None) -> int:
+    """Encode the `rows`, or else those of the folder's file, in the chunks that a run has."""
     config = load_config(
         {
             "features": {
@@ -55,31 +58,39 @@ def join_and_encode(folder: Path) -> int:
         }
     )
     source = config.build_task().inputs.open_all(config.data, config.seed)["train"]
-    return sum(count_rows(chunk.encode().rows) for group in source.groups(0) for chunk in chunks_of(group))
+    if rows is None:
+        return sum(count_rows(chunk.encode().rows) for group in source.groups(0) for chunk in chunks_of(group))
+    batches = rows.to_batches(config.data.chunk_bytes // NOMINAL_ROW_BYTES)
+    return sum(count_rows(source.encoder.encode(pa.table(batch))[0]) for batch in batches)
 
 
 def main(rounds: int) -> None:
     os.environ["POLARS_MAX_THREADS"] = "1"
+    import polars
+
     from benchmarks.peers import polars_join
 
     pa.set_cpu_count(1)
     keep_freed_memory()  # as every reading task does
 
-    def contenders(folder: Path) -> dict[str, partial]:
-        files = folder / "rows.parquet", folder / "items.parquet"
-        polars = partial(polars_join.join_and_encode, *files, NUMBERS, list(DISTINCT_IDS), TABLE_ROWS)
-        return {
-            "rayrec": partial(join_and_encode, folder),
-            "Polars with polars-hash": partial(polars, encode_first=False),
-            "Polars with polars-hash, items encoded first": partial(polars, encode_first=True),
+    def times(folder: Path, in_memory: bool, rounds: int) -> tuple[float, float]:
+        file = folder / "rows.parquet"
+        rows = polars.read_parquet(file) if in_memory else file
+        theirs = partial(
+            polars_join.join_and_encode, rows, folder / "items.parquet", NUMBERS, [*DISTINCT_IDS], TABLE_ROWS
+        )
+        contenders = {
+            "rayrec": partial(join_and_encode, folder, pq.read_table(file).combine_chunks() if in_memory else None),
+            "polars, join first": partial(theirs, encode_first=False),
+            "polars, encode first": partial(theirs, encode_first=True),
         }
+        results = medians({name: partial(seconds, work) for name, work in contenders.items()}, rounds)
+        return results.pop("rayrec"), min(results.values())
 
     with scratch_folder() as folder:
         write_tables(folder, 1000, 100)
-        for warm_up in contenders(folder).values():
-            warm_up()
+        times(folder, in_memory=False, rounds=1)  # loads the kernels
         write_tables(folder, ROWS, ITEMS)
-        times = medians({name: partial(seconds, work) for name, work in contenders(folder).items()}, rounds)
-    ours = ROWS / times.pop("rayrec")
-    for peer, theirs in times.items():
-        report("Join to a million items and encode, one thread", ours, peer, ROWS / theirs, "rows/s")
+        for what, in_memory in ("Join and encode", True), ("Read Parquet, join and encode", False):
+            ours, theirs = times(folder, in_memory, rounds)
+            report(f"{what}, one thread", ROWS / ours, "Polars with polars-hash", ROWS / theirs, "rows/s")

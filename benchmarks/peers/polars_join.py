@@ -13,7 +13,12 @@ def _hashed(name: str, table_rows: int) -> pl.Expr:
 
 
 def join_and_encode(
-    rows: Path, items: Path, numbers: Sequence[str], ids: Sequence[str], table_rows: int, encode_first: bool
+    rows: Path | pl.DataFrame,
+    items: Path,
+    numbers: Sequence[str],
+    ids: Sequence[str],
+    table_rows: int,
+    encode_first: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Labels, dense values and ids, row by row. With `encode_first`, each item is encoded once, before the join."""
     encoded = [
@@ -21,11 +26,12 @@ def join_and_encode(
         *(_hashed(name, table_rows) for name in ids),
     ]
     side = pl.scan_parquet(items)
+    events = pl.scan_parquet(rows) if isinstance(rows, Path) else rows.lazy()
     if encode_first:
-        joined = pl.scan_parquet(rows).join(side.with_columns(encoded), "item", "left", maintain_order="left")
+        joined = events.join(side.with_columns(encoded), "item", "left", maintain_order="left")
         joined = joined.with_columns(pl.col(*numbers, *ids).fill_null(0))
     else:
-        joined = pl.scan_parquet(rows).join(side, "item", "left", maintain_order="left").with_columns(encoded)
+        joined = events.join(side, "item", "left", maintain_order="left").with_columns(encoded)
     frame = joined.with_columns(_hashed("user", table_rows), _hashed("item", table_rows)).collect()
     dense = frame.select(numbers).to_numpy(order="c")
     return frame["label"].to_numpy(), dense, frame.select("user", "item", *ids).to_numpy(order="c")

@@ -16,6 +16,7 @@ from rayrec.data.digest import digest
 from rayrec.data.ids.config import AUTO
 from rayrec.data.ids.hashing import combine_keys
 from rayrec.data.ids.id_lists import IdLists, check_separator_is_known, for_rows, read_id_lists, split_cells
+from rayrec.data.joins.encoder import JoiningEncoder
 from rayrec.data.joins.index import gather_into
 from rayrec.data.joins.joins import Joins
 from rayrec.data.preparation import FittedState
@@ -39,7 +40,7 @@ _METADATA_BY_PURPOSE: dict[Purpose, tuple[str, ...]] = {
 
 
 @dataclass(frozen=True)
-class ClickEncoder:
+class ClickEncoder(JoiningEncoder):
     """Encodes impressions as the arrays of a click model.
 
     - `dense` [rows, dense columns] and `ids` [rows, fields that hold one id];
