@@ -120,6 +120,12 @@ def test_code_is_shipped_and_inputs_in_settings_are_made_absolute(api, tmp_path)
     assert (api.folder / "own_code.py").exists() and (api.folder / "pkg" / "__init__.py").exists()
 
 
+def test_a_fresh_side_table_is_named_in_full(api, tmp_path):
+    cli("submit", "eval", "model", "rows", "--set", "data.joins.item={path: items.csv, side_key: id}", "--no-wait")
+    assert f'--set=data.joins.item.path="{tmp_path}/items.csv"' in api.arguments
+    assert '--set=data.joins.item.side_key="id"' in api.arguments
+
+
 def test_training_is_shipped_as_one_config(api, tmp_path):
     cli("submit", "train", "demo", "data.train=logs", "--no-wait")
     assert api.arguments == ["train", "--", "./demo.yaml"]
