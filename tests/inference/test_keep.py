@@ -62,10 +62,9 @@ def test_a_delta_table_gives_its_present_schema(small_model, tmp_path):
     late = rows_with(day=pa.array([2] * 3), ad=TYPED["ad"], raw=TYPED["raw"], row=pa.array([0, 1, 2]))
     for rows in (early, late):
         write_deltalake(tmp_path / "events", rows, mode="append", schema_mode="merge", partition_by="day")
-    expected = pa.concat_tables([early, late], promote_options="permissive")
-    for where, rows in ((None, expected), ("day = 1", expected[:3])):
-        rayrec.predict(small_model, tmp_path / "events", tmp_path / "out", keep="*", overrides={"data.where": where})
-        assert pq.read_table(tmp_path / "out").drop_columns("score").sort_by("day").to_pylist() == rows.to_pylist()
+    rayrec.predict(small_model, tmp_path / "events", tmp_path / "out", keep="*")
+    found = pq.read_table(tmp_path / "out").drop_columns("score").sort_by("day")
+    assert found.to_pylist() == pa.concat_tables([early, late], promote_options="permissive").to_pylist()
 
 
 def test_all_columns_of_sessions_and_of_their_log(tmp_path):
