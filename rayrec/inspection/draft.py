@@ -77,7 +77,11 @@ def data_lines(
         if key not in given:
             shown = _with_ranges(reading["columns"]) if key == "columns" else value
             lines.append(setting_line(1, key, shown, _READING_REASONS[key]))
-    return lines + [setting_line(1, key, value) for key, value in given.items()]
+    joins = given.pop("joins", {})
+    lines += [setting_line(1, key, value) for key, value in given.items()]
+    if joins:
+        lines += ["  joins:", *(setting_line(2, name, join) for name, join in joins.items())]
+    return lines
 
 
 def _with_ranges(names: list[str]) -> list[str]:

@@ -63,6 +63,8 @@ def draft_config(data: DataConfig, options: DraftOptions) -> Draft:
     """Draft a config for `data.train`. The keys that are set in `data` and `features` go into it as they are."""
     if options.labels:
         raise UserError("A session model predicts the next item, so it takes no --label.")
+    if data.joins:
+        raise UserError("data.joins: side tables are for click models.")
     warnings: list[str] = []
     settings, reading = _find_layout(data, options.features, warnings)
     features = SessionFeatures(**settings)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from deltalake import write_deltalake
 
 from rayrec.checking.check import check_config
 from rayrec.config.drafting import draft_config
@@ -123,8 +124,8 @@ def test_doubtful_times_are_not_guessed_silently(tmp_path, random, base):
 @pytest.mark.parametrize(
     ("folder", "valid"),
     [
-        ("day={day}", "after:11"),
-        ("dt=2024-03-{day:02}", "after:2024-03-11T00:00:00"),
+        ("day={day}", "last:33%"),
+        ("dt=2024-03-{day:02}", "last:1d"),
         ("year=2024/month=3/day={day}", "{root}/year=2024/month=3/day=11"),
     ],
 )
@@ -270,3 +271,34 @@ def test_libsvm_values_weigh_their_indices(tmp_path, random):
     field = fields(draft)["features"]
     assert (field["holds"], field["weights"], field["pooling"]) == ("bag", "features_values", "sum")
     assert not dense(draft) and not check_config(load_config(draft.settings)).errors
+
+
+def test_a_delta_table_with_structs_and_side_tables_trains_as_drafted(tmp_path, random):
+    user, item = random.geometric(0.1, ROWS), random.integers(0, 2000, ROWS)
+    brands = random.choice(["acme", "bolt", "core"], 2000)
+    seconds = 1_709_251_200 + np.arange(ROWS) * 108  # five days
+    events = {
+        "y": random.random(ROWS) < np.where(brands[item] == "acme", 0.7, 0.1),
+        "day": pa.array(seconds // 86_400, pa.int32()).cast(pa.date32()),
+        "ts": pa.array(seconds * 10**6, pa.timestamp("us")),
+        "who": user,
+        "item_id": item,
+        "price": random.random(ROWS),
+        "context": [
+            {"device": device, "scrolls": 0.5 * at} for at, device in enumerate(random.choice(["a", "b"], ROWS))
+        ],
+    }
+    write_deltalake(tmp_path / "events", pa.table(events), partition_by="day")
+    items = {"id": range(2000), "brand": brands, "price": random.random(2000), "until": 1_800_000_000 + np.arange(2000)}
+    users = {"who": range(1, 20), "age": random.integers(18, 80, 19)}
+    joins = {
+        "item": {"path": str(save(tmp_path / "items.csv", items)), "key": "item_id", "side_key": "id"},
+        "user": {"path": str(save(tmp_path / "users.csv", users)), "key": "who"},
+    }
+    draft = draft_config([str(tmp_path / "events")], "y", overrides={"data.joins": joins})
+    assert (draft.settings["data"]["valid"], draft.settings["features"]["time"]) == ("last:1d", "day")
+    assert dense(draft) == ["rows.price", "context.scrolls", "item.price", "user.age"]
+    assert list(fields(draft)) == ["who", "item_id", "context_device", "item_brand"]
+    assert len(draft.warnings) == 1 and "user has no row for the who of 1" in draft.warnings[0]
+    config = load_config(draft.settings, {"train.max_steps": 100})
+    assert not check_config(config).errors and trained(config, tmp_path)["metrics"]["auc"] > 0.72

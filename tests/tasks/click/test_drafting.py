@@ -199,7 +199,7 @@ def test_a_large_sorted_input_is_sampled_all_over(tmp_path, monkeypatch):
     distinct = (tmp_path / "draft.yaml").read_text().partition("perhaps ")[2].split()[0]
     assert int(distinct.replace(",", "")) == pytest.approx(15_000, rel=0.2)
     packed = drafted(save(tmp_path / "log.csv.gz", columns), tmp_path, force=True)
-    assert packed.data.valid == ["random:10%"]  # its end was not seen
+    assert packed.data.valid == ["last:10%"]  # its end was not seen
 
 
 def test_columns_of_only_some_files_are_left_out(tmp_path):

@@ -21,7 +21,7 @@ from rayrec.tasks.click.drafting.estimates import Diversity
 from rayrec.tasks.click.drafting.leaks import leave_out_leaks
 from rayrec.tasks.click.drafting.moments import Moments
 from rayrec.tasks.click.drafting.names import is_a_user
-from rayrec.tasks.click.drafting.relations import find_index_codes, pair_lists, pair_sparse_vectors
+from rayrec.tasks.click.drafting.relations import adjust_to_joins, find_index_codes, pair_lists, pair_sparse_vectors
 from rayrec.tasks.click.drafting.roles import Role, role_of
 from rayrec.tasks.click.drafting.survey import Survey, survey_data
 from rayrec.tasks.click.drafting.targets import Target, label_advice
@@ -52,6 +52,7 @@ def draft_config(data: DataConfig, options: DraftOptions) -> Draft:
     roles = [role_of(column, head.separator == ";", names) for column in survey.columns]
     if head.format in ("libsvm", "libffm"):
         pair_sparse_vectors(roles)
+    adjust_to_joins(roles, survey.joined)
     chosen = _chosen_roles(roles, options)
     find_index_codes(roles, survey.targets)
     leave_out_leaks(roles, survey.targets)

@@ -10,6 +10,7 @@ from rayrec.tasks.click.drafting.columns import Column
 from rayrec.tasks.click.drafting.names import hint_of, is_a_user
 from rayrec.tasks.click.drafting.numbers import rate_zigzags
 from rayrec.tasks.click.drafting.roles import Role
+from rayrec.tasks.click.drafting.side_tables import Joined
 from rayrec.tasks.click.drafting.targets import Target
 
 
@@ -70,6 +71,15 @@ def _join_indices(run: list[Role], counts_have_gaps: bool) -> None:
 
 def _skips_values(column: Column) -> bool:
     return bool(column.num_distinct < np.ptp(column.known_numbers))
+
+
+def adjust_to_joins(roles: list[Role], joined: Joined) -> None:
+    """Make ids of the keys of side tables, and keep the times in those tables from deciding the validation."""
+    for role in roles:
+        if role.column.name in joined.keys and role.kind == "number":
+            role.kind, role.reason = "id", "the key of a side table"
+        elif role.column.name in joined.columns and role.kind == "time":
+            role.moments = role.warning = None
 
 
 def pair_sparse_vectors(roles: list[Role]) -> None:

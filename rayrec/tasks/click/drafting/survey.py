@@ -17,6 +17,7 @@ from rayrec.inspection.sampling import Extent, Heads, draw, for_each, with_small
 from rayrec.inspection.wording import one_line
 from rayrec.tasks.click.drafting import targets
 from rayrec.tasks.click.drafting.columns import Column
+from rayrec.tasks.click.drafting.side_tables import Joined, join_side_tables
 from rayrec.tasks.click.drafting.targets import Target
 from rayrec.tasks.click.features.labels import ObjectiveName
 
@@ -34,6 +35,7 @@ class Survey:
     chunk_rows: dict[Place, int]  # the number of rows in each chunk, in the order of the sample
     targets: list[Target]
     columns: list[Column]  # all usable ones but the labels
+    joined: Joined
     unusable: dict[str, str]  # the reason for each of the others, by name
     warnings: list[str]
 
@@ -67,15 +69,23 @@ def survey_data(data: DataConfig, label_texts: list[str], objectives: list[Objec
     warnings: list[str] = []
     tables, extent = _draw_tables(heads, wanted, data.model_copy(update=reading), warnings)
     columns = {name: Column.of(name, [table[name] for table in tables.values()]) for name in wanted}
-    unusable |= {name: "a type that no feature is made of" for name, column in columns.items() if column is None}
+    joined = join_side_tables(data, list(tables.values()))
+    warnings += joined.warnings
+    unusable |= {
+        name: "a type that no feature is made of"
+        for name, column in (columns | joined.columns).items()
+        if column is None
+    }
     found = [
         targets.read_target(label, columns[label.column], objectives[at] if objectives else None, extent, warnings)
         for at, label in enumerate(labels)
     ]
+    found = [targets.renamed(target, joined.own_name(target.label.column)) for target in found]
     label_columns = {label.column for label in labels}
-    others = [column for name, column in columns.items() if column and name not in label_columns]
+    others = [joined.spelled(column) for name, column in columns.items() if column and name not in label_columns]
+    others += filter(None, joined.columns.values())
     chunk_rows = {place: len(table) for place, table in tables.items()}
-    return Survey(head, heads.files, reading, extent, chunk_rows, found, others, unusable, warnings)
+    return Survey(head, heads.files, reading, extent, chunk_rows, found, others, joined, unusable, warnings)
 
 
 def _draw_tables(

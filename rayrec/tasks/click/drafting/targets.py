@@ -82,10 +82,20 @@ def find_label(text: str, names: list[str], head: Sample, source: str) -> Label:
         name = names[find_columns([label.column], names, source)[label.column]]
     except UserError as error:
         raise UserError(f"{one_line(str(error))}\n{label_advice(head)}") from None
+    return _on_column(label, name)
+
+
+def renamed(target: Target, column: str) -> Target:
+    """The target with another name for its column."""
+    return Target(_on_column(target.label, column), target.values)
+
+
+def _on_column(label: Label, column: str) -> Label:
     test = ""
     if label.comparison:
-        test = text[text.index(label.comparison, text.index(label.column) + len(label.column)) :]
-    return Label.of(_as_label_column(name) + test)
+        column_end = label.name.index(label.column) + len(label.column)
+        test = label.name[label.name.index(label.comparison, column_end) :]
+    return Label.of(_as_label_column(column) + test, label.objective)
 
 
 def label_advice(head: Sample) -> str:
@@ -94,6 +104,8 @@ def label_advice(head: Sample) -> str:
     binary = [column.name for column in columns if _is_binary(column)]
     graded = [column for column in columns if _is_graded(column)]
     advice = []
+    if head.format == "id_slot":
+        advice.append("Its tokens are read as PaddleRec's id:slot, so each column is named by the number of its slot.")
     if binary:
         advice.append(f"These look like labels: {listed(binary)}.")
     elif graded:

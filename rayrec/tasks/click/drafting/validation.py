@@ -44,13 +44,19 @@ def choose_validation(roles: list[Role], survey: Survey, data: DataConfig) -> Va
     # The latest column is taken for the event's time, as others, such as that of a sign-up, come before it.
     time = max(times, key=lambda time: np.median(time[1].seconds), default=None)
     if "valid" in data.model_fields_set:
-        setting = ", ".join(data.valid or ["none"])
-        is_by_time = setting.startswith(("after:", "last:"))
-        if is_by_time and not time:
-            raise UserError(f"data.valid={setting} needs a time in each row. Name its column in features.time.")
-        return Validation([setting], time[0] if time and is_by_time else None, "as you set it")
+        holdout = data.holdout
+        if not holdout or not holdout.is_by_time:
+            return Validation(data.valid or ["none"], None, "as you set it")
+        if not time:
+            raise UserError(f"data.valid={holdout} needs a time in each row. Name its column in features.time.")
+        return Validation([holdout.text], time[0], "as you set it")
     if not time:
         return _by_folder(survey) or _at_random(survey, "no column gives each row a time")
+    # A partition's day goes before the exact time that lies in it, so that whole days validate.
+    for role, moments in times:
+        is_its_day = np.median(np.abs(time[1].seconds - moments.seconds)) < 2 * _DAY
+        if role.column.is_partition and is_its_day and (by_day := _by_time(role, moments, survey)).time:
+            return by_day
     return _by_time(*time, survey)
 
 
@@ -60,23 +66,31 @@ def _at_random(survey: Survey, since: str) -> Validation:
 
 
 def _by_time(role: Role, moments: Moments, survey: Survey) -> Validation:
-    """Hold out the latest rows, unless the sample shows no fair cut."""
+    """Hold out the latest rows, unless the sample shows no fair cut.
+
+    A single file is cut at a fixed moment. An input of several may gain days, so its cut counts back from the end.
+    """
     extent, name, seconds = survey.extent, role.column.name, moments.seconds
     share = held_out_share(extent.all_rows)
     has_every_partition = role.column.is_partition and extent.sampled_files == extent.files > 1
     if not extent.is_whole and extent.places < 8 and not has_every_partition:
-        return _at_random(survey, f"the sample does not show the whole span of {name}")
+        return Validation([f"last:{share:.0%}"], role, "the latest rows, as in real use")
     distinct, counts = np.unique(seconds, return_counts=True)
     are_days = moments.is_counter or not (np.diff(distinct) % _DAY).any()
     first = _first_held_out(counts, share, are_days)
     later = seconds >= distinct[first or 0]
     if first is None or not all(_varies(target, side) for target in survey.targets for side in (later, ~later)):
         return _at_random(survey, f"no moment in {name} leaves a fair part, in which the label varies, on each side")
-    reason = f"the latest {percent(later.mean())} of the rows, as in real use"
     cut = distinct[first]
-    if moments.is_counter:
-        return Validation([f"after:{np.format_float_positional(cut, trim='-')}"], role, reason)
-    return Validation([f"after:{datetime.fromtimestamp(cut, UTC):%Y-%m-%dT%H:%M:%S}"], role, reason)
+    if extent.files > 1 and are_days and not moments.is_counter:
+        setting = f"last:{(distinct[-1] - cut) / _DAY + 1:.0f}d"
+    elif extent.files > 1:
+        setting = f"last:{max(0.01, later.mean()):.0%}"
+    elif moments.is_counter:
+        setting = f"after:{np.format_float_positional(cut, trim='-')}"
+    else:
+        setting = f"after:{datetime.fromtimestamp(cut, UTC):%Y-%m-%dT%H:%M:%S}"
+    return Validation([setting], role, f"the latest {percent(later.mean())} of the rows, as in real use")
 
 
 def _by_folder(survey: Survey) -> Validation | None:
