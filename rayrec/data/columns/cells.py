@@ -107,6 +107,8 @@ def labels(column: pa.ChunkedArray, name: str) -> tuple[np.ndarray, list[Problem
     negative = -1 if (values == -1).sum() > (values == 0).sum() else 0
     wrong = (values != negative) & (values != 1)
     complaint = "is not a binary label (0 or 1, -1 or 1, false or true, no or yes)"
+    if wrong.any() and (np.isfinite(values) & ~np.isin(values, (-1, 0, 1))).mean() > 0.5:
+        complaint += "; to predict numbers, set features.objective=regression"
     return (values == 1).astype(np.float32), problems(cells, wrong, name, complaint)
 
 

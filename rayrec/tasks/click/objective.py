@@ -166,6 +166,7 @@ class Head(NamedTuple):
     """What the names of its arrays, metrics and scores end in: nothing for the first label, else `/NAME`."""
     own_loss: str | None = None
     """The name of the user's loss that takes the place of the objective's."""
+    loss_weight: float = 1
 
     @property
     def label_key(self) -> str:

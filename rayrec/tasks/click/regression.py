@@ -1,5 +1,6 @@
 """The objective of a label that is a number, such as watch time or a price."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,18 +8,31 @@ import torch
 
 from rayrec.tasks.base import Curves, Metrics
 from rayrec.tasks.click.curves import regression_curves
+from rayrec.tasks.click.features.labels import Label
 from rayrec.tasks.click.metrics import ratio, weighted, weights_of
 from rayrec.tasks.click.objective import Objective, Outcomes
 from rayrec.tasks.comparison import ComparedMetric
 from rayrec.tasks.jackknife import Groups, RowIndex, Tally, Values, add_up, finite_or_none
+
+# The log loss curves at most a quarter as much as half the squared error does. At equal weights, the tables and layers
+# that the labels share would serve the regressions first, and a binary label's AUC would fall by 0.02 or more.
+_WEIGHT_BESIDE_BINARY_LABELS = 0.25
+
+
+def loss_weight(label: Label, labels: Sequence[Label]) -> float:
+    """The factor on the loss of one of a model's `labels`. Beside binary labels, the regressions share a small one."""
+    num_regressions = sum(other.objective == "regression" for other in labels)
+    if label.objective == "regression" and num_regressions < len(labels):
+        return _WEIGHT_BESIDE_BINARY_LABELS / num_regressions
+    return 1
 
 
 class RegressionObjective(Objective):
     """Least squares, so that a score estimates the label's mean.
 
     The model's output is in standard deviations from the mean of training. Learning rates and first weights that suit
-    logits thus suit any label, and no label outweighs another. Scores and metrics are in the label's own units, and in
-    float64: float32 cannot tell Unix times apart that lie within two minutes.
+    logits thus suit any label. Scores and metrics are in the label's own units, and in float64, since
+    float32 cannot tell Unix times apart that lie within two minutes.
     """
 
     label_dtype = np.float64
@@ -33,7 +47,6 @@ class RegressionObjective(Objective):
 
     def loss(self, outputs: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
         squares = (outputs - labels).square()
-        # Halved, so that the gradient is prediction minus label, as it is for a binary label.
         return (squares if weights is None else squares * weights).sum() / 2
 
     def link(self, outputs: np.ndarray) -> np.ndarray:

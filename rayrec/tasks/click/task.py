@@ -34,7 +34,7 @@ from rayrec.tasks.click.features.label_scale import LabelScale
 from rayrec.tasks.click.features.labels import Label
 from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.click.objective import BinaryObjective, Head, Objective
-from rayrec.tasks.click.regression import RegressionObjective
+from rayrec.tasks.click.regression import RegressionObjective, loss_weight
 from rayrec.tasks.click.weights import evaluation_setup
 from rayrec.tasks.evaluation import GROUP, EvaluationSetup, ImportanceSetup
 from rayrec.tasks.network import Network
@@ -62,6 +62,7 @@ class ClickTask(Task[ClickBatch]):
     features: ClickFeatures
     model: ClickModelConfig
     inputs: ClickInputs
+    heads: list[Head]
 
     def __init__(
         self,
@@ -74,10 +75,11 @@ class ClickTask(Task[ClickBatch]):
         super().__init__(features, model, embeddings, fitted_state, weighted_metrics)
         self.inputs = ClickInputs(features, fitted_state, weighted_metrics)
         self.fields = self.inputs.fields
-        self.heads = [
-            Head(label, self.objective_of(label), f"/{label.name}" if number else "", own_loss)
-            for number, (label, own_loss) in enumerate(zip(features.labels, cycle(features.loss)))
-        ]
+        self.heads = []
+        for label, own_loss in zip(features.labels, cycle(features.loss)):
+            suffix = f"/{label.name}" if self.heads else ""
+            weight = loss_weight(label, features.labels)
+            self.heads.append(Head(label, self.objective_of(label), suffix, own_loss, weight))
         self.num_outputs = len(self.heads)
         self.has_group_metrics = bool(features.metrics) or any(label.objective == "binary" for label in features.labels)
         self.higher_is_better = {
@@ -145,7 +147,8 @@ class ClickTask(Task[ClickBatch]):
         if all(other == first for other in others) and not any(self.features.loss):
             return first.loss(outputs, first.targets(batch.labels).to(outputs), weights)
         by_head = zip(self.heads, outputs.split(1, dim=1), batch.labels.split(1, dim=1), strict=True)
-        return torch.stack([_loss_of_head(head, output, label, weights) for head, output, label in by_head]).sum()
+        losses = [head.loss_weight * _loss_of_head(head, output, label, weights) for head, output, label in by_head]
+        return torch.stack(losses).sum()
 
     def eval_step(self, network: Network, rows: Rows) -> Rows:
         observed = {}
@@ -159,7 +162,7 @@ class ClickTask(Task[ClickBatch]):
         return observed
 
     def metrics(self, observed: Rows) -> Metrics:
-        metrics = {}
+        metrics: Metrics = {}
         for head in self.heads:
             outcomes = head.outcomes(observed)
             of_head = head.objective.metrics(outcomes)
