@@ -158,8 +158,10 @@ def test_a_rare_label_is_on_both_sides(tmp_path):
     ("label", "message"),
     [
         ("artikle", "no column artikle. Did you mean article.*\n.*look like labels: y"),
-        ("counter", "not a binary label.*--label 'counter>=6'"),
-        ("town", "cannot be the label.*0 or 1"),
+        ("town", "cannot be the label.*0 or 1.*--label 'town==(New York|Paris, Texas|Rio de Janeiro)'"),
+        ("town==Rome", "false in all 3,000 rows.*Its values are.*Rio de Janeiro"),
+        (["y", "Y"], "y is given twice"),
+        (None, "with --label. These look like labels: y.\n.*--task session"),
         ("counter>=0", "true in all 3,000 rows"),
     ],
 )
@@ -197,7 +199,7 @@ def test_a_large_sorted_input_is_sampled_all_over(tmp_path, monkeypatch):
     distinct = (tmp_path / "draft.yaml").read_text().partition("perhaps ")[2].split()[0]
     assert int(distinct.replace(",", "")) == pytest.approx(15_000, rel=0.2)
     packed = drafted(save(tmp_path / "log.csv.gz", columns), tmp_path, force=True)
-    assert packed.data.valid == ["random:10%"]  # its end was not seen
+    assert packed.data.valid == ["last:10%"]  # its end was not seen
 
 
 def test_columns_of_only_some_files_are_left_out(tmp_path):
