@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 
+import deltalake
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -122,6 +123,20 @@ def test_a_side_table_has_its_own_reading_settings(tmp_path):
         tmp_path, "label;key\n1;2\n0;1\n", "1::F::10\n2::M::20\n", separator="::", columns=["key", "sex", "size"]
     )
     assert sizes(settings | {"data.separator": ";"}, tmp_path) == [[20], [10]]
+
+
+def test_a_side_table_may_be_a_filtered_delta_table_with_partitions(tmp_path):
+    settings = small(tmp_path, "label,key\n1,2\n0,1\n", "", where="current = true")
+    versions = pa.table({"key": [1, 1, 2], "size": [1, 2, 3], "current": [False, True, True]})
+    deltalake.write_deltalake(tmp_path / "delta", versions, partition_by=["size"])
+    settings["data.joins"]["shop"]["path"] = str(tmp_path / "delta")
+    assert sizes(settings, tmp_path) == [[3], [2]]
+
+
+def test_a_filter_leaves_the_lines_of_a_repeated_key_right(tmp_path):
+    settings = small(tmp_path, "label,key\n1,2\n", "key,size\n1,0\n1,1\n2,0\n1,2\n", where="size > 0")
+    with pytest.raises(UserError, match=r"line 3 and \S+, line 5 have the same key"):
+        prepared(settings, tmp_path)
 
 
 def test_files_of_a_side_table_may_differ_in_their_types(tmp_path):
@@ -267,7 +282,7 @@ def test_the_commands_need_only_the_keys_and_can_show_side_columns(runs, tmp_pat
     assert "item" in cli_json("eval", folder / "joined", folder / "rows.parquet", "--importance")["importance"]
     assert "auc" in cli("compare", folder / "flat", folder / "joined", folder / "flat.parquet", "--group", "user")
     for name, rows in ("joined", "rows"), ("flat", "flat"):
-        cli("predict", folder / name, folder / f"{rows}.parquet", "-o", tmp_path / f"{name}.csv", "--keep", "hour")
+        cli("predict", folder / name, folder / f"{rows}.parquet", "-o", tmp_path / f"{name}.csv", "--keep", "brand,age")
     assert (tmp_path / "joined.csv").read_text() == (tmp_path / "flat.csv").read_text()
 
 

@@ -68,6 +68,13 @@ def test_the_histogram_is_bounded_and_does_not_depend_on_the_chunks(monkeypatch)
     np.testing.assert_array_equal(times >= found["last:1d"], times > times.max() - 86400)
 
 
+def test_only_the_rows_that_pass_the_filter_decide_the_cutoff(tmp_path):
+    frame = log("D")
+    plan = prepared(settings_for(frame, tmp_path, "last:1d") | {"data.where": "day < 4"}, tmp_path)
+    assert numbers(plan, "valid") == frame.number[frame.day == 3].tolist()
+    assert numbers(plan, "train") == frame.number[frame.day < 3].tolist()
+
+
 def test_each_source_of_a_mix_has_its_own_cutoff(tmp_path):
     frames = {"web": log("D"), "app": log("D", start="2024-03-11")}
     sources = {
