@@ -1,0 +1,126 @@
+"""The contract of a task that recommends by dot products, and the `predict` that all such tasks share.
+
+A task that returns a `Recommender` from `Task.recommender` gets `rayrec embed`, the approximate index, and lists of
+allowed and excluded items.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from rayrec.data.config import DataConfig
+from rayrec.data.ragged import Ragged
+from rayrec.data.rows import Rows
+from rayrec.ops.ranking import NO_ITEM
+from rayrec.storage import Location
+from rayrec.tasks.base import PredictOptions
+from rayrec.tasks.catalogue.offered import ItemSet, Offered
+from rayrec.tasks.catalogue.popularity import Popularity
+from rayrec.tasks.catalogue.search import Catalogue, Found
+from rayrec.tasks.network import Network
+
+DEFAULT_TOP_K = 20
+
+
+class Queries(NamedTuple):
+    """What a model makes of some sessions or users."""
+
+    is_known: np.ndarray
+    """For each row, whether the model knows anything about it. The other rows are offered the popular items."""
+    vectors: torch.Tensor
+    """[known rows, dim], in fp32 and on the device. The dot product with an item's vector is that item's logit, so any
+    temperature, norm or bias is a part of the two vectors."""
+    seen: Ragged
+    """For each known row, the item numbers that `exclude_seen` leaves out."""
+
+
+class Recommender(ABC):
+    """A trained task's items and queries, as vectors. Items are numbered from 0."""
+
+    popularity: Popularity
+    item_column: str
+    """The name of the column of item ids."""
+    query_columns: Sequence[str]
+    """The names that a column of query ids may have. `embed` copies the first that its input has."""
+    gives_probabilities: bool = False
+    """Whether a score is the softmax of the logits over all items, and not the logit itself."""
+    never_repeats: bool = False
+    """Whether seen items are always left out, of the softmax too, since training gave their logits no meaning."""
+
+    @abstractmethod
+    def item_ids(self, numbers: np.ndarray) -> pa.Array:
+        """The user's own ids of these items."""
+
+    @abstractmethod
+    def item_numbers(self, ids: pa.Array, name: str) -> np.ndarray:
+        """The number of each id, however it is stored, or -1 if it is unknown. An error calls the ids `name`."""
+
+    @abstractmethod
+    def catalogue(self, network: Network) -> Catalogue:
+        """The vectors of all items."""
+
+    @abstractmethod
+    def queries(self, network: Network, rows: Rows) -> Queries:
+        """The vectors of rows that were encoded for `predict`."""
+
+    def example_inputs(self, data: DataConfig, prepared: Location | None) -> list[tuple[Sequence[str], DataConfig]]:
+        """Files of real queries to measure an index on, each with how it is read. Later ones make up a shortfall.
+
+        `prepared` is the folder that `TaskInputs.prepare` wrote, if the run still has it.
+        """
+        return [(data.inputs[role], data) for role in ("valid", "train") if role in data.inputs]
+
+    @property
+    def num_items(self) -> int:
+        return len(self.popularity.counts)
+
+    def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
+        """Each row's top `items` and their `scores`. The lists are shorter than asked for where too few are left."""
+        k = min(options.top_k or DEFAULT_TOP_K, self.num_items)
+        allowed, skipped = options.offered or Offered()
+        depth = min(k + len(skipped), self.num_items if allowed is None else len(allowed))
+        queries = self.queries(network, rows)
+        is_known = queries.is_known
+        items = np.full((len(is_known), depth), NO_ITEM)
+        scores = np.zeros(items.shape, np.float32)
+        if not is_known.all():
+            popular = self._most_popular(depth, allowed)
+            items[~is_known], scores[~is_known] = popular, self.popularity.shares(popular)
+        if is_known.any() and depth:
+            found = self._search(self.catalogue(network), queries, depth, allowed, options)
+            items[is_known] = found.items
+            scores[is_known] = found.probabilities() if self.gives_probabilities else found.logits
+
+        is_offered = items != NO_ITEM
+        if len(skipped):
+            is_offered &= ~np.isin(items, skipped)
+            is_offered &= is_offered.cumsum(1) <= k
+        offsets = pa.array(Ragged.of_lengths(is_offered.sum(1), items).offsets, pa.int32())
+        columns = {"items": self.item_ids(items[is_offered]), "scores": pa.array(scores[is_offered])}
+        return {name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}
+
+    def _most_popular(self, k: int, allowed: ItemSet | None) -> np.ndarray:
+        if allowed is None:
+            return self.popularity.top(k)
+        return allowed.numbers[Popularity(self.popularity.counts[allowed.numbers]).top(k)]
+
+    def _search(
+        self, catalogue: Catalogue, queries: Queries, k: int, allowed: ItemSet | None, options: PredictOptions
+    ) -> Found:
+        """The top `k` of the `allowed` items. The softmax is over all items, so a list does not change the scores."""
+        excluded = queries.seen if options.exclude_seen or self.never_repeats else None
+        totals, excluded_in_totals = self.gives_probabilities, not self.never_repeats
+        if options.index:
+            return options.index.search(catalogue, queries.vectors, k, excluded, allowed, totals, excluded_in_totals)
+        if allowed is None:
+            return catalogue.search(queries.vectors, k, None, excluded, totals, excluded_in_totals)
+        found = replace(catalogue, allowed=allowed.numbers).search(queries.vectors, k, None, excluded)
+        if not totals:
+            return found
+        over_all = catalogue.search(queries.vectors, 0, None, excluded, totals, excluded_in_totals)
+        return found._replace(log_totals=over_all.log_totals)
