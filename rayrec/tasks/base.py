@@ -22,7 +22,10 @@ from rayrec.tasks.evaluation import EvaluationSetup, ImportanceSetup
 from rayrec.tasks.inputs import TaskInputs
 from rayrec.tasks.network import Network
 
-if TYPE_CHECKING:  # training needs neither
+if TYPE_CHECKING:  # training needs none of them
+    from rayrec.tasks.catalogue.approximate import ApproximateSearch
+    from rayrec.tasks.catalogue.offered import Offered
+    from rayrec.tasks.catalogue.recommender import Recommender
     from rayrec.tasks.checks import TaskChecks
     from rayrec.tasks.export import Graph
 
@@ -51,6 +54,11 @@ class PredictOptions(NamedTuple):
 
     top_k: int | None = None
     exclude_seen: bool = False
+    offered: "Offered | None" = None
+    """The allowed and excluded items, for a task with a `recommender`."""
+    exact: bool = False
+    index: "ApproximateSearch | None" = None
+    """The model's index, which the model itself fills in unless search is to be `exact`."""
 
 
 class Collated(Protocol):
@@ -165,6 +173,10 @@ class Task(ABC, Generic[BatchT]):
     @abstractmethod
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
         """The output columns, with one value for each row."""
+
+    def recommender(self) -> "Recommender | None":
+        """For `embed`, the index and lists of items: the vectors whose dot products `predict` ranks. None refuses."""
+        return None
 
     def number_columns(self) -> dict[str, pa.DataType]:
         """For `predict --keep`: the input columns that are written as numbers even if they were read as text."""
