@@ -1,7 +1,7 @@
 """Train recommendation models on Ray."""
 
 from rayrec.api.configs import CheckFailed, check, init
-from rayrec.api.scoring import compare, evaluate, export, load, predict
+from rayrec.api.scoring import compare, embed, evaluate, export, index, load, predict
 from rayrec.api.training import train, tune
 from rayrec.errors import Interrupted, RunFailed, UserError
 
@@ -12,8 +12,10 @@ __all__ = [
     "UserError",
     "check",
     "compare",
+    "embed",
     "evaluate",
     "export",
+    "index",
     "init",
     "load",
     "predict",

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from rayrec.config.loading import Overrides
     from rayrec.inference.compare import ComparisonResult
     from rayrec.inference.evaluate import EvaluationResult
+    from rayrec.inference.index.stored import IndexReport
+    from rayrec.inference.item_lists import Items
     from rayrec.inference.model import Model
     from rayrec.inference.predict import PredictionResult
 
@@ -37,7 +39,9 @@ def load(
     """
     from rayrec.api.model import LoadedModel
 
-    return LoadedModel(_open(model, overrides, code), device, mmap)
+    loaded = LoadedModel(_open(model, overrides, code), device, mmap)
+    loaded.open_index()  # now, so that the model no longer needs its folder and the first query is quick
+    return loaded
 
 
 def evaluate(
@@ -82,6 +86,9 @@ def predict(
     keep: str | Sequence[str] = (),
     top_k: int | None = None,
     exclude_seen: bool = False,
+    allow_items: Name | Items | None = None,
+    exclude_items: Name | Items | None = None,
+    exact: bool = False,
     device: str = "auto",
     code: Names = (),
     overrides: Overrides = (),
@@ -91,17 +98,66 @@ def predict(
     """Write a prediction for each row of `data` to `out`, and return the number of `rows` and the `output`'s name.
 
     `out` is a .parquet, .csv or .txt file, or a folder of Parquet parts. `keep` names input columns to copy, and `*`
-    stands for all. `top_k` and `exclude_seen` are for models that recommend items. The rest is as for `evaluate`.
+    stands for all. The options from `top_k` to `exact` are for models that recommend items, and are those of
+    `Model.predict`, except that a list of items may also be a file. The rest is as for `evaluate`.
     """
     from rayrec.inference.kept_columns import column_names
-    from rayrec.inference.predict import predict_files
+    from rayrec.inference.predict import ItemLists, predict_files
     from rayrec.tasks.base import PredictOptions
 
     snapshot = _open(model, overrides, code)
     run = runner(local, address, snapshot, device)
-    options = PredictOptions(top_k, exclude_seen)
+    options = PredictOptions(top_k, exclude_seen, exact=exact)
+    lists = ItemLists(allow_items, exclude_items)
     with as_inputs(data) as names:
-        return predict_files(snapshot, names, os.fspath(out), column_names(keep), options, run, device)
+        return predict_files(snapshot, names, os.fspath(out), column_names(keep), options, run, device, lists)
+
+
+def embed(
+    model: ModelSource,
+    data: Data = None,
+    out: Name | None = None,
+    *,
+    items: bool = False,
+    keep: str | Sequence[str] = (),
+    device: str = "auto",
+    code: Names = (),
+    overrides: Overrides = (),
+    local: bool = False,
+    address: str | None = None,
+) -> PredictionResult:
+    """Write a vector for each session or user of `data` to `out`, or with `items` one for each of the model's items.
+
+    `out` is a .parquet file or a folder of parts. The rest is as for `predict`.
+    """
+    from rayrec.inference.embed import embed_catalogue, embed_queries
+    from rayrec.inference.kept_columns import column_names
+    from rayrec.inference.model import check_what_to_embed
+
+    if out is None:
+        raise UserError("Name the file to write, as in out='vectors.parquet'. For a table, use a loaded model's embed.")
+    check_what_to_embed(data is not None, items, column_names(keep))
+    snapshot = _open(model, overrides, code)
+    if data is None:
+        return embed_catalogue(snapshot, os.fspath(out), device)
+    run = runner(local, address, snapshot, device)
+    with as_inputs(data) as names:
+        return embed_queries(snapshot, names, os.fspath(out), column_names(keep), run, device)
+
+
+def index(model: ModelSource, data: Data = None, *, code: Names = (), overrides: Overrides = ()) -> IndexReport:
+    """Build the approximate index of a model's items, store it with the model, and return what was measured.
+
+    Its recall is measured on the sessions or users of `data`, by default on those of the model's run. Training does
+    this by itself where faiss is installed.
+    """
+    from rayrec.inference.index.building import build_index
+
+    snapshot = _open(model, overrides, code)
+    if data is None:
+        return build_index(snapshot)
+    with as_inputs(data) as names:
+        return build_index(snapshot, names)
 
 
 def compare(

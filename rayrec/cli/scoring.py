@@ -3,6 +3,10 @@
 import atexit
 import gc
 import json
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Annotated
 
@@ -12,7 +16,10 @@ from rayrec.api import scoring
 from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Sets
 from rayrec.cli.tables import comparison_lines, evaluation_lines
 
-TopK = Annotated[int | None, Option(metavar="K", help="Items for each session; by default 20.")]
+TopK = Annotated[int | None, Option(metavar="K", help="Items for each session or user; by default 20.")]
+Out = Annotated[str, Option("-o", "--output", metavar="OUT", help="The file to write, or a folder for parts.")]
+Keep = Annotated[list[str] | None, Option(metavar="COLUMNS", help="Input columns to copy, with commas; '*' is all.")]
+Queries = Annotated[list[str] | None, Argument(metavar="[DATA]...", help="Sessions or users, as predict takes them.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to score; auto takes GPUs if there are any.")]
 Weight = Annotated[
     str | None, Option(metavar="COLUMN", help="How much each row counts; by default features.weight, if it is there.")
@@ -104,12 +111,13 @@ def compare(
 def predict(
     model: ModelName,
     data: Data,
-    out: Annotated[str, Option("-o", "--output", metavar="OUT", help="The file to write, or a folder for parts.")],
-    keep: Annotated[
-        list[str] | None, Option(metavar="COLUMNS", help="Input columns to copy, with commas; '*' is all.")
-    ] = None,
+    out: Out,
+    keep: Keep = None,
     top_k: TopK = None,
-    exclude_seen: Annotated[bool, Option("--exclude-seen", help="Leave out a session's own items.")] = False,
+    exclude_seen: Annotated[bool, Option("--exclude-seen", help="Leave out items that a row has seen.")] = False,
+    allow_items: Annotated[str | None, Option(metavar="FILE", help="Offer only these items, one id a line.")] = None,
+    exclude_items: Annotated[str | None, Option(metavar="FILE", help="Never offer these items.")] = None,
+    exact: Annotated[bool, Option("--exact", help="Search all items, even if the model has an index.")] = False,
     sets: Sets = None,
     code: Code = None,
     device: Device = "auto",
@@ -118,20 +126,64 @@ def predict(
 ) -> None:
     """Score rows into a .parquet, .csv or .txt file, or a folder of parts: one row for each input row, in order."""
     _import_torch()
-    result = scoring.predict(
+    with _warnings_as_notes():
+        result = scoring.predict(
+            model,
+            data,
+            out,
+            keep=_split_names(keep),
+            top_k=top_k,
+            exclude_seen=exclude_seen,
+            allow_items=allow_items,
+            exclude_items=exclude_items,
+            exact=exact,
+            device=device,
+            code=code or (),
+            overrides=sets or (),
+            local=local,
+            address=address,
+        )
+    print(f"{result['rows']:,} rows in {result['output']}")
+
+
+def embed(
+    model: ModelName,
+    out: Out,
+    data: Queries = None,
+    items: Annotated[bool, Option("--items", help="Write the vectors of items, and not of queries.")] = False,
+    keep: Keep = None,
+    sets: Sets = None,
+    code: Code = None,
+    device: Device = "auto",
+    local: Local = False,
+    address: Address = None,
+) -> None:
+    """Write the vectors of a model's items, or of the sessions or users in DATA, as Parquet for a vector database."""
+    _import_torch()
+    result = scoring.embed(
         model,
-        data,
+        data or None,
         out,
+        items=items,
         keep=_split_names(keep),
-        top_k=top_k,
-        exclude_seen=exclude_seen,
         device=device,
         code=code or (),
         overrides=sets or (),
         local=local,
         address=address,
     )
-    print(f"{result['rows']:,} rows in {result['output']}")
+    print(f"{result['rows']:,} vectors in {result['output']}")
+
+
+def index(
+    model: ModelName, data: Queries = None, as_json: AsJson = False, sets: Sets = None, code: Code = None
+) -> None:
+    """Build the approximate index of a large catalogue, and measure its recall on DATA or on the run's own data."""
+    _import_torch()
+    from rayrec.inference.index.stored import describe
+
+    report = scoring.index(model, data or None, code=code or (), overrides=sets or ())
+    print(json.dumps(report) if as_json else describe(report))
 
 
 def export(
@@ -155,6 +207,14 @@ def _import_torch() -> None:
         gc.freeze()
         gc.enable()
     atexit.register(gc.freeze)
+
+
+@contextmanager
+def _warnings_as_notes() -> Iterator[None]:
+    """Print the warnings of a block as plain lines, without the place in the code that they come from."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *place: print(message, file=sys.stderr)  # type: ignore[assignment]
+        yield
 
 
 def _split_names(options: list[str] | None) -> list[str]:

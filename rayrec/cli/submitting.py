@@ -13,7 +13,7 @@ from rayrec import plugins
 from rayrec.errors import UserError
 
 TRAINING_COMMANDS = ("train", "tune")
-SCORING_COMMANDS = ("eval", "predict", "compare")
+SCORING_COMMANDS = ("eval", "predict", "compare", "embed", "index")
 """A command can join these if its parameters have the usual names: `model*`, `data`, `out`, `sets` and `code`."""
 Verb = StrEnum("Verb", [*TRAINING_COMMANDS, *SCORING_COMMANDS])  # type: ignore[misc]
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}  # they are the submitted command's
@@ -81,6 +81,7 @@ def _for_the_cluster(values: Mapping[str, Any]) -> dict[str, Any]:
             changed["data"] = absolute_inputs(values["data"])  # type: ignore[assignment]
         except ValueError as error:
             raise UserError(f"DATA: {error}.") from None
+    changed |= {name: absolute(values[name]) for name in ("allow_items", "exclude_items") if values.get(name)}
     if values.get("out"):
         absolute(values["out"])  # refuses a URI with credentials before the cluster sees it
     sets = [*(overrides_in(values["config"]) if values.get("config") else []), *(values.get("sets") or [])]

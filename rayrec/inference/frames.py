@@ -37,7 +37,7 @@ def wanted_columns(table: Any, wanted: Columns, optional: Collection[str] = ()) 
     else:
         return _columns_of_table(_as_table(table), wanted, optional)
     try:
-        return pa.Table.from_arrays(list(map(_as_arrow, columns, wanted)), list(wanted))
+        return pa.Table.from_arrays(list(map(as_arrow, columns, wanted)), list(wanted))
     except (pa.ArrowInvalid, TypeError) as error:
         raise UserError(f"Give each column as a list, all of one length: {error}") from None
 
@@ -161,7 +161,7 @@ def _as_table(table: Any) -> pa.Table:
         raise UserError(f"predict takes {kinds}, not {type(table).__name__}.") from None
 
 
-def _as_arrow(values: Any, name: str) -> pa.Array | pa.ChunkedArray:
+def as_arrow(values: Any, name: str) -> pa.Array | pa.ChunkedArray:
     """A column as an Arrow array, in which tensors and Spark ML vectors are plain lists."""
     array = _as_stored(values)
     if isinstance(array, _MAY_BE_VECTORS) and vectors.is_vector(array.type):

@@ -29,6 +29,24 @@ def with_all(keep: Sequence[str], present: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(name if name in present else spellings.get(fold(name), name) for name in names))
 
 
+def with_id_column(keep: Sequence[str], id_columns: Sequence[str], present: Iterable[str]) -> list[str]:
+    """The names of `keep`, after the first of the `id_columns` that is `present`, unless they include it."""
+    spellings = {fold(name): name for name in present}
+    found = next((spellings[fold(name)] for name in id_columns if fold(name) in spellings), None)
+    if found is None or ALL in keep or fold(found) in map(fold, keep):
+        return list(keep)
+    return [found, *keep]
+
+
+def names_in(table: Any) -> list[str]:
+    """The columns of an Arrow table, a pandas frame, a dict of columns or a list of dicts."""
+    if isinstance(table, list):
+        return list(dict.fromkeys(str(key) for row in table for key in row))
+    if isinstance(table, Mapping) or hasattr(table, "iloc"):
+        return list(map(str, table.keys()))
+    return pa.table(table).column_names
+
+
 def after_kept(kept: pa.Table, predictions: pa.Table, keeps_all: bool) -> pa.Table:
     """The `kept` columns, and then the predictions.
 
@@ -53,7 +71,7 @@ def kept_of(table: Any, keep: Sequence[str]) -> pa.Table:
         table = {key: [row.get(key) for row in table] for key in keys}
     elif not isinstance(table, Mapping) and not hasattr(table, "iloc"):
         table = pa.table(table)
-    present = table.column_names if isinstance(table, pa.Table) else list(map(str, table.keys()))
+    present = names_in(table)
     columns = {}
     for name in with_all(keep, present):
         if isinstance(table, pa.Table) and name in present:  # as it is, whereas a model reads a tensor as a list

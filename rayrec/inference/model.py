@@ -3,7 +3,8 @@
 import copy
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
@@ -19,26 +20,40 @@ from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.lookup import EmbeddingLookup
 from rayrec.errors import UserError
 from rayrec.inference.frames import wanted_columns
-from rayrec.inference.kept_columns import ALL, Keep, after_kept, column_names, kept_of
+from rayrec.inference.index.stored import IndexReport, find_index, model_key
+from rayrec.inference.item_lists import ItemList, Items, looked_up
+from rayrec.inference.kept_columns import ALL, Keep, after_kept, column_names, kept_of, names_in, with_id_column
 from rayrec.inference.network import network_on, open_network, scoring_device
+from rayrec.inference.vectors import item_tables, query_table
 from rayrec.runtime.out_of_memory import LOADING, SCORING, explaining_lack_of_memory
 from rayrec.tasks.base import PredictOptions, Task
+from rayrec.tasks.catalogue.approximate import ApproximateSearch
+from rayrec.tasks.catalogue.offered import ItemSet, Offered
+from rayrec.tasks.catalogue.recommender import Recommender
 from rayrec.tasks.export import Graph
 from rayrec.tasks.network import Network
 
 T = TypeVar("T")
 M = TypeVar("M", bound="Model")
 _FEW_ROWS = 1024  # waking a second thread would take longer than the kernels
+_opening_index = threading.Lock()
 _gpu_turn = threading.Lock()  # one batch at a time, so that a GPU's memory need not grow with the threads
 
 
-def checked_options(task: Task, top_k: int | None, exclude_seen: bool) -> PredictOptions:
+def checked_options(task: Task, top_k: int | None, exclude_seen: bool, exact: bool = False) -> PredictOptions:
     """The options of `predict`, if they apply to this task."""
     if (top_k is not None or exclude_seen) and not task.recommends:
         raise UserError("--top-k and --exclude-seen are for session models, and others that recommend items.")
     if top_k is not None and top_k < 1:
         raise UserError("--top-k should be at least 1.")
-    return PredictOptions(top_k, exclude_seen)
+    return PredictOptions(top_k, exclude_seen, exact=exact)
+
+
+def recommender_of(task: Task, what: str) -> Recommender:
+    """The task's items and queries as vectors, or a refusal of `what` needs them."""
+    if recommender := task.recommender():
+        return recommender
+    raise UserError(f"{what} is for session and retrieval models, which have a vector for each item.")
 
 
 class Model:
@@ -52,11 +67,31 @@ class Model:
         with explaining_lack_of_memory(LOADING):
             self.network = open_network(snapshot, self.task, ProcessGroup(device=scoring_device(device)), mmap)
         self._wanted = self.encoder.columns
+        self._search: ApproximateSearch | None = None
+        self._index_report: IndexReport | None = None
+        self._why_exact: str | None = None
+        self._has_opened_index = False
 
     @property
     def device(self) -> torch.device:
         """Where the dense part computes. The tables are always on the host."""
         return self.network.group.device
+
+    @property
+    def index(self) -> IndexReport | None:
+        """What was measured when the model's approximate index was built. None if it has none that can be used here."""
+        self.open_index()
+        return self._index_report
+
+    def open_index(self) -> None:
+        """Read the index, if the model has one. Otherwise the first approximate search does."""
+        if self._has_opened_index:
+            return
+        with _opening_index:
+            if not self._has_opened_index:
+                index, self._index_report, self._why_exact = find_index(self.snapshot, self.task)
+                self._search = ApproximateSearch(index) if index else None
+                self._has_opened_index = True
 
     def on_cpu(self) -> Self:
         """A copy that computes on the CPU, and shares this model's tables."""
@@ -83,21 +118,61 @@ class Model:
         without_tables = dumps_with_code(self._state() | {"network": dense_network})
         return _unpickled, (without_tables, network.tables, device, type(self))
 
-    def predict(self, table: Any, top_k: int | None = None, exclude_seen: bool = False, *, keep: Keep = ()) -> pa.Table:
+    def predict(
+        self,
+        table: Any,
+        top_k: int | None = None,
+        exclude_seen: bool = False,
+        *,
+        keep: Keep = (),
+        allow_items: "Items | None" = None,
+        exclude_items: "Items | None" = None,
+        exact: bool = False,
+    ) -> Any:
         """One row of predictions for each row of `table`: Arrow, pandas, Polars, a dict of columns or a list of dicts.
 
-        They come after the input columns that `keep` names, where `*` stands for all. A session model gives the
-        `top_k` (20) items, with `exclude_seen` only ones that the session lacks.
+        They come after the input columns that `keep` names, where `*` stands for all. A model that recommends gives
+        the `top_k` (20) items that are among `allow_items`, not among `exclude_items` and, with `exclude_seen`, new to
+        the session or user. `exact` searches all items even if the model has an index.
         """
-        options = checked_options(self.task, top_k, exclude_seen)
+        options = checked_options(self.task, top_k, exclude_seen, exact)
+        if allow_items is not None or exclude_items is not None:
+            lists = self._item_set(allow_items, "allow_items"), self._item_set(exclude_items, "exclude_items")
+            options = options._replace(offered=Offered.of(*lists))
+        if not exact:
+            self.open_index()
+            if why_exact := self._why_exact:
+                self._why_exact = None
+                warnings.warn(why_exact, stacklevel=2)
+        return self._apply(table, partial(Model.predict_rows, options=options), column_names(keep))
+
+    def embed(self, table: Any = None, *, items: bool = False, keep: Keep = ()) -> Any:
+        """The `vector` of each row of `table`, which is as for `predict`, or with `items` those of all items.
+
+        A query's dot products with the items' vectors rank them as `predict` does. A row that is not `known` has zeros.
+        """
+        recommender = recommender_of(self.task, "embed")
+        check_what_to_embed(table is not None, items, column_names(keep))
+        if items:
+            return pa.concat_tables(self.item_tables())
+        return self._apply(table, Model.embed_rows, column_names(keep), recommender.query_columns)
+
+    def item_list(self, ids: Items, name: str = "The list") -> ItemList:
+        """Look item ids up once, for any number of calls of `predict`. Its `num_unknown` counts the unknown ones."""
+        return looked_up(ids, recommender_of(self.task, "A list of items"), name, self._key)
+
+    def score_table(self, table: Any, score: "Score", keep: Sequence[str], id_columns: Sequence[str] = ()) -> pa.Table:
+        """What `score` makes of rows in memory, after their id, if one of `id_columns` is there, and `keep`."""
         table = _without_polars(table)
-        predictions = self.predict_rows(self._encoded(table), options)
-        if names := column_names(keep):
-            kept = kept_of(table, names)
-            if kept.num_columns and len(kept) != len(predictions):
-                raise UserError(f"The kept columns have {len(kept):,} rows, but the others {len(predictions):,}.")
-            return after_kept(kept, predictions, ALL in names)
-        return predictions
+        scored = score(self, self._encoded(table))
+        if id_columns:
+            keep = with_id_column(keep, id_columns, names_in(table))
+        if not keep:
+            return scored
+        kept = kept_of(table, keep)
+        if kept.num_columns and len(kept) != len(scored):
+            raise UserError(f"The kept columns have {len(kept):,} rows, but the others {len(scored):,}.")
+        return after_kept(kept, scored, ALL in keep)
 
     def onnx_inputs(self, table: Any) -> dict[str, np.ndarray]:
         """The rows of `table` as the inputs of this model's exported graph."""
@@ -105,7 +180,18 @@ class Model:
 
     def predict_rows(self, rows: Rows, options: PredictOptions) -> pa.Table:
         """The predictions for rows that are encoded already."""
+        if not options.exact:
+            self.open_index()
+            options = options._replace(index=self._search)
         return pa.concat_tables(map(pa.table, self._in_batches(partial(self.task.predict, options=options), rows)))
+
+    def embed_rows(self, rows: Rows) -> pa.Table:
+        """The query vectors of rows that are encoded already."""
+        return pa.concat_tables(self._in_batches(partial(query_table, recommender_of(self.task, "embed")), rows))
+
+    def item_tables(self) -> Iterator[pa.Table]:
+        """The ids and vectors of all items, a block at a time."""
+        return item_tables(recommender_of(self.task, "embed"), self.network)
 
     def evaluate_rows(self, rows: Rows) -> Rows:
         """What the task's `eval_step` gives for encoded, labelled rows."""
@@ -120,6 +206,23 @@ class Model:
     @cached_property
     def _graph(self) -> Graph:
         return self.export_graph(PredictOptions())
+
+    @cached_property
+    def _key(self) -> str:
+        return model_key(self.snapshot, self.task)
+
+    def _apply(self, table: Any, score: "Score", keep: Sequence[str], id_columns: Sequence[str] = ()) -> Any:
+        """`score_table`, for a subclass to extend to further kinds of table."""
+        return self.score_table(table, score, keep, id_columns)
+
+    def _item_set(self, ids: "Items | None", name: str) -> ItemSet | None:
+        """The items of an argument. Unknown ids are warned of, unless the caller has had their count already."""
+        if ids is None:
+            return None
+        found = self.item_list(ids, name)
+        if found.num_unknown and found is not ids:
+            warnings.warn(f"{name}: the model does not know {found.num_unknown:,} of the ids.", stacklevel=3)
+        return found.items
 
     def _network_on_host(self) -> Network:
         return network_on(torch.device("cpu"), self.network, self.config, self.task)
@@ -143,6 +246,18 @@ class Model:
         turn = nullcontext() if self.device.type == "cpu" else _gpu_turn
         with turn, torch.no_grad(), _kernel_threads(1 if count < _FEW_ROWS else torch.get_num_threads()):
             return [score(self.network, slice_rows(rows, start, start + size)) for start in range(0, count or 1, size)]
+
+
+Score = Callable[[Model, Rows], pa.Table]
+"""Makes a row of output for each encoded row."""
+
+
+def check_what_to_embed(has_rows: bool, items: bool, keep: Sequence[str]) -> None:
+    """Refuse arguments of `embed` that ask for nothing, or do not go together."""
+    if has_rows == items:
+        raise UserError("Say what to embed: either --items, or the data of some sessions or users.")
+    if keep and not has_rows:
+        raise UserError("--keep copies columns of the data, and there is none.")
 
 
 def _without_polars(table: Any) -> Any:

@@ -17,7 +17,8 @@ from rayrec.errors import UserError
 from rayrec.inference.protected import check_is_no_input, check_is_no_stored_work
 from rayrec.storage import Location, absolute_output
 
-TABLES = (".parquet", ".csv")
+PARQUET = (".parquet",)
+TABLES = (*PARQUET, ".csv")
 TEXT_OR_TABLES = (*TABLES, ".txt")
 _FORMULA = r"^[=@+\-\t\r]"
 _NUMBER = r"^[+-]?\d*\.?\d+([eE][+-]?\d+)?$"
@@ -33,7 +34,7 @@ class Output:
         """`protected` names further files, folders and globs that must neither lose nor gain a file."""
         self.location = Location.of(absolute_output(name))
         if not self.location.name.lower().endswith(tuple(endings)):
-            for_parts = ", or in / for a folder of parts" if endings == TEXT_OR_TABLES else ""
+            for_parts = ", or in / for a folder of parts" if endings in (TEXT_OR_TABLES, PARQUET) else ""
             raise UserError(f"The output's name should end in {' or '.join(endings)}{for_parts}: {name}")
         if any(self.location.is_same_file(file.location) for file in inputs):
             raise UserError(f"{self.location} is one of the inputs. Write somewhere else.")

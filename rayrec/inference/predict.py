@@ -1,29 +1,37 @@
 """Scoring files into one output file, or into a folder of parts."""
 
+import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
-from typing import TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import pyarrow as pa
 
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.blocks import Encoded
+from rayrec.data.config import DataConfig
+from rayrec.data.formats.base import fold
 from rayrec.data.passes import GroupResults
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
-from rayrec.data.source import SplitGroup
+from rayrec.data.source import Source, SplitGroup
 from rayrec.inference.files import Opened, Scorer, map_in_threads, open_files
-from rayrec.inference.kept_columns import ALL, after_kept, with_all
-from rayrec.inference.kept_from_files import KeptColumns, all_names, columns_of_inputs
-from rayrec.inference.model import checked_options
+from rayrec.inference.index.stored import find_index, model_key
+from rayrec.inference.item_lists import looked_up, read_ids
+from rayrec.inference.kept_columns import ALL, after_kept, with_all, with_id_column
+from rayrec.inference.kept_from_files import InputColumns, KeptColumns, all_names, columns_of_inputs
+from rayrec.inference.model import Model, Score, checked_options, recommender_of
 from rayrec.inference.output import TEXT_OR_TABLES, Output
 from rayrec.inference.parts import Draft, Drafts, PartsOutput, names_folder
 from rayrec.inference.protected import files_named_in
-from rayrec.inference.record_columns import reads_records, record_fields
+from rayrec.inference.record_columns import first_record_keys, reads_records, record_fields
 from rayrec.inference.runner import Runner, in_this_process
+from rayrec.storage import absolute
 from rayrec.tasks.base import PredictOptions, Task
+from rayrec.tasks.catalogue.offered import ItemSet, Offered
 
 
 class PredictionResult(TypedDict):
@@ -31,6 +39,26 @@ class PredictionResult(TypedDict):
 
     rows: int
     output: str
+
+
+class RowsOutput(NamedTuple):
+    """Where the output for each input row goes, and which of the row's own columns come before it."""
+
+    name: str
+    endings: Sequence[str]
+    """Those that the name may have, if it is no folder."""
+    keep: Sequence[str]
+    id_columns: Sequence[str] = ()
+    """The first of these that the input has is kept too."""
+    protected: Sequence[str] = ()
+    """Further inputs of the command, which it must not overwrite."""
+
+
+class ItemLists(NamedTuple):
+    """The items that `predict` may offer and those that it may not: each a file, some ids, or None."""
+
+    allowed: Any = None
+    excluded: Any = None
 
 
 def predict_files(
@@ -41,37 +69,78 @@ def predict_files(
     options: PredictOptions,
     run: Runner = in_this_process,
     device: str = "auto",
+    lists: ItemLists | None = None,
 ) -> PredictionResult:
-    """Write a prediction for each row of `inputs` to `out`.
+    """Write a prediction for each row of `inputs` to `out`. Unknown ids and a missing index are warned of."""
+    task = snapshot.build_task()
+    checked_options(task, options.top_k, options.exclude_seen)
+    lists = lists or ItemLists()
+    allowed = _item_set(snapshot, task, lists.allowed, "--allow-items")
+    excluded = _item_set(snapshot, task, lists.excluded, "--exclude-items")
+    options = options._replace(offered=Offered.of(allowed, excluded))
+    if not options.exact and (why_exact := find_index(snapshot, task, read=False).why_exact):
+        warnings.warn(why_exact, stacklevel=3)
+    list_files = [absolute(os.fspath(name)) for name in lists if isinstance(name, str | os.PathLike)]
+    output = RowsOutput(out, TEXT_OR_TABLES, keep, protected=list_files)
+    return write_rows(Scorer(snapshot, device), task, inputs, partial(Model.predict_rows, options=options), output, run)
+
+
+def write_rows(
+    scorer: Scorer, task: Task, inputs: Sequence[str], score: Score, output: RowsOutput, run: Runner
+) -> PredictionResult:
+    """Write what `score` makes of each row of `inputs`.
 
     No row may be skipped, or the rest would not line up with the input.
     """
-    task = snapshot.build_task()
-    checked_options(task, *options)
-    protected = [*inputs, *files_named_in(snapshot.config.data, snapshot.config.features)]
+    config = scorer.config
+    protected = [*inputs, *output.protected, *files_named_in(config.data, config.features)]
     with ExitStack() as stack:
-        opened, kept = _open_with_kept_columns(stack, snapshot, task, inputs, keep, run)
-        predict = partial(_predict, Scorer(snapshot, device), options, kept, ALL in keep)
+        opened, kept = _open_with_kept_columns(stack, config.data, task, inputs, output, run)
+        predict = partial(_predict, scorer, score, kept, ALL in output.keep)
         rejects = Rejects([opened.source], None)
-        if not names_folder(out):
-            file = Output(out, opened.files, TEXT_OR_TABLES, protected)
+        if not names_folder(output.name):
+            file = Output(output.name, opened.files, output.endings, protected)
             return PredictionResult(rows=file.write(opened.results(predict, rejects, run)), output=str(file.location))
-        folder = PartsOutput(out, opened.files, protected)
+        folder = PartsOutput(output.name, opened.files, protected)
         write_part = partial(_write_part, predict, stack.enter_context(folder.drafting()))
         drafts = [draft for draft in opened.group_results(write_part, rejects, run) if draft]
         folder.commit(drafts)
         return PredictionResult(rows=sum(draft.num_rows for draft in drafts), output=str(folder.location))
 
 
+def _item_set(snapshot: Snapshot, task: Task, given: Any, option: str) -> ItemSet | None:
+    """The items of a list, which is the name of some files or else the ids themselves."""
+    if given is None:
+        return None
+    recommender = recommender_of(task, option)
+    is_file = isinstance(given, str | os.PathLike)
+    name = os.fspath(given) if is_file else option
+    ids = read_ids(given, recommender.item_column) if is_file else given
+    found = looked_up(ids, recommender, name, model_key(snapshot, task))
+    if found.num_unknown:
+        warnings.warn(
+            f"{name}: the model knows {len(found):,} of the ids. The other {found.num_unknown:,}, such as "
+            f"{found.first_unknown!r}, have no effect.",
+            stacklevel=4,
+        )
+    return found.items
+
+
 def _open_with_kept_columns(
-    stack: ExitStack, snapshot: Snapshot, task: Task, inputs: Sequence[str], keep: Sequence[str], run: Runner
+    stack: ExitStack, data: DataConfig, task: Task, inputs: Sequence[str], output: RowsOutput, run: Runner
 ) -> tuple[Opened, KeptColumns | None]:
     """Open the inputs until `stack` ends. With `*`, a column that only some files have is empty in the others."""
-    data = snapshot.config.data
+    keep = output.keep
     opened = stack.enter_context(open_files(task, "predict", inputs, data, [name for name in keep if name != ALL]))
-    if not keep and not opened.regrouped:
+    if not keep and not output.id_columns and not opened.regrouped:
         return opened, None
     present = columns_of_inputs(opened.source)
+    if output.id_columns and not opened.regrouped:
+        keep = with_id_column(keep, output.id_columns, _names_in_all(opened.source, present))
+        if not keep:
+            return opened, None
+        if len(keep) > len(output.keep):
+            opened = stack.enter_context(open_files(task, "predict", inputs, data, keep))
     of_records: list[pa.Field] = []
     if ALL in keep and not opened.regrouped:
         if any(map(reads_records, opened.source.readers)):
@@ -85,11 +154,17 @@ def _open_with_kept_columns(
     return opened, KeptColumns.of(opened.source, present, columns, task.number_columns(), of_records)
 
 
-def _predict(
-    scorer: Scorer, options: PredictOptions, kept: KeptColumns | None, keeps_all: bool, encoded: Encoded
-) -> pa.Table:
+def _names_in_all(source: Source, present: Sequence[InputColumns]) -> list[str]:
+    """The columns that every input has. Of records, the keys of the first ones are taken."""
+    if all(map(reads_records, source.readers)):
+        return first_record_keys(source)
+    in_all = set.intersection(*(set(map(fold, columns.names)) for columns in present))
+    return [name for name in present[0].names if fold(name) in in_all]
+
+
+def _predict(scorer: Scorer, score: Score, kept: KeptColumns | None, keeps_all: bool, encoded: Encoded) -> pa.Table:
     """A chunk's predictions, after the `kept` columns of its input."""
-    predictions = scorer.model.predict_rows(encoded.rows, options)
+    predictions = score(scorer.model, encoded.rows)
     return after_kept(kept.take(encoded.table), predictions, keeps_all) if kept else predictions
 
 

@@ -1,6 +1,8 @@
 """Finding all the columns of records, as in JSON Lines. They have no schema, so any row may bring a new key."""
 
 import copy
+from collections.abc import Iterator
+from itertools import chain
 
 import pyarrow as pa
 
@@ -8,7 +10,7 @@ from rayrec.data.formats.base import Reader
 from rayrec.data.formats.keyed import KeyedColumns
 from rayrec.data.formats.spans import Spans
 from rayrec.data.passes import GroupResults
-from rayrec.data.source import SplitGroup
+from rayrec.data.source import Source, SplitGroup
 from rayrec.errors import UserError
 
 
@@ -25,7 +27,16 @@ def reads_records(reader: Reader) -> bool:
 
 def record_fields(group: SplitGroup) -> GroupResults[list[pa.Field]]:
     """A task that gives each key of a group's records, once for each type that it has in some chunk."""
-    fields: dict[pa.Field, None] = {}
+    yield list(dict.fromkeys(chain.from_iterable(_schemas_of_chunks(group)))), []
+
+
+def first_record_keys(source: Source) -> list[str]:
+    """The keys in the first chunk of a source's records."""
+    schemas = chain.from_iterable(map(_schemas_of_chunks, source.groups(0)))
+    return next((schema.names for schema in schemas), [])
+
+
+def _schemas_of_chunks(group: SplitGroup) -> Iterator[pa.Schema]:
     for split in group.splits:
         if not reads_records(split.reader):
             continue
@@ -34,10 +45,9 @@ def record_fields(group: SplitGroup) -> GroupResults[list[pa.Field]]:
         try:
             for chunk in reader.chunks(split.number):
                 table = chunk.table()
-                fields |= dict.fromkeys((chunk.inspect().table if table is None else table).schema)
+                yield (chunk.inspect().table if table is None else table).schema
         except UserError as error:
             raise UserError(f"{reader.name}: {error}") from None
-    yield list(fields), []
 
 
 class _AllKeys:
