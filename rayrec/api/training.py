@@ -14,6 +14,7 @@ from rayrec.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
     from rayrec.config.loading import ConfigSource, Overrides
+    from rayrec.config.schema import Config
     from rayrec.training.launch import Executor
     from rayrec.training.result import Result
 
@@ -36,7 +37,10 @@ def train(
         flags += ["--address", address]
     execute = executor(local, address)
     with _in_a_run_folder("train", config, overrides, flags, address) as (settings, command):
-        return launch(validate(settings), execute, started, command)
+        checked = validate(settings)
+        result = launch(checked, execute, started, command)
+        _index_model(checked, result["run_dir"])
+        return result
 
 
 def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None = None) -> dict[str, Any]:
@@ -67,7 +71,18 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
                 result = write_outputs(sweep, time.time() - started)
                 if tracker:
                     tracker.add_result(result)
-                return result
+            _index_model(sweep.base, result["run_dir"])
+            return result
+
+
+def _index_model(config: Config, run_dir: str) -> None:
+    """Give the finished model an approximate index, if its catalogue is large."""
+    if config.build_task().recommends:
+        from rayrec.checkpoints.run_folder import find_model
+        from rayrec.inference.index.building import index_after_training
+        from rayrec.training.monitor import say
+
+        index_after_training(find_model(run_dir), say)
 
 
 def executor(local: bool, address: str | None) -> Executor:

@@ -1,6 +1,6 @@
 """Scoring a user's Ray Dataset, as one more lazy step of its pipeline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import lru_cache, partial
 
@@ -13,16 +13,14 @@ from rayrec.cluster.visibility import check_visible
 from rayrec.errors import UserError
 from rayrec.inference.model import Model
 from rayrec.inference.table_files import pickling_mapped_tables_whole
-from rayrec.tasks.base import PredictOptions
 
+ModelCall = Callable[[Model, pa.Table], pa.Table]
 _GPU_BATCH_ROWS = 2**16  # Ray Data wants a size for GPUs. The model cuts these into batches of eval.batch_size
 _MODELS_PER_PROCESS = 4  # a pipeline may score each block with several
 
 
-def predict_dataset(
-    model: Model, dataset: ray.data.Dataset, options: PredictOptions, keep: Sequence[str]
-) -> ray.data.Dataset:
-    """A Dataset of the predictions for `dataset`, in its order. Nothing is read until that is consumed.
+def score_dataset(model: Model, dataset: ray.data.Dataset, call: ModelCall) -> ray.data.Dataset:
+    """A Dataset of what `call` makes of `dataset`, in its order. Nothing is read until that is consumed.
 
     On CPUs it scores in tasks, which free their CPU after each block. Actors would hold theirs, and on a small cluster
     leave none for the steps that feed them. For the same reason, the actors that GPUs need reserve no CPU.
@@ -38,11 +36,9 @@ def predict_dataset(
     dataset.context.execution_options.preserve_order = True
     score = partial(dataset.map_batches, batch_format="pyarrow", udf_modifying_row_count=False)
     if not num_gpus:
-        return score(_predict, fn_args=(stored, options, keep))
+        return score(_predict, fn_args=(stored, call))
     pool = ray.data.ActorPoolStrategy(min_size=1, max_size=num_gpus)
-    return score(
-        _Predictor, fn_args=(stored, options, keep), batch_size=_GPU_BATCH_ROWS, compute=pool, num_gpus=1, num_cpus=0
-    )
+    return score(_Predictor, fn_args=(stored, call), batch_size=_GPU_BATCH_ROWS, compute=pool, num_gpus=1, num_cpus=0)
 
 
 def _put(model: Model) -> ray.ObjectRef:
@@ -69,9 +65,9 @@ def _fetched(stored: ray.ObjectRef) -> Model:
     return ray.get(stored)
 
 
-def _predict(batch: pa.Table, stored: ray.ObjectRef, options: PredictOptions, keep: Sequence[str]) -> pa.Table:
+def _predict(batch: pa.Table, stored: ray.ObjectRef, call: ModelCall) -> pa.Table:
     try:
-        return _fetched(stored).predict(batch, *options, keep=keep)
+        return call(_fetched(stored), batch)
     except UserError as error:
         raise UserError(f"In a block of the Dataset: {error}") from None
 
@@ -79,7 +75,5 @@ def _predict(batch: pa.Table, stored: ray.ObjectRef, options: PredictOptions, ke
 class _Predictor:
     """`_predict` as a class, which is how Ray Data is asked for actors."""
 
-    def __call__(
-        self, batch: pa.Table, stored: ray.ObjectRef, options: PredictOptions, keep: Sequence[str]
-    ) -> pa.Table:
-        return _predict(batch, stored, options, keep)
+    def __call__(self, batch: pa.Table, stored: ray.ObjectRef, call: ModelCall) -> pa.Table:
+        return _predict(batch, stored, call)
