@@ -66,6 +66,10 @@ class TaskInputs(ABC):
     def encoder(self, purpose: Purpose = "train") -> Encoder:
         """What turns this task's columns into arrays. Its rows are cached only if it is a CacheableEncoder."""
 
+    def item_encoder(self) -> Encoder | None:
+        """For `embed --items DATA`: the encoder of rows that describe items. None if an item is nothing but its id."""
+        return None
+
     def standalone_encoder(self, full_precision: bool) -> Encoder | None:
         """The encoder for `rayrec encode`, which has seen no training data. None if the task has no such encoder."""
         return None
@@ -114,6 +118,12 @@ class TaskInputs(ABC):
     ) -> ScoringInput:
         """Open files for a trained model, with `extra_columns` beside the encoder's. `scratch` is a local folder."""
         return self._open_with_extras(inputs, self.encoder(purpose), data, extra_columns)
+
+    def open_items(self, inputs: Sequence[str], data: DataConfig, extra_columns: Sequence[str]) -> ScoringInput:
+        """As `open_for_scoring`, for files that `item_encoder` reads."""
+        encoder = self.item_encoder()
+        assert encoder
+        return self._open_with_extras(inputs, encoder, data.expecting(list(encoder.columns)), extra_columns)
 
     def _open_with_extras(
         self, inputs: Sequence[str], encoder: Encoder, data: DataConfig, extra_columns: Sequence[str]
