@@ -128,9 +128,10 @@ def embed(
 ) -> PredictionResult:
     """Write a vector for each session or user of `data` to `out`, or with `items` one for each of the model's items.
 
-    `out` is a .parquet file or a folder of parts. The rest is as for `predict`.
+    With both, each row of `data` describes an item, which may be new. `out` is a .parquet file or a folder of parts.
+    The rest is as for `predict`.
     """
-    from rayrec.inference.embed import embed_catalogue, embed_queries
+    from rayrec.inference.embed import embed_catalogue, embed_files
     from rayrec.inference.kept_columns import column_names
     from rayrec.inference.model import check_what_to_embed
 
@@ -142,7 +143,7 @@ def embed(
         return embed_catalogue(snapshot, os.fspath(out), device)
     run = runner(local, address, snapshot, device)
     with as_inputs(data) as names:
-        return embed_queries(snapshot, names, os.fspath(out), column_names(keep), run, device)
+        return embed_files(snapshot, names, os.fspath(out), column_names(keep), items, run, device)
 
 
 def index(model: ModelSource, data: Data = None, *, code: Names = (), overrides: Overrides = ()) -> IndexReport:

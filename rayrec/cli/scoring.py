@@ -150,7 +150,7 @@ def embed(
     model: ModelName,
     out: Out,
     data: Queries = None,
-    items: Annotated[bool, Option("--items", help="Write the vectors of items, and not of queries.")] = False,
+    items: Annotated[bool, Option("--items", help="All items, or those that DATA describes.")] = False,
     keep: Keep = None,
     sets: Sets = None,
     code: Code = None,

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.inference.files import Scorer
-from rayrec.inference.model import Model, recommender_of
+from rayrec.inference.model import Model, embedding_of_rows
 from rayrec.inference.output import PARQUET, Output
 from rayrec.inference.parts import PartsOutput, names_folder
 from rayrec.inference.predict import PredictionResult, RowsOutput, write_rows
@@ -16,14 +16,14 @@ from rayrec.runtime.process import computing
 _BLOCKS_PER_PART = 32
 
 
-def embed_queries(
-    snapshot: Snapshot, inputs: Sequence[str], out: str, keep: Sequence[str], run: Runner, device: str
+def embed_files(
+    snapshot: Snapshot, inputs: Sequence[str], out: str, keep: Sequence[str], items: bool, run: Runner, device: str
 ) -> PredictionResult:
-    """Write a vector for each row of `inputs`, after the columns of `keep` and the row's own id if it has one."""
+    """Write a vector for each row of `inputs`, a query or one of the `items`, after its id and the kept columns."""
     task = snapshot.build_task()
-    id_columns = recommender_of(task, "embed").query_columns
+    score, id_columns = embedding_of_rows(task, items)
     output = RowsOutput(out, PARQUET, keep, id_columns)
-    return write_rows(Scorer(snapshot, device), task, inputs, Model.embed_rows, output, run)
+    return write_rows(Scorer(snapshot, device), task, inputs, score, output, run, of_items=items)
 
 
 def embed_catalogue(snapshot: Snapshot, out: str, device: str) -> PredictionResult:

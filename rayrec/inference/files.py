@@ -95,6 +95,12 @@ def open_files(
         yield Opened(opened.source, opened.files, opened.columns, opened.regrouped)
 
 
+@contextmanager
+def open_items(task: Task, inputs: Sequence[str], data: DataConfig, further: Iterable[str] = ()) -> Iterator[Opened]:
+    """As `open_files`, for rows that describe items."""
+    yield Opened(**vars(task.inputs.open_items(absolute_inputs(inputs), data, list(further))))
+
+
 def map_in_threads(
     use: Callable[[EncodedChunk], T], group: SplitGroup
 ) -> Generator[tuple[T, list[BadRow]], None, None]:

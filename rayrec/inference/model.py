@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numba
 import numpy as np
@@ -15,7 +15,7 @@ import pyarrow as pa
 import torch
 
 from rayrec.checkpoints.snapshot import Snapshot
-from rayrec.data.rows import Rows, concat_rows, count_rows, slice_rows
+from rayrec.data.rows import Encoder, Rows, concat_rows, count_rows, slice_rows
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.lookup import EmbeddingLookup
 from rayrec.errors import UserError
@@ -24,7 +24,7 @@ from rayrec.inference.index.stored import IndexReport, find_index, model_key
 from rayrec.inference.item_lists import ItemList, Items, looked_up
 from rayrec.inference.kept_columns import ALL, Keep, after_kept, column_names, kept_of, names_in, with_id_column
 from rayrec.inference.network import network_on, open_network, scoring_device
-from rayrec.inference.vectors import item_tables, query_table
+from rayrec.inference.vectors import described_item_table, item_tables, query_table
 from rayrec.runtime.out_of_memory import LOADING, SCORING, explaining_lack_of_memory
 from rayrec.tasks.base import PredictOptions, Task
 from rayrec.tasks.catalogue.approximate import ApproximateSearch
@@ -38,6 +38,21 @@ M = TypeVar("M", bound="Model")
 _FEW_ROWS = 1024  # waking a second thread would take longer than the kernels
 _opening_index = threading.Lock()
 _gpu_turn = threading.Lock()  # one batch at a time, so that a GPU's memory need not grow with the threads
+
+
+Score = Callable[["Model", Rows], pa.Table]
+"""Makes a row of output for each encoded row."""
+
+
+class TableScoring(NamedTuple):
+    """What is to be made of a table's rows."""
+
+    score: Score
+    keep: Sequence[str]
+    id_columns: Sequence[str] = ()
+    """The first of these that the table has is kept too."""
+    of_items: bool = False
+    """Whether the rows describe items, and are not those that `predict` takes."""
 
 
 def checked_options(task: Task, top_k: int | None, exclude_seen: bool, exact: bool = False) -> PredictOptions:
@@ -144,27 +159,29 @@ class Model:
             if why_exact := self._why_exact:
                 self._why_exact = None
                 warnings.warn(why_exact, stacklevel=2)
-        return self._apply(table, partial(Model.predict_rows, options=options), column_names(keep))
+        return self._apply(table, TableScoring(partial(Model.predict_rows, options=options), column_names(keep)))
 
     def embed(self, table: Any = None, *, items: bool = False, keep: Keep = ()) -> Any:
         """The `vector` of each row of `table`, which is as for `predict`, or with `items` those of all items.
 
         A query's dot products with the items' vectors rank them as `predict` does. A row that is not `known` has zeros.
+        With both arguments, each row of `table` describes an item, which may be new.
         """
-        recommender = recommender_of(self.task, "embed")
         check_what_to_embed(table is not None, items, column_names(keep))
-        if items:
+        if table is None:
             return pa.concat_tables(self.item_tables())
-        return self._apply(table, Model.embed_rows, column_names(keep), recommender.query_columns)
+        score, id_columns = embedding_of_rows(self.task, items)
+        return self._apply(table, TableScoring(score, column_names(keep), id_columns, items))
 
     def item_list(self, ids: Items, name: str = "The list") -> ItemList:
         """Look item ids up once, for any number of calls of `predict`. Its `num_unknown` counts the unknown ones."""
         return looked_up(ids, recommender_of(self.task, "A list of items"), name, self._key)
 
-    def score_table(self, table: Any, score: "Score", keep: Sequence[str], id_columns: Sequence[str] = ()) -> pa.Table:
-        """What `score` makes of rows in memory, after their id, if one of `id_columns` is there, and `keep`."""
+    def score_table(self, table: Any, scoring: TableScoring) -> pa.Table:
+        """The output for rows in memory."""
+        score, keep, id_columns, of_items = scoring
         table = _without_polars(table)
-        scored = score(self, self._encoded(table))
+        scored = score(self, self._encoded(table, of_items))
         if id_columns:
             keep = with_id_column(keep, id_columns, names_in(table))
         if not keep:
@@ -189,6 +206,11 @@ class Model:
         """The query vectors of rows that are encoded already."""
         return pa.concat_tables(self._in_batches(partial(query_table, recommender_of(self.task, "embed")), rows))
 
+    def embed_item_rows(self, rows: Rows) -> pa.Table:
+        """The vectors of rows that the task's `item_encoder` has encoded."""
+        embed = partial(described_item_table, recommender_of(self.task, "embed"))
+        return pa.concat_tables(self._in_batches(embed, rows))
+
     def item_tables(self) -> Iterator[pa.Table]:
         """The ids and vectors of all items, a block at a time."""
         return item_tables(recommender_of(self.task, "embed"), self.network)
@@ -211,9 +233,9 @@ class Model:
     def _key(self) -> str:
         return model_key(self.snapshot, self.task)
 
-    def _apply(self, table: Any, score: "Score", keep: Sequence[str], id_columns: Sequence[str] = ()) -> Any:
+    def _apply(self, table: Any, scoring: TableScoring) -> Any:
         """`score_table`, for a subclass to extend to further kinds of table."""
-        return self.score_table(table, score, keep, id_columns)
+        return self.score_table(table, scoring)
 
     def _item_set(self, ids: "Items | None", name: str) -> ItemSet | None:
         """The items of an argument. Unknown ids are warned of, unless the caller has had their count already."""
@@ -231,8 +253,15 @@ class Model:
         """The attributes but for the export graph, which is made again on demand."""
         return {name: value for name, value in vars(self).items() if name != "_graph"}
 
-    def _encoded(self, table: Any) -> Rows:
-        rows, problems = self.encoder.encode(wanted_columns(table, self._wanted, self.config.data.optional_columns))
+    @cached_property
+    def _item_encoder(self) -> Encoder:
+        encoder = self.task.inputs.item_encoder()
+        assert encoder
+        return encoder
+
+    def _encoded(self, table: Any, of_items: bool = False) -> Rows:
+        encoder, wanted = (self._item_encoder, self._item_encoder.columns) if of_items else (self.encoder, self._wanted)
+        rows, problems = encoder.encode(wanted_columns(table, wanted, self.config.data.optional_columns))
         if problems:
             row, column, reason = min(problems)
             raise UserError(f"Row {row} (from 0), column {column}: {reason}.")
@@ -248,14 +277,20 @@ class Model:
             return [score(self.network, slice_rows(rows, start, start + size)) for start in range(0, count or 1, size)]
 
 
-Score = Callable[[Model, Rows], pa.Table]
-"""Makes a row of output for each encoded row."""
+def embedding_of_rows(task: Task, of_items: bool) -> tuple[Score, Sequence[str]]:
+    """What embeds rows of queries or of items, and the names that their column of ids may have."""
+    recommender = recommender_of(task, "embed")
+    if not of_items:
+        return Model.embed_rows, recommender.query_columns
+    if task.inputs.item_encoder() is None:
+        raise UserError("This model knows items only by their ids. For all of those, give --items without any data.")
+    return Model.embed_item_rows, [recommender.item_column]
 
 
 def check_what_to_embed(has_rows: bool, items: bool, keep: Sequence[str]) -> None:
     """Refuse arguments of `embed` that ask for nothing, or do not go together."""
-    if has_rows == items:
-        raise UserError("Say what to embed: either --items, or the data of some sessions or users.")
+    if not has_rows and not items:
+        raise UserError("Say what to embed: --items, or the data of some sessions or users.")
     if keep and not has_rows:
         raise UserError("--keep copies columns of the data, and there is none.")
 

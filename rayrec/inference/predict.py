@@ -18,7 +18,7 @@ from rayrec.data.passes import GroupResults
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
 from rayrec.data.source import Source, SplitGroup
-from rayrec.inference.files import Opened, Scorer, map_in_threads, open_files
+from rayrec.inference.files import Opened, Scorer, map_in_threads, open_files, open_items
 from rayrec.inference.index.stored import find_index, model_key
 from rayrec.inference.item_lists import looked_up, read_ids
 from rayrec.inference.kept_columns import ALL, after_kept, with_all, with_id_column
@@ -82,20 +82,33 @@ def predict_files(
         warnings.warn(why_exact, stacklevel=3)
     list_files = [absolute(os.fspath(name)) for name in lists if isinstance(name, str | os.PathLike)]
     output = RowsOutput(out, TEXT_OR_TABLES, keep, protected=list_files)
-    return write_rows(Scorer(snapshot, device), task, inputs, partial(Model.predict_rows, options=options), output, run)
+    score = partial(Model.predict_rows, options=options)
+    return write_rows(Scorer(snapshot, device), task, inputs, score, output, run)
 
 
 def write_rows(
-    scorer: Scorer, task: Task, inputs: Sequence[str], score: Score, output: RowsOutput, run: Runner
+    scorer: Scorer,
+    task: Task,
+    inputs: Sequence[str],
+    score: Score,
+    output: RowsOutput,
+    run: Runner,
+    of_items: bool = False,
 ) -> PredictionResult:
-    """Write what `score` makes of each row of `inputs`.
+    """Write what `score` makes of each row of `inputs`, which are those of `predict` unless they are `of_items`.
 
     No row may be skipped, or the rest would not line up with the input.
     """
     config = scorer.config
     protected = [*inputs, *output.protected, *files_named_in(config.data, config.features)]
     with ExitStack() as stack:
-        opened, kept = _open_with_kept_columns(stack, config.data, task, inputs, output, run)
+
+        def open_inputs(data: DataConfig, further: Sequence[str]) -> Opened:
+            if of_items:
+                return stack.enter_context(open_items(task, inputs, data, further))
+            return stack.enter_context(open_files(task, "predict", inputs, data, further))
+
+        opened, kept = _open_with_kept_columns(open_inputs, config.data, task, output, run)
         predict = partial(_predict, scorer, score, kept, ALL in output.keep)
         rejects = Rejects([opened.source], None)
         if not names_folder(output.name):
@@ -127,11 +140,15 @@ def _item_set(snapshot: Snapshot, task: Task, given: Any, option: str) -> ItemSe
 
 
 def _open_with_kept_columns(
-    stack: ExitStack, data: DataConfig, task: Task, inputs: Sequence[str], output: RowsOutput, run: Runner
+    open_inputs: Callable[[DataConfig, Sequence[str]], Opened],
+    data: DataConfig,
+    task: Task,
+    output: RowsOutput,
+    run: Runner,
 ) -> tuple[Opened, KeptColumns | None]:
-    """Open the inputs until `stack` ends. With `*`, a column that only some files have is empty in the others."""
+    """Open the inputs with the columns to keep. With `*`, a column that only some files have is empty in the others."""
     keep = output.keep
-    opened = stack.enter_context(open_files(task, "predict", inputs, data, [name for name in keep if name != ALL]))
+    opened = open_inputs(data, [name for name in keep if name != ALL])
     if not keep and not output.id_columns and not opened.regrouped:
         return opened, None
     present = columns_of_inputs(opened.source)
@@ -140,7 +157,7 @@ def _open_with_kept_columns(
         if not keep:
             return opened, None
         if len(keep) > len(output.keep):
-            opened = stack.enter_context(open_files(task, "predict", inputs, data, keep))
+            opened = open_inputs(data, keep)
     of_records: list[pa.Field] = []
     if ALL in keep and not opened.regrouped:
         if any(map(reads_records, opened.source.readers)):
@@ -149,7 +166,7 @@ def _open_with_kept_columns(
         names = with_all(keep, all_names(opened.source, present, of_records))
         # The first opening has shown that no file lacks a column that the model needs.
         data = data.model_copy(update={"optional_columns": [*data.optional_columns, *names]})
-        opened = stack.enter_context(open_files(task, "predict", inputs, data, names))
+        opened = open_inputs(data, names)
     columns = opened.columns or {name: name for name in opened.regrouped}
     return opened, KeptColumns.of(opened.source, present, columns, task.number_columns(), of_records)
 

@@ -26,6 +26,10 @@ def query_table(recommender: Recommender, network: Network, rows: Rows) -> pa.Ta
     return pa.table({VECTOR: vector_column(vectors), "known": queries.is_known})
 
 
+def described_item_table(recommender: Recommender, network: Network, rows: Rows) -> pa.Table:
+    return pa.table({VECTOR: vector_column(recommender.described_items(network, rows).cpu().numpy())})
+
+
 @torch.no_grad()
 def item_tables(recommender: Recommender, network: Network) -> Iterator[pa.Table]:
     """The id and the `vector` of every item, a block at a time."""

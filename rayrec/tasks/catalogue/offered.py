@@ -31,6 +31,11 @@ class ItemSet:
     def complement(self) -> "ItemSet":
         return ItemSet(np.flatnonzero(~self._mask()), self.num_items)
 
+    def places_of(self, items: np.ndarray) -> np.ndarray:
+        """The place of each of `items` in this set, which must not be empty, or -1 if it is not there."""
+        places = self.numbers.searchsorted(items).clip(max=len(self) - 1)
+        return np.where(self.numbers[places] == items, places, -1)
+
     def without(self, other: "ItemSet") -> "ItemSet":
         return ItemSet(self.numbers[~other._mask()[self.numbers]], self.num_items)
 

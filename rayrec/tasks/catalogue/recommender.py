@@ -19,6 +19,7 @@ from rayrec.data.rows import Rows
 from rayrec.ops.ranking import NO_ITEM
 from rayrec.storage import Location
 from rayrec.tasks.base import PredictOptions
+from rayrec.tasks.catalogue.approximate import ApproximateSearch
 from rayrec.tasks.catalogue.offered import ItemSet, Offered
 from rayrec.tasks.catalogue.popularity import Popularity
 from rayrec.tasks.catalogue.search import Catalogue, Found
@@ -36,7 +37,7 @@ class Queries(NamedTuple):
     """[known rows, dim], in fp32 and on the device. The dot product with an item's vector is that item's logit, so any
     temperature, norm or bias is a part of the two vectors."""
     seen: Ragged
-    """For each known row, the item numbers that `exclude_seen` leaves out."""
+    """For each row, known or not, the item numbers that `exclude_seen` leaves out."""
 
 
 class Recommender(ABC):
@@ -68,6 +69,10 @@ class Recommender(ABC):
     def queries(self, network: Network, rows: Rows) -> Queries:
         """The vectors of rows that were encoded for `predict`."""
 
+    def described_items(self, network: Network, rows: Rows) -> torch.Tensor:
+        """For a task with an `inputs.item_encoder`: the vectors of the items in its rows, which may be new ones."""
+        raise NotImplementedError
+
     def example_inputs(self, data: DataConfig, prepared: Location | None) -> list[tuple[Sequence[str], DataConfig]]:
         """Files of real queries to measure an index on, each with how it is read. Later ones make up a shortfall.
 
@@ -88,11 +93,16 @@ class Recommender(ABC):
         is_known = queries.is_known
         items = np.full((len(is_known), depth), NO_ITEM)
         scores = np.zeros(items.shape, np.float32)
-        if not is_known.all():
-            popular = self._most_popular(depth, allowed)
+
+        def excluded_for(are_wanted: np.ndarray) -> Ragged | None:
+            return queries.seen.take(np.flatnonzero(are_wanted)) if options.exclude_seen or self.never_repeats else None
+
+        if depth and not is_known.all():
+            popular = self._most_popular(depth, excluded_for(~is_known), allowed)
             items[~is_known], scores[~is_known] = popular, self.popularity.shares(popular)
-        if is_known.any() and depth:
-            found = self._search(self.catalogue(network), queries, depth, allowed, options)
+        if depth and is_known.any():
+            catalogue = self.catalogue(network)
+            found = self._search(catalogue, queries.vectors, depth, excluded_for(is_known), allowed, options.index)
             items[is_known] = found.items
             scores[is_known] = found.probabilities() if self.gives_probabilities else found.logits
 
@@ -104,23 +114,33 @@ class Recommender(ABC):
         columns = {"items": self.item_ids(items[is_offered]), "scores": pa.array(scores[is_offered])}
         return {name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}
 
-    def _most_popular(self, k: int, allowed: ItemSet | None) -> np.ndarray:
+    def _most_popular(self, k: int, excluded: Ragged | None, allowed: ItemSet | None) -> np.ndarray:
+        """The `k` most popular of the `allowed` items: [k], or [lists, k] without each list of `excluded` ones."""
         if allowed is None:
-            return self.popularity.top(k)
-        return allowed.numbers[Popularity(self.popularity.counts[allowed.numbers]).top(k)]
+            return self.popularity.top(k) if excluded is None else self.popularity.top_without(k, excluded)
+        among = Popularity(self.popularity.counts[allowed.numbers])
+        if excluded is None:
+            return allowed.numbers[among.top(k)]
+        places = among.top_without(k, Ragged(excluded.offsets, allowed.places_of(excluded.values)))
+        return np.where(places == NO_ITEM, NO_ITEM, allowed.numbers[places])
 
     def _search(
-        self, catalogue: Catalogue, queries: Queries, k: int, allowed: ItemSet | None, options: PredictOptions
+        self,
+        catalogue: Catalogue,
+        queries: torch.Tensor,
+        k: int,
+        excluded: Ragged | None,
+        allowed: ItemSet | None,
+        index: ApproximateSearch | None,
     ) -> Found:
         """The top `k` of the `allowed` items. The softmax is over all items, so a list does not change the scores."""
-        excluded = queries.seen if options.exclude_seen or self.never_repeats else None
         totals, excluded_in_totals = self.gives_probabilities, not self.never_repeats
-        if options.index:
-            return options.index.search(catalogue, queries.vectors, k, excluded, allowed, totals, excluded_in_totals)
+        if index:
+            return index.search(catalogue, queries, k, excluded, allowed, totals, excluded_in_totals)
         if allowed is None:
-            return catalogue.search(queries.vectors, k, None, excluded, totals, excluded_in_totals)
-        found = replace(catalogue, allowed=allowed.numbers).search(queries.vectors, k, None, excluded)
+            return catalogue.search(queries, k, None, excluded, totals, excluded_in_totals)
+        found = replace(catalogue, allowed=allowed.numbers).search(queries, k, None, excluded)
         if not totals:
             return found
-        over_all = catalogue.search(queries.vectors, 0, None, excluded, totals, excluded_in_totals)
+        over_all = catalogue.search(queries, 0, None, excluded, totals, excluded_in_totals)
         return found._replace(log_totals=over_all.log_totals)
