@@ -265,6 +265,7 @@ class Config(Settings):
         """The task for these settings, with what was fitted on the training data, such as vocabularies."""
         task = TASKS[self.task](self.features, self.model, self.embeddings, fitted_state or {}, self.eval.weighted)
         task.inputs.use_data(self.data, is_fitted=fitted_state is not None)
+        task.optimizer = self.optimizer
         return task
 
     def __getstate__(self) -> dict[Any, Any]:

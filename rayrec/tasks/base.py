@@ -16,6 +16,7 @@ from rayrec.data.rows import Rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.spec import TableSpec
 from rayrec.errors import UserError
+from rayrec.optim.config import DenseOptimizerConfig
 from rayrec.settings import Settings
 from rayrec.tasks.comparison import BlockComparison, Comparison
 from rayrec.tasks.evaluation import EvaluationSetup, ImportanceSetup
@@ -107,6 +108,8 @@ class Task(ABC, Generic[BatchT]):
     inputs: TaskInputs
     higher_is_better: Mapping[str, bool]
     """For each metric that can choose a model, its direction. The first is the default."""
+    optimizer = DenseOptimizerConfig()
+    """The config's `optimizer` section, for tables that follow it. It is set once the task is built."""
     num_outputs: int | None = None
     """How many logits the model gives for a row, if it ends in a layer of that width. That layer stays in fp32."""
 
