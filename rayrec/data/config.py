@@ -19,6 +19,7 @@ OWN_ROWS = "rows"
 """As `item.price` names the price in the side table `item`, `rows.price` names that of the rows themselves."""
 Role = Literal["train", "valid", "test"]
 Constants = dict[str, float | str]
+LEAVE_ONE_OUT = "leave-one-out"
 _HOLDOUTS = ("last:", "random:", "after:")
 _Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -28,6 +29,8 @@ def absolute_inputs(value: Any) -> list[str]:
     names = [os.fspath(name) if isinstance(name, os.PathLike) else name for name in as_list(value)]
     if not names or not all(isinstance(name, str | int) and name != "" for name in names):
         raise ValueError("expected a file, folder, glob or URI, or a list of them")
+    if names == [LEAVE_ONE_OUT]:
+        return [LEAVE_ONE_OUT]
     return [name if name.startswith((SYNTHETIC, *_HOLDOUTS)) else absolute(name) for name in map(str, names)]
 
 
@@ -46,6 +49,8 @@ class Holdout(NamedTuple):
     @classmethod
     def of(cls, inputs: list[str]) -> "Holdout | None":
         """The hold-out that `inputs` spell, or None if they name files."""
+        if inputs == [LEAVE_ONE_OUT]:
+            return cls(LEAVE_ONE_OUT)
         if not any(name.startswith(_HOLDOUTS) for name in inputs):
             return None
         text = "\n".join(inputs)
@@ -68,7 +73,12 @@ class Holdout(NamedTuple):
 
     @property
     def is_by_time(self) -> bool:
-        return not self.text.startswith("random:")
+        return self.text.startswith(("last:", "after:"))
+
+    @property
+    def leaves_one_out(self) -> bool:
+        """Whether the last item of each session or user is held out."""
+        return self.text == LEAVE_ONE_OUT
 
     def __str__(self) -> str:
         return self.text

@@ -157,6 +157,8 @@ def _with_cutoffs(sources: Mapping[str, Source], cutoffs: Mapping[str, float]) -
 def check_sources(features: ClickFeatures, data: DataConfig) -> None:
     """Raise ValueError for a hold-out that lacks its time, or a source that renames or sets an unread column."""
     for holdout in filter(None, (part.holdout for part in (data, *data.sources.values()))):
+        if holdout.leaves_one_out:
+            raise ValueError(f"data.valid={holdout} is for session models; clicks take random:10% or last:1d")
         if holdout.is_by_time and not features.time:
             raise ValueError(f"data.valid={holdout} needs features.time, the column that holds the time")
     if not data.sources or features.transforms:  # a transform may read any column
