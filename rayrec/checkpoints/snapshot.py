@@ -12,6 +12,7 @@ from typing import Any, cast
 import safetensors.numpy
 import torch
 
+from rayrec.checkpoints.dense_tables import rows_among_dense, without_tables
 from rayrec.checkpoints.manifest import (
     MANIFEST,
     Damaged,
@@ -118,27 +119,31 @@ class Snapshot:
         before_growth = {}
         if may_grow:
             before_growth = {spec.name: spec for spec in collections_of(self.build_task().tables())}
+        were_dense = [name for name in network.tables.collections if may_grow and name not in before_growth]
         for name, tables in network.tables.collections.items():
             try:
+                if name in were_dense:
+                    tables.load(part for role in roles for part in rows_among_dense(name, self._only_file(DENSE, role)))
+                    continue
                 for_this_rank = self._rows(tables.collection, roles, network.group, before_growth.get(name))
                 with closing(for_this_rank):
                     tables.load(for_this_rank)
             except Damaged as error:
                 damage.append(str(error))
         try:
-            self.load_dense(network.model, may_grow)
+            self.load_dense(network.model, may_grow, were_dense)
             if dense and (state := self._only_file(DENSE, "state")):
-                _fill(dense.state(), state, may_grow)
+                _fill(dense.state(), without_tables(were_dense, state), may_grow)
         except Damaged as error:
             damage.append(str(error))
         for messages in network.group.all_gather(damage):
             if messages:
                 raise Damaged(messages[0])
 
-    def load_dense(self, model: torch.nn.Module, may_grow: bool = False) -> None:
-        """Fill the dense model with the stored weights."""
+    def load_dense(self, model: torch.nn.Module, may_grow: bool = False, now_tables: Sequence[str] = ()) -> None:
+        """Fill the dense model with the stored weights, but for those that are `now_tables`."""
         if weights := self._only_file(DENSE, "weights"):
-            _fill(model.state_dict(), weights, may_grow)
+            _fill(model.state_dict(), without_tables(now_tables, weights), may_grow)
 
     def weight_files_of(self, collection: str) -> list[str]:
         """The names of the files that hold the rows of a collection of tables."""

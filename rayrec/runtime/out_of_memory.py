@@ -28,7 +28,7 @@ BUILDING = Activity(
 STEPPING = Activity(
     "in a training step",
     "Lower train.batch_size, the layer widths under `model` or embeddings.dim, or add cluster.workers on further "
-    "machines. For a session or text model, raise train.accumulate. `rayrec check` shows what a config needs.",
+    "machines. For a text model, raise train.accumulate. `rayrec check` shows what a config needs.",
 )
 LOADING = Activity(
     "loading the model", "Large tables stay in their files only on a local disk, and unless mmap is switched off."
