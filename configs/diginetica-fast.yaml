@@ -3,7 +3,7 @@
 task: session
 data:
   valid: last:7d  # of an event log; files of sessions have no times, and all of them train
-model: {name: causal_attention, dim: 128, negatives: 4096, scale: 13, dropout: 0.25}
+model: {name: causal_attention, dim: 128, negatives: 4096, popular_negatives: 0, scale: 13, dropout: 0.25}
 optimizer: {name: adam, lr: 0.008}
 schedule: {decay_epochs: 9, power: 1}  # change it together with train.epochs
 train: {batch_size: 512, epochs: 9}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rayrec.checkpoints.run_folder import RunFolder, find_model
-from rayrec.checkpoints.stored_format import format_1_settings, migrated
+from rayrec.checkpoints.stored_format import format_1_settings, format_2_settings, migrated
 from rayrec.config.loading import flatten, merge
 from rayrec.errors import StorageOutage, UserError
 from rayrec.storage import Location, absolute_output
@@ -14,7 +14,7 @@ from rayrec.storage import Location, absolute_output
 def with_inherited_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings`, with the stored values of the keys whose default depends on the format that began the work.
 
-    So the command that began a run of format 1 resumes it, and a warm start finds each id in the row that it had.
+    So the command that began a run of an earlier format resumes it, and a warm start finds each id in its row.
     """
     given = dict(flatten(settings))
     inherited: dict[str, Any] = {}
@@ -38,7 +38,7 @@ def _unless_unreadable() -> Iterator[None]:
 
 
 def _of_resumed_work(root: Location) -> dict[str, Any]:
-    """The settings of format 1 that the run or sweep in `root` still has, if there is one to resume."""
+    """The settings of earlier formats that the run or sweep in `root` still has, if there is one to resume."""
     if RunFolder(root).checkpoint_steps():
         identity = RunFolder(root).identity
     elif (root / "trials").children():
@@ -47,5 +47,5 @@ def _of_resumed_work(root: Location) -> dict[str, Any]:
         return {}
     config = migrated(identity.read_json(), root, for_resuming=True)["config"]
     stored = dict(flatten(config))
-    earlier = format_1_settings(config, for_resuming=True)
+    earlier = format_1_settings(config, for_resuming=True) | format_2_settings(config)
     return {key: value for key, value in earlier.items() if stored[key] == value}

@@ -11,7 +11,7 @@ from rayrec.config.loading import merge
 from rayrec.errors import UserError
 from rayrec.storage import Location, holds_credentials
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def format_1_settings(config: Mapping[str, Any], for_resuming: bool) -> dict[str, Any]:
@@ -33,14 +33,28 @@ def format_1_settings(config: Mapping[str, Any], for_resuming: bool) -> dict[str
     return settings
 
 
+def format_2_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys whose defaults format 3 set, each with the value that gives `config` the behaviour of format 2."""
+    if config["task"] != "session":
+        return {}
+    settings: dict[str, Any] = {"model.popular_negatives": 0}
+    if config["model"]["negatives"] == 0:
+        settings["model.negatives"] = 0
+    if config["model"]["name"] in ("causal_attention", "srgnn"):  # a plug-in holds its own item vectors
+        settings["model.item_storage"] = "dense"
+    return settings
+
+
 def migrated(record: Mapping[str, Any], where: Location, for_resuming: bool = False) -> dict[str, Any]:
     """A manifest, `run.json` or `sweep.json` in the current format. Nothing is written."""
     version = record["format"]
     if version == FORMAT_VERSION:
         return dict(record)
-    if version != 1:
+    if version not in (1, 2):
         raise UserError(f"{where} has format {version}, and this rayrec reads up to {FORMAT_VERSION}. Upgrade rayrec.")
-    config = merge(record["config"], format_1_settings(record["config"], for_resuming))
+    config = merge(record["config"], format_2_settings(record["config"]))
+    if version == 1:
+        config = merge(config, format_1_settings(config, for_resuming))
     if holds_credentials(config["run"].get("mlflow") or ""):  # format 1 let some through, and a config must open
         config = merge(config, {"run.mlflow": "env"})
     return {**record, "format": FORMAT_VERSION, "config": config}

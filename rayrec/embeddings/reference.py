@@ -69,9 +69,8 @@ class ReferenceCollection:
         for table in np.unique(tables):
             ids = keys[tables == table] - collection.offsets[table]
             number = collection.first_number + table
-            values[1:][tables == table] = initial_values(
-                self._seed, number, ids, collection.dim, self._config.init_range
-            )
+            bound = collection.init_range(table, self._config.init_range)
+            values[1:][tables == table] = initial_values(self._seed, number, ids, collection.dim, bound)
         self.weight = nn.Parameter(torch.from_numpy(values))
         self._is_collecting = False
 

@@ -102,6 +102,8 @@ class _Lookup(NamedTuple):
     """For each of `exchange.keys`, its row in this rank's shard."""
     stand_in_reads: _StandInReads | None
     segments: Segments | None
+    is_all_rows: bool = False
+    """Whether its ids are the keys of the shard's rows in their order, so that its gradient needs no summing."""
 
 
 class ShardedCollection:
@@ -136,12 +138,31 @@ class ShardedCollection:
 
     def vectors(self, keys: Keys) -> torch.Tensor:
         """The vector of each key, [rows, columns, dim]. With gradients on, the lookup is kept for `update`."""
+        if torch.is_grad_enabled() and self._are_all_rows(keys):
+            return self._all_rows()
         routed = self.route(keys, self.group)
         if torch.is_grad_enabled():
             self.admit(routed)
         else:
             routed.rows = self.shard.find(routed.delivery.keys)
         return self.fetch(routed, self.group.to_device)
+
+    def _are_all_rows(self, keys: Keys) -> bool:
+        """Whether the keys are the rows of this rank's store in their order, as for a softmax over a whole table."""
+        shard = self.shard
+        if not self._is_all_here or shard.store is not shard.home or self.collection.is_dynamic or keys.leading:
+            return False
+        count = len(shard.store)
+        return keys.ids.shape == (count, 1) and np.array_equal(keys.as_array()[:, 0], np.arange(count))
+
+    def _all_rows(self) -> torch.Tensor:
+        """The lookup of such keys, which copies nothing. The rows do not change before the backward pass has ended."""
+        vectors = self.shard.store.weights.detach()[:, None].requires_grad_()
+        rows = torch.arange(len(vectors), device=vectors.device)
+        keys = np.arange(len(vectors))
+        exchange = Exchange(self.group, Route(keys, [len(keys)], keys[:, None]), [len(keys)], keys, None, None)
+        self.lookups.append(_Lookup(vectors, exchange, rows[:, None], rows, None, None, is_all_rows=True))
+        return vectors
 
     def route(self, keys: Keys, group: ProcessGroup) -> RoutedKeys:
         """Send the keys to their owners, by collectives of `group` on the host."""
@@ -308,6 +329,8 @@ class ShardedCollection:
 
     def _sum_by_key(self, lookup: _Lookup, gradient: torch.Tensor) -> torch.Tensor:
         """The gradient of each replicated row, followed by that of each key that this rank sent."""
+        if lookup.is_all_rows:
+            return gradient[:, 0].contiguous()
         if reads := lookup.stand_in_reads:  # the gradient of such an id reaches its own row and its stand-in
             flat = gradient.reshape(-1, self.collection.dim)
             gradient = flat.index_add(0, reads.stand_ins, flat[reads.places] * reads.was_read).view_as(gradient)

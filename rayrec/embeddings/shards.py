@@ -78,7 +78,8 @@ class Shard(ABC):
     def initial_values(self, table: int, ids: np.ndarray) -> np.ndarray:
         """The first vectors of some ids of the collection's table at the place `table`."""
         number = self.collection.first_number + table
-        return initial_values(self.seed, number, ids, self.collection.dim, self.config.init_range)
+        bound = self.collection.init_range(table, self.config.init_range)
+        return initial_values(self.seed, number, ids, self.collection.dim, bound)
 
     def find_for_training(self, keys: np.ndarray, counts: np.ndarray | None, leading: np.ndarray | None) -> np.ndarray:
         """Like `find`, but a dynamic shard may create rows, and the result is valid until `after_update`.

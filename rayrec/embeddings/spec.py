@@ -28,6 +28,8 @@ class TableSpec:
     """Whether lookups mark one feature of this table as leading. See `Ids.leading`."""
     stand_in: int | None = None
     """The row that a leading id reads while it is still rare. By default it reads zeros."""
+    init_range: float | None = None
+    """Its values start uniform between minus and plus this. By default that is `embeddings.init_range`."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,11 @@ class Collection:
     def offsets(self) -> np.ndarray:
         """The key of each table's first row."""
         return np.cumsum(self.table_rows) - self.table_rows
+
+    def init_range(self, table: int, default: float) -> float:
+        """The bound of the first values of the table at this place."""
+        own = self.tables[table].init_range
+        return default if own is None else own
 
     def tables_of(self, keys: np.ndarray) -> np.ndarray:
         """For each key, the place of its table. All keys of a dynamic collection count as the first table's."""

@@ -12,10 +12,10 @@ import torch
 from numba import prange
 from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention, silu
 
 from rayrec.kernels.jit import inlined, mix64, parallel
-from rayrec.kernels.simd import LANES, exp, load, splat, splat_at, store, total
+from rayrec.kernels.simd import LANES, exp, load, splat, splat_at, store, total, where_positive
 from rayrec.ops.backend import Backend, backend_for
 from rayrec.ops.dropout import dropout_factors
 
@@ -52,21 +52,60 @@ class AttentionLayout(NamedTuple):
 
 
 def attend(
-    queries: torch.Tensor, memory: torch.Tensor, layout: AttentionLayout, heads: int, dropout: float
+    queries: torch.Tensor,
+    memory: torch.Tensor,
+    layout: AttentionLayout,
+    heads: int,
+    dropout: float,
+    softmax: bool = True,
 ) -> torch.Tensor:
     """Multi-head attention, which gives [rows, dim]. Rows past the layout's queries get zeros.
 
     `memory` [keys, 2 dim] has the keys, then the values. `queries` is [rows, dim], or with a relative bias
     [rows, dim + heads * NUM_BUCKETS]: each head's bias for each bucket of distances. The self key is at distance 0.
+    Without `softmax`, a key's weight is the SiLU of its score, as in HSTU.
     """
     if not queries.is_cpu:
         with sdpa_kernel(_GPU_BACKENDS):
-            return _attend_with_torch(queries, memory, layout, heads, dropout)
+            return _attend_with_torch(queries, memory, layout, heads, dropout, softmax)
     queries, memory = to_attention_dtype(queries), to_attention_dtype(memory)
     with torch.autocast("cpu", enabled=False):
         if backend_for(queries) is Backend.NUMBA:
-            return _NumbaAttention.apply(queries, memory, layout, heads, dropout)
-        return _attend_with_torch(queries, memory, layout, heads, dropout)
+            return _NumbaAttention.apply(queries, memory, layout, heads, dropout, softmax)
+        return _attend_with_torch(queries, memory, layout, heads, dropout, softmax)
+
+
+def attend_padded(
+    queries: torch.Tensor,
+    memory: torch.Tensor,
+    is_visible: torch.Tensor,
+    distances: torch.Tensor,
+    heads: int,
+    dropout: float,
+    softmax: bool = True,
+) -> torch.Tensor:
+    """`attend` for padded sequences: queries [sequences, queries, ...] and memory [sequences, keys, 2 dim].
+
+    `is_visible` and `distances` are [sequences, queries, keys]. Every query must see a key.
+    """
+    dim = memory.shape[2] // 2
+    keys, values = memory.unflatten(2, (2, heads, dim // heads)).permute(2, 0, 3, 1, 4)
+    by_head = queries[..., :dim].unflatten(2, (heads, dim // heads)).transpose(1, 2)
+    is_visible, biases = is_visible[:, None], None
+    if queries.shape[2] > dim:
+        buckets = distance_buckets(queries.device)[distances.clamp(0, len(_BUCKETS) - 1)]
+        by_bucket = queries[..., dim:].unflatten(2, (heads, NUM_BUCKETS)).transpose(1, 2)
+        biases = by_bucket.gather(3, buckets[:, None].expand(-1, heads, -1, -1))
+    if softmax and not torch.compiler.is_exporting():  # the exporter mistakes the strides of the fused result
+        mask = is_visible if biases is None else biases.masked_fill(~is_visible, -torch.inf)
+        output = scaled_dot_product_attention(by_head, keys, values, mask, dropout)
+    else:
+        scores = by_head @ keys.mT * (dim // heads) ** -0.5
+        if biases is not None:
+            scores = scores + biases
+        weights = scores.masked_fill(~is_visible, -torch.inf).softmax(3) if softmax else silu(scores) * is_visible
+        output = torch.nn.functional.dropout(weights, dropout) @ values
+    return output.transpose(1, 2).flatten(2)
 
 
 def to_attention_dtype(x: torch.Tensor) -> torch.Tensor:
@@ -75,9 +114,8 @@ def to_attention_dtype(x: torch.Tensor) -> torch.Tensor:
 
 
 def _attend_with_torch(
-    queries: torch.Tensor, memory: torch.Tensor, layout: AttentionLayout, heads: int, dropout: float
+    queries: torch.Tensor, memory: torch.Tensor, layout: AttentionLayout, heads: int, dropout: float, softmax: bool
 ) -> torch.Tensor:
-    dim = memory.shape[1] // 2
     device = queries.device
     starts, stops = layout.offsets[:-1], layout.offsets[1:]
 
@@ -86,18 +124,10 @@ def _attend_with_torch(
     first_key, run_length, self_key, distance = layout.queries[query_rows, :, None].unbind(2)  # [sequences, queries, 1]
     key_numbers = torch.arange(layout.max_keys, device=device)
     is_self = key_numbers == self_key - first_key
-    mask = ((key_numbers < run_length) | is_self)[:, None]
+    is_visible = (key_numbers < run_length) | is_self
+    distances = (distance - key_numbers).masked_fill(is_self, 0)
     key_rows = (first_key[:, 0] + key_numbers).clamp(max=len(memory) - 1)
-    keys, values = memory[key_rows].unflatten(2, (2, heads, dim // heads)).permute(2, 0, 3, 1, 4)
-    padded = queries[query_rows]
-
-    if queries.shape[1] > dim:
-        distances = (distance - key_numbers).masked_fill(is_self, 0).clamp(0, len(_BUCKETS) - 1)
-        buckets = distance_buckets(device)[distances][:, None].expand(-1, heads, -1, -1)
-        biases = padded[..., dim:].unflatten(2, (heads, NUM_BUCKETS)).transpose(1, 2)
-        mask = biases.gather(3, buckets).masked_fill(~mask, -torch.inf)
-    by_head = padded[..., :dim].unflatten(2, (heads, dim // heads)).transpose(1, 2)
-    output = scaled_dot_product_attention(by_head, keys, values, mask, dropout).transpose(1, 2).flatten(2)
+    output = attend_padded(queries[query_rows], memory[key_rows], is_visible, distances, heads, dropout, softmax)
 
     # Lay the sequences end to end again.
     count = len(layout.queries)
@@ -111,13 +141,19 @@ class _NumbaAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, queries: torch.Tensor, memory: torch.Tensor, layout: AttentionLayout, heads: int, dropout: float
+        context: Any,
+        queries: torch.Tensor,
+        memory: torch.Tensor,
+        layout: AttentionLayout,
+        heads: int,
+        dropout: float,
+        softmax: bool,
     ) -> torch.Tensor:
         factors = np.empty(0, np.float32)
         if dropout:
             factors = dropout_factors(queries.new_empty(_FACTOR_STARTS + layout.max_keys), dropout).numpy()
         arrays = [tensor.detach().contiguous().numpy() for tensor in (queries, memory, layout.queries, layout.offsets)]
-        context.inputs = (*arrays, factors, heads, layout.max_keys)
+        context.inputs = (*arrays, factors, heads, layout.max_keys, softmax)
         output = queries.new_empty((len(queries), memory.shape[1] // 2))
         output[len(layout.queries) :] = 0
         _forward(*context.inputs, output.numpy())
@@ -130,7 +166,7 @@ class _NumbaAttention(torch.autograd.Function):
         context.inputs = None  # frees them as soon as this pass ends
         query_gradient, memory_gradient = torch.zeros(inputs[0].shape), torch.zeros(inputs[1].shape)
         _backward(*inputs, gradient.contiguous().numpy(), query_gradient.numpy(), memory_gradient.numpy())
-        return query_gradient, memory_gradient, None, None, None
+        return query_gradient, memory_gradient, None, None, None, None
 
 
 # The CPU kernels take one query at a time. `visible` is its row of `AttentionLayout.queries`, `count` is how many keys
@@ -170,10 +206,8 @@ def _dots(a: np.ndarray, at: int, memory: np.ndarray, column: int, visible: Any,
 
 
 @inlined
-def _softmax_weights(
-    queries: np.ndarray, query: int, memory: np.ndarray, visible: Any, count: int, weights: np.ndarray
-) -> None:
-    """Fill `weights` with the softmax of a query's scores. The last column is left with each head's top score."""
+def _scores(queries: np.ndarray, query: int, memory: np.ndarray, visible: Any, count: int, weights: np.ndarray) -> None:
+    """Fill `weights` with a query's scores, and its last column with each head's top score."""
     dim = memory.shape[1] // 2
     heads, stride = weights.shape
     scale = np.float32(1 / np.sqrt(dim // heads))
@@ -187,6 +221,12 @@ def _softmax_weights(
             weights[np.uint64(head), np.uint64(number)] = score
             top = max(top, score)
         weights[head, stride - 1] = top
+
+
+@inlined
+def _softmax(weights: np.ndarray, count: int) -> None:
+    """Turn the result of `_scores` into their softmax."""
+    heads, stride = weights.shape
     for head in range(heads):
         start = head * stride
         summed = splat(0)
@@ -197,6 +237,51 @@ def _softmax_weights(
         normalizer = splat(np.float32(1) / total(summed))
         for at in range(start, start + count, LANES):
             store(weights, at, LANES, load(weights, at, LANES) * normalizer)
+
+
+@inlined
+def _softmax_backward(weights: np.ndarray, slopes: np.ndarray, count: int, scale: float) -> None:
+    """As `_softmax`, and turn the `slopes` of the weights into those of the scores, times `scale`."""
+    _softmax(weights, count)
+    heads, stride = weights.shape
+    for start in range(0, heads * stride, stride):
+        mean = splat(0)
+        for at in range(start, start + count, LANES):
+            mean = mean + load(weights, at, start + count - at) * load(slopes, at, start + count - at)
+        mean = splat(total(mean))
+        for at in range(start, start + count, LANES):
+            store(slopes, at, LANES, load(weights, at, LANES) * (load(slopes, at, LANES) - mean) * splat(scale))
+
+
+@inlined
+def _sigmoid(x: Any) -> Any:
+    """The sigmoid of each lane. Neither exponent is positive, so neither overflows."""
+    positive = where_positive(x, x)
+    up, down = exp(x - positive), exp(splat(0) - positive)
+    return up / (up + down)
+
+
+@inlined
+def _silu(weights: np.ndarray, count: int) -> None:
+    """Turn the result of `_scores` into their SiLU."""
+    heads, stride = weights.shape
+    for start in range(0, heads * stride, stride):
+        for at in range(start, start + count, LANES):
+            scores = load(weights, at, start + count - at)
+            store(weights, at, LANES, scores * _sigmoid(scores))
+
+
+@inlined
+def _silu_backward(weights: np.ndarray, slopes: np.ndarray, count: int, scale: float) -> None:
+    """As `_softmax_backward`, for `_silu`."""
+    heads, stride = weights.shape
+    for start in range(0, heads * stride, stride):
+        for at in range(start, start + count, LANES):
+            scores = load(weights, at, start + count - at)
+            gate = _sigmoid(scores)
+            derivative = gate * (splat(1) + scores * (splat(1) - gate))
+            store(slopes, at, LANES, load(slopes, at, LANES) * derivative * splat(scale))
+            store(weights, at, LANES, scores * gate)
 
 
 @inlined
@@ -268,6 +353,7 @@ def _forward(
     factors: np.ndarray,
     heads: int,
     max_keys: int,
+    softmax: bool,
     output: np.ndarray,
 ) -> None:
     """Write each query's result to `output` [rows, dim]. Threads take whole sequences."""
@@ -277,7 +363,11 @@ def _forward(
         weights = scratch[sequence]
         for query in range(offsets[sequence], offsets[sequence + 1]):
             visible, count = _visible_keys(layout, query)
-            _softmax_weights(queries, query, memory, visible, count, weights)
+            _scores(queries, query, memory, visible, count, weights)
+            if softmax:
+                _softmax(weights, count)
+            else:
+                _silu(weights, count)
             _apply_dropout(weights, factors, query, count)
             _weighted_sum(weights, memory, dim, visible, count, output, query * dim)
 
@@ -291,6 +381,7 @@ def _backward(
     factors: np.ndarray,
     heads: int,
     max_keys: int,
+    softmax: bool,
     gradient: np.ndarray,
     query_gradient: np.ndarray,
     memory_gradient: np.ndarray,
@@ -305,17 +396,14 @@ def _backward(
         for query in range(offsets[sequence], offsets[sequence + 1]):
             visible, count = _visible_keys(layout, query)
             _dots(gradient, query * dim, memory, dim, visible, count, slopes)
-            _softmax_weights(queries, query, memory, visible, count, weights)
+            _scores(queries, query, memory, visible, count, weights)
             _apply_dropout(slopes, factors, query, count)
-            for head in range(heads):  # through the softmax, to the scores
-                start = head * weights.shape[1]
-                mean = splat(0)
-                for at in range(start, start + count, LANES):
-                    mean = mean + load(weights, at, start + count - at) * load(slopes, at, start + count - at)
-                mean = splat(total(mean))
-                for at in range(start, start + count, LANES):
-                    store(slopes, at, LANES, load(weights, at, LANES) * (load(slopes, at, LANES) - mean) * splat(scale))
-                if width > dim:  # the queries carry a relative bias
+            if softmax:
+                _softmax_backward(weights, slopes, count, scale)
+            else:
+                _silu_backward(weights, slopes, count, scale)
+            if width > dim:  # the queries carry a relative bias
+                for head in range(heads):
                     for number in range(count):
                         column = np.uint64(dim + head * NUM_BUCKETS + _bucket(visible, number))
                         query_gradient[np.uint64(query), column] += slopes[np.uint64(head), np.uint64(number)] / scale

@@ -1,4 +1,4 @@
-"""Softmax losses and ranks over a large catalogue of items or tokens.
+"""Softmax losses over a large catalogue of items or tokens.
 
 A logit is the dot product of a state, which a session model or a decoder gives, and an item's vector. The logits of a
 whole batch may not fit in memory, so they are computed for one block of states at a time.
@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch.autograd.function import once_differentiable
 
-from rayrec.kernels.jit import parallel
-from rayrec.ops.backend import Backend, backend_for
 from rayrec.ops.matmul import times_transposed, to_autocast_dtype, transposed_times
 
 _CACHED_LOGITS = 2**22  # a block of this size stays in a CPU's cache
@@ -30,12 +27,15 @@ def score_blocks(states: torch.Tensor, items: torch.Tensor) -> Iterator[tuple[sl
         yield slice(start, start + size), times_transposed(states[start : start + size], items)
 
 
-def full_softmax_loss(states: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def full_softmax_loss(
+    states: torch.Tensor, items: torch.Tensor, targets: torch.Tensor, masked: torch.Tensor | None = None
+) -> torch.Tensor:
     """The summed cross-entropy over all items: states [n, dim], items [all, dim], targets [n].
 
-    A row with target -1 does not count. Under autocast the products take its precision.
+    A row with target -1 does not count. The items in `masked` [n, m] are left out of their row, but for its target.
+    Under autocast the products take its precision.
     """
-    return _SoftmaxLoss.apply(states, items, targets, None, None, None)
+    return _SoftmaxLoss.apply(states, items, targets, None, masked, None)
 
 
 def sampled_softmax_loss(
@@ -48,22 +48,22 @@ def sampled_softmax_loss(
 ) -> torch.Tensor:
     """The summed cross-entropy of each state's positive against shared negatives, which stand in for all items.
 
-    `states` and `positives` are [n, dim], and `negatives` [samples, dim]. `accidental_hits` [n] is the number of the
-    negative that is the state's target, or -1. Unless the negatives are drawn uniformly, `log_weights` [samples] is
-    the log of how many times less likely each was to be drawn than by a uniform draw.
+    `states` and `positives` are [n, dim], and `negatives` [samples, dim]. `accidental_hits` [n] or [n, m] numbers the
+    negatives that a state leaves out, such as its own target, with -1 for none. Unless the negatives are drawn
+    uniformly, `log_weights` [samples] is the log of how many times less likely each was than in a uniform draw.
     """
     positive_logits = (states * positives).sum(1) - np.log(num_items / len(negatives))
     items = torch.cat([negatives.new_zeros((1, negatives.shape[1])), negatives])  # column 0 is for the positive
     biases = None if log_weights is None else torch.cat([log_weights.new_zeros(1), log_weights])
-    targets = torch.zeros_like(accidental_hits)
-    return _SoftmaxLoss.apply(states, items, targets, positive_logits, accidental_hits + 1, biases)
+    masked = accidental_hits[:, None] if accidental_hits.ndim == 1 else accidental_hits
+    return _SoftmaxLoss.apply(states, items, masked.new_zeros(len(states)), positive_logits, masked + 1, biases)
 
 
 class _SoftmaxLoss(torch.autograd.Function):
     """Cross-entropy that finds its gradients in the forward pass, while a block is in the cache, and keeps no logits.
 
-    For a sampled softmax, `positive_logits` [n] replace column 0, `masked_columns` [n] are left out, and `biases`
-    [columns] are added.
+    `masked_columns` [n, m] are left out, but for the targets. For a sampled softmax, `positive_logits` [n] replace
+    column 0, and `biases` [columns] are added.
     """
 
     @staticmethod
@@ -88,7 +88,8 @@ class _SoftmaxLoss(torch.autograd.Function):
             if biases is not None:
                 logits += biases.to(logits.dtype)
             if masked_columns is not None:
-                logits.scatter_(1, masked_columns[rows, None], -torch.inf)
+                target_logits = logits.gather(1, targets[rows])
+                logits.scatter_(1, masked_columns[rows], -torch.inf).scatter_(1, targets[rows], target_logits)
             if positive_logits is not None:
                 logits[:, 0] = positive_logits[rows]
             probabilities = torch.softmax(logits, 1, out=logits)
@@ -107,28 +108,3 @@ class _SoftmaxLoss(torch.autograd.Function):
         gradients = context.gradients
         context.gradients = None  # they are scaled in place, so they serve only once
         return tuple(None if gradient is None else gradient.mul_(scale) for gradient in gradients)
-
-
-def target_ranks(states: torch.Tensor, items: torch.Tensor, targets: torch.Tensor) -> np.ndarray:
-    """The rank of each state's target among all items, from 1.
-
-    Every item that does not score below the target ranks before it, so a tie or a NaN cannot help.
-    """
-    ranks = np.empty(len(states), np.int32)
-    for rows, logits in score_blocks(states, items):
-        target_logits = logits.gather(1, targets[rows, None])
-        if backend_for(logits) is Backend.NUMBA:
-            _count_not_below(logits.numpy(), target_logits.numpy(), ranks[rows])
-        else:
-            ranks[rows] = len(items) - (logits < target_logits).sum(1).cpu().numpy()
-    return ranks
-
-
-@parallel
-def _count_not_below(logits: np.ndarray, target_logits: np.ndarray, counts: np.ndarray) -> None:
-    for row in prange(len(logits)):
-        threshold = target_logits[row, 0]
-        below = np.int32(0)
-        for item in range(logits.shape[1]):
-            below = np.int32(below + np.int32(logits[row, item] < threshold))
-        counts[row] = logits.shape[1] - below

@@ -10,6 +10,10 @@ STEPS = 10
 _SHORT_RUN = {"train.max_steps": STEPS, "eval.keep": "last", "run.tensorboard": False}
 # With their usual eps, adaptive optimizers turn the rounding of a gradient near zero into a whole step.
 _STEADY = {"optimizer.eps": 0.01, "embeddings": {"optimizer": {"eps": 0.001}, "init_range": 0.02}}
+_SEQUENTIAL = {
+    "model": {"dim": 16, "layers": 1, "negatives": 32, "dropout": 0, "layer_dropout": 0},
+    "optimizer.eps": 0.01,
+}
 
 
 def _clicks(folder):
@@ -57,7 +61,12 @@ PROBLEMS = {
     "bags": (_shop, {}),
     "histories": (_shop, DIN),
     "srgnn": (_sessions, {"model": {"name": "srgnn", "dim": 16}}),
-    "causal": (_sessions, {"model": {"name": "causal_attention", "dim": 16, "negatives": 32, "dropout": 0}}),
+    "causal": (
+        _sessions,
+        {"model": {"name": "causal_attention", "dim": 16, "negatives": 32, "dropout": 0}, "optimizer.eps": 0.001},
+    ),
+    "sasrec": (_sessions, _SEQUENTIAL | {"model.name": "sasrec", "features.exclude_seen": True}),
+    "hstu": (_sessions, _SEQUENTIAL | {"model.name": "hstu", "model.item_optimizer": {"name": "sgd", "lr": 0.01}}),
     "seq2seq": (_sentences, {}),
 }
 """For each problem, what writes its files and gives its settings, and the settings that it changes."""

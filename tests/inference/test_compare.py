@@ -16,6 +16,7 @@ from sklearn.metrics import (
 import rayrec
 from rayrec.data.rows import take_rows
 from rayrec.tasks import jackknife
+from rayrec.tasks.catalogue.metrics import RankingMetrics, RankingTally
 from rayrec.tasks.click import precision_recall
 from rayrec.tasks.click.comparison import compare_outcomes
 from rayrec.tasks.click.metrics import click_metrics, gauc, probabilities
@@ -23,7 +24,6 @@ from rayrec.tasks.click.objective import BinaryObjective, Outcomes
 from rayrec.tasks.click.regression import RegressionObjective
 from rayrec.tasks.comparison import BlockComparison
 from rayrec.tasks.jackknife import Groups, paired_differences
-from rayrec.tasks.session.metrics import SessionTally
 from tests.commands import cli, cli_json
 from tests.helpers import NAMES, SMALL, lines, scores, table, train, write
 from tests.shop import DIN, SHOP, shop_table, write_shop
@@ -116,7 +116,9 @@ def test_intervals_cover_for_sessions():
     for _ in range(1000):
         (a, b), keys = sessions(200)
         groups = Groups(len(keys), keys)
-        found = paired_differences(SessionTally(a, [20], groups), SessionTally(b, [20], groups), groups)["hr@20"]
+        found = paired_differences(*(RankingTally(x, RankingMetrics(["hr"], [20]), groups) for x in (a, b)), groups)[
+            "hr@20"
+        ]
         covered += covers(found, truth)
     assert 930 <= covered <= 970
 

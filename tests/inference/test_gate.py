@@ -8,9 +8,9 @@ from scipy import stats
 
 import rayrec
 from rayrec.inference.gate import choose_checks, decide
+from rayrec.tasks.catalogue.metrics import RankingComparison, RankingMetrics
 from rayrec.tasks.click.objective import BinaryObjective
 from rayrec.tasks.jackknife import Groups, t_quantile
-from rayrec.tasks.session.metrics import SessionComparison
 from tests.commands import cli, cli_json
 from tests.helpers import train
 from tests.inference.test_compare import compare_clicks, simulated
@@ -55,7 +55,7 @@ def test_false_alarms_between_equally_good_click_models(num_groups, size, shared
 
 
 def session_decision(a, b, groups):
-    comparison = SessionComparison([20])
+    comparison = RankingComparison(*2 * [RankingMetrics(["hr", "mrr", "ndcg"], [20])])
     differences = comparison.differences({"rank": a}, {"rank": b}, groups)
     return decide(choose_checks((), "hr@20", comparison.metrics), differences)
 

@@ -33,7 +33,8 @@ def test_a_polynomial_that_cycles():
 
 def test_accumulated_parts_equal_the_whole_batch():
     def gradient(parts):
-        config = load_config({"task": "session", "model": {"name": "srgnn", "dim": 8}, "train.accumulate": parts})
+        model = {"name": "srgnn", "dim": 8, "item_storage": "dense"}
+        config = load_config({"task": "session", "model": model, "train.accumulate": parts})
         items = {"offsets": np.arange(6, dtype=np.int32), "text": np.frombuffer(b"abcde", np.uint8)}
         task = config.build_task(items | {"clicks": np.ones(5, np.int64), "as_integers": np.array([False])})
         rows = task.inputs.encoder().encode(pa.table({"items": [list("abc"), list("edcba"), list("ba")]}))[0]

@@ -41,8 +41,7 @@ SMALL_MODELS = {
     "dlrm": SMALL["model"],
     **{name: {"mlp": [16]} for name in ("dnn", "wide_deep", "deepfm", "dcn_v2", "din")},
     "mmoe": {"expert_mlp": 16, "tower_mlp": 8},
-    "srgnn": {"dim": 16},
-    "causal_attention": {"dim": 16},
+    **{name: {"dim": 16} for name in ("srgnn", "causal_attention", "sasrec", "hstu")},
     "transformer": {"dim": 32, "heads": 2, "feed_forward": 32, "encoder_layers": 1, "decoder_layers": 1},
 }
 

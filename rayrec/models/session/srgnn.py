@@ -12,10 +12,10 @@ from pydantic import Field
 from torch import nn
 from torch.nn.functional import normalize
 
-from rayrec.models.session import Clicks, SessionModel, SessionModelConfig, sum_by_index
+from rayrec.models.session import Clicks, InputSizes, PaddedClicks, SequenceModel, SequenceModelConfig, sum_by_index
 
 
-class SRGNNConfig(SessionModelConfig):
+class SRGNNConfig(SequenceModelConfig):
     """The `model` section of SR-GNN."""
 
     needs_graphs: ClassVar[bool] = True
@@ -24,18 +24,17 @@ class SRGNNConfig(SessionModelConfig):
     steps: Annotated[int, Field(ge=0, le=64)] = 1
     """The number of propagation steps over the session's graph."""
 
-    def build(self, num_items: int, max_length: int) -> SessionModel:
-        return SRGNN(self, num_items)
+    def build(self, sizes: InputSizes) -> SequenceModel:
+        return SRGNN(self)
 
 
-class SRGNN(SessionModel):
+class SRGNN(SequenceModel):
     """A gated graph network over the items of a session, read out by attention from its last click."""
 
-    def __init__(self, config: SRGNNConfig, num_items: int) -> None:
+    def __init__(self, config: SRGNNConfig) -> None:
         super().__init__()
         dim = config.dim
         self.steps = config.steps
-        self.items = nn.Embedding(num_items, dim)
         self.messages = nn.Linear(dim, 2 * dim)  # along incoming edges, and along outgoing ones
         self.gates_from_messages = nn.Linear(2 * dim, 3 * dim)
         self.gates_from_state = nn.Linear(dim, 2 * dim, bias=False)
@@ -47,7 +46,7 @@ class SRGNN(SessionModel):
         for weight in self.parameters():
             nn.init.uniform_(weight, -(dim**-0.5), dim**-0.5)
 
-    def forward(self, clicks: Clicks) -> torch.Tensor:
+    def forward(self, clicks: Clicks, vectors: torch.Tensor) -> torch.Tensor:
         assert clicks.nodes is not None and clicks.edge_weights is not None
         num_clicks = len(clicks.items)
         # A node's state is kept at the first click on its item.
@@ -60,27 +59,24 @@ class SRGNN(SessionModel):
             outgoing = sum_by_index(nodes, out_weights * to_previous.index_select(0, next_nodes), num_clicks)
             return [incoming, outgoing]
 
-        states = self._propagate(clicks.items, along_edges).index_select(0, nodes)
+        states = self._propagate(vectors, along_edges).index_select(0, nodes)
         last = states.index_select(0, clicks.wanted)
         attended = self._attend(states, last, lambda queries: queries.index_select(0, clicks.sessions))
         return self.output(torch.cat([sum_by_index(clicks.sessions, attended, len(last)), last], dim=1))
 
-    def forward_padded(self, items: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
+    def forward_padded(self, clicks: PaddedClicks, vectors: torch.Tensor) -> torch.Tensor:
+        ages = clicks.ages
         is_click = ages >= 0
-        incoming, outgoing = _adjacency(items, ages, self.items.weight.dtype)
-        states = self._propagate(items, lambda to_next, to_previous: [incoming @ to_next, outgoing @ to_previous])
+        incoming, outgoing = _adjacency(clicks.items, ages, vectors.dtype)
+        states = self._propagate(vectors, lambda to_next, to_previous: [incoming @ to_next, outgoing @ to_previous])
         last = (states * (ages == 0)[:, :, None]).sum(1)
         attended = self._attend(states, last, lambda queries: queries[:, None])
         return self.output(torch.cat([(attended * is_click[:, :, None]).sum(1), last], dim=1))
 
-    def item_vectors(self, items: torch.Tensor | None = None) -> torch.Tensor:
-        return self.items.weight if items is None else self.items(items)
-
     def _propagate(
-        self, items: torch.Tensor, along_edges: Callable[[torch.Tensor, torch.Tensor], list[torch.Tensor]]
+        self, states: torch.Tensor, along_edges: Callable[[torch.Tensor, torch.Tensor], list[torch.Tensor]]
     ) -> torch.Tensor:
         """The nodes' states after all steps. `along_edges` sums the messages that reach each node, by direction."""
-        states = self.items(items)
         for _ in range(self.steps):
             to_next, to_previous = self.messages(states).chunk(2, dim=-1)
             states = self._gated_update(states, torch.cat(along_edges(to_next, to_previous), dim=-1))

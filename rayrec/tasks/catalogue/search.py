@@ -39,12 +39,13 @@ class Found(NamedTuple):
     logits: np.ndarray
     """Those of `items`, or -inf."""
     log_totals: np.ndarray | None
-    """If asked for: the log of the sum of exp(logit) over all items, excluded ones too, [queries]."""
+    """If asked for: the log of the sum of exp(logit) over all items, [queries]."""
 
     def probabilities(self) -> np.ndarray:
         """The softmax over all items, for each of `items`."""
         assert self.log_totals is not None
-        return np.exp(self.logits - self.log_totals[:, None]).astype(np.float32)
+        log_totals = np.nan_to_num(self.log_totals, nan=np.nan)  # finite even if every item is excluded
+        return np.exp(self.logits - log_totals[:, None]).astype(np.float32)
 
 
 class KeptVectors:
@@ -113,6 +114,7 @@ class Catalogue:
         targets: Ragged | None = None,
         excluded: Ragged | None = None,
         log_totals: bool = False,
+        excluded_in_totals: bool = True,
     ) -> Found:
         """The top `k` items of queries [n, dim] and the ranks of their `targets`, in one pass over the catalogue.
 
@@ -124,7 +126,7 @@ class Catalogue:
         targets = nothing if targets is None else targets
         excluded = nothing if excluded is None else excluded
         by_rank = self.group.all_gather(_Queries(queries.cpu().numpy(), excluded, targets, thresholds))
-        scan = _Scan(_joined(by_rank), k, log_totals, self.group)
+        scan = _Scan(_joined(by_rank), k, log_totals, excluded_in_totals, self.group)
         if any(len(part.vectors) for part in by_rank):
             for items, vectors in self.blocks():
                 if len(items):
@@ -189,9 +191,12 @@ class _Cells:
 class _Scan:
     """What one rank has found so far among its own items, for the queries of all ranks. It is on the device."""
 
-    def __init__(self, queries: _Queries, k: int, with_totals: bool, group: ProcessGroup) -> None:
+    def __init__(
+        self, queries: _Queries, k: int, with_totals: bool, excluded_in_totals: bool, group: ProcessGroup
+    ) -> None:
         self._to_device = to_device = group.to_device
-        self._with_totals = with_totals
+        self._totals_before = with_totals and excluded_in_totals
+        self._totals_after = with_totals and not excluded_in_totals
         self._vectors = to_device(queries.vectors)
         self._excluded, self._targets = _Cells(queries.excluded), _Cells(queries.targets)
         self._target_offsets = queries.targets.offsets
@@ -207,15 +212,20 @@ class _Scan:
         excluded, targets = self._excluded.among(items), self._targets.among(items)
         numbers = self._to_device(items)
         for rows, logits in score_blocks(self._vectors, vectors):
-            if self._with_totals:
-                self.log_totals[rows] = self.log_totals[rows].logaddexp(logits.logsumexp(1).double())
+            if self._totals_before:
+                self._add_to_totals(rows, logits)
             if excluded.size:
                 row, column, _ = self._within(rows, excluded)
                 logits[row, column] = -torch.inf
+            if self._totals_after:
+                self._add_to_totals(rows, logits)
             if len(self.ahead):
                 self._count_ahead(rows.start, logits, self._within(rows, targets))
             if self.top_logits.shape[1]:
                 update_top(logits, numbers, self.top_logits[rows], self.top_items[rows])
+
+    def _add_to_totals(self, rows: slice, logits: torch.Tensor) -> None:
+        self.log_totals[rows] = self.log_totals[rows].logaddexp(logits.logsumexp(1).double())
 
     def _count_ahead(self, first_row: int, logits: torch.Tensor, target_cells: torch.Tensor) -> None:
         span = slice(self._target_offsets[first_row], self._target_offsets[first_row + len(logits)])

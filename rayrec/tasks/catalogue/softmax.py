@@ -29,6 +29,8 @@ class Candidates(NamedTuple):
     is_sampled: bool = False
     log_weights: torch.Tensor | None = None
     """The log-Q correction of each negative, relative to a uniform draw. None if the draw was uniform."""
+    seen_columns: torch.Tensor | None = None
+    """As `columns`, for the `seen` items that were given."""
 
 
 class CatalogueSoftmax:
@@ -40,20 +42,30 @@ class CatalogueSoftmax:
         self._popular_share = config.popular_negatives
         self.num_negatives = config.num_negatives(len(counts))
 
-    def candidates(self, targets: np.ndarray, seed: StepSeed) -> tuple[np.ndarray, Candidates]:
-        """The items whose vectors `softmax_loss` needs: all of them, or the `targets` and then the negatives."""
+    def candidates(
+        self, targets: np.ndarray, seed: StepSeed, seen: np.ndarray | None = None
+    ) -> tuple[np.ndarray, Candidates]:
+        """The items whose vectors `softmax_loss` needs: all of them, or the `targets` and then the negatives.
+
+        `seen` lists items that some of the targets are not to be ranked against.
+        """
         num_items = len(self._counts)
-        targets = targets.astype(np.int64)
-        if not self.num_negatives:
-            return np.arange(num_items), Candidates(num_items, torch.from_numpy(targets))
         random = np.random.default_rng(seed)
-        if self._popular_share:
+        negatives, log_weights = None, None
+        if self.num_negatives and self._popular_share:
             negatives, log_weights = self._draw_mixed(random)
-        else:
-            negatives, log_weights = np.sort(random.choice(num_items, self.num_negatives, replace=False)), None
-        places = np.minimum(negatives.searchsorted(targets), len(negatives) - 1)
-        accidental_hits = torch.from_numpy(np.where(negatives[places] == targets, places, -1))
-        return np.concatenate([targets, negatives]), Candidates(num_items, accidental_hits, True, log_weights)
+        elif self.num_negatives:
+            negatives = np.sort(random.choice(num_items, self.num_negatives, replace=False))
+
+        def columns_of(items: np.ndarray) -> torch.Tensor:
+            if negatives is None:
+                return torch.from_numpy(items.astype(np.int64))
+            places = np.minimum(negatives.searchsorted(items), len(negatives) - 1)
+            return torch.from_numpy(np.where(negatives[places] == items, places, -1))
+
+        items = np.arange(num_items) if negatives is None else np.concatenate([targets, negatives])
+        seen_columns = None if seen is None else columns_of(seen)
+        return items, Candidates(num_items, columns_of(targets), negatives is not None, log_weights, seen_columns)
 
     def _draw_mixed(self, random: np.random.Generator) -> tuple[np.ndarray, torch.Tensor]:
         """Sorted negatives, one from each equal part of the distribution, with their corrections.
@@ -77,15 +89,24 @@ class CatalogueSoftmax:
         return np.cumsum(bounds, out=bounds)
 
 
-def softmax_loss(network: Network, queries: torch.Tensor, items: torch.Tensor, candidates: Candidates) -> torch.Tensor:
+def softmax_loss(
+    network: Network,
+    queries: torch.Tensor,
+    items: torch.Tensor,
+    candidates: Candidates,
+    seen: torch.Tensor | None = None,
+) -> torch.Tensor:
     """The summed cross-entropy of queries [targets, dim], given the vectors of the `items` that `candidates` named.
 
-    The products take the network's precision.
+    `seen` [targets, m] has places in the list of seen items: those that each target is not ranked against. They may
+    repeat. The products take the network's precision.
     """
+    columns, masked = candidates.columns, None
+    if seen is not None and candidates.seen_columns is not None:
+        masked = candidates.seen_columns[seen]
     with network.autocast():
         if not candidates.is_sampled:
-            return full_softmax_loss(queries, items, candidates.columns)
+            return full_softmax_loss(queries, items, columns, masked)
         positives, negatives = items.split([len(queries), len(items) - len(queries)])
-        return sampled_softmax_loss(
-            queries, positives, negatives, candidates.columns, candidates.num_items, candidates.log_weights
-        )
+        masked = columns if masked is None else torch.cat([columns[:, None], masked], 1)
+        return sampled_softmax_loss(queries, positives, negatives, masked, candidates.num_items, candidates.log_weights)

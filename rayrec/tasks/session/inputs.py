@@ -89,7 +89,7 @@ class SessionInputs(TaskInputs):
         return ScoringInput(source, files, names, regrouped=[SESSION])
 
     def _can_hold_out(self, holdout: Holdout) -> bool:
-        return holdout.is_latest
+        return holdout.is_latest or holdout.leaves_one_out
 
     def _open_sessions(self, data: DataConfig, seed: int, role: Role, folder: Location | None) -> Source:
         """Open the sessions that were prepared in `folder`, or else the user's own, to be encoded as examples."""

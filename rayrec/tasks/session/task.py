@@ -1,8 +1,8 @@
 """Predicting the next item of a session."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from itertools import pairwise
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,38 +11,45 @@ from torch import nn
 
 from rayrec.data.preparation import FittedState
 from rayrec.data.ragged import Ragged
-from rayrec.data.rows import Rows, take_rows
+from rayrec.data.rows import Rows, slice_rows, take_rows
 from rayrec.embeddings.config import EmbeddingsConfig
-from rayrec.models.session import Clicks, SessionModel, SessionModelConfig
+from rayrec.embeddings.routing import deduplicate
+from rayrec.embeddings.spec import TableSpec
+from rayrec.models.session import (
+    Clicks,
+    InputSizes,
+    NextItemConfig,
+    SequenceModelConfig,
+    SessionModel,
+    SessionModelConfig,
+)
 from rayrec.models.session.causal_attention import CausalAttentionConfig
+from rayrec.models.session.hstu import HSTUConfig
+from rayrec.models.session.sasrec import SASRecConfig
 from rayrec.models.session.srgnn import SRGNNConfig
-from rayrec.ops.softmax import full_softmax_loss, sampled_softmax_loss, score_blocks, target_ranks
+from rayrec.ops.ranking import NO_ITEM
 from rayrec.settings import Settings
 from rayrec.tasks.base import Metrics, PredictOptions, StepSeed, Task
+from rayrec.tasks.catalogue.metrics import POPULAR_RANK, RANK, TOP, RankingComparison, RankingMetrics
+from rayrec.tasks.catalogue.popularity import Popularity
+from rayrec.tasks.catalogue.search import Catalogue, KeptVectors
+from rayrec.tasks.catalogue.softmax import CatalogueSoftmax, softmax_loss
 from rayrec.tasks.network import Network
+from rayrec.tasks.session.batch import SessionBatch, clicks_so_far, collate_clicks
 from rayrec.tasks.session.export import SessionGraph
 from rayrec.tasks.session.features.config import SessionFeatures
+from rayrec.tasks.session.features.details import NUM_GAPS
 from rayrec.tasks.session.features.encoder import NO_TARGET
 from rayrec.tasks.session.inputs import SessionInputs
-from rayrec.tasks.session.metrics import SessionComparison, metric_names, rank_gains
-from rayrec.tasks.session.popularity import PopularItems
+from rayrec.tasks.session.items import ItemVectors
 
 if TYPE_CHECKING:
     from rayrec.tasks.checks import TaskChecks
 
 DEFAULT_TOP_K = 20
-_NEVER = np.iinfo(np.int32).max  # the rank of an item that the model does not know
-
-
-class SessionBatch(NamedTuple):
-    """Sessions with the items that follow them."""
-
-    clicks: Clicks
-    items: torch.Tensor
-    """The targets and then, for a sampled softmax, the shared negatives."""
-    accidental_hits: torch.Tensor | None
-    """For a sampled softmax: for each target, the negative that is the same item, or -1."""
-    num_targets: int
+METRICS = ("hr", "mrr", "ndcg")
+_CLICKS_AT_ONCE = {"cpu": 2**13, "cuda": 2**18}  # in scoring, which bounds the model's activations
+_PLACEMENT_KEYS = {"placement", "disk_dir", "cache_rows", "replicate_below"}
 
 
 class SessionTask(Task[SessionBatch]):
@@ -52,145 +59,152 @@ class SessionTask(Task[SessionBatch]):
     model_types: ClassVar[Mapping[str, type[Settings]]] = {
         "causal_attention": CausalAttentionConfig,
         "srgnn": SRGNNConfig,
+        "sasrec": SASRecConfig,
+        "hstu": HSTUConfig,
     }
-    model_family = SessionModelConfig
+    model_family = NextItemConfig
     recommends = True
 
     features: SessionFeatures
-    model: SessionModelConfig
+    model: SequenceModelConfig | SessionModelConfig
     inputs: SessionInputs
 
     def __init__(
         self,
         features: SessionFeatures,
-        model: SessionModelConfig,
+        model: SequenceModelConfig | SessionModelConfig,
         embeddings: EmbeddingsConfig,
         fitted_state: FittedState,
         weighted_metrics: bool = True,
     ) -> None:
-        if embeddings != EmbeddingsConfig():
-            raise ValueError("a session model's items are dense weights: set model.dim and optimizer, not embeddings")
+        if embeddings.model_dump(exclude=_PLACEMENT_KEYS) != EmbeddingsConfig().model_dump(exclude=_PLACEMENT_KEYS):
+            raise ValueError(
+                "for a session model's items, set model.dim and optimizer or model.item_optimizer. "
+                "Of embeddings, only the keys that place a table apply"
+            )
+        if (features.time_gaps or features.event_types) and not model.reads_details:
+            raise ValueError(f"{model.name} reads no features.time_gaps or features.event_types; sasrec and hstu do")
         super().__init__(features, model, embeddings, fitted_state, weighted_metrics)
         self.inputs = SessionInputs(features, fitted_state, model.causal, model.needs_graphs)
         self.vocabulary = self.inputs.vocabulary
-        self.higher_is_better = dict.fromkeys(metric_names(features.k), True)
+        self.items = ItemVectors(model, len(self.vocabulary))
+        self.popularity = Popularity(self.vocabulary.clicks)
+        self._softmax = CatalogueSoftmax(model, self.vocabulary.clicks)
+        self._metrics = RankingMetrics(METRICS, features.k)
+        self.higher_is_better = dict.fromkeys(self._metrics.names, True)
+
+    def tables(self) -> list[TableSpec]:
+        return self.items.tables(self.optimizer)
 
     def build_model(self) -> nn.Module:
-        return self.model.build(len(self.vocabulary), self.features.max_length)
+        features = self.features
+        if isinstance(self.model, SessionModelConfig):
+            return self.model.build(len(self.vocabulary), features.max_length)
+        num_types = 1 + len(features.event_types) if features.event_types else 0
+        model = self.model.build(InputSizes(features.max_length, NUM_GAPS if features.time_gaps else 0, num_types))
+        self.items.add_dense_weights(model)
+        return model
 
     def freeze(self, model: nn.Module) -> None:
-        assert isinstance(model, SessionModel)
-        model.freeze()
+        if isinstance(model, SessionModel):
+            model.freeze()
+        model.kept_vectors = KeptVectors()  # type: ignore[assignment]
 
     def collate(self, rows: Rows, seed: StepSeed) -> SessionBatch:
         if "targets" in rows:  # of a causal model, with a target after each click
             wanted = np.flatnonzero(rows["targets"].values != NO_TARGET)
-            clicks = _collate_clicks(rows, wanted)
-            targets = rows["targets"].values[wanted].astype(np.int64)
+            clicks = collate_clicks(rows, wanted)
+            targets = rows["targets"].values[wanted]
         else:
-            clicks = _collate_clicks(rows)
-            targets = rows["target"].astype(np.int64)
-        if not 0 < self.model.negatives < len(self.vocabulary):
-            return SessionBatch(clicks, torch.from_numpy(targets), None, len(targets))
-        # Every rank draws the same negatives, so the loss does not depend on how the batch is divided.
-        negatives = np.random.default_rng(seed).choice(len(self.vocabulary), self.model.negatives, replace=False)
-        negatives.sort()
-        places = np.minimum(negatives.searchsorted(targets), len(negatives) - 1)
-        accidental_hits = torch.from_numpy(np.where(negatives[places] == targets, places, -1))
-        items = torch.from_numpy(np.concatenate([targets, negatives]))
-        return SessionBatch(clicks, items, accidental_hits, len(targets))
+            clicks = collate_clicks(rows)
+            targets = rows["target"]
+        clicked = clicks.items.numpy()
+        items, candidates = self._softmax.candidates(targets, seed, clicked if self.features.exclude_seen else None)
+        if not candidates.is_sampled:
+            return SessionBatch(clicks, self.items.wanted(None), clicks.items, None, candidates, len(targets))
+        distinct = deduplicate(np.concatenate([clicked, items]))
+        click_places, places = torch.from_numpy(distinct.inverse[:, 0]).split([len(clicked), len(items)])
+        wanted_items = self.items.wanted(distinct.keys, to_train=True)
+        return SessionBatch(clicks, wanted_items, click_places, places, candidates, len(targets))
 
     def loss(self, network: Network, batch: SessionBatch) -> torch.Tensor:
-        model = _model_of(network)
-        sessions = network.forward(batch.clicks)
-        # The products with the items are most of a GPU's work. A CPU's stay in fp32, as do all that rank items.
-        in_precision = nullcontext() if sessions.is_cpu else network.autocast()
-        if batch.accidental_hits is None:
-            items = model.item_vectors()
-            with in_precision:
-                return full_softmax_loss(sessions, items, batch.items)
-        positives, negatives = model.item_vectors(batch.items).split([batch.num_targets, self.model.negatives])
-        with in_precision:
-            return sampled_softmax_loss(sessions, positives, negatives, batch.accidental_hits, len(self.vocabulary))
+        vectors = self.items.vectors(network, batch.items)
+        sessions = _forward(network, batch.clicks, vectors.index_select(0, batch.click_places))
+        if batch.candidate_places is not None:
+            vectors = vectors.index_select(0, batch.candidate_places)
+        seen = clicks_so_far(batch.clicks) if self.features.exclude_seen else None
+        return softmax_loss(network, sessions, vectors, batch.candidates, seen)
 
     def eval_step(self, network: Network, rows: Rows) -> Rows:
-        """The rank of each target, by the model and by popularity.
+        """The rank of each target, by the model and by popularity, and the model's top items.
 
         A session with no known click gets the popular items. An unknown target is a miss.
         """
-        targets = rows["target"].astype(np.int64)
-        popular = np.where(targets >= 0, self.vocabulary.popularity_ranks[targets], _NEVER)
-        scored = np.flatnonzero((targets >= 0) & (rows["clicks"].lengths > 0))
-        sessions = self._sessions(network, take_rows(rows, scored))
-        ranks = popular.copy()
-        ranks[scored] = target_ranks(
-            sessions, _model_of(network).item_vectors(), network.group.to_device(targets[scored])
-        )
-        return {"rank": ranks, "popular_rank": popular}
+        targets = Ragged(np.arange(len(rows["target"]) + 1), rows["target"])
+        k = min(max(self.features.k), len(self.vocabulary))
+        popular_ranks = self.popularity.ranks(targets, rows.get("seen")).values
+        ranks, top = popular_ranks.copy(), np.tile(self.popularity.top(k).astype(np.int32), (len(targets), 1))
+        scored = np.flatnonzero(rows["clicks"].lengths > 0)
+        rows, catalogue = take_rows(rows, scored), self.items.catalogue(network)
+        found = catalogue.search(self._sessions(network, catalogue, rows), k, targets.take(scored), rows.get("seen"))
+        ranks[scored], top[scored] = found.ranks.values, found.items
+        return {RANK: ranks, POPULAR_RANK: popular_ranks, TOP: top}
 
     def metrics(self, observed: Rows) -> Metrics:
-        return {
-            prefix + name: float(gains.mean()) if len(gains) else None
-            for prefix in ("", "popular_")
-            for name, gains in rank_gains(observed[f"{prefix}rank"], self.features.k)
-        }
+        return self._metrics.of(observed, len(self.vocabulary))
 
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
-        """The top `items` with their `scores`, which are probabilities over all items, or those of PopularItems."""
+        """The top `items` with their `scores`: probabilities, or shares of all clicks if no click is known."""
         k = self._top_k(options)
         has_clicks = rows["clicks"].lengths > 0
         items = np.empty((len(has_clicks), k), np.int64)
         scores = np.empty((len(has_clicks), k), np.float32)
         if not has_clicks.all():
-            items[~has_clicks], scores[~has_clicks] = PopularItems.of(self.vocabulary.clicks, k)
-        scored = np.flatnonzero(has_clicks)
-        rows = take_rows(rows, scored)
-        to_device = network.group.to_device
-        for block, logits in score_blocks(self._sessions(network, rows), _model_of(network).item_vectors()):
-            probabilities = logits.softmax(1)
-            if options.exclude_seen:
-                seen = rows["seen"][block]
-                probabilities[to_device(seen.row_numbers()), to_device(seen.values.astype(np.int64))] = -1
-            top = probabilities.topk(k)
-            items[scored[block]] = top.indices.cpu().numpy()
-            scores[scored[block]] = top.values.cpu().numpy()
-        offered = ~(scores < 0)  # fewer than k where nearly all items were seen
+            popular = self.popularity.top(k)
+            items[~has_clicks], scores[~has_clicks] = popular, self.popularity.shares(popular)
+        rows, catalogue = take_rows(rows, np.flatnonzero(has_clicks)), self.items.catalogue(network)
+        never_repeats = self.features.exclude_seen  # so training gave the logits of seen items no meaning
+        found = catalogue.search(
+            self._sessions(network, catalogue, rows),
+            k,
+            excluded=rows["seen"] if options.exclude_seen or never_repeats else None,
+            log_totals=True,
+            excluded_in_totals=not never_repeats,
+        )
+        items[has_clicks], scores[has_clicks] = found.items, found.probabilities()
+        offered = items != NO_ITEM  # fewer than k where nearly all items were seen
         offsets = Ragged.of_lengths(offered.sum(1), items).offsets.astype(np.int32)
         columns = {"items": self.vocabulary.original_ids(items[offered]), "scores": pa.array(scores[offered])}
         return {name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}
 
-    def comparison(self, other: Self) -> SessionComparison:
-        return SessionComparison([*self.features.k, *other.features.k])
+    def comparison(self, other: Self) -> RankingComparison:
+        return RankingComparison(self._metrics, other._metrics)
 
     def export_graph(self, network: Network, options: PredictOptions) -> SessionGraph:
-        return SessionGraph(network, self.inputs, self._top_k(options))
+        return SessionGraph(network, self.inputs, self.items, self._top_k(options))
 
     def checks(self) -> "TaskChecks":
         checks = super().checks()
-        checks.floats_per_item = self.model.dim
+        checks.floats_per_item = 0 if self.items.in_table else self.model.dim
         return checks
 
     def _top_k(self, options: PredictOptions) -> int:
         return min(options.top_k or DEFAULT_TOP_K, len(self.vocabulary))
 
-    def _sessions(self, network: Network, rows: Rows) -> torch.Tensor:
-        """The vector of each row's session, after its last click."""
-        return network.forward(network.to_device(_collate_clicks(rows)))
+    def _sessions(self, network: Network, catalogue: Catalogue, rows: Rows) -> torch.Tensor:
+        """The vector of each row's session, after its last click. It is a collective."""
+        offsets = rows["clicks"].offsets
+        distinct = deduplicate(rows["clicks"].values)
+        vectors, places = catalogue.vectors_of(distinct.keys), network.group.to_device(distinct.inverse[:, 0])
+        # The rows go through the model in parts with about equally many clicks.
+        firsts = offsets.searchsorted(np.arange(0, offsets[-1], _CLICKS_AT_ONCE[network.group.device.type]))
+        sessions = [vectors[:0]]
+        for start, stop in pairwise(np.unique([*firsts, len(offsets) - 1]).tolist()):
+            clicks = network.to_device(collate_clicks(slice_rows(rows, start, stop)))
+            sessions.append(_forward(network, clicks, vectors[places[offsets[start] : offsets[stop]]]))
+        return torch.cat(sessions)
 
 
-def _collate_clicks(rows: Rows, wanted: np.ndarray | None = None) -> Clicks:
-    """A model's input, for predicting the next item after the `wanted` clicks; by default after each row's last."""
-    clicks = rows["clicks"]
-    if wanted is None:
-        wanted = clicks.offsets[1:] - 1
-    positions = clicks.positions()
-    arrays = [clicks.values.astype(np.int64), clicks.row_numbers(), positions, wanted]
-    items, sessions, places, outputs = map(torch.from_numpy, arrays)
-    graph = {name: torch.from_numpy(rows[name].values) for name in ("nodes", "edge_weights") if name in rows}
-    num_pairs = int(positions[wanted].sum()) + len(wanted)
-    return Clicks(items, sessions, places, outputs, graph.get("nodes"), graph.get("edge_weights"), num_pairs)
-
-
-def _model_of(network: Network) -> SessionModel:
-    assert isinstance(network.model, SessionModel)
-    return network.model
+def _forward(network: Network, clicks: Clicks, vectors: torch.Tensor) -> torch.Tensor:
+    """The model's vector after each wanted click, given the clicks' item `vectors`."""
+    return network.forward(clicks) if isinstance(network.model, SessionModel) else network.forward(clicks, vectors)

@@ -13,13 +13,15 @@ import rayrec
 from rayrec.cli import main
 from rayrec.config.loading import load_config
 from rayrec.data.preparation import run_here
+from rayrec.data.ragged import Ragged
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.ops import softmax
 from rayrec.ops.backend import fused_kernels
 from rayrec.optim.schedule import ScheduleConfig
 from rayrec.runtime.network import build_network
 from rayrec.storage import Location
-from rayrec.tasks.session.task import _collate_clicks
+from rayrec.tasks.catalogue.search import Catalogue
+from rayrec.tasks.session.batch import collate_clicks
 from rayrec.training.launch import run_without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.preparation import prepare
@@ -40,6 +42,8 @@ MODELS = {
     "srgnn, sampled": {"name": "srgnn", "dim": 16, "negatives": 200},
     "causal": {"name": "causal_attention", "dim": 16},
     "causal, sampled": {"name": "causal_attention", "dim": 16, "negatives": 200},
+    "sasrec, sparse": {"name": "sasrec", "dim": 16, "negatives": 200, "item_optimizer": {"name": "adam", "lr": 0.02}},
+    "hstu": {"name": "hstu", "dim": 16, "layers": 1},
 }
 
 
@@ -69,11 +73,11 @@ def test_two_ranks_with_unequal_targets_equal_torch_optim(ranks, tmp_path, name)
 
 
 def test_a_rank_without_rows_and_a_resumed_run(ranks, tmp_path):
-    settings = SESSIONS | {"model": MODELS["causal, sampled"], "schedule.decay_epochs": 1, "eval.keep": "last"}
+    settings = SESSIONS | {"model": MODELS["sasrec, sparse"], "schedule.decay_epochs": 1, "eval.keep": "last"}
     for folder, steps in (("a", 7), ("a", 20), ("b", 20)):
         train(settings, run__dir=tmp_path / folder, train__max_steps=steps)
     assert weight_bytes(tmp_path / "a" / "model") == weight_bytes(tmp_path / "b" / "model")
-    for name in ("srgnn", "causal, sampled"):
+    for name in ("srgnn", "causal, sampled", "sasrec, sparse"):
         config = load_config(SESSIONS, {"model": MODELS[name], "train.batch_size": 1})
         plan = prepare(Plan.of(config), run_here, Location.of(tmp_path))
         assert run_without_folder(TrainBriefly(2), plan, ranks.executor(2))["weights"]
@@ -85,18 +89,23 @@ def session_vectors(tmp_path, model, sessions):
     for weight in network.model.eval().parameters():
         torch.nn.init.normal_(weight, std=0.3)
     rows = plan.task.inputs.encoder("predict").encode(pa.table({"items": sessions}))[0]
-    return network.model, lambda wanted=None: network.forward(_collate_clicks(rows, wanted))
+    items = torch.randn(6, model["dim"]) / 3
+    return (
+        network.model,
+        items,
+        lambda wanted=None: network.forward(collate_clicks(rows, wanted), items[rows["clicks"].values]),
+    )
 
 
 def test_srgnn_equals_the_papers_matrices(tmp_path):
     sessions = [[0, 1, 2, 1, 3], [4], [2, 2, 5, 2, 5, 0, 2], [3, 1]]
-    model, vectors = session_vectors(tmp_path, MODELS["srgnn"], sessions)
+    model, items, vectors = session_vectors(tmp_path, MODELS["srgnn"], sessions)
     for session, found in zip(sessions, vectors(), strict=True):
         nodes = sorted(set(session))
         places, edges = [nodes.index(item) for item in session], torch.zeros(len(nodes), len(nodes))
         edges[places[:-1], places[1:]] = 1
         a_out, a_in = (matrix / matrix.sum(1, keepdim=True).clamp(min=1) for matrix in (edges, edges.T))
-        h = model.items.weight[nodes]
+        h = items[nodes]
         for _ in range(2):
             sent_in, sent_out = model.messages(h).chunk(2, 1)
             a_z, a_r, a_c = model.gates_from_messages(torch.cat([a_in @ sent_in, a_out @ sent_out], 1)).chunk(3, 1)
@@ -108,9 +117,26 @@ def test_srgnn_equals_the_papers_matrices(tmp_path):
         torch.testing.assert_close(found, model.output(torch.cat([whole, s[-1]])))
 
 
-def test_causal_attention_sees_neither_the_future_nor_other_sessions(tmp_path):
-    _, vectors = session_vectors(tmp_path, MODELS["causal"], [[0, 1, 2], [0], [0, 1], [5, 4]])
+@pytest.mark.parametrize("name", ["causal", "sasrec, sparse", "hstu"])
+def test_a_causal_model_sees_neither_the_future_nor_other_sessions(tmp_path, name):
+    *_, vectors = session_vectors(tmp_path, MODELS[name], [[0, 1, 2], [0], [0, 1], [5, 4]])
     torch.testing.assert_close(vectors(np.arange(3)), vectors()[[1, 2, 0]])
+
+
+@pytest.mark.parametrize("name", ["sasrec, sparse", "hstu"])
+def test_the_attention_kernels_equal_torch(tmp_path, name):
+    model, _, vectors = session_vectors(tmp_path, MODELS[name], [[0, 1, 2, 5, 3] * 8, [0], [5, 4]])
+    results = []
+    for fused in (True, False):
+        with fused_kernels(fused):
+            found = vectors(np.arange(43))
+            results.append([found, *torch.autograd.grad(found.sin().sum(), list(model.parameters()))])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def target_ranks(sessions, items, targets):
+    catalogue = Catalogue(len(items), lambda numbers: items[numbers], ProcessGroup())
+    return catalogue.search(sessions, targets=Ragged(np.arange(len(targets) + 1), targets.numpy())).ranks.values
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -128,10 +154,10 @@ def test_losses_and_ranks_equal_the_plain_ones(monkeypatch, fused):
         return -torch.cat([own, logits], 1).log_softmax(1)[:, 0].sum()
 
     with fused_kernels(fused):
-        ranks = softmax.target_ranks(sessions.round(), items.round(), targets)  # whole numbers, so many ties
+        ranks = target_ranks(sessions.round(), items.round(), targets)  # whole numbers, so many ties
         logits = sessions.round() @ items.round().T
         assert ranks.tolist() == (logits >= logits.gather(1, targets[:, None])).sum(1).tolist()
-        assert set(softmax.target_ranks(sessions * torch.nan, items, targets)) == {700}
+        assert set(target_ranks(sessions * torch.nan, items, targets)) == {700}
         assert_same_values_and_gradients(
             lambda *both: softmax.full_softmax_loss(*both, targets),
             lambda sessions, items: cross_entropy(sessions @ items.T, targets, reduction="sum"),
@@ -149,7 +175,7 @@ def test_losses_and_ranks_equal_the_plain_ones(monkeypatch, fused):
 
 
 def test_a_million_items_are_ranked_in_bounded_blocks(monkeypatch):
-    """Item i is the vector [i], so state [1] ranks the items from the last and state [-1] from the first."""
+    """Item i is the vector [1.00002 ** i], so state [1] ranks the items from the last and [-1] from the first."""
     num_items, block_sizes, multiply = 10**6, [], softmax.times_transposed
 
     def recording(states, items):
@@ -157,10 +183,10 @@ def test_a_million_items_are_ranked_in_bounded_blocks(monkeypatch):
         return multiply(states, items)
 
     monkeypatch.setattr(softmax, "times_transposed", recording)
-    items = torch.arange(num_items, dtype=torch.float32)[:, None]
+    items = (1.00002 ** torch.arange(num_items, dtype=torch.float64)).float()[:, None]
     targets = torch.randint(num_items, (70,), generator=torch.Generator().manual_seed(0))
     signs = torch.tensor([1.0, -1.0]).repeat(35)
-    ranks = softmax.target_ranks(signs[:, None], items, targets)
+    ranks = target_ranks(signs[:, None], items, targets)
     assert ranks.tolist() == torch.where(signs > 0, num_items - targets, targets + 1).tolist()
     assert sum(block_sizes) == 70 * num_items > 2**26 >= max(block_sizes)
 

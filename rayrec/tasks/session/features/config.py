@@ -1,6 +1,6 @@
 """The `features` section of a session model."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
@@ -9,11 +9,17 @@ from rayrec.key_policy import FREE_ON_WARM_START, FREE_WHEN_SCORING
 from rayrec.settings import Settings, as_list
 
 
+def _as_texts(value: Any) -> Any:
+    """A list whose whole numbers are text, since YAML reads the type 1 as a number."""
+    return [str(each) if type(each) is int else each for each in as_list(value)]
+
+
 class EventColumns(Settings):
     """The `features.events` section: how a log with one click a row is read and filtered."""
 
     session: str | None = None
-    """An event log's column of sessions. By default it is `session_id` or `session`, in any spelling."""
+    """An event log's column of sessions. By default it is `session_id` or `session`, or else `user_id` or `user`,
+    in any spelling."""
     item: str | None = None
     """The column of items. By default it is `item_id` or `item`."""
     time: str | None = None
@@ -24,6 +30,8 @@ class EventColumns(Settings):
     order: str | None = None
     """A column of numbers or times that orders a session's clicks. By default it is `timeframe` if there is one, and
     otherwise the time."""
+    type: str | None = None
+    """The column of `features.event_types`. By default it is `event_type`, `event`, `type` or `action`."""
     finest_time: bool = True
     """Whether a date gives way to a column of exact times, or is joined with the time of day."""
     min_item_clicks: PositiveInt = 5
@@ -42,6 +50,17 @@ class SessionFeatures(IdSettings):
     events: Annotated[EventColumns, FREE_ON_WARM_START, FREE_WHEN_SCORING] = EventColumns()
     max_length: Annotated[PositiveInt, Field(le=1000)] = 70
     """A model sees at most this many of the latest clicks."""
+    time_gaps: bool = False
+    """Whether SASRec or HSTU sees how long before each click the previous one was. A table of sessions then needs a
+    column of lists named `times`."""
+    event_types: Annotated[list[str], BeforeValidator(_as_texts), Field(max_length=1000)] = []
+    """The types of event that SASRec or HSTU tells apart, as in `[view, cart, buy]`. A table of sessions then needs a
+    column of lists named `types`."""
+    exclude_seen: Annotated[bool, FREE_ON_WARM_START, FREE_WHEN_SCORING] = False
+    """Whether a session's earlier items are never offered again. Training, metrics and recommendations then all leave
+    them out."""
+    evaluate_on: Annotated[Literal["every", "last"], FREE_ON_WARM_START, FREE_WHEN_SCORING] = "every"
+    """Whether metrics rank every click of a session after its first, or only its last."""
     max_items: Annotated[PositiveInt | None, FREE_ON_WARM_START] = None
     """Training data with more distinct items than this is refused, since each item takes memory and time."""
     k: Annotated[list[PositiveInt], BeforeValidator(as_list), Field(min_length=1), FREE_ON_WARM_START] = [20]

@@ -13,6 +13,7 @@ from rayrec.data.ragged import Ragged
 from rayrec.data.rows import ORIGIN, Columns, Problem, Purpose, Rows
 from rayrec.kernels.jit import serial
 from rayrec.tasks.session.features.config import SessionFeatures
+from rayrec.tasks.session.features.details import TIMES, TYPES, detail_columns, gap_buckets, read_details
 from rayrec.tasks.session.features.vocabulary import Vocabulary, session_items
 
 NO_TARGET = -1
@@ -29,6 +30,13 @@ class _Sessions(NamedTuple):
     """The clicks on known items, of all sessions one after another."""
     known_before: np.ndarray
     """For each index into `clicks.values`, and for its end, the corresponding index into `known`."""
+    details: dict[str, np.ndarray]
+    """The `gaps` and `types` of `known`, as far as the model takes them."""
+
+    def windows(self, starts: np.ndarray, stops: np.ndarray) -> Rows:
+        """A row for each range of `known`, with its `clicks` and their details."""
+        arrays = {"clicks": self.known} | self.details
+        return {name: Ragged.of_ranges(values, starts, stops) for name, values in arrays.items()}
 
     @property
     def known_starts(self) -> np.ndarray:
@@ -40,10 +48,11 @@ class _Sessions(NamedTuple):
 class SessionEncoder:
     """Encodes sessions as examples.
 
-    Each has `clicks`, its latest known items, and for a graph model `nodes` and `edge_weights`. The rest depends on
-    the purpose:
+    Each has `clicks`, its latest known items. It may have their `gaps` and `types`, and for a graph model `nodes` and
+    `edge_weights`. The rest depends on the purpose:
 
-    - evaluate, or train a model that is not causal: a row for each prefix, with its `target` (-1 if unknown);
+    - evaluate, or train a model that is not causal: a row for each prefix, with its `target` (-1 if unknown).
+      Under `features.exclude_seen`, one to evaluate also has all its known items as `seen`;
     - train a causal model: a row for each session or window of one, with `targets`, one for each click;
     - predict: a row for each session, with all its known items as `seen`.
     """
@@ -59,7 +68,8 @@ class SessionEncoder:
 
     @property
     def columns(self) -> Columns:
-        return {self.features.items: "list"}
+        items: Columns = {self.features.items: "list"}
+        return items | detail_columns(self.features)
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
         problems: list[Problem] = []
@@ -69,7 +79,7 @@ class SessionEncoder:
         elif self.purpose == "train" and self.causal:
             rows = _causal_windows(sessions, self.features.max_length)
         else:
-            rows = _prefixes(sessions, self.features.max_length, with_origins=self.purpose == "evaluate")
+            rows = _prefixes(sessions, self.features, to_evaluate=self.purpose == "evaluate")
         if self.graphs:
             offsets = rows["clicks"].offsets
             nodes, weights = _graphs(offsets, rows["clicks"].values)
@@ -78,11 +88,18 @@ class SessionEncoder:
 
     def _read_sessions(self, table: pa.Table, problems: list[Problem]) -> _Sessions:
         name = self.features.items
-        row_numbers, items, _ = session_items(table[name], name, self._id_settings, problems)
+        row_numbers, items, _, is_real = session_items(table[name], name, self._id_settings, problems)
         clicks = Ragged.of_lengths(np.bincount(row_numbers, minlength=len(table)), self.vocabulary.numbers(items))
         last_only = table[LAST_ONLY].to_numpy() if LAST_ONLY in table.column_names else np.zeros(len(table), bool)
         is_known = clicks.values >= 0
-        return _Sessions(clicks, last_only, clicks.values[is_known], np.concatenate([[0], np.cumsum(is_known)]))
+        known_before = np.concatenate([[0], np.cumsum(is_known)])
+        given = read_details(table, is_real, self.features, problems)
+        details = {}
+        if TIMES in given:
+            details["gaps"] = gap_buckets(given[TIMES][is_known], known_before[clicks.offsets[:-1]])
+        if TYPES in given:
+            details["types"] = given[TYPES][is_known]
+        return _Sessions(clicks, last_only, clicks.values[is_known], known_before, details)
 
     @property
     def _id_settings(self) -> IdSettings:
@@ -100,24 +117,25 @@ def _whole_sessions(sessions: _Sessions, max_length: int) -> Rows:
     has_target = sessions.last_only & (sessions.clicks.lengths > 0)
     starts = sessions.known_starts
     stops = sessions.known_before[sessions.clicks.offsets[1:] - has_target]
-    return {
-        "seen": Ragged.of_ranges(sessions.known, starts, stops),
-        "clicks": Ragged.of_ranges(sessions.known, np.maximum(starts, stops - max_length), stops),
-    }
+    seen = Ragged.of_ranges(sessions.known, starts, stops)
+    return {"seen": seen} | sessions.windows(np.maximum(starts, stops - max_length), stops)
 
 
-def _prefixes(sessions: _Sessions, max_length: int, with_origins: bool) -> Rows:
+def _prefixes(sessions: _Sessions, features: SessionFeatures, to_evaluate: bool) -> Rows:
     """A row for each click that is a target, with the clicks before it."""
     positions = sessions.clicks.positions()
     session_of = sessions.clicks.row_numbers()
     is_last = positions == sessions.clicks.lengths[session_of] - 1
-    targets = np.flatnonzero((positions > 0) & (is_last | ~sessions.last_only[session_of]))
+    last_only = sessions.last_only | (to_evaluate and features.evaluate_on == "last")
+    targets = np.flatnonzero((positions > 0) & (is_last | ~last_only[session_of]))
     stops = sessions.known_before[targets]
-    starts = np.maximum(sessions.known_starts[session_of[targets]], stops - max_length)
+    starts = sessions.known_starts[session_of[targets]]
     rows: Rows = {"target": sessions.clicks.values[targets]}
-    if with_origins:
+    if to_evaluate:
         rows[ORIGIN] = session_of[targets]
-    return rows | {"clicks": Ragged.of_ranges(sessions.known, starts, stops)}
+        if features.exclude_seen:
+            rows["seen"] = Ragged.of_ranges(sessions.known, starts, stops)
+    return rows | sessions.windows(np.maximum(starts, stops - features.max_length), stops)
 
 
 def _causal_windows(sessions: _Sessions, max_length: int) -> Rows:
@@ -132,7 +150,7 @@ def _causal_windows(sessions: _Sessions, max_length: int) -> Rows:
     targets = Ragged.of_ranges(sessions.known, starts + 1, stops + 1)
     is_before_last = targets.positions() < np.repeat(targets.lengths - 1, targets.lengths)
     targets.values[is_before_last & np.repeat(sessions.last_only[session_of], targets.lengths)] = NO_TARGET
-    return {"targets": targets, "clicks": Ragged.of_ranges(sessions.known, starts, stops)}
+    return {"targets": targets} | sessions.windows(starts, stops)
 
 
 @serial

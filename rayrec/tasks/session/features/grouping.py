@@ -21,6 +21,8 @@ from rayrec.data.rows import TIME, concat_rows
 from rayrec.data.source import Source, SplitGroup
 from rayrec.errors import UserError
 from rayrec.storage import Location
+from rayrec.tasks.session.features.config import SessionFeatures
+from rayrec.tasks.session.features.details import TIMES, as_stored, detail_columns, read_details
 from rayrec.tasks.session.features.layouts import EventRows, SessionRows
 from rayrec.tasks.session.features.vocabulary import item_text, own_spellings, session_items
 
@@ -35,7 +37,10 @@ _ROW_GROUP_ROWS = 4096  # the unit of shuffling
 
 @dataclass(frozen=True)
 class Parts:
-    """Parquet files with a session in each row. They have the items, LAST_ONLY, WHEN and, for a log, SESSION."""
+    """Parquet files with a session in each row.
+
+    They have the items, any `detail_columns`, LAST_ONLY, WHEN and, for a log, SESSION.
+    """
 
     files: list[Location]
     is_log: bool
@@ -91,7 +96,7 @@ def write_sessions(source: Source, items: str, folder: Location, rejects: Reject
     if not isinstance(source.encoder, EventRows):
         return Parts(files, is_log=False, has_times=False, has_text_ids=has_text_ids, spellings=spellings)
     buckets = sorted({file.parent for file in files})
-    files = list(run([partial(_group_clicks, bucket, items) for bucket in buckets]))
+    files = list(run([partial(_group_clicks, bucket, items, source.encoder.features) for bucket in buckets]))
     has_times = source.encoder.time is not None
     return Parts(files, is_log=True, has_times=has_times, has_text_ids=has_text_ids, spellings=spellings)
 
@@ -113,9 +118,11 @@ def _write_blocks(items: str, num_buckets: int, folder: Location, group: SplitGr
             tables = {folder / f"{bucket:05}/{name}": clicks for bucket, clicks in buckets.items()}
         else:
             last_only = table[LAST_ONLY] if LAST_ONLY in table.column_names else np.zeros(len(table), bool)
-            row_numbers, text, stored = session_items(table[items], items, encoder.features)
-            lists = as_lists(row_numbers, text, len(table))
-            tables = {folder / name: pa.table({items: lists, LAST_ONLY: last_only, WHEN: places.astype(np.float64)})}
+            row_numbers, text, stored, is_real = session_items(table[items], items, encoder.features)
+            columns = {items: as_lists(row_numbers, text, len(table))}
+            for detail, values in read_details(table, is_real, encoder.features, []).items():
+                columns[detail] = as_lists(row_numbers, as_stored(detail, values, encoder.features), len(table))
+            tables = {folder / name: pa.table(columns | {LAST_ONLY: last_only, WHEN: places.astype(np.float64)})}
         for file, part in tables.items():
             write_part(file, part)
         yield _Written(list(tables), "string" in str(stored.type), own_spellings(stored, text)), block.bad_rows
@@ -159,7 +166,7 @@ def _joined(chunks: list[Encoded]) -> Encoded:
     )
 
 
-def _group_clicks(bucket: Location, items: str) -> Iterator[Location]:
+def _group_clicks(bucket: Location, items: str, features: SessionFeatures) -> Iterator[Location]:
     """Join a bucket's clicks into sessions, each in the order of its clicks, and yield the part that holds them."""
     clicks = pa.concat_tables(map(read_part, bucket.children())).combine_chunks()
     coded = pc.dictionary_encode(clicks[_KEY].chunk(0))  # numbered in order of first appearance
@@ -175,6 +182,9 @@ def _group_clicks(bucket: Location, items: str) -> Iterator[Location]:
         LAST_ONLY: np.zeros(num_sessions, bool),
         WHEN: latest,
     }
+    for name in detail_columns(features):
+        values = clicks[TIME if name == TIMES else name].to_numpy()[order]
+        columns[name] = as_lists(sessions, as_stored(name, values, features), num_sessions)
     file = bucket.parent / f"{bucket.name}.parquet"
     write_part(file, pa.table(columns))
     yield file

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.columns import cells, times
-from rayrec.data.config import SYNTHETIC, DataConfig
+from rayrec.data.config import LEAVE_ONE_OUT, SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import fold
 from rayrec.data.formats.registry import format_of
@@ -21,6 +21,7 @@ from rayrec.data.rows import Columns, Problem, Rows
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.tasks.session.features.config import SessionFeatures
+from rayrec.tasks.session.features.details import TYPES, detail_columns, read_details, type_numbers
 from rayrec.tasks.session.features.lookalikes import sign_of_a_table
 from rayrec.tasks.session.features.timing import Timing, bare_name, columns_of_times, finest_timing, usual_time_column
 from rayrec.tasks.session.features.vocabulary import item_text, session_items
@@ -40,11 +41,13 @@ class SessionRows:
 
     @property
     def columns(self) -> Columns:
-        return {self.items: "list"}
+        items: Columns = {self.items: "list"}
+        return items | detail_columns(self.features)
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
         problems: list[Problem] = []
         clicks = session_items(table[self.items], self.items, self.features, problems)
+        read_details(table, clicks.is_real, self.features, problems)
         return {"length": np.bincount(clicks.rows, minlength=len(table))}, problems
 
 
@@ -52,13 +55,14 @@ class SessionRows:
 class EventRows:
     """An encoder for a log of clicks.
 
-    It checks each, and gives its `time` in seconds and its `order` in the session.
+    It checks each, and gives its `time` in seconds, its `order` in the session and perhaps its type, as TYPES.
     """
 
     session: str
     item: str
     timing: Timing
     features: SessionFeatures
+    event_type: str | None = None
 
     @property
     def time(self) -> str | None:
@@ -83,6 +87,8 @@ class EventRows:
             columns[self.order] = "label" if self.timing.order_holds_times else "number"
         for part in self.timing.clock:
             columns[part.name] = "number" if part.unit_seconds else "label"
+        if self.event_type:
+            columns[self.event_type] = "id"
         return columns
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
@@ -116,7 +122,10 @@ class EventRows:
             ids = item_text(table[name], name, self.features.spelling, problems)
             is_missing = pc.binary_length(ids).to_numpy() == 0
             problems += cells.problems(cells.plain(table[name]), is_missing, name, "is no id")
-        return {"time": time, "order": order}, problems
+        rows = {"time": time, "order": order}
+        if self.event_type:
+            rows[TYPES] = type_numbers(cells.plain(table[self.event_type]), self.event_type, self.features, problems)
+        return rows, problems
 
 
 def open_input(inputs: Sequence[str], features: SessionFeatures, data: DataConfig) -> Source:
@@ -132,7 +141,9 @@ def open_input(inputs: Sequence[str], features: SessionFeatures, data: DataConfi
     headers = _possible_headers(lines, data) if is_text else [_plain_columns(sample_table(file, data, 1).table)]
     for names in [*headers, data.columns or []]:
         if events := _event_columns(names, features, data):
-            return Source(inputs, _with_finest_timing(events, file, data, is_text), data)
+            log = _with_finest_timing(events, file, data, is_text)
+            _check_details(log, file)
+            return Source(inputs, log, data)
 
     sign = None
     if features.layout == "events":
@@ -147,6 +158,13 @@ def open_input(inputs: Sequence[str], features: SessionFeatures, data: DataConfi
             "set features.layout=sessions if each line holds nothing but items."
         )
     return Source(inputs, sessions, data)
+
+
+def _check_details(log: EventRows, file: InputFile) -> None:
+    if log.features.time_gaps and not log.time:
+        raise UserError(f"{file} has no column of times for features.time_gaps. Name it in features.events.time.")
+    if log.features.event_types and not log.event_type:
+        raise UserError(f"{file} has no column for features.event_types. Name it in features.events.type.")
 
 
 def _possible_headers(lines: list[str], data: DataConfig) -> list[list[str]]:
@@ -169,13 +187,17 @@ def _event_columns(names: list[str], features: SessionFeatures, data: DataConfig
     def find(chosen: str | None, *usual: str) -> str | None:
         return next((present[name] for name in ([bare_name(chosen)] if chosen else usual) if name in present), None)
 
-    session, item = find(events.session, "sessionid", "session"), find(events.item, "itemid", "item")
+    session = find(events.session, "sessionid", "session", "userid", "user")
+    item = find(events.item, "itemid", "item")
     time = find(events.time) if events.time else usual_time_column(names)
     is_declared = features.layout == "events" or events.session or events.item or events.order or data.columns
+    is_declared = is_declared or data.valid == [LEAVE_ONE_OUT]
     if not (session and item) or (not time and (events.time or not is_declared)):
         return None
     order = find(events.order, "timeframe") or events.order
-    return EventRows(session, item, Timing(time, events.time_format, order), features)
+    event_type = find(events.type, "eventtype", "event", "type", "action") or events.type
+    timing = Timing(time, events.time_format, order)
+    return EventRows(session, item, timing, features, event_type if features.event_types else None)
 
 
 def _with_finest_timing(log: EventRows, file: InputFile, data: DataConfig, is_text: bool) -> EventRows:

@@ -1,6 +1,7 @@
 """Filtering sessions, holding out the latest and numbering the items, as SR-GNN's authors did.
 
-Unlike in their script, a session that falls exactly on the cutoff is kept: it validates.
+Unlike in their script, a session that falls exactly on the cutoff is kept: it validates. With
+`leave-one-out`, every session trains without its last click, and validates on that click alone.
 """
 
 from collections.abc import Iterable, Iterator
@@ -34,9 +35,12 @@ def split_sessions(
     """
     column = features.items
     times = _filter_parts(parts, features, known, run)
-    holdout = with_cutoff(holdout, times, are_seconds=parts.has_times)
+    if not (holdout and holdout.leaves_one_out):
+        holdout = with_cutoff(holdout, times, are_seconds=parts.has_times)
     work = [partial(_write_training, file, column, holdout, folder / "train" / file.name) for file in parts.files]
     vocabulary = _grown_vocabulary(known, _total_counts(run(work)), parts)
+    if holdout and holdout.leaves_one_out and vocabulary.clicks.sum() == len(times):
+        raise UserError(f"data.valid={holdout} leaves nothing to train on, as no session has more than 2 clicks.")
     if features.max_items and len(vocabulary) > features.max_items:
         raise UserError(f"Training has {len(vocabulary):,} items, but features.max_items is {features.max_items:,}.")
     if holdout is not None:
@@ -90,12 +94,19 @@ def _are_integers(items: pa.Array) -> bool:
 def _keeping(sessions: pa.Table, column: str, wanted: IdVocabulary | None, shortest: int) -> pa.Table:
     """The sessions with only the `wanted` items, and then only those that have at least `shortest` clicks."""
     if wanted is not None:
-        lists = sessions[column].combine_chunks()
-        items = lists.flatten()
-        is_kept = wanted.contains(items)
-        session_numbers = np.repeat(np.arange(len(lists)), lists.value_lengths())
-        sessions = sessions.set_column(0, column, as_lists(session_numbers[is_kept], items.filter(is_kept), len(lists)))
+        sessions = _with_clicks(sessions, wanted.contains(sessions[column].combine_chunks().flatten()))
     return sessions.filter(pc.greater_equal(pc.list_value_length(sessions[column]), shortest))
+
+
+def _with_clicks(sessions: pa.Table, is_kept: np.ndarray) -> pa.Table:
+    """The sessions with only some of their clicks, in the column of items and in those of details."""
+    for place, field in enumerate(sessions.schema):
+        if pa.types.is_list(field.type):
+            lists = sessions[place].combine_chunks()
+            session_numbers = np.repeat(np.arange(len(lists)), lists.value_lengths())
+            kept = as_lists(session_numbers[is_kept], lists.flatten().filter(is_kept), len(lists))
+            sessions = sessions.set_column(place, field.name, kept)
+    return sessions
 
 
 def _item_counts(sessions: pa.Table, column: str) -> pa.Table:
@@ -129,6 +140,13 @@ def _write_filtered(file: Location, column: str, wanted: IdVocabulary | None, sh
 def _read_side(file: Location, holdout: Holdout | None, held_out: bool) -> pa.Table:
     """The filtered sessions of a part that are held out, or those that are not."""
     sessions = read_part(_filtered_copy(file))
+    if holdout and holdout.leaves_one_out:
+        if held_out:
+            return sessions.drop_columns(LAST_ONLY).append_column(LAST_ONLY, pa.array(np.ones(len(sessions), bool)))
+        lengths = pc.list_value_length(sessions[0]).to_numpy()
+        is_kept = np.ones(lengths.sum(), bool)
+        is_kept[np.cumsum(lengths) - 1] = False
+        return _with_clicks(sessions, is_kept)
     return sessions.filter(is_held_out(holdout, len(sessions), sessions[WHEN].to_numpy()) == held_out)
 
 
@@ -142,12 +160,16 @@ def _write_training(file: Location, column: str, holdout: Holdout | None, target
 def _write_held_out(
     file: Location, column: str, holdout: Holdout, known: IdVocabulary, target: Location
 ) -> Iterator[int]:
-    """Write a part's validation sessions without the items that training lacks, and yield how many there are."""
+    """Write a part's validation sessions without the items that training lacks, and yield how many there are.
+
+    Under `leave-one-out` they keep those items, so that every session counts and an unknown target is a miss.
+    """
     sessions = _read_side(file, holdout, held_out=True)
-    lists = sessions[column].combine_chunks()
-    last_items = lists.flatten().take(np.cumsum(lists.value_lengths().to_numpy()) - 1)
-    # A single example whose target is unknown is dropped whole, or the click before would become its target.
-    has_target = ~sessions[LAST_ONLY].to_numpy() | known.contains(last_items)
-    sessions = _keeping(sessions.filter(has_target), column, known, _SHORTEST_SESSION)
+    if not holdout.leaves_one_out:
+        lists = sessions[column].combine_chunks()
+        last_items = lists.flatten().take(np.cumsum(lists.value_lengths().to_numpy()) - 1)
+        # A single example whose target is unknown is dropped whole, or the click before would become its target.
+        has_target = ~sessions[LAST_ONLY].to_numpy() | known.contains(last_items)
+        sessions = _keeping(sessions.filter(has_target), column, known, _SHORTEST_SESSION)
     write_part(target, sessions)
     yield len(sessions)

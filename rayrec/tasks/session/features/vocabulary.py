@@ -15,6 +15,7 @@ from rayrec.data.ids.config import IdSettings, Spelling
 from rayrec.data.ids.id_lists import read_id_lists
 from rayrec.data.ids.spelling import Column, id_text
 from rayrec.data.ids.vocabulary import IdVocabulary
+from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Problem
 from rayrec.errors import UserError
 
@@ -51,6 +52,8 @@ class SessionItems(NamedTuple):
     """As `item_text` gives them."""
     stored: pa.Array
     """In the type and spelling that the file has."""
+    is_real: Ragged
+    """For each value of each cell, whether it is among these items."""
 
 
 def session_items(
@@ -63,7 +66,8 @@ def session_items(
     id_lists = read_id_lists(column, name, None, features.spelling, features.padding, problems)
     items = _as_strings(id_lists.text, name, features.spelling)
     is_real = id_lists.is_real & (pc.binary_length(items).to_numpy() > 0)
-    return SessionItems(id_lists.row_numbers()[is_real], items.filter(is_real), id_lists.stored.filter(is_real))
+    rows, stored = id_lists.row_numbers()[is_real], id_lists.stored.filter(is_real)
+    return SessionItems(rows, items.filter(is_real), stored, Ragged.of_lengths(id_lists.lengths, is_real))
 
 
 def own_spellings(stored: Column, items: pa.Array) -> dict[str, str]:
@@ -134,8 +138,3 @@ class Vocabulary:
         if not self.spellings:
             return self.items
         return pa.array([self.spellings.get(item, item) for item in self.items.to_pylist()], pa.string())
-
-    @cached_property
-    def popularity_ranks(self) -> np.ndarray:
-        """Each item's rank by clicks, from 1. Items that tie all get the worst of their ranks."""
-        return (len(self) - np.searchsorted(np.sort(self.clicks), self.clicks)).astype(np.int32)
