@@ -253,7 +253,7 @@ def test_a_header_of_numbers_is_known_by_the_label(tmp_path, random, base):
 
 def test_ratings_without_a_header(tmp_path, random):
     lines = [
-        f"{1 + at // 50}::{random.integers(900)}::{random.integers(1, 6)}::{965_000_000 + 99 * at}" for at in range(500)
+        f"{1 + at % 9}::{random.integers(900)}::{random.integers(1, 6)}::{965_000_000 + 99 * at}" for at in range(500)
     ]
     (path := tmp_path / "ratings.dat").write_text("\n".join(lines))
     settings = draft_config([str(path)], "rating>=4").settings
@@ -290,6 +290,7 @@ def test_a_delta_table_with_structs_and_side_tables_trains_as_drafted(tmp_path, 
     }
     write_deltalake(tmp_path / "events", pa.table(events), partition_by="day")
     items = {"id": range(2000), "brand": brands, "price": random.random(2000), "until": 1_800_000_000 + np.arange(2000)}
+    items["tags"] = [f"{at % 50}|{at % 7}" for at in range(2000)]
     users = {"who": range(1, 20), "age": random.integers(18, 80, 19)}
     joins = {
         "item": {"path": str(save(tmp_path / "items.csv", items)), "key": "item_id", "side_key": "id"},
@@ -298,7 +299,8 @@ def test_a_delta_table_with_structs_and_side_tables_trains_as_drafted(tmp_path, 
     draft = draft_config([str(tmp_path / "events")], "y", overrides={"data.joins": joins})
     assert (draft.settings["data"]["valid"], draft.settings["features"]["time"]) == ("last:1d", "day")
     assert dense(draft) == ["rows.price", "context.scrolls", "item.price", "user.age"]
-    assert list(fields(draft)) == ["who", "item_id", "context_device", "item_brand"]
+    assert list(fields(draft)) == ["who", "item_id", "context_device", "item_brand", "item_tags"]
+    assert "table" not in fields(draft)["item_tags"]
     assert len(draft.warnings) == 1 and "user has no row for the who of 1" in draft.warnings[0]
     config = load_config(draft.settings, {"train.max_steps": 100})
     assert not check_config(config).errors and trained(config, tmp_path)["metrics"]["auc"] > 0.72

@@ -6,6 +6,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow.compute as pc
 
+from rayrec.inspection.wording import words_of
 from rayrec.tasks.click.drafting.columns import Column
 from rayrec.tasks.click.drafting.names import hint_of, is_a_user
 from rayrec.tasks.click.drafting.numbers import rate_zigzags
@@ -130,6 +131,12 @@ def _holds_weights_of(candidate: Role, role: Role) -> bool:
     )
 
 
+def _stems(column: Column) -> set[str]:
+    """The starts of the words in a column's own name. `item.tags` holds tags, and not items."""
+    words = words_of(column.name.rpartition(".")[2])
+    return {word[:4] for word in (column.words if words in (["id"], ["ids"]) else words)}
+
+
 def _same_ids_score(role: Role, field: Column) -> float:
     """How much a list seems to hold the ids of a field, by their overlap and their names. It is 0 if it does not."""
     items = role.column
@@ -137,7 +144,7 @@ def _same_ids_score(role: Role, field: Column) -> float:
     if common < max(3, 0.1 * min(items.num_distinct, field.num_distinct)):
         return 0
     jaccard = common / (items.num_distinct + field.num_distinct - common)
-    named_alike = bool({word[:4] for word in items.words} & {word[:4] for word in field.words} - {"id", "ids", "user"})
+    named_alike = bool(_stems(items) & _stems(field) - {"id", "ids", "user"})
     if items.numeric_fraction == field.numeric_fraction == 1:
         # Two sets of ids that are both numbered from 1 overlap even if they have nothing to do with each other.
         item_ids, field_ids = np.unique(items.known_numbers), np.unique(field.known_numbers)

@@ -44,6 +44,7 @@ def survey_data(data: DataConfig, label_texts: list[str], objectives: list[Objec
     """Sample `data.train`. `label_texts` are the user's labels, and `objectives`, if set, has one for each."""
     heads = Heads.of(data)
     reading = ReadingSettings()
+    warnings: list[str] = []
     is_header_open = heads.head.separator and not heads.head.header and data.header is None and not data.columns
     if is_header_open and targets.is_named_in_first_row(heads.head, label_texts):
         reading["header"] = True
@@ -55,7 +56,7 @@ def survey_data(data: DataConfig, label_texts: list[str], objectives: list[Objec
     if any(head.short_rows for head in heads.by_file.values()):
         reading["pad_short_rows"] = True
     if not head.header and not data.columns:
-        names = targets.with_labels_named(head, label_texts)
+        names = targets.with_labels_named(head, label_texts, warnings)
         reading["columns"] = [name for name in names if name not in head.partitions]
     labels = [targets.find_label(text, names, head, str(largest)) for text in label_texts]
     unusable = _unusable(names, heads) if head.header else {}
@@ -66,7 +67,6 @@ def survey_data(data: DataConfig, label_texts: list[str], objectives: list[Objec
             raise UserError(f"The label {one_line(label.name)} is given twice.")
 
     wanted = [name for name in names if name not in unusable]
-    warnings: list[str] = []
     tables, extent = _draw_tables(heads, wanted, data.model_copy(update=reading), warnings)
     columns = {name: Column.of(name, [table[name] for table in tables.values()]) for name in wanted}
     joined = join_side_tables(data, list(tables.values()))

@@ -54,25 +54,39 @@ def is_named_in_first_row(head: Sample, texts: list[str]) -> bool:
     return False
 
 
-def with_labels_named(head: Sample, texts: list[str]) -> list[str]:
+def with_labels_named(head: Sample, texts: list[str], warnings: list[str]) -> list[str]:
     """The column names of a file without a header, with the user's name for each label on the column that could be it.
 
-    If several could, the first column is taken, unless it is not among them or the last one is.
+    It adds to `warnings` where the column of a test had to be guessed.
     """
-    names = head.table.column_names
-    named = list(names)
+    numbered = head.table.column_names
+    names = list(numbered)
     for label in map(Label.of, texts):
-        if fold(label.column) in map(fold, named) or re.fullmatch(r"(column|slot)\d+", fold(label.column)):
+        if fold(label.column) in map(fold, names) or re.fullmatch(r"(column|slot)\d+", fold(label.column)):
             continue
         if label.column.isdigit() and 1 <= int(label.column) <= len(names):
-            candidates = [int(label.column) - 1]
-        else:
-            fitting = [names.index(column.name) for column in _single_valued(head.table) if _could_be(label, column)]
-            candidates = [at for at in fitting if named[at] == names[at]]
-        is_ambiguous = len(candidates) > 1 and (candidates[0] != 0 or candidates[-1] == len(names) - 1)
-        if candidates and not is_ambiguous and (len(candidates) == 1 or not label.comparison):
-            named[candidates[0]] = label.column
-    return named
+            names[int(label.column) - 1] = label.column
+            continue
+        fitting = [column for column in _single_valued(head.table) if column.name in names and _could_be(label, column)]
+        if (name := _likeliest(label, fitting, numbered)) is None:
+            continue
+        names[numbered.index(name)] = label.column
+        if label.comparison:
+            warnings.append(f"The file has no header. The draft takes {name} for {label.column}: see data.columns.")
+    return names
+
+
+def _likeliest(label: Label, fitting: list[Column], names: list[str]) -> str | None:
+    """Which of the columns that could be a label is it, or None if that is unclear.
+
+    For a test it is the one with the fewest values. Otherwise it is the file's first, unless the last fits too.
+    """
+    if label.comparison:
+        fewest = min((column.num_distinct for column in fitting), default=0)
+        fitting = [column for column in fitting if column.num_distinct == fewest]
+    elif len(fitting) > 1 and fitting[0].name == names[0] and fitting[-1].name != names[-1]:
+        fitting = fitting[:1]
+    return fitting[0].name if len(fitting) == 1 else None
 
 
 def find_label(text: str, names: list[str], head: Sample, source: str) -> Label:
