@@ -123,6 +123,7 @@ def _with_lasting_inputs(settings: dict[str, Any], verb: str, address: str | Non
     from rayrec.api.run_tables import with_pinned_tables
     from rayrec.checkpoints.inherited import with_inherited_settings
     from rayrec.config.loading import validate
+    from rayrec.data.where.syntax import parse
     from rayrec.storage import Location, absolute_output
     from rayrec.sweeps.sweep import read_space
 
@@ -134,6 +135,8 @@ def _with_lasting_inputs(settings: dict[str, Any], verb: str, address: str | Non
     settings = with_inherited_settings(settings)
     # Now, since a mistake in the config should not cost the execution of a Dataset.
     config = read_space(settings).base if verb == "tune" else validate(settings)
+    for where in filter(None, (data.where for data in (config.data, *config.data.sources.values()))):
+        parse(where)
     settings = with_pinned_tables(settings, config, verb == "tune")
     if not frames:
         yield settings

@@ -141,9 +141,12 @@ def _advice_on_renaming(stored_names: Sequence[str], wanted: Sequence[str], conf
     if config.columns and len(config.columns) != len(stored_names):
         return f"data.columns does not rename them, as it has {len(config.columns)} names for {len(stored_names)}."
     if config.columns and (moved := _moved(config.columns, stored_names)):
+        pairs = zip(stored_names, config.columns, strict=True)
+        changes = [f"{old} for {new}" for old, new in pairs if fold(old) != fold(new)]
         return (
             f"data.columns does not rename them by position, as it has {', '.join(moved[:_MOST_NAMES_SHOWN])} at other "
-            "places than the file has. List the names in the file's order, or use the file's names in `features`."
+            "places than the file has, which may be a mistake. If the positions are right, use the file's own names "
+            f"in `features`: {', '.join(changes[:_MOST_NAMES_SHOWN])}."
         )
     names = config.usual_columns or wanted
     if config.columns or not _can_rename(names, stored_names):
