@@ -65,6 +65,16 @@ def parse(text: str) -> Condition:
     return _Parser(text).whole()
 
 
+def all_of(*filters: str | None) -> str | None:
+    """The filter that keeps the rows that all of these keep. None stands for no filter."""
+    distinct = list(dict.fromkeys(filter(None, filters)))
+    if len(distinct) < 2:
+        return next(iter(distinct), None)
+    for text in distinct:
+        parse(text)  # a mistake is shown in the user's own text, and no parenthesis reaches into the other
+    return " and ".join(f"({text})" for text in distinct)
+
+
 def columns_of(condition: Condition) -> list[str]:
     """The columns that a condition reads, each once."""
     if isinstance(condition, Junction):
