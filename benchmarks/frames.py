@@ -5,15 +5,17 @@ import re
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
+import ray
 
 import rayrec
 from benchmarks.common import criteo_files, medians, report, run_command, scratch_folder
+from rayrec.cluster.connection import connected
 
 ROWS = 2_000_000
 
@@ -21,15 +23,13 @@ ROWS = 2_000_000
 def train_on(form: str, rows: int) -> float:
     """The seconds that `rayrec.train` takes, from the call to its return. A table is in memory before that."""
     files = criteo_files(rows, "parquet")
-    data: object = str(files)
-    if form == "table":
-        data = pq.read_table(files)
-    elif form == "dataset":
-        import ray
-
-        ray.init(address="local", include_dashboard=False)
-        data = ray.data.read_parquet(str(files))
-    with scratch_folder() as scratch:
+    with scratch_folder() as scratch, ExitStack() as stack:
+        data: object = str(files)
+        if form == "table":
+            data = pq.read_table(files)
+        elif form == "dataset":
+            stack.enter_context(connected("local"))
+            data = ray.data.read_parquet(str(files))
         start = time.perf_counter()
         rayrec.train("criteo-light", {"data.train": data, "data.valid": None, "run.dir": str(scratch / "run")})
         return time.perf_counter() - start

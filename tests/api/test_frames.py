@@ -15,12 +15,15 @@ import pytest
 import rayrec
 from rayrec.api.frames import have_same_rows, store
 from rayrec.api.inputs import as_config, as_inputs
+from rayrec.api.training import _with_lasting_inputs
+from rayrec.config.loading import read_settings
 from rayrec.data.config import DataConfig
 from rayrec.data.files import find_files
 from rayrec.data.formats.sample import sample_table
 from rayrec.data.frames import layout
 from rayrec.errors import UserError
 from rayrec.storage import Location
+from rayrec.sweeps.sweep import Sweep
 from tests.helpers import SMALL, assert_same_arrays, read, source, table, train
 
 ROWS = table(600)
@@ -159,3 +162,18 @@ def test_sessions_and_text_train_from_frames(tmp_path):
     config = {"task": "seq2seq", "features.source": "source", "features.target": "target", "data.train": text}
     model = {"model.dim": 16, "model.heads": 2}
     assert train(config | common | model, run__dir=tmp_path / "t")["steps"] == 1
+
+
+def test_a_run_folder_on_s3_keeps_the_copy(s3, run):
+    run["run.dir"] = str(s3 / "frame-run")
+    first = train(run, data__train=ROWS, data__test=table(50, 1))
+    again = train(run, data__train=ROWS.to_pandas(), data__test=table(60, 2))
+    assert again["digest"] == first["digest"] and again["test_metrics"] != first["test_metrics"]
+
+
+def test_a_sweep_stores_its_frames_once_for_all_trials(tmp_path, run):
+    space = {"data.train": {"choice": [ROWS, ROWS[:300]]}}
+    given = read_settings(run, {"data.train": ROWS, "data.valid": table(50, 1), "tune.space": space})
+    with _with_lasting_inputs(given, "tune", None) as settings:
+        sizes = [len(read(config.data.train[0])["label"]) for config in Sweep(settings).space.possible_configs()]
+        assert set(sizes) == {300, 600} and len(list((tmp_path / "run/frames").iterdir())) == 3
