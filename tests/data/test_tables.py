@@ -24,7 +24,9 @@ from rayrec.data.config import DataConfig
 from rayrec.data.files import find_files
 from rayrec.data.formats.registry import open_reader, without_skipped_partitions
 from rayrec.data.formats.sample import first_rows, sample_table
+from rayrec.data.tables.iceberg import _positions_by_file, _TableFiles
 from rayrec.errors import UserError
+from rayrec.storage import Location
 from tests.helpers import SMALL, read, table, train
 
 ROWS = pa.table(
@@ -124,7 +126,10 @@ def test_a_run_and_a_sweep_keep_their_version_when_the_table_moves_on(tmp_path):
     assert rayrec.load(tmp_path / "run").config.data.train == [f"{folder}@v0"]
     assert train(run, run__dir=tmp_path / "new", train__max_steps=5)["digest"] != whole["digest"]
 
-    sweep = {"run.dir": str(tmp_path / "sweep"), "tune.space": {"data.train": {"choice": [str(folder), f"{folder}@v0"]}}}
+    sweep = {
+        "run.dir": str(tmp_path / "sweep"),
+        "tune.space": {"data.train": {"choice": [str(folder), f"{folder}@v0"]}},
+    }
     with _with_lasting_inputs(read_settings(run, sweep), "tune", None) as settings:
         assert settings["data"]["train"] == [f"{folder}@v1"]
         assert settings["tune"]["space"]["data.train"]["choice"] == [f"{folder}@v1", f"{folder}@v0"]
@@ -214,3 +219,18 @@ def test_iceberg_delete_files(tmp_path, monkeypatch, content):
     else:
         assert rows_of(tmp_path / "t", ["id"]) == [(0,), (2,), (3,), (5,)]
         assert iceberg.scan().to_arrow()["id"].to_pylist() == [0, 2, 3, 5]
+
+
+def test_iceberg_deletion_vectors(tmp_path):
+    """pyiceberg cannot write tables that have these, so the Puffin file is made by hand, and read by itself."""
+    vector = b"\xd1\xd3\x39\x64" + struct.pack("<qi", 1, 0) + BitMap([1, 70000]).serialize()
+    blob = struct.pack(">i", len(vector)) + vector + struct.pack(">I", zlib.crc32(vector))
+    entry = {"type": "deletion-vector-v1", "fields": [], "snapshot-id": -1, "sequence-number": -1, "offset": 4}
+    entry |= {"length": len(blob), "properties": {"referenced-data-file": "a.parquet", "cardinality": "2"}}
+    footer = json.dumps({"blobs": [entry]}).encode()
+    (tmp_path / "d.puffin").write_bytes(
+        b"PFA1" + blob + b"PFA1" + footer + struct.pack("<ii", len(footer), 0) + b"PFA1"
+    )
+    deletes = DataFile.from_args(file_path="s3://old/t/d.puffin", file_format=FileFormat.PUFFIN)
+    positions = _positions_by_file(deletes, _TableFiles("s3://old/t", Location.of(tmp_path)))
+    assert {path: rows.tolist() for path, (rows,) in positions.items()} == {"a.parquet": [1, 70000]}

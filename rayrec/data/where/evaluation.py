@@ -117,12 +117,13 @@ def _numbers(column: pa.Array, name: str) -> tuple[np.ndarray, np.ndarray]:
     if not cells.is_text(column):
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), none
     coded = column.cast(pa.large_binary()).dictionary_encode(null_encoding="encode")
+    filled = pc.if_else(_is_null(coded.dictionary, cells.MISSING), None, coded.dictionary)
     try:
-        distinct = coded.dictionary.cast(pa.large_string()).cast(pa.float64()).to_numpy(zero_copy_only=False)
+        distinct = filled.cast(pa.large_string()).cast(pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         distinct = np.array(list(map(_parse_number, coded.dictionary.to_pylist())))
         values = distinct[coded.indices.to_numpy()]
-        return values, np.isnan(values) & ~_is_null(column, cells.MISSING | {"NaN", "nan"})
+        return values, np.isnan(values) & ~_is_null(column, cells.MISSING)
     return distinct[coded.indices.to_numpy()], none
 
 

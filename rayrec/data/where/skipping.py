@@ -113,6 +113,6 @@ def _possible_in_range(test: Comparison | IsNull, known: _Range) -> Truth:
 
     if test.operator != "in":
         return at_the_ends(test.operator, test.constants[0])
-    reaches_up = at_the_ends(">=", min(test.constants)).is_true[0]  # type: ignore[type-var]
-    reaches_down = at_the_ends("<=", max(test.constants)).is_true[0]  # type: ignore[type-var]
+    reaches_up = at_the_ends(">=", min(test.constants)).is_true[0]
+    reaches_down = at_the_ends("<=", max(test.constants)).is_true[0]
     return _truth(reaches_up and reaches_down, True)
