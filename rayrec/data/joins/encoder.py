@@ -1,7 +1,8 @@
-"""What a pass over the data may ask of an encoder that takes columns from side tables."""
+"""What other code may ask of an encoder that takes columns from side tables."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,10 @@ import pyarrow as pa
 
 class JoiningEncoder(ABC):
     """An encoder that may take columns from side tables."""
+
+    @abstractmethod
+    def loaded(self) -> Self:
+        """Itself, with its side tables indexed and encoded. Each process that it is sent to would else do that."""
 
     @abstractmethod
     def matches(self, table: pa.Table) -> Mapping[str, np.ndarray]:

@@ -60,9 +60,9 @@ def count_unmatched(source: Source) -> Unmatched:
     groups = source.replace(seed=None).groups(0)
     max_chunks = None
     if is_sampled(source):
-        groups = [replace(group, splits=[split]) for group in groups for split in group.splits]
-        chosen = np.unique(np.linspace(0, len(groups) - 1, _SAMPLED_SPLITS).astype(int))
-        groups = [groups[number] for number in chosen]
+        splits = [split for group in groups for split in group.splits]
+        chosen = np.unique(np.linspace(0, len(splits) - 1, _SAMPLED_SPLITS).astype(int))
+        groups = [replace(groups[0], splits=[splits[number]]) for number in chosen]
         max_chunks = max(1, _WHOLE_BYTES // len(groups) // source.config.chunk_bytes)
     total = Unmatched()
     for group in groups:

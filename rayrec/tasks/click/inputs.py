@@ -56,7 +56,7 @@ class ClickInputs(TaskInputs):
         if self.joins is None:
             return {}
         fresh = self._joins_of(data, reread=data.joins.keys() & names)
-        _ready_to_send(replace(self.encoder("evaluate"), joins=fresh))  # refuses bad cells while their lines are known
+        replace(self.encoder("evaluate"), joins=fresh).loaded()  # refuses bad cells while their lines are known
         return fresh.as_fitted_state()
 
     def _joins_of(self, data: DataConfig, reread: Collection[str] = ()) -> joins.Joins:
@@ -73,7 +73,7 @@ class ClickInputs(TaskInputs):
                 raise UserError(
                     f"encode cannot number {field.name}: vocabularies and quantiles depend on the training data."
                 )
-        return _ready_to_send(ClickEncoder(self.features, exact_dense=full_precision, joins=self.joins))
+        return ClickEncoder(self.features, exact_dense=full_precision, joins=self.joins).loaded()
 
     def usual_columns(self) -> list[str]:
         return self.encoder().usual_columns
@@ -127,21 +127,13 @@ class ClickInputs(TaskInputs):
             own = set(map(fold, columns_in(inputs, data)))
             shown = [name for name in shown if fold(name) not in own]
         own_columns = [name for name in extra_columns if name not in shown]
-        opened = self._open_with_extras(inputs, _ready_to_send(replace(encoder, shown=tuple(shown))), data, own_columns)
+        opened = self._open_with_extras(inputs, replace(encoder, shown=tuple(shown)).loaded(), data, own_columns)
         return replace(opened, columns={name: opened.columns.get(name, name) for name in extra_columns})
 
 
 def _all_columns(features: ClickFeatures) -> Columns:
     """The columns that are read for any purpose, if no table is joined."""
     return ClickEncoder(features, split_by="time").columns
-
-
-def _ready_to_send(encoder: ClickEncoder) -> ClickEncoder:
-    """The encoder with its side tables encoded and indexed, which every process would otherwise do for itself."""
-    for name in encoder.side_features:
-        assert encoder.joins
-        _ = encoder.joins.tables[name].index
-    return encoder
 
 
 def _with_cutoffs(sources: Mapping[str, Source], cutoffs: Mapping[str, float]) -> dict[str, Source]:
@@ -237,7 +229,7 @@ def _open(given: _Input, kind: type[Source], with_weights: bool, drops_negatives
     # The two sides of a split must reject the same rows, so both read the weights. The task may then ignore them.
     if not with_weights and not (given.is_held_out and reads_weights(encoder)):
         encoder = without_weights(encoder)
-    source = kind(given.names, _ready_to_send(encoder), given.data, order_seed(given.data, given.role, given.seed))
+    source = kind(given.names, encoder.loaded(), given.data, order_seed(given.data, given.role, given.seed))
     if isinstance(encoder.column_map, JoinedColumnMap):
         check_is_unambiguous(encoder.column_map.origins, source)
     return source.replace(role=given.role, mix_name=given.mix_name, selection=_selection(given, drops_negatives))

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -130,6 +130,12 @@ class ClickEncoder(JoiningEncoder):
         if not isinstance(self.column_map, JoinedColumnMap):
             return {}
         return self.column_map.matches(table, [] if problems is None else problems)
+
+    def loaded(self) -> Self:
+        for name in self.side_features:
+            assert self.joins
+            _ = self.joins.tables[name].index
+        return self
 
     def with_shown_columns(self, table: pa.Table) -> pa.Table:
         for name in self.shown:
