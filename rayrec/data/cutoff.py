@@ -57,7 +57,9 @@ class TimeHistogram:
             if latest_trained < self.firsts[0]:
                 return None
             first_bin = min(np.searchsorted(self.lasts, latest_trained, "right"), len(self) - 1)
-            return float(max(self.firsts[first_bin], np.nextafter(latest_trained, np.inf)))
+            if self.firsts[first_bin] > latest_trained:
+                return float(self.firsts[first_bin])
+            return float(latest_trained + 1e-6)  # within a wide bin, where the next time is not known
         if len(self) < 2:
             return None
         rows_before = np.cumsum(self.counts[:-1])

@@ -327,7 +327,7 @@ class ClickEncoder(JoiningEncoder):
 
 def _some_dense_columns(dense: DenseFeatures, places: Sequence[int]) -> DenseFeatures:
     """The section with only the columns at `places`. A `min` or `max` of one value is that of every column."""
-    lists = {"columns": dense.columns, "min": dense.min, "max": dense.max}
+    lists: dict[str, Sequence[object]] = {"columns": dense.columns, "min": dense.min, "max": dense.max}
     return dense.model_copy(update={key: [values[at % len(values)] for at in places] for key, values in lists.items()})
 
 
