@@ -6,19 +6,16 @@ It lives on the driver's node, so it outlives any worker, and it never imports t
 
 import threading
 import time
-from collections import deque
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import suppress
-from functools import partial
-from itertools import islice
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import ray
 
+from rayrec.cluster.dealing import Dealer, Placement, ReadBlocks, Rounds, reading_work
 from rayrec.cluster.heartbeats import Heartbeat
 from rayrec.cluster.pipeline import ReaderPool
 from rayrec.data.batches import Position
-from rayrec.data.blocks import read_group
+from rayrec.data.blocks import read_blocks
 from rayrec.data.loader import remaining_groups
 from rayrec.data.source import Source
 from rayrec.errors import Interrupted, PeerLost
@@ -31,7 +28,7 @@ class StreamKey(NamedTuple):
     name: str  # of the source
     serial: int  # how many times this attempt has opened the source before
     start: Position
-    num_ranks: int
+    placement: Placement
 
 
 class RunStatus(NamedTuple):
@@ -51,57 +48,16 @@ class Instructions(NamedTuple):
     run_is_over: bool
 
 
-class _Stream:
-    """One pass over a source, dealt out to the ranks. Only references go through here, never the rows.
-
-    The readers yield one shard of each block for each rank, in the order of the ranks.
-    """
-
-    def __init__(self, references: Generator[ray.ObjectRef, None, None], num_ranks: int) -> None:
-        self._references = references
-        self._lock = threading.Lock()
-        self._queues: list[deque[ray.ObjectRef]] = [deque() for _ in range(num_ranks)]
-        self._error: Exception | None = None
-        self.open_ranks = set(range(num_ranks))
-
-    def next(self, rank: int) -> list[ray.ObjectRef]:
-        """A list with the reference to the rank's next shard, or an empty one at the end."""
-        if not self._queues[rank]:
-            with self._lock:
-                if not self._queues[rank]:
-                    self._deal_block()
-        return [self._queues[rank].popleft()] if self._queues[rank] else []
-
-    def read_ahead(self) -> None:
-        with self._lock, suppress(Exception):  # an error is kept for the ranks
-            if not any(self._queues):
-                self._deal_block()
-
-    def close(self) -> None:
-        with self._lock:
-            self._references.close()
-
-    def _deal_block(self) -> None:
-        if self._error:  # every rank must meet it, and none mistake it for the end of the data
-            raise self._error
-        try:
-            shards = list(islice(self._references, len(self._queues)))
-        except Exception as error:
-            self._error = error
-            raise
-        for queue, shard in zip(self._queues, shards, strict=False):
-            queue.append(shard)
-
-
 class Coordinator:
     """The actor's state. Its methods run in several threads at once."""
 
-    def __init__(self, sources: Mapping[str, Source], readers: ReaderPool) -> None:
+    def __init__(self, sources: Mapping[str, Source], readers: ReaderPool, read: ReadBlocks = read_blocks) -> None:
         self._sources = sources
         self._readers = readers
+        self._read = read
         self._lock = threading.Lock()
-        self._streams: dict[StreamKey, _Stream] = {}
-        self._prefetched: dict[tuple[str, Position, int], _Stream] = {}
+        self._streams: dict[StreamKey, Dealer] = {}
+        self._prefetched: dict[tuple[str, Position, Placement], Dealer] = {}
         self._events: list[Any] = []
         self._heartbeats: list[Heartbeat] = []
         self._outcome: Any = None
@@ -110,11 +66,11 @@ class Coordinator:
         self._stopping = False
         self._last_report_at = time.monotonic()
 
-    def prefetch(self, name: str, start: Position, num_ranks: int) -> None:
+    def prefetch(self, name: str, start: Position, placement: Placement) -> None:
         """Start reading what the workers are expected to ask for, while they are still starting."""
         with self._lock:
-            stream = self._prefetched[name, start, num_ranks] = self._open(name, start, num_ranks)
-        stream.read_ahead()
+            stream = self._prefetched[name, start, placement] = self._open(name, start, placement)
+        stream.wait_for_parcel(rank=0)
 
     def begin_attempt(self, attempt: str) -> None:
         """Serve a new set of workers from now on, and close the streams of the set before."""
@@ -123,19 +79,22 @@ class Coordinator:
             stale, self._streams = self._streams, {}
         _close_later(stale.values())
 
-    def next_shard(self, key: StreamKey, rank: int) -> list[ray.ObjectRef]:
-        """A list with the reference to the rank's next shard, or an empty one at the end of the epoch."""
+    def next_parcels(self, key: StreamKey, rank: int) -> list[ray.ObjectRef]:
+        """References to the rank's next parcels, or none at the end of the epoch."""
         with self._lock:
             if key.attempt != self._attempt:
                 raise PeerLost("Newer workers have taken over.")
             if key not in self._streams:
-                wanted = (key.name, key.start, key.num_ranks)
+                wanted = (key.name, key.start, key.placement)
                 prefetched = self._prefetched.pop(wanted, None)
                 self._streams[key] = prefetched or self._open(*wanted)
                 _close_later(self._prefetched.values())
                 self._prefetched = {}
             stream = self._streams[key]
-        return stream.next(rank)
+        try:
+            return stream.next(rank)
+        except Interrupted:
+            raise PeerLost("Newer workers have taken over.") from None
 
     def close_stream(self, key: StreamKey, rank: int) -> None:
         """Note that a rank has left a stream. Its execution ends when the last one has."""
@@ -180,13 +139,15 @@ class Coordinator:
         self.report([], Interrupted())
         return self._controller
 
-    def _open(self, name: str, start: Position, num_ranks: int) -> _Stream:
+    def _open(self, name: str, start: Position, placement: Placement) -> Dealer:
         groups = remaining_groups(self._sources[name], start)
-        work = [partial(read_group, group, num_ranks, first_block) for group, first_block in groups]
-        return _Stream(self._readers.run(work), num_ranks)
+        input_bytes = sum(group.nbytes for group, _ in groups)
+        rounds = Rounds.of(sum(placement), self._readers.size(), self._readers.block_bytes, input_bytes)
+        work = reading_work(groups, placement, rounds.blocks, self._read)
+        return Dealer(self._readers.run(work, rounds.blocks, len(placement)), placement, rounds.per_call)
 
 
-def _close_later(streams: Iterable[_Stream]) -> None:
-    """Close streams without waiting, since one may be in the middle of a slow read."""
+def _close_later(streams: Iterable[Dealer]) -> None:
+    """Close streams without waiting, since each has its tasks to end."""
     for stream in streams:
         threading.Thread(target=stream.close, daemon=True).start()

@@ -1,13 +1,14 @@
 """Running reading tasks on Ray Data, with their results in order and a bounded number of them waiting.
 
-Ray Data serves as an ordered pool of tasks here. A result is a record of arrays that belongs to one rank, which Ray
-Data must not cut or merge, so it travels pickled in a table of one row.
+Ray Data serves as an ordered pool of tasks here. A result is a record of arrays, which Ray Data must not cut or
+merge, so it travels pickled in a table of one row.
 """
 
-import math
 import pickle
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,72 +20,132 @@ import ray.data
 from ray.data.block import BlockMetadata
 
 from rayrec.cluster import ray_compat
+from rayrec.cluster.background import in_background
+from rayrec.cluster.cluster_follower import ClusterFollower
+from rayrec.cluster.nodes import live_nodes
+from rayrec.cluster.read_window import ReadWindow
+from rayrec.cluster.reader_sizing import PoolSize, SizingRule, WholeCluster
 from rayrec.data.preparation import Work
 from rayrec.data.source import SplitGroup
-from rayrec.errors import UserError
+from rayrec.errors import Interrupted, UserError
 from rayrec.kernels.allocator import keep_freed_memory
 
-_TASKS_PER_EXECUTION = 512  # Ray Data stores every task of an execution before it starts one
+_TASKS_PER_EXECUTION = 128  # Ray Data stores every task of an execution before it starts one
 _context_lock = threading.Lock()  # a process has one current DataContext, and several threads open streams
 
 
 @dataclass(frozen=True)
 class ReaderPool:
-    """The Ray Data tasks that read and encode input: how many run at once, and what each reserves."""
+    """The Ray Data tasks that read and encode input. The `rule` says how many run at once, and what each reserves."""
 
-    count: int
-    cpus: float
+    rule: SizingRule
     block_bytes: int
 
     @classmethod
     def everywhere(cls, block_bytes: int, memory: int = 0) -> "ReaderPool":
         """A pool that fills the cluster: a reader for each CPU, or for as many CPUs as come with `memory` bytes."""
-        total = ray.cluster_resources()
-        cpus_for_memory = math.ceil(total.get("CPU", 1) * memory / total.get("memory", math.inf))
-        largest_node = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-        cpus = max(1, min(cpus_for_memory, int(largest_node)))
-        return cls(max(1, int(total.get("CPU", 1)) // cpus), cpus, block_bytes)
+        return cls(WholeCluster(memory), block_bytes)
 
-    @property
-    def max_waiting_bytes(self) -> int:
-        """How much output may wait in the object store before the readers are paused."""
-        return (self.count + 1) * self.block_bytes
+    def size(self) -> PoolSize:
+        return self.rule(live_nodes())
 
     def results(self, work: Sequence[Work]) -> Iterator[Any]:
         """Run the work, and yield everything that it yields, in order."""
         with closing(self.run(work)) as references:
             yield from map(fetch, references)
 
-    def run(self, work: Sequence[Work]) -> Generator[ray.ObjectRef, None, None]:
-        """As `results`, but yield references, to pass to `fetch`."""
-        context = self._data_context()
-        work = _with_stored_encoders(work)
-        for start in range(0, len(work), _TASKS_PER_EXECUTION):
-            tasks = work[start : start + _TASKS_PER_EXECUTION]
-            with _context_lock, ray.data.DataContext.current(context):
-                dataset = ray.data.read_datasource(
-                    _WorkDatasource(tasks), override_num_blocks=len(tasks), concurrency=self.count, num_cpus=self.cpus
-                )
-            with _unwrapping_user_errors():
-                yield from ray_compat.block_references(dataset, self.max_waiting_bytes)
+    def run(self, work: Sequence[Work], blocks: int = 1, parts: int = 1) -> "Reading":
+        """As `results`, but give references for `fetch`. A task yields `blocks` at a time, as `parts` results."""
+        window = ReadWindow(len(work), self.size(), blocks * self.block_bytes)
+        return Reading(work, window, self.rule, parts)
 
-    def _data_context(self) -> ray.data.DataContext:
+
+class Reading:
+    """An iterator of references to the results of some work. Another thread may close it, which ends its tasks.
+
+    The work is cut into executions. Each starts before the one ahead of it ends, so the readers never run dry.
+    """
+
+    def __init__(self, work: Sequence[Work], window: ReadWindow, rule: SizingRule, parts: int) -> None:
+        self._work = work
+        self._window = window
+        self._parts = parts
+        self._follower = ClusterFollower(window, rule)
+        self._stored_encoders: dict[int, ray.ObjectRef] = {}
+        self._executions: deque[tuple[ray_compat.WindowedExecution, Future]] = deque()
+        self._num_planned = 0  # the tasks that belong to an execution
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def __iter__(self) -> "Reading":
+        return self
+
+    def __next__(self) -> ray.ObjectRef:
+        while started := self._current_execution():
+            try:
+                with self._window.waiting(), _unwrapping_user_errors():
+                    reference = next(started.result())
+            except StopIteration:
+                with self._lock:
+                    self._executions.popleft()
+                continue
+            except BaseException:
+                self.close()
+                raise
+            self._window.took_result()
+            if reference is not None:
+                return reference
+        self._follower.close()
+        raise StopIteration
+
+    def wait_until_ready(self, count: int, seconds: float) -> bool:
+        """Whether so many results can be had without waiting for a task, now or within these seconds."""
+        return self._window.wait_until_ready(count, seconds)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            executions = [execution for execution, _ in self._executions]
+        for execution in executions:
+            execution.close()
+        self._follower.close()
+
+    def _current_execution(self) -> Future | None:
+        """The future of the references of the execution that has the next result. Starts the next one if it is near."""
+        with self._lock:
+            if self._is_closed:  # which must not pass for the end of the work
+                raise Interrupted("Reading was closed.")
+            readers = self._window.size.readers
+            is_near = self._window.num_started + 2 * readers >= self._num_planned
+            if self._num_planned < len(self._work) and (is_near or not self._executions):
+                stop = min(self._num_planned + max(_TASKS_PER_EXECUTION, readers), len(self._work))
+                self._start_execution(range(self._num_planned, stop))
+                self._num_planned = stop
+            return self._executions[0][1] if self._executions else None
+
+    def _start_execution(self, numbers: range) -> None:
+        execution = ray_compat.WindowedExecution(self._window, numbers, max(2, self._parts), self._follower.look_if_due)
+        tasks = _with_stored_encoders(self._work[numbers.start : numbers.stop], self._stored_encoders)
         with _context_lock:
-            context = ray.data.DataContext.get_current().copy()
-        context.enable_progress_bars = False
-        context.enable_operator_progress_bars = False
-        context.execution_options.preserve_order = True
-        context.execution_no_progress_timeout_s = -1  # a slow step, a validation or a checkpoint holds the stream up
-        context.target_max_block_size = 1  # so that every result leaves its task at once, as a block of its own
-        limits = ray.data.ExecutionResources.for_limits(object_store_memory=self.max_waiting_bytes)
-        context.execution_options.resource_limits = limits
-        ray_compat.add_scheduler_pause(context)
-        return context
+            context = _data_context()
+            execution.govern(context)
+            with ray.data.DataContext.current(context):
+                dataset = ray.data.read_datasource(_WorkDatasource(tasks), override_num_blocks=len(tasks))
+        self._executions.append((execution, in_background(partial(execution.start, dataset))))
 
 
-def _with_stored_encoders(work: Sequence[Work]) -> list[Work]:
+def _data_context() -> ray.data.DataContext:
+    context = ray.data.DataContext.get_current().copy()
+    context.enable_progress_bars = False
+    context.enable_operator_progress_bars = False
+    context.execution_options.preserve_order = True
+    context.execution_no_progress_timeout_s = -1  # a slow step, a validation or a checkpoint holds the stream up
+    context.target_max_block_size = 1  # so that every result leaves its task at once, as a block of its own
+    return context
+
+
+def _with_stored_encoders(work: Sequence[Work], stored: dict[int, ray.ObjectRef]) -> list[Work]:
     """The same work, with each encoder put in the object store once, since it may hold large vocabularies."""
-    stored: dict[int, ray.ObjectRef] = {}
 
     def store_encoder(argument: Any) -> Any:
         if not isinstance(argument, SplitGroup):
@@ -109,8 +170,13 @@ def _call_with_fetched_encoders(function: Callable[..., Iterator[Any]], *argumen
 
 
 def fetch(reference: ray.ObjectRef) -> Any:
-    """The result behind a reference from `ReaderPool.run`. Its arrays are read-only views of the object store."""
-    pickled, *buffers = (column[0].as_buffer() for column in ray.get(reference).columns)
+    """The result behind a reference from `ReaderPool.run`."""
+    return unpacked(ray.get(reference))
+
+
+def unpacked(block: pa.Table) -> Any:
+    """The result in one of Ray Data's blocks. Its arrays are read-only views of the object store."""
+    pickled, *buffers = (column[0].as_buffer() for column in block.columns)
     return pickle.loads(pickled, buffers=buffers)
 
 
@@ -121,7 +187,7 @@ def _unwrapping_user_errors() -> Iterator[None]:
         yield
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, UserError):
-            raise UserError(str(error.cause)) from None
+            raise error.cause from None
         raise
 
 

@@ -7,18 +7,19 @@ Ray Data and Ray Train are imported inside the functions that need them. Each ta
 Train's controller, which loads this module, should not wait for more than it uses.
 """
 
-import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
-from typing import Any, Literal, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any, Literal
+from uuid import uuid4
+from weakref import WeakValueDictionary
 
 import psutil
 import ray
 
-from rayrec.errors import UserError
+from rayrec.cluster.read_window import ReadWindow
+from rayrec.errors import Interrupted, UserError
 from rayrec.retries import relay
 
 TESTED_RELEASES = ("2.59", "2.60", "2.61")
@@ -37,14 +38,23 @@ PRIVATE_NAMES: dict[Library, tuple[str, ...]] = {
     "data": (
         "ray.data:Dataset._execute_to_iterator",
         "ray.data:DataContext.custom_execution_callback_classes",
+        "ray.data._internal.cluster_autoscaler.base_autoscaling_coordinator:ResourceRequestPriority.LOW",
+        "ray.data._internal.cluster_autoscaler.base_cluster_autoscaler:ClusterAutoscaler.try_trigger_scaling",
+        "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator:DefaultAutoscalingCoordinator",
+        "ray.data._internal.execution.backpressure_policy:ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY",
+        "ray.data._internal.execution.execution_callback:ExecutionCallback.before_execution_starts",
         "ray.data._internal.execution.execution_callback:ExecutionCallback.on_execution_step",
         "ray.data._internal.execution.interfaces:RefBundle.blocks",
-        "ray.data._internal.execution.interfaces.op_runtime_metrics:OpRuntimeMetrics.num_external_outqueue_bytes",
+        "ray.data._internal.execution.interfaces.physical_operator:DataOpTask.on_data_ready",
+        "ray.data._internal.execution.interfaces.physical_operator:DataOpTask.task_index",
+        "ray.data._internal.execution.operators.map_operator:MapOperator._ray_remote_args",
+        "ray.data._internal.execution.operators.map_operator:MapOperator.can_add_input",
+        "ray.data._internal.execution.operators.map_operator:MapOperator.get_active_tasks",
+        "ray.data._internal.execution.streaming_executor:StreamingExecutor._data_context",
         "ray.data._internal.execution.streaming_executor:StreamingExecutor._output_node",
         "ray.data._internal.execution.streaming_executor:StreamingExecutor._shutdown",
+        "ray.data._internal.execution.streaming_executor:StreamingExecutor.execute._cluster_autoscaler",
         "ray.data._internal.execution.streaming_executor:StreamingExecutor.shutdown",
-        "ray.data._internal.execution.streaming_executor_state:OpBufferQueue.has_next",
-        "ray.data._internal.execution.streaming_executor_state:OpState.output_queue",
     ),
     "train": (
         "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer._create_default_callbacks",
@@ -81,9 +91,10 @@ def _exists(name: str) -> bool:
         return False
     if hasattr(owner, attribute) or attribute in getattr(owner, "__dataclass_fields__", ()):
         return True
-    # An attribute of instances is not on their class, but its constructor names it.
-    constructor = getattr(getattr(owner, "__init__", None), "__code__", None)
-    return constructor is not None and attribute in constructor.co_names
+    # An attribute of instances is not on their class, but the constructor, or the method that sets it, names it.
+    setter = owner if hasattr(owner, "__code__") else getattr(owner, "__init__", None)
+    code = getattr(setter, "__code__", None)
+    return code is not None and attribute in code.co_names
 
 
 # Ray Core
@@ -172,64 +183,145 @@ def is_autoscaler_command(command: list[str], gcs_address: str) -> bool:
 # Ray Data
 
 
-class _Consumer(NamedTuple):
-    """What the scheduler of an execution knows of the code that takes its output."""
-
-    took_block: threading.Event
-    max_waiting_bytes: float
-
-
-_consumers: WeakKeyDictionary[Any, _Consumer] = WeakKeyDictionary()  # by Ray Data's executor
+_EXECUTION_KEY = "rayrec.execution"
+_PAUSE_SECONDS = 0.5
+_PAUSE_SECONDS_WHILE_AWAITED = 0.01  # a result that was handed over reaches the output only in a later step
+_executions: WeakValueDictionary[str, "WindowedExecution"] = WeakValueDictionary()
 
 
-def add_scheduler_pause(context: Any) -> None:
-    """Make the scheduler of the DataContext's executions wait while their output is full.
+class WindowedExecution:
+    """An execution of a Dataset of read tasks, in which a ReadWindow decides what may start and hand over results.
 
-    Left alone it polls without pause, which takes half a core from training. Each poll also lets a running task pass
-    one more block, whatever the resource limits say, so a long compressed file would fill the object store.
+    Ray Data's own limits are fixed when an execution starts, and hold for all its tasks together. With ordered output
+    they either stop the tasks behind a slow one or, since each poll lets one more block pass, fill the object store.
+    Its scheduler also polls without pause while nothing can be done, which takes half a core from training.
     """
-    context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _pause_callback()]
+
+    def __init__(self, window: ReadWindow, numbers: range, results_at_once: int, on_step: Callable[[], None]) -> None:
+        """`numbers` are those of its tasks in the window. A task may yield `results_at_once` before it is held."""
+        self.numbers = numbers
+        self._window = window
+        self._results_at_once = results_at_once
+        self._on_step = on_step
+        self._name = uuid4().hex
+        self._next_number = numbers.start
+        self._running: dict[int, Any] = {}
+        self._executor: Any = None
+        self._is_closed = False
+        _executions[self._name] = self
+
+    def govern(self, context: Any) -> None:
+        """Put the Dataset that will be made under this DataContext in the window's charge."""
+        from ray.data._internal.execution.backpressure_policy import ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY
+
+        context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [])
+        context.set_config(_EXECUTION_KEY, self._name)  # a name, since the context is sent to every task
+        context.op_resource_reservation_enabled = False
+        context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, _window_callback()]
+
+    def start(self, dataset: Any) -> Iterator[ray.ObjectRef | None]:
+        """Wait for the first block, and give a reference to each, or None for the empty one of a task without results.
+
+        The public `iter_internal_ref_bundles` would not start before its turn.
+        """
+        self._dataset = dataset  # its execution ends when it is dropped
+        bundles, _, _ = dataset._execute_to_iterator()
+        return (block.ref if block.metadata.num_rows else None for bundle in bundles for block in bundle.blocks)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._window.wake()
+        if self._executor:
+            self._executor.shutdown(force=False)
+
+    def attach(self, executor: Any) -> None:
+        self._executor = executor
+        self._operator, _ = executor._output_node
+        self._operator.can_add_input = self._can_start_task
+        # Ray Data would ask for nodes by the share of the cluster that it uses, which says nothing of the need here.
+        executor._cluster_autoscaler.try_trigger_scaling = lambda: None
+
+    def after_step(self) -> None:
+        """Block the scheduler's thread while it has nothing to do."""
+        self._follow_tasks()
+        self._on_step()
+        if self._is_closed and not self._executor._shutdown:
+            raise Interrupted("The execution was closed while it started.")
+        if self._is_awaited():
+            self._window.wait_for(self._has_work, _PAUSE_SECONDS_WHILE_AWAITED)
+        else:
+            self._window.wait_for(lambda: self._has_work() or self._is_awaited(), _PAUSE_SECONDS)
+
+    def _is_awaited(self) -> bool:
+        return self._window.consumer_waits and self._window.head in self.numbers
+
+    def _has_work(self) -> bool:
+        is_done = not self._running and self._next_number == self.numbers.stop
+        return is_done or self._is_closed or self._may_start() or any(map(self._window.may_hand_over, self._running))
+
+    def _may_start(self) -> bool:
+        return self._next_number in self.numbers and self._window.may_start(self._next_number)
+
+    def _can_start_task(self) -> bool:
+        self._follow_tasks()
+        if self._is_closed or not self._may_start():
+            return False
+        options = self._operator._ray_remote_args
+        options["num_cpus"] = self._window.size.cpus
+        options["_generator_backpressure_num_objects"] = 2 * self._results_at_once  # a block and its metadata
+        return True
+
+    def _follow_tasks(self) -> None:
+        """Tell the window of the tasks that have started or finished."""
+        active = {self.numbers.start + task.task_index(): task for task in self._operator.get_active_tasks()}
+        while task := active.get(self._next_number):
+            task.on_data_ready = partial(self._take_results, self._next_number, task.on_data_ready)
+            self._window.started()
+            self._running[self._next_number] = task
+            self._next_number += 1
+        for number in sorted(self._running.keys() - active.keys()):
+            del self._running.pop(number).on_data_ready  # or the task would wait for the garbage collector
+            self._window.finished(number)
+
+    def _take_results(self, number: int, on_data_ready: Callable[..., int], _max_bytes: None, fetcher: Any) -> int:
+        """Take from a task what the window allows. A limit of one byte gives one block."""
+        total = 0
+        while self._window.may_hand_over(number) and (nbytes := on_data_ready(1, fetcher)):
+            self._window.handed_over(number, nbytes)
+            total += nbytes
+        return total
 
 
 @cache
-def _pause_callback() -> type:
+def _window_callback() -> type:
     from ray.data._internal.execution.execution_callback import ExecutionCallback
 
-    class PauseWhileOutputIsFull(ExecutionCallback):
+    class FollowWindow(ExecutionCallback):
+        def before_execution_starts(self, executor: Any) -> None:
+            self.execution = _execution_of(executor)
+            self.execution.attach(executor)
+
         def on_execution_step(self, executor: Any) -> None:
-            _wait_for_consumer(executor)
+            self.execution.after_step()
 
-    return PauseWhileOutputIsFull
-
-
-def _wait_for_consumer(executor: Any) -> None:
-    """Block the scheduler's thread until its output has room, or its execution is shut down."""
-    consumer = _consumers.get(executor)
-    if consumer is None:  # the first block has yet to arrive
-        return
-    operator, state = executor._output_node
-    while state.output_queue.has_next(None) and not executor._shutdown:
-        consumer.took_block.wait(0.5)
-        consumer.took_block.clear()
-        if operator.metrics.num_external_outqueue_bytes < consumer.max_waiting_bytes:
-            return
+    return FollowWindow
 
 
-def block_references(dataset: Any, max_waiting_bytes: float) -> Generator[ray.ObjectRef, None, None]:
-    """Execute a Dataset, and yield a reference to each block that has rows. Closing the generator ends the execution.
+def _execution_of(executor: Any) -> WindowedExecution:
+    return _executions[executor._data_context.get_config(_EXECUTION_KEY)]
 
-    The public `iter_internal_ref_bundles` drops the executor, so an execution could be neither ended nor paused.
-    `max_waiting_bytes` holds if the dataset's context went through `add_scheduler_pause`.
+
+def request_cpus(requester: str, cpus: int, seconds: float) -> None:
+    """Ask an autoscaler for CPUs beside those that Ray Train asks for. It replaces the requester's last request.
+
+    The public `request_resources` has one request for the whole cluster, which never expires and which Ray Data and
+    Ray Train overwrite.
     """
-    bundles, _, executor = dataset._execute_to_iterator()
-    consumer = _consumers[executor] = _Consumer(threading.Event(), max_waiting_bytes)
-    try:
-        for bundle in bundles:
-            consumer.took_block.set()
-            yield from (block.ref for block in bundle.blocks if block.metadata.num_rows)
-    finally:
-        consumer.took_block.set()
-        executor.shutdown(force=False)
+    from ray.data._internal.cluster_autoscaler.base_autoscaling_coordinator import ResourceRequestPriority
+    from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import DefaultAutoscalingCoordinator
+
+    bundles = [{"CPU": 1} for _ in range(cpus)]
+    DefaultAutoscalingCoordinator(requester).request_resources(bundles, seconds, priority=ResourceRequestPriority.LOW)
 
 
 # Ray Train

@@ -4,19 +4,17 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-import ray
-
 from rayrec.cluster import ray_compat
+from rayrec.cluster.nodes import Resources as Resources
+from rayrec.cluster.nodes import capacity, reservable
+from rayrec.cluster.nodes import live_nodes as live_nodes
+from rayrec.cluster.reader_sizing import BesideWorkers
 from rayrec.config.schema import ClusterConfig
 from rayrec.errors import UserError
-
-Resources = dict[str, float]
-"""Amounts by Ray's names for them, such as CPU and GPU."""
 
 _TRAINING_FRACTION = 0.75  # of the CPUs; reading gets the rest
 _MAX_THREADS = 16
 _MAX_THREADS_BESIDE_GPU = 4
-_READERS_PER_WORKER = 8
 # For each worker, on nodes that an autoscaler has yet to add.
 _GUESSED_CPUS = 2
 _GUESSED_CPUS_BESIDE_GPU = 4
@@ -28,18 +26,16 @@ class Allocation:
 
     per_worker: Resources
     threads: int  # for each worker
-    readers: int
-    reader_cpus: float  # for each reader
+    readers: int  # at the start
+    reader_cpus: float  # for each reader, at the start
+    reader_rule: BesideWorkers  # sizes the readers anew as the cluster changes
+    workers_per_node: int  # a guess, by which reading starts before the workers are placed
     fits_now: bool  # otherwise an autoscaler must add nodes first
     one_machine: bool
 
     @property
     def on_gpu(self) -> bool:
         return "GPU" in self.per_worker
-
-
-def live_nodes() -> list[Resources]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def can_grow(config: ClusterConfig) -> bool:
@@ -58,25 +54,31 @@ def allocate(config: ClusterConfig, nodes: list[Resources], growing: bool = Fals
     needs = _needs_beside_cpus(config, nodes)
     if config.cpus_per_worker is None:
         cpus = _cpus_for_each_worker(needs, nodes, most, growing)
-        needs["CPU"] = _reservable(cpus * _TRAINING_FRACTION)
+        needs["CPU"] = reservable(cpus * _TRAINING_FRACTION)
     else:
         needs["CPU"] = cpus = config.cpus_per_worker
 
-    capacity = _capacity(nodes, needs)
-    fits_now = capacity >= fewest
+    room = capacity(nodes, needs)
+    fits_now = room >= fewest
     total = sum(map(Counter, nodes), Counter[str]())
     if not fits_now and not growing:
         raise UserError(
             f"{fewest} worker(s) with {describe(needs)} each do not fit: the cluster has "
-            f"{describe({name: total[name] for name in needs})} in all, with room for {capacity}. Change the `cluster` "
+            f"{describe({name: total[name] for name in needs})} in all, with room for {room}. Change the `cluster` "
             "settings, add nodes, or set cluster.autoscaling=true to wait for them."
         )
-    spare_cpus = max(0, total["CPU"] - needs["CPU"] * min(most, capacity)) if fits_now else most
-    readers = config.readers or max(1, min(int(spare_cpus), _READERS_PER_WORKER * most))
-    # Training's readers hold their CPUs while they wait for it, so validation's must fit beside them.
-    reader_cpus = _reservable(min(1, spare_cpus / ((streams + 1) * readers + 1)))
-    threads = config.threads or max(1, int(cpus))
-    return Allocation(needs, threads, readers, reader_cpus, fits_now, one_machine=len(nodes) == 1 and not growing)
+    rule = BesideWorkers(needs, config.worker_range, streams, config.readers, growing)
+    size = rule(nodes)
+    return Allocation(
+        per_worker=needs,
+        threads=config.threads or max(1, int(cpus)),
+        readers=size.readers,
+        reader_cpus=size.cpus,
+        reader_rule=rule,
+        workers_per_node=max([1, *(capacity([node], needs) for node in nodes)]),
+        fits_now=fits_now,
+        one_machine=len(nodes) == 1 and not growing,
+    )
 
 
 def _needs_beside_cpus(config: ClusterConfig, nodes: list[Resources]) -> Resources:
@@ -92,7 +94,7 @@ def _needs_beside_cpus(config: ClusterConfig, nodes: list[Resources]) -> Resourc
 def _cpus_for_each_worker(needs: Resources, nodes: list[Resources], workers: int, growing: bool) -> float:
     """A worker's part of a node's CPUs, its readers' included, such that all workers still fit with one node gone."""
     on_gpu = "GPU" in needs
-    host_cpus = [node["CPU"] for node in nodes if _capacity([node], needs | {"CPU": 0.01})]
+    host_cpus = [node["CPU"] for node in nodes if capacity([node], needs | {"CPU": 0.01})]
     workers_per_host = math.ceil(workers / max(1, len(host_cpus) - 1))
     cpus = min(min(host_cpus, default=1) / workers_per_host, _MAX_THREADS_BESIDE_GPU if on_gpu else _MAX_THREADS)
     if growing:  # then a small request would only keep the cluster from growing
@@ -113,7 +115,7 @@ def allocate_trials(
     threads = config.threads or 1
     cpus = min(config.cpus_per_worker or threads, max(node.get("CPU", 0) for node in nodes) or math.inf)
     needs = alone.per_worker | {"CPU": cpus}
-    fitting = max(1, _capacity(nodes, needs) // workers)
+    fitting = max(1, capacity(nodes, needs) // workers)
     concurrency = at_most or fitting
     if not growing:
         concurrency = min(concurrency, fitting)
@@ -122,23 +124,11 @@ def allocate_trials(
     # Sized as one run of all the trials' workers, which leaves room for their readers.
     as_one_run = config.model_copy(update={"workers": concurrency * workers})
     together = allocate(as_one_run, nodes, growing, streams) if concurrency > 1 else alone
-    readers = config.readers or max(1, together.readers // concurrency)
-    reader_cpus = _reservable(together.reader_cpus * min(1, together.readers / (readers * concurrency)))
-    return replace(together, threads=threads, readers=readers, reader_cpus=reader_cpus), concurrency
+    rule = replace(together.reader_rule, runs=concurrency)
+    size = rule(nodes)
+    each = replace(together, threads=threads, readers=size.readers, reader_cpus=size.cpus, reader_rule=rule)
+    return each, concurrency
 
 
 def describe(resources: Resources) -> str:
     return ", ".join(f"{name} {amount:g}" for name, amount in sorted(resources.items()))
-
-
-def _capacity(nodes: list[Resources], needs: Resources) -> int:
-    """How many workers with these needs fit on the nodes."""
-    return sum(
-        min((int(node.get(name, 0) / amount + 1e-9) for name, amount in needs.items() if amount), default=2**20)
-        for node in nodes
-    )
-
-
-def _reservable(cpus: float) -> float:
-    """Round a number of CPUs down to one that Ray accepts: it takes fractions only below one."""
-    return math.floor(cpus) if cpus >= 1 else math.floor(cpus * 1000) / 1000

@@ -16,6 +16,7 @@ from rayrec.cluster import ray_compat
 from rayrec.cluster.background import in_background
 from rayrec.cluster.connection import connected
 from rayrec.cluster.coordinator import Coordinator, RunStatus
+from rayrec.cluster.dealing import placement_of
 from rayrec.cluster.devices import usable_nodes
 from rayrec.cluster.environment import environment_variables
 from rayrec.cluster.heartbeats import Watchdog
@@ -91,14 +92,15 @@ def _start_coordinator(plan: Plan, allocation: Allocation) -> Any:
     fewest, most = plan.config.cluster.worker_range
     calls_at_once = (3 + len(plan.ratios)) * most + 8
     this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    readers = ReaderPool(allocation.readers, allocation.reader_cpus, plan.config.data.block_bytes)
+    readers = ReaderPool(allocation.reader_rule, plan.config.data.block_bytes)
     actor_class = ray.remote(Coordinator).options(
         num_cpus=0, max_concurrency=calls_at_once, scheduling_strategy=this_node
     )
     coordinator = actor_class.remote(plan.sources, readers)
     start = expected_start(plan.config)
-    if start and fewest == most:
-        coordinator.prefetch.remote(plan.main, start, most)
+    if start and fewest == most and allocation.fits_now:
+        nodes = [rank // allocation.workers_per_node for rank in range(most)]
+        coordinator.prefetch.remote(plan.main, start, placement_of(nodes))
     return coordinator
 
 

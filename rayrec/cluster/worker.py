@@ -3,7 +3,7 @@
 import os
 import socket
 import traceback
-from collections import Counter, deque
+from collections import deque
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
@@ -17,13 +17,12 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
 from rayrec.cluster.background import in_background
-from rayrec.cluster.coordinator import StreamKey
+from rayrec.cluster.dealing import placement_of, with_outage_named
 from rayrec.cluster.heartbeats import HeartbeatSender
-from rayrec.cluster.pipeline import fetch
+from rayrec.cluster.ray_loader import RayLoader
 from rayrec.cluster.resources import Allocation
-from rayrec.data.batches import BlockShards, Position
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.errors import Interrupted, PeerLost, RunFailed, StorageOutage, Unavailable, UserError, is_outage
+from rayrec.errors import Interrupted, PeerLost, RunFailed, StorageOutage, UserError
 from rayrec.retries import hurried_by
 from rayrec.runtime.cuda import require_cuda
 from rayrec.runtime.gpu_faults import GpuFault, recognizing_gpu_faults
@@ -36,38 +35,6 @@ from rayrec.training.plan import Plan
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 # A peer may be decompressing its way to the position, or writing a table. The watchdog ends a hang much sooner.
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
-
-
-class RayLoader:
-    """A worker's loader on Ray: it asks the coordinator for this rank's shard of each block."""
-
-    def __init__(self, coordinator: Any, attempt: str, group: ProcessGroup) -> None:
-        self._coordinator = coordinator
-        self._attempt = attempt
-        self._group = group
-        self._opened: Counter[str] = Counter()
-
-    def shards(self, name: str, start: Position) -> BlockShards:
-        key = StreamKey(self._attempt, name, self._opened[name], start, self._group.size)
-        self._opened[name] += 1
-        try:
-            while references := ray.get(self._coordinator.next_shard.remote(key, self._group.rank)):
-                yield fetch(references[0])
-        except ray.exceptions.RayError as error:
-            cause: BaseException = error
-            while isinstance(cause, ray.exceptions.RayTaskError):
-                cause = cause.cause
-            if isinstance(cause, StorageOutage):
-                raise StorageOutage(str(cause)) from None
-            if isinstance(cause, Unavailable | OSError):
-                raise Unavailable(str(cause)) from None
-            if isinstance(cause, UserError):
-                raise UserError(str(cause)) from None
-            if isinstance(cause, ray.exceptions.RayError):  # a reader, or the node that held a shard, is gone
-                raise PeerLost(str(cause)) from error
-            raise
-        finally:
-            self._coordinator.close_stream.remote(key, self._group.rank)
 
 
 class _BufferedReporter:
@@ -105,8 +72,9 @@ def run_worker(job: WorkerJob, plan: Plan, allocation: Allocation, coordinator: 
             _init_process_group(store, rank, size, device)
         group = ProcessGroup(rank, size, device, allocation.one_machine and context.get_local_world_size() == size)
         group.timeout = _COLLECTIVE_TIMEOUT
+        placement = placement_of(group.all_gather(ray.get_runtime_context().get_node_id()))
         with computing(allocation.threads, plan.config.train.kernels):
-            return job(plan, group, RayLoader(coordinator, attempt, group), reporter)
+            return job(plan, group, RayLoader(coordinator, attempt, rank, placement), reporter)
 
     # The loop gets a thread of its own, so that this one can leave it waiting for a peer that has failed.
     running = in_background(work)
@@ -133,12 +101,8 @@ def _outcome(finished: Future, rank: int) -> Any:
     error = finished.exception()
     if error is None or isinstance(error, Interrupted):
         return (error or finished.result()) if rank == 0 else None
-    if isinstance(error, StorageOutage):
-        return error
-    if isinstance(error, UserError | OSError) and is_outage(error):
-        return Unavailable(str(error))  # the errors behind it would not survive the way to the driver
-    if isinstance(error, UserError):
-        return error
+    if isinstance(error, Exception) and isinstance(named := with_outage_named(error), UserError):
+        return named
     if isinstance(error, PeerLost | GpuFault):
         return None
     return RunFailed(f"Worker {rank} failed:\n{''.join(traceback.format_exception(error))}")

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, groupby
 
@@ -41,6 +41,21 @@ class BlockShard:
 
 
 @dataclass
+class Block:
+    """A block before it is cut into shards."""
+
+    header: BlockShard
+    """What all its shards have in common. It has no rows."""
+    rows: Rows
+    order: np.ndarray
+    """The order in which the rows are used."""
+
+    def rows_of(self, ranks: range, num_ranks: int) -> Rows:
+        """The rows of these ranks, rank after rank."""
+        return take_rows(self.rows, np.concatenate([self.order[rank::num_ranks] for rank in ranks]))
+
+
+@dataclass
 class Encoded:
     """The good rows of a chunk, as read (`table`) and as encoded (`rows`), and its bad rows."""
 
@@ -75,6 +90,13 @@ def encode_chunk(chunk: Chunk, file: str, encoder: Encoder) -> Encoded:
 
 def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Iterator[BlockShard]:
     """The shards of a group's blocks from `first_block` on: block by block, and within a block rank by rank."""
+    for block in read_blocks(group, first_block):
+        for rank in range(num_ranks):
+            yield replace(block.header, rows=block.rows_of(range(rank, rank + 1), num_ranks))
+
+
+def read_blocks(group: SplitGroup, first_block: int = 0) -> Iterator[Block]:
+    """A group's blocks from `first_block` on."""
     # A quarter extra, so that a group of short splits stays one block and leaves no tiny remainder.
     block_bytes = group.config.block_bytes * (MAX_OPEN_STREAMS + 1) // MAX_OPEN_STREAMS
     for block, members in groupby(_parts_by_start(group), key=lambda member: member[0] // block_bytes):
@@ -83,9 +105,8 @@ def read_group(group: SplitGroup, num_ranks: int, first_block: int = 0) -> Itera
         rows, bad_rows = _encode_block((encode for _, encode in members), group.config.max_bad_rows)
         order = _row_order(rows, group, block)
         start, stop = np.interp([block * block_bytes, (block + 1) * block_bytes], [0, group.nbytes], group.epoch_span)
-        for rank in range(num_ranks):
-            shard = take_rows(rows, order[rank::num_ranks])
-            yield BlockShard(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, shard)
+        header = BlockShard(group.epoch, group.number, block, len(order), (float(start), float(stop)), bad_rows, {})
+        yield Block(header, rows, order)
 
 
 def _encode_block(encoders: Iterable[Callable[[], Encoding]], max_bad_rows: int) -> Encoding:

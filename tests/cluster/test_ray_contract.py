@@ -32,6 +32,7 @@ from rayrec.cluster.connection import connected
 from rayrec.cluster.coordinator import Coordinator
 from rayrec.cluster.environment import environment_variables
 from rayrec.cluster.pipeline import ReaderPool, fetch
+from rayrec.cluster.reader_sizing import FixedReaders
 from rayrec.cluster.train_backend import SelfJoiningBackend
 from rayrec.storage import Location
 from tests.helpers import ROOT, wait_for
@@ -195,7 +196,7 @@ def test_a_long_task_waits_for_a_slow_consumer_and_ends_with_it(cluster, tmp_pat
             yield np.full(block_bytes // 8, number)
 
     with connected(cluster.address):
-        references = ReaderPool(count=1, cpus=1, block_bytes=block_bytes).run([partial(long_task)])
+        references = ReaderPool(FixedReaders(1, cpus=1), block_bytes).run([partial(long_task)])
         ahead = []
         for taken in range(12):
             assert fetch(next(references))[-1] == taken
