@@ -1,7 +1,7 @@
 """Joining impressions to a million items and encoding them on one thread, against Polars with polars-hash.
 
 Reading the items from Parquet, and indexing and encoding them, always counts. The impressions are once in memory, and
-once read from Parquet too. Polars is timed both ways that it can do the job, and the faster one is reported.
+once read from Parquet too. Polars is timed as a plain join, and with each item encoded before the join.
 """
 
 import os
@@ -73,7 +73,7 @@ def main(rounds: int) -> None:
     pa.set_cpu_count(1)
     keep_freed_memory()  # as every reading task does
 
-    def times(folder: Path, in_memory: bool, rounds: int) -> tuple[float, float]:
+    def times(folder: Path, in_memory: bool, rounds: int) -> dict[str, float]:
         file = folder / "rows.parquet"
         rows = polars.read_parquet(file) if in_memory else file
         theirs = partial(
@@ -81,16 +81,17 @@ def main(rounds: int) -> None:
         )
         contenders = {
             "rayrec": partial(join_and_encode, folder, pq.read_table(file).combine_chunks() if in_memory else None),
-            "polars, join first": partial(theirs, encode_first=False),
-            "polars, encode first": partial(theirs, encode_first=True),
+            "Polars with polars-hash": partial(theirs, encode_first=False),
+            "The same, items encoded first": partial(theirs, encode_first=True),
         }
-        results = medians({name: partial(seconds, work) for name, work in contenders.items()}, rounds)
-        return results.pop("rayrec"), min(results.values())
+        return medians({name: partial(seconds, work) for name, work in contenders.items()}, rounds)
 
     with scratch_folder() as folder:
         write_tables(folder, 1000, 100)
         times(folder, in_memory=False, rounds=1)  # loads the kernels
         write_tables(folder, ROWS, ITEMS)
         for what, in_memory in ("Join and encode", True), ("Read Parquet, join and encode", False):
-            ours, theirs = times(folder, in_memory, rounds)
-            report(f"{what}, one thread", ROWS / ours, "Polars with polars-hash", ROWS / theirs, "rows/s")
+            peers = times(folder, in_memory, rounds)
+            ours = peers.pop("rayrec")
+            for peer, theirs in peers.items():
+                report(f"{what}, one thread", ROWS / ours, peer, ROWS / theirs, "rows/s")
