@@ -85,8 +85,8 @@ def _blocks_in_order(dataset: ray.data.Dataset) -> Iterator[_BlockRows]:
     options.preserve_order = True
     try:
         for bundle in dataset.iter_internal_ref_bundles():
-            for block, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
-                yield _BlockRows(block, range(metadata.num_rows))
+            for block in bundle.blocks:
+                yield _BlockRows(block.ref, range(block.metadata.num_rows))
     finally:
         options.preserve_order = was_ordered
 
