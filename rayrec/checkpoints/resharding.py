@@ -13,7 +13,7 @@ from rayrec.distributed.agreement import on_every_rank
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.routing import owners
 from rayrec.embeddings.shards import KEYS, Arrays
-from rayrec.embeddings.spec import Collection
+from rayrec.tasks.warm_start import CarryOver
 
 
 def reading_order(files: Mapping[str, FileEntry]) -> list[str]:
@@ -29,10 +29,10 @@ def reading_order(files: Mapping[str, FileEntry]) -> list[str]:
     return sorted(files, key=places.__getitem__)
 
 
-def with_present_keys(part: Arrays, stored: Collection, present: Collection) -> Arrays:
-    """A part of the `stored` collection, with the keys that its rows have now that the tables have grown."""
-    shifts = (present.offsets - stored.offsets)[stored.tables_of(part[KEYS])]
-    return part | {KEYS: part[KEYS] + shifts}
+def with_present_keys(part: Arrays, collection: str, carry_over: CarryOver) -> Arrays:
+    """Those rows of a stored part that a warm start keeps, with the keys that they have now."""
+    moved = carry_over.move_rows(collection, part[KEYS])
+    return {name: array[moved.kept] for name, array in part.items()} | {KEYS: moved.keys}
 
 
 def exchange_rows(own_parts: Iterator[Arrays], num_parts: int, group: ProcessGroup) -> Iterator[Arrays]:

@@ -33,12 +33,11 @@ from rayrec.distributed.agreement import on_every_rank, on_rank_zero
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.sharded import ShardedTables
 from rayrec.embeddings.shards import Arrays
-from rayrec.embeddings.spec import Collection, collections_of
-from rayrec.errors import UserError
 from rayrec.optim.dense import DenseParameters
 from rayrec.storage import Location
 from rayrec.tasks.base import Task
 from rayrec.tasks.network import Network
+from rayrec.tasks.warm_start import CarryOver, fill_exactly
 
 _VERSION = re.compile(r"version-(?P<generation>\d+)-\d+")
 _COPYING_THREADS = 16  # the store does the copying, so they hold no data
@@ -106,39 +105,37 @@ class Snapshot:
         write_manifest(self.folder, self.manifest | {"state": cast(StoredState, state)})
 
     def load(
-        self, network: Network[ShardedTables], dense: DenseParameters | None = None, may_grow: bool = False
+        self, network: Network[ShardedTables], dense: DenseParameters | None = None, carry_over: CarryOver | None = None
     ) -> None:
         """Fill `network` with the weights and, with `dense`, restore the optimizers' state too.
 
-        Every rank calls this, and all raise Damaged or none does. With `may_grow`, the network's vocabularies may have
-        further entries, whose rows are left as they are.
+        Every rank calls this, and all raise Damaged or none does. With `carry_over` the network may differ from the
+        stored one, as in a warm start.
         """
         damage = []
         roles: tuple[Role, ...] = ("weights", "state") if dense else ("weights",)
-        before_growth = {}
-        if may_grow:
-            before_growth = {spec.name: spec for spec in collections_of(self.build_task().tables())}
+        fill = carry_over.fill if carry_over else fill_exactly
         for name, tables in network.tables.collections.items():
             try:
-                for_this_rank = self._rows(tables.collection, roles, network.group, before_growth.get(name))
-                with closing(for_this_rank):
+                with closing(self._rows(name, roles, network.group, carry_over)) as for_this_rank:
                     tables.load(for_this_rank)
             except Damaged as error:
                 damage.append(str(error))
         try:
-            self.load_dense(network.model, may_grow)
+            if weights := self._only_file(DENSE, "weights"):
+                fill(network.model.state_dict(), weights)
             if dense and (state := self._only_file(DENSE, "state")):
-                _fill(dense.state(), state, may_grow)
+                fill(dense.state(), state)
         except Damaged as error:
             damage.append(str(error))
         for messages in network.group.all_gather(damage):
             if messages:
                 raise Damaged(messages[0])
 
-    def load_dense(self, model: torch.nn.Module, may_grow: bool = False) -> None:
+    def load_dense(self, model: torch.nn.Module) -> None:
         """Fill the dense model with the stored weights."""
         if weights := self._only_file(DENSE, "weights"):
-            _fill(model.state_dict(), weights, may_grow)
+            fill_exactly(model.state_dict(), weights)
 
     def weight_files_of(self, collection: str) -> list[str]:
         """The names of the files that hold the rows of a collection of tables."""
@@ -213,19 +210,19 @@ class Snapshot:
         return safetensors.numpy.load(self.read_file(name)) if name else {}
 
     def _rows(
-        self, collection: Collection, roles: Sequence[Role], group: ProcessGroup, before_growth: Collection | None
+        self, collection: str, roles: Sequence[Role], group: ProcessGroup, carry_over: CarryOver | None
     ) -> Generator[Arrays, None, None]:
         """This rank's rows of a collection, in parts. Each file is read by one rank, so this may be a collective."""
-        is_same_division = self.manifest["ranks"] == group.size and before_growth is None
+        is_same_division = self.manifest["ranks"] == group.size and carry_over is None
         for role in roles:
-            files = self._files_of(collection.name, role)
+            files = self._files_of(collection, role)
             if is_same_division:
                 yield from self._read_parts([name for name, entry in files.items() if entry["rank"] == group.rank])
                 continue
             with closing(self._read_parts(reading_order(files)[group.rank :: group.size])) as stored_parts:
                 parts: Iterator[Arrays] = stored_parts
-                if before_growth is not None:
-                    parts = (with_present_keys(part, before_growth, collection) for part in stored_parts)
+                if carry_over is not None:
+                    parts = (with_present_keys(part, collection, carry_over) for part in stored_parts)
                 yield from exchange_rows(parts, len(files), group)
 
     def _read_parts(self, names: Sequence[str]) -> Generator[Arrays, None, None]:
@@ -257,15 +254,3 @@ def _next_version(children: list[Location]) -> str:
     """The name of a version that sorts after all those among `children`."""
     generations = [int(match["generation"]) for child in children if (match := _VERSION.fullmatch(child.name))]
     return f"{max(generations, default=0) + 1:010}-0000"
-
-
-def _fill(tensors: Mapping[str, torch.Tensor], stored: Arrays, may_grow: bool) -> None:
-    """Copy stored arrays into the tensors of the same names. With `may_grow`, a tensor may have further rows."""
-    for name in tensors.keys() | stored.keys():
-        tensor = tensors.get(name)
-        array = stored.get(name)
-        if tensor is not None and array is not None and may_grow and array.ndim:
-            tensor = tensor[: len(array)]
-        if tensor is None or array is None or tensor.shape != array.shape:
-            raise UserError(f"The stored weights do not fit the model's code: they differ in {name}.")
-        tensor.copy_(torch.from_numpy(array))

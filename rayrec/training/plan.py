@@ -97,9 +97,10 @@ class Plan:
         return fingerprints
 
     def check_warm_start(self) -> None:
-        """Refuse a `train.init_from` with other features or another model, even if its weights would fit."""
+        """Refuse a `train.init_from` whose weights mean something else, even if their shapes would fit."""
         if first := warm_start_weights(self.config):
             theirs, ours = dict(flatten(first.config.as_dict())), dict(flatten(self.config.as_dict()))
             for key in ours | theirs:
                 if theirs.get(key) != ours.get(key) and not may_change_on_warm_start(self.config, key):
                     raise UserError(f"train.init_from has {key}={theirs.get(key)}, but this run has {ours.get(key)}.")
+            self.task.carry_over_from(first.build_task())  # which raises for what the task cannot carry over

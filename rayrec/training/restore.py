@@ -40,13 +40,16 @@ def restore(config: Config, task: Task, group: ProcessGroup, note: Note) -> tupl
         raise Damaged(f"Every checkpoint in {folder.root} is damaged. Choose another run.dir to start again.")
     train_step.network.tables.initialize()
     if snapshot := warm_start_weights(config):
-        _warm_start(train_step, snapshot, config.train.init_optimizers)
+        _warm_start(train_step, snapshot, config.train.init_optimizers, note)
     return train_step, RunState(loss_scale=train_step.loss_scale, earlier_updates=train_step.earlier_updates)
 
 
-def _warm_start(train_step: TrainStep, snapshot: Snapshot, with_optimizers: bool) -> None:
+def _warm_start(train_step: TrainStep, snapshot: Snapshot, with_optimizers: bool, note: Note) -> None:
     """Load another run's weights, and perhaps the state of its optimizers."""
-    snapshot.load(train_step.network, train_step.dense if with_optimizers else None, may_grow=True)
+    carry_over = train_step.task.carry_over_from(snapshot.build_task())
+    for text in carry_over.notes():
+        note(text)
+    snapshot.load(train_step.network, train_step.dense if with_optimizers else None, carry_over)
     if with_optimizers:
         earlier = RunState.model_validate(snapshot.state)
         train_step.earlier_updates = earlier.earlier_updates + earlier.step - earlier.loss_scale.skipped
