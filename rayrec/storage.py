@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
-from urllib.parse import unquote
 from uuid import uuid4
 
 import pyarrow as pa
 from pyarrow import fs as arrow_fs
 
+from rayrec.credentials import holds_credentials
 from rayrec.errors import StorageOutage, UserError
 from rayrec.remote_files import REQUEST_BYTES, RemoteFile, Spool
 from rayrec.retries import is_passing, mark_reached, retrying, without_waiting
@@ -27,29 +27,11 @@ from rayrec.retries import is_passing, mark_reached, retrying, without_waiting
 T = TypeVar("T")
 
 _URI = re.compile(r"(?P<root>[a-z][a-z0-9+]*://[^/?]*)(?P<path>.*?)(?P<options>\?\w+=.*)?")
-_PASSWORD_BEFORE_HOST = re.compile(r"^[\w+.-]+://[^/?]*:([^?]*|(?!\d+[/?]).*)@")
-_NAME_BEFORE_HOST = re.compile(r"^(?P<scheme>[a-z0-9]+)[\w+.-]*://(?P<name>[^/?]*)@", re.IGNORECASE)
-# In these, a name without a password is a container or a user. In any other, it may be a token.
-_SCHEMES_WITH_NAMES = ("abfs", "abfss", "wasb", "wasbs", "hdfs", "viewfs", "postgresql", "mysql", "mariadb", "mssql")
-_SECRET_OPTION = re.compile(
-    r"[?&][^=]*(key|secret|token|sig|pass|pwd|credential|bearer|jwt)[^=]*="
-    r"|[?&;](auth|authorization|sas)="
-    r"|[;=][\s+]*\w*(pwd|passwd|password|secret|token|accountkey)[\s+]*=",  # within a connection string
-    re.IGNORECASE,
-)
 _DRAFT = re.compile(r"\.(?P<target>.+)\.[0-9a-f]{8}")
 
 
 def is_uri(location: str) -> bool:
     return _URI.fullmatch(location) is not None
-
-
-def holds_credentials(uri: str) -> bool:
-    """Whether `uri` has a password, token or key in it, before its host or among its options."""
-    if _PASSWORD_BEFORE_HOST.search(uri) or _SECRET_OPTION.search(unquote(uri)):
-        return True
-    named = _NAME_BEFORE_HOST.search(uri)
-    return named is not None and named["scheme"].lower() not in _SCHEMES_WITH_NAMES and named["name"] != "anonymous"
 
 
 def absolute(location: str) -> str:

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rayrec.config.loading import merge
+from rayrec.credentials import holds_credentials
 from rayrec.errors import UserError
-from rayrec.storage import Location, holds_credentials
+from rayrec.storage import Location
 
 FORMAT_VERSION = 2
 

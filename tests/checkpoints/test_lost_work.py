@@ -12,8 +12,9 @@ from rayrec import UserError
 from rayrec.checkpoints.run_folder import RunFolder
 from rayrec.checkpoints.stored_format import migrated
 from rayrec.config.loading import load_config, validate
+from rayrec.credentials import holds_credentials
 from rayrec.inference.output import Output
-from rayrec.storage import Location, holds_credentials
+from rayrec.storage import Location
 from tests.commands import cli
 from tests.helpers import ROOT, SMALL, lines, table, train, weight_bytes, write
 
