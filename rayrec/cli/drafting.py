@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from rayrec.api import configs
 from rayrec.cli.options import ConfigName, Data, Overrides, Sets
-from rayrec.errors import UserError
 
 
 def init(
@@ -50,12 +50,11 @@ def check(
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if there are warnings.")] = False,
 ) -> None:
     """Try a config on a sample of its data, without training. Exits with 2 if a run would stop."""
-    from rayrec.checking.check import check_config
-    from rayrec.config.loading import load_config
-
-    report = check_config(load_config(config, overrides or []))
+    try:
+        report = configs.check(config, overrides or [])
+    except configs.CheckFailed as failure:
+        print(failure.report)
+        raise
     print(report)
-    if report.errors:
-        raise UserError("\n".join(report.error_lines()))
     if strict and report.warnings:
         raise Exit(1)

@@ -21,10 +21,15 @@ Node = dict[str, Any]
 _ANSWER_SECONDS = 120
 
 
-def usable_nodes(config: ClusterConfig, private: bool, note: Callable[[str], None]) -> list[Resources]:
-    """The resources of the live nodes, less the GPUs that `auto` must leave alone. `note` is told of those."""
+def usable_nodes(
+    config: ClusterConfig, private: bool, note: Callable[[str], None], work: str = "Training"
+) -> list[Resources]:
+    """The resources of the live nodes, less the GPUs that `auto` must leave alone. `note` is told of those.
+
+    `work` is what the note says will then be done on the CPU.
+    """
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    return without_unusable_gpus(config, nodes, can_grow(config), _ask_here if private else _ask_each_node, note)
+    return without_unusable_gpus(config, nodes, can_grow(config), _ask_here if private else _ask_each_node, note, work)
 
 
 def without_unusable_gpus(
@@ -33,6 +38,7 @@ def without_unusable_gpus(
     growing: bool,
     ask: Callable[[Sequence[Node]], list[CudaObstacle | None]],
     note: Callable[[str], None],
+    work: str = "Training",
 ) -> list[Resources]:
     """The resources of `nodes` as a run should see them. `ask` gives each node's obstacle to using CUDA.
 
@@ -49,7 +55,7 @@ def without_unusable_gpus(
         else:
             usable.append(node)
     for advice, hosts in hosts_by_advice.items():
-        consequence = "" if usable else "Training on the CPU. "
+        consequence = "" if usable else f"{work} on the CPU. "
         note(f"{consequence}Ray counts a GPU on {', '.join(hosts)}, but torch cannot use it. {advice}")
     fewest = config.worker_range[0]
     # With more GPUs than one, the user surely meant to train on them, and too many workers are refused.

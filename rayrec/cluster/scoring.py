@@ -66,7 +66,7 @@ def run_on_ray(
 
 def usable_gpu_nodes(device: str, private: bool) -> list[Resources]:
     """The resources of the nodes with GPUs. For `auto`, those whose GPUs only Ray can count are left out."""
-    nodes = usable_nodes(ClusterConfig.model_validate({"device": device}), private, say)
+    nodes = usable_nodes(ClusterConfig.model_validate({"device": device}), private, say, "Scoring")
     return [node for node in nodes if node.get("GPU", 0) >= 1]
 
 
