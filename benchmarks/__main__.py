@@ -14,6 +14,8 @@ NAMES = [
     "sessions",
     "seq2seq",
     "formats",
+    "frames",
+    "joins",
     "scoring",
     "ranking",
     "headline",

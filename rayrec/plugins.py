@@ -151,7 +151,10 @@ def reader(name: str) -> Callable[[T], T]:
 
 
 def transform(reads: Sequence[str], writes: Sequence[str]) -> Callable[[T], T]:
-    """Register a function from an Arrow table of the columns `reads`, as text, to a dict of the columns `writes`."""
+    """Register a function from an Arrow table of the columns `reads`, as text, to a dict of the columns `writes`.
+
+    A column that is read as `name[:]` comes as lists of text, under `name`.
+    """
 
     def register(function: T) -> T:
         name = function.__name__

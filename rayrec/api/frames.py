@@ -3,15 +3,15 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from rayrec.data.frames.layout import PART_ROWS, parts_in, regrouped, shown_name, write_part
 from rayrec.data.frames.signature import Signature, signature_of
 from rayrec.errors import UserError
+from rayrec.inference.frames import as_stored
 from rayrec.storage import Location
 
 
@@ -99,34 +99,7 @@ def _from_pandas(frame: Any) -> pa.Table:
     for level, name in enumerate(frame.index.names):
         if name is not None and name not in frame.columns:
             columns.append((str(name), frame.index.get_level_values(level)))
-    return pa.Table.from_arrays([_from_series(values) for _, values in columns], [name for name, _ in columns])
-
-
-def _from_series(values: Any) -> pa.Array | pa.ChunkedArray:
-    """A pandas column in Arrow; as text, if no one type holds all its values unchanged."""
-    from pandas.api.types import infer_dtype
-
-    with suppress(pa.ArrowException, OverflowError, TypeError):
-        # Arrow would turn True beside 1.5 into 1.0, and round a large id beside a float.
-        if infer_dtype(values) != "mixed-integer-float" and not _has_booleans_among_others(values):
-            return pa.array(values, from_pandas=True)
-    return pa.array(
-        [None if is_missing else _as_text(value) for value, is_missing in zip(values, values.isna(), strict=True)]
-    )
-
-
-def _has_booleans_among_others(values: Any) -> bool:
-    if values.dtype != object:
-        return False
-    kinds = set(map(type, values.dropna()))
-    return bool in kinds and len(kinds) > 1
-
-
-def _as_text(value: Any) -> str:
-    """A value as a CSV file would hold it."""
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return str(value.tolist() if isinstance(value, np.ndarray) else value)
+    return pa.Table.from_arrays([as_stored(values) for _, values in columns], [name for name, _ in columns])
 
 
 def _from_polars(frame: Any) -> pa.Table:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, TypeAlias
@@ -100,6 +99,8 @@ def predict(
     snapshot = _open(model, overrides, code)
     run = runner(local, address, snapshot, device)
     options = PredictOptions(top_k, exclude_seen)
+    if snapshot.config.data.where and "data.where" in (text.partition("=")[0] for text in _as_keys(overrides)):
+        raise UserError("predict scores every row, so that its output lines up with its input: it takes no data.where.")
     with as_inputs(data) as names:
         return predict_files(snapshot, names, os.fspath(out), column_names(keep), options, run, device)
 
@@ -142,8 +143,12 @@ def export(
     return list(map(str, export_model(_open(model, overrides, code), os.fspath(out), top_k)))
 
 
+def _as_keys(overrides: Overrides) -> list[str]:
+    return [overrides] if isinstance(overrides, str) else list(overrides)
+
+
 def _open(model: ModelSource, overrides: Overrides, code: Names) -> Snapshot:
-    """The stored model. A frame among the overrides, such as a side table, stays readable while it is in use."""
+    """The stored model. A frame among the overrides, such as a side table, is read into it."""
     from rayrec.inference.load import open_model
     from rayrec.inference.model import Model
 
@@ -154,6 +159,4 @@ def _open(model: ModelSource, overrides: Overrides, code: Names) -> Snapshot:
     with ExitStack() as stack:
         if overrides and isinstance(overrides, Mapping):
             overrides = stack.enter_context(with_frames_stored(overrides))
-        snapshot = open_model(model.snapshot if isinstance(model, Model) else model, overrides, code)
-        weakref.finalize(snapshot, stack.pop_all().close)
-    return snapshot
+        return open_model(model.snapshot if isinstance(model, Model) else model, overrides, code)

@@ -6,7 +6,7 @@ A model is a checkpoint without the files that only further training needs.
 import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import safetensors.numpy
@@ -49,6 +49,8 @@ class Snapshot:
 
     folder: Location
     manifest: Manifest
+    replaced_state: Arrays = field(default_factory=dict, compare=False, repr=False)
+    """Arrays that this process uses in place of those in the stored fitted state, such as a fresh side table."""
 
     @classmethod
     def open(cls, folder: Location) -> "Snapshot":
@@ -84,7 +86,7 @@ class Snapshot:
 
     def fitted_state(self) -> Arrays:
         """What the task fitted on its training data, such as vocabularies."""
-        return self._only_file(FITTED_STATE, "weights")
+        return self._only_file(FITTED_STATE, "weights") | self.replaced_state
 
     def with_config(self, config: Config) -> "Snapshot":
         """The same weights under another config, for this process alone. Nothing is written."""

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from rayrec.api import scoring
 from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Sets
-from rayrec.cli.tables import comparison_lines, evaluation_lines
+from rayrec.cli.tables import comparison_lines, evaluation_lines, unmatched_lines
 
 TopK = Annotated[int | None, Option(metavar="K", help="Items for each session; by default 20.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to score; auto takes GPUs if there are any.")]
@@ -131,7 +131,7 @@ def predict(
         local=local,
         address=address,
     )
-    print(f"{result['rows']:,} rows in {result['output']}")
+    print(f"{result['rows']:,} rows in {result['output']}", *unmatched_lines(result), sep="\n")
 
 
 def export(

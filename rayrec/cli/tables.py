@@ -9,6 +9,13 @@ from rayrec.reports.numbers import metric_text
 _LONGEST_CELL = 60
 
 
+def unmatched_lines(result: Mapping[str, Any]) -> list[str]:
+    """For each side table of `eval` or `predict`, a line on the rows whose key it lacks."""
+    from rayrec.data.joins.unmatched import describe_share
+
+    return [describe_share(join, share) for join, share in result.get("unmatched", {}).items()]
+
+
 def evaluation_lines(result: Mapping[str, Any]) -> Iterator[str]:
     """The lines that `eval` prints: the metrics, then any tables of `--by` and `--importance`."""
     from rayrec.training.monitor import format_metrics
@@ -16,6 +23,7 @@ def evaluation_lines(result: Mapping[str, Any]) -> Iterator[str]:
     rejected = f"  rejected {count:,}" if (count := result["rows"]["rejected"]) else ""
     weighted = f"  weighted by {result['weight']}" if "weight" in result else ""
     yield f"{format_metrics(result['metrics'])}  rows {result['rows']['read']:,}{rejected}{weighted}"
+    yield from unmatched_lines(result)
     for column, by_value in result.get("by", {}).items():
         rows = [
             [

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
@@ -23,8 +24,9 @@ def build_trainer(
     """
     ray_compat.check_private_names("train")
     cluster = plan.config.cluster
+    stored_plan = ray.put(plan)  # so that the workers of a node share its side tables and vocabularies
     return ray_compat.lean_trainer_class(TorchTrainer, private)(
-        lambda: run_worker(job, plan, allocation, coordinator),
+        lambda: run_worker(job, ray.get(stored_plan), allocation, coordinator),
         torch_config=SelfJoiningBackend(),
         scaling_config=ScalingConfig(
             num_workers=cluster.workers,

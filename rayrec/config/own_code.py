@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from rayrec import plugins
 from rayrec.config.schema import Config
 from rayrec.errors import UserError
+from rayrec.settings import as_list
 
 
 def code_digests(config: Config) -> dict[str, str]:
@@ -13,10 +14,17 @@ def code_digests(config: Config) -> dict[str, str]:
     labels = [
         plugins.label("task", config.task),
         plugins.label("model", getattr(config.model, "name", "")),
-        *(plugins.label("transform", name) for name in getattr(config.features, "transforms", ())),
+        *(plugins.label("loss", name) for name in _names(config, "loss")),
+        *(plugins.label("metric", name) for name in _names(config, "metrics")),
+        *(plugins.label("transform", name) for name in _names(config, "transforms")),
         *(plugins.label("reader", name) for name in formats if name),
     ]
     return {label: plugins.registry.digests[label] for label in labels if label in plugins.registry.digests}
+
+
+def _names(config: Config, key: str) -> list[str]:
+    """The names under a key of `features`, which not every task has."""
+    return as_list(getattr(config.features, key, ()))
 
 
 def check_same_code(recorded: Mapping[str, str], now: Mapping[str, str], accepted: Collection[str], work: str) -> None:

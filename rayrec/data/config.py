@@ -5,11 +5,11 @@ import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from rayrec.data.columns import times
 from rayrec.data.formats.config import ReadingConfig
+from rayrec.data.where.syntax import all_of
 from rayrec.key_policy import FREE_ON_RESUME, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE
 from rayrec.settings import as_list, expand_ranges
 from rayrec.storage import absolute
@@ -55,7 +55,7 @@ class Holdout(NamedTuple):
         elif share := re.fullmatch(r"(?:last|random):(\d\d?(?:\.\d*)?)%(?::(\d{1,18}))?", text):
             if float(share[1]):
                 return cls(text, percent=float(share[1]), seed=int(share[2] or 0))
-        elif text.startswith("after:") and np.isfinite(time := times.seconds(pa.array([text[6:]]))[0]):
+        elif text.startswith("after:") and np.isfinite(time := times.cutoff_seconds(text[6:])):
             return cls(text, after=float(time))
         raise ValueError(
             "a held-out part should stand alone, and read last:7d, last:12h, last:10%, random:10% or after:2016-05-09"
@@ -205,6 +205,7 @@ class DataConfig(InputsConfig):
     def of_source(self, name: str) -> "DataConfig":
         """The `data` section that the source `name` would have if it were the only one."""
         source_settings = {key: getattr(self.sources[name], key) for key in InputsConfig.model_fields}
+        source_settings["where"] = all_of(self.where, self.sources[name].where)
         return self.model_copy(update=source_settings | {"sources": {}, "main": None})
 
     @property

@@ -30,7 +30,8 @@ class ChunkSample:
     @classmethod
     def of(cls, rows: Rows) -> Self:
         num_rows = count_rows(rows)
-        labels = [name for name in rows if name.partition("/")[0] == LABEL]
+        # The labels of a regression are float64. They have no rate, and are judged as any other number is.
+        labels = [name for name in rows if name.partition("/")[0] == LABEL and rows[name].dtype != np.float64]
         kept = np.random.default_rng(0).permutation(num_rows)[:_KEPT_ROWS]
         numbers = [np.empty((len(kept), 0))]
         ids = [np.empty((len(kept), 0), np.int64)]

@@ -8,6 +8,7 @@ import numpy as np
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.config.loading import flatten
 from rayrec.data.rows import WEIGHT, count_rows
+from rayrec.data.where.syntax import all_of
 from rayrec.errors import UserError
 from rayrec.inference.evaluation_pass import Observed, observe_files
 from rayrec.inference.gate import DecisionJson, choose_checks, decide
@@ -67,8 +68,10 @@ def compare_files(
     comparison = a.build_task().comparison(b.build_task())
     checks = choose_checks(metrics, a.config.metric, comparison.metrics)
 
-    observed_a = observe_files(a, inputs, a.config.data, run_a, group, weight=weight, device=device)
-    observed_b = observe_files(b, inputs, b.config.data, run_b, group, weight=weight, device=device)
+    where = all_of(a.config.data.where, b.config.data.where)
+    data_a, data_b = (model.config.data.model_copy(update={"where": where}) for model in (a, b))
+    observed_a = observe_files(a, inputs, data_a, run_a, group, weight=weight, device=device)
+    observed_b = observe_files(b, inputs, data_b, run_b, group, weight=weight, device=device)
     num_rejected = _keep_common_rows(observed_a, observed_b)
     _share(GROUP, observed_a, observed_b)
     if GROUP not in observed_a.rows:

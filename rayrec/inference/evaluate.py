@@ -34,6 +34,7 @@ class EvaluationResult(TypedDict):
     metrics: Metrics
     rows: EvaluatedRows
     weight: NotRequired[str]
+    unmatched: NotRequired[dict[str, float]]
     by: NotRequired[dict[str, dict[str, SliceResult]]]
     importance: NotRequired[dict[str, Metrics]]
 
@@ -66,6 +67,8 @@ def evaluate_files(
     )
     if observed.weight_column:
         result["weight"] = observed.weight_column
+    if observed.unmatched:
+        result["unmatched"] = observed.unmatched
     if by:
         result["by"] = {name: _by_value(task, observed.rows, column) for name, column in observed.by.items()}
     if importance:

@@ -12,6 +12,7 @@ from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.config.loading import load_config
 from rayrec.data.config import DataConfig
 from rayrec.data.ids.spelling import id_text
+from rayrec.data.joins.unmatched import Unmatched
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import ORIGIN, Rows, concat_rows, count_rows
 from rayrec.errors import UserError
@@ -46,6 +47,8 @@ class Observed:
     snapshot: Snapshot
     """The model, with the settings by which it read these files."""
     weight_column: str | None
+    unmatched: dict[str, float]
+    """By side table, the fraction of the rows whose key it lacks."""
 
 
 def observe_files(
@@ -93,6 +96,7 @@ class _ObservedChunk(NamedTuple):
     """For each row of the chunk, whether it is good."""
     by: dict[str, pa.DictionaryArray]
     table: pa.Table | None
+    unmatched: Unmatched
 
 
 def _observe_chunk(
@@ -104,7 +108,8 @@ def _observe_chunk(
     if group:
         rows[GROUP] = group_keys(table[group], group)[origins]
     values = {name: _distinct_values(table[column], name) for name, column in by.items()}
-    return _ObservedChunk(rows, origins, encoded.usable(), values, table if with_table else None)
+    unmatched = Unmatched.of(encoded.group.encoder, encoded)
+    return _ObservedChunk(rows, origins, encoded.usable(), values, table if with_table else None, unmatched)
 
 
 def _distinct_values(column: pa.ChunkedArray, name: str) -> pa.DictionaryArray:
@@ -122,12 +127,14 @@ class _Collector:
         self._origins: list[np.ndarray] = []
         self._rejected: list[np.ndarray] = []
         self._num_read = 0
+        self._unmatched = Unmatched()
         self._expands_rows = False
         self._code_of: dict[str, dict[str, int]] = {name: {} for name in by}
         self._codes: dict[str, list[np.ndarray]] = {name: [] for name in by}
 
     def add(self, chunk: _ObservedChunk) -> None:
         self.rows.append(chunk.rows)
+        self._unmatched.add(chunk.unmatched)
         good_rows = self._num_read + np.flatnonzero(chunk.is_usable)
         self._rejected.append(self._num_read + np.flatnonzero(~chunk.is_usable))
         self._num_read += len(chunk.is_usable)
@@ -143,4 +150,7 @@ class _Collector:
     def observed(self, snapshot: Snapshot, weight_column: str | None) -> Observed:
         by = {name: CodedColumn(list(self._code_of[name]), np.concatenate(self._codes[name])) for name in self._codes}
         origins, rejected = np.concatenate(self._origins), np.concatenate(self._rejected)
-        return Observed(concat_rows(self.rows), origins, self._expands_rows, by, rejected, snapshot, weight_column)
+        rows = concat_rows(self.rows)
+        return Observed(
+            rows, origins, self._expands_rows, by, rejected, snapshot, weight_column, self._unmatched.shares
+        )

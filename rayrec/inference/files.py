@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 from uuid import uuid4
@@ -51,7 +51,7 @@ class Scorer:
     def __init__(self, snapshot: Snapshot, device: str = "auto") -> None:
         """`device` is `auto`, `cpu` or `cuda`, as the process that loads the model finds them."""
         check_device(device)
-        self.snapshot = snapshot
+        self.snapshot = replace(snapshot, replaced_state={})  # it scores rows that are joined and encoded already
         self.device = device
         self.config = snapshot.config  # unpickling a config registers the user's plug-ins
         self._key = uuid4().hex

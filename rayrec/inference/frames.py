@@ -163,13 +163,13 @@ def _as_table(table: Any) -> pa.Table:
 
 def _as_arrow(values: Any, name: str) -> pa.Array | pa.ChunkedArray:
     """A column as an Arrow array, in which tensors and Spark ML vectors are plain lists."""
-    array = _as_stored(values)
+    array = as_stored(values)
     if isinstance(array, _MAY_BE_VECTORS) and vectors.is_vector(array.type):
         return vectors.as_lists(cells.plain(array), name)
     return array
 
 
-def _as_stored(values: Any) -> pa.Array | pa.ChunkedArray:
+def as_stored(values: Any) -> pa.Array | pa.ChunkedArray:
     """A column as an Arrow array; as text, if no one type holds all its values unchanged."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values

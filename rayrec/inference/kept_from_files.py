@@ -192,7 +192,7 @@ def _from_text(column: pa.ChunkedArray, name: str, kind: pa.DataType | None) -> 
     if column.type != pa.binary():
         return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
     if kind is not None:
-        values = pa.array(cells.numbers(column, name)[0], from_pandas=True)
+        values = pa.array(cells.numbers(column, name, cells.LABEL_WORDS)[0], from_pandas=True)
         return pc.if_else(pc.is_finite(values), values, None).cast(kind, safe=False)
     try:
         return column.cast(pa.string())

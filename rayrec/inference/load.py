@@ -2,12 +2,14 @@
 
 import json
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from rayrec import plugins
 from rayrec.checkpoints.run_folder import find_model
 from rayrec.checkpoints.snapshot import Snapshot
-from rayrec.config.keys import keys_with, may_change_when_scoring
+from rayrec.config.keys import joins_to_reread, keys_with, may_change_when_scoring
 from rayrec.config.loading import Overrides, flatten, load_config, read_settings
 from rayrec.config.own_code import check_same_code, code_digests
 from rayrec.errors import UserError
@@ -24,7 +26,17 @@ def open_model(name: str | os.PathLike[str] | Snapshot, overrides: Overrides = (
     if recorded := snapshot.manifest.get("code"):
         config = snapshot.config
         check_same_code(recorded, code_digests(config), config.run.accept_code, f"The model in {snapshot.folder}")
+    if names := joins_to_reread(_keys_of(overrides)):
+        fresh = snapshot.build_task().inputs.reread_joins(snapshot.config.data, names)
+        snapshot = replace(snapshot, replaced_state=fresh)
     return snapshot
+
+
+def _keys_of(overrides: Overrides) -> list[str]:
+    """The dotted keys that overrides set."""
+    if isinstance(overrides, Mapping):
+        return [key for key, _ in flatten(overrides)]
+    return [text.partition("=")[0] for text in as_list(overrides)]
 
 
 def _with_overrides(snapshot: Snapshot, overrides: Overrides) -> Snapshot:

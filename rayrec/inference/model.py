@@ -3,7 +3,7 @@
 import copy
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
@@ -14,6 +14,7 @@ import pyarrow as pa
 import torch
 
 from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.data.joins.encoder import JoiningEncoder
 from rayrec.data.rows import Rows, concat_rows, count_rows, slice_rows
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.lookup import EmbeddingLookup
@@ -71,8 +72,8 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the model with its plug-ins' code.
 
-        The tables are left to the caller's pickler, which may pass large arrays without copying them. A model on a GPU
-        travels in host memory, and goes to a GPU again if the process that unpickles it has one.
+        The tables, side tables too, are left to the caller's pickler, which may pass large arrays without copying them.
+        A model on a GPU travels in host memory, and goes to a GPU again if the process that unpickles it has one.
         """
         from rayrec.inference.pickling import dumps_with_code
 
@@ -80,8 +81,10 @@ class Model:
         dense_network = copy.copy(network)
         dense_network.tables = None
         device = "cpu" if self.device.type == "cpu" else "auto"
-        without_tables = dumps_with_code(self._state() | {"network": dense_network})
-        return _unpickled, (without_tables, network.tables, device, type(self))
+        if isinstance(self.encoder, JoiningEncoder):
+            self.encoder.loaded()
+        without_tables, buffers = dumps_with_code(self._state() | {"network": dense_network})
+        return _unpickled, (without_tables, network.tables, device, type(self), buffers)
 
     def predict(self, table: Any, top_k: int | None = None, exclude_seen: bool = False, *, keep: Keep = ()) -> pa.Table:
         """One row of predictions for each row of `table`: Arrow, pandas, Polars, a dict of columns or a list of dicts.
@@ -159,10 +162,16 @@ def _assembled(kind: type[M], state: dict[str, Any]) -> M:
     return model
 
 
-def _unpickled(without_tables: bytes, tables: EmbeddingLookup, device: str = "cpu", kind: type[Model] = Model) -> Model:
+def _unpickled(
+    without_tables: bytes,
+    tables: EmbeddingLookup,
+    device: str = "cpu",
+    kind: type[Model] = Model,
+    buffers: Sequence[np.ndarray] = (),
+) -> Model:
     from rayrec.inference.pickling import loads_with_code
 
-    model = _assembled(kind, loads_with_code(without_tables))
+    model = _assembled(kind, loads_with_code(without_tables, buffers))
     model.network.tables = tables
     model.network = network_on(scoring_device(device), model.network, model.config, model.task)
     return model

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
-from typing import TypedDict
+from typing import NotRequired, TypedDict, TypeVar
 
 import pyarrow as pa
 
 from rayrec.checkpoints.snapshot import Snapshot
-from rayrec.data.blocks import Encoded
-from rayrec.data.passes import GroupResults
+from rayrec.data.joins.unmatched import Unmatched
+from rayrec.data.passes import EncodedChunk, GroupResults
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
 from rayrec.data.source import SplitGroup
@@ -23,7 +23,10 @@ from rayrec.inference.parts import Draft, Drafts, PartsOutput, names_folder
 from rayrec.inference.protected import files_named_in
 from rayrec.inference.record_columns import reads_records, record_fields
 from rayrec.inference.runner import Runner, in_this_process
+from rayrec.storage import Location
 from rayrec.tasks.base import PredictOptions, Task
+
+T = TypeVar("T")
 
 
 class PredictionResult(TypedDict):
@@ -31,6 +34,8 @@ class PredictionResult(TypedDict):
 
     rows: int
     output: str
+    unmatched: NotRequired[dict[str, float]]
+    """By side table, the fraction of the rows whose key it lacks."""
 
 
 def predict_files(
@@ -53,21 +58,36 @@ def predict_files(
         opened, kept = _open_with_kept_columns(stack, snapshot, task, inputs, keep, run)
         predict = partial(_predict, Scorer(snapshot, device), options, kept, ALL in keep)
         rejects = Rejects([opened.source], None)
+        unmatched = Unmatched()
+
+        def counting(results: Iterator[tuple[T, Unmatched]]) -> Iterator[T]:
+            with closing(results):  # type: ignore[type-var]
+                for result, counted in results:
+                    unmatched.add(counted)
+                    yield result
+
         if not names_folder(out):
             file = Output(out, opened.files, TEXT_OR_TABLES, protected)
-            return PredictionResult(rows=file.write(opened.results(predict, rejects, run)), output=str(file.location))
+            return _result(file.write(counting(opened.results(predict, rejects, run))), file.location, unmatched)
         folder = PartsOutput(out, opened.files, protected)
         write_part = partial(_write_part, predict, stack.enter_context(folder.drafting()))
-        drafts = [draft for draft in opened.group_results(write_part, rejects, run) if draft]
+        drafts = [draft for draft in counting(opened.group_results(write_part, rejects, run)) if draft]
         folder.commit(drafts)
-        return PredictionResult(rows=sum(draft.num_rows for draft in drafts), output=str(folder.location))
+        return _result(sum(draft.num_rows for draft in drafts), folder.location, unmatched)
+
+
+def _result(num_rows: int, output: Location, unmatched: Unmatched) -> PredictionResult:
+    result = PredictionResult(rows=num_rows, output=str(output))
+    if unmatched.shares:
+        result["unmatched"] = unmatched.shares
+    return result
 
 
 def _open_with_kept_columns(
     stack: ExitStack, snapshot: Snapshot, task: Task, inputs: Sequence[str], keep: Sequence[str], run: Runner
 ) -> tuple[Opened, KeptColumns | None]:
     """Open the inputs until `stack` ends. With `*`, a column that only some files have is empty in the others."""
-    data = snapshot.config.data
+    data = snapshot.config.data.model_copy(update={"where": None})  # every row gets a prediction
     opened = stack.enter_context(open_files(task, "predict", inputs, data, [name for name in keep if name != ALL]))
     if not keep and not opened.regrouped:
         return opened, None
@@ -86,26 +106,30 @@ def _open_with_kept_columns(
 
 
 def _predict(
-    scorer: Scorer, options: PredictOptions, kept: KeptColumns | None, keeps_all: bool, encoded: Encoded
-) -> pa.Table:
-    """A chunk's predictions, after the `kept` columns of its input."""
+    scorer: Scorer, options: PredictOptions, kept: KeptColumns | None, keeps_all: bool, encoded: EncodedChunk
+) -> tuple[pa.Table, Unmatched]:
+    """A chunk's predictions, after the `kept` columns of its input, and the count of its unmatched rows."""
     predictions = scorer.model.predict_rows(encoded.rows, options)
-    return after_kept(kept.take(encoded.table), predictions, keeps_all) if kept else predictions
+    if kept:
+        predictions = after_kept(kept.take(encoded.table), predictions, keeps_all)
+    return predictions, Unmatched.of(encoded.group.encoder, encoded)
 
 
 def _write_part(
-    predict: Callable[[Encoded], pa.Table], drafts: Drafts, group: SplitGroup
-) -> GroupResults[Draft | None]:
+    predict: Callable[[EncodedChunk], tuple[pa.Table, Unmatched]], drafts: Drafts, group: SplitGroup
+) -> GroupResults[tuple[Draft | None, Unmatched]]:
     """Score a group into a draft. It stops at the first chunk with a bad row, since that ends the command."""
     bad_rows: list[BadRow] = []
+    unmatched = Unmatched()
 
     def tables() -> Iterator[pa.Table]:
         with closing(map_in_threads(predict, group)) as results:
-            for table, bad in results:
+            for (table, counted), bad in results:
                 if bad:
                     bad_rows.extend(bad)
                     return
+                unmatched.add(counted)
                 yield table
 
     draft = drafts.write(tables())
-    yield draft, bad_rows
+    yield (draft, unmatched), bad_rows

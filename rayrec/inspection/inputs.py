@@ -11,7 +11,7 @@ from rayrec.data.blocks import Encoded, encode_chunk
 from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Chunk, Reader, fold
-from rayrec.data.formats.registry import open_reader
+from rayrec.data.formats.registry import open_reader, without_skipped_partitions
 from rayrec.data.rows import BadRow, Encoder
 from rayrec.data.selection import Place
 from rayrec.data.source import OpenedInput, Source
@@ -28,7 +28,8 @@ class SampledSource(Source):
 
     def __init__(self, inputs: Sequence[str], encoder: Encoder, config: DataConfig, seed: int | None) -> None:
         generated = [name for name in inputs if name.startswith(SYNTHETIC)]
-        self.all_files = [file for name in inputs if name not in generated for file in find_files(name)]
+        files = [file for name in inputs if name not in generated for file in find_files(name)]
+        self.all_files = without_skipped_partitions(files, config)
         self.chosen = choose_files(self.all_files)
         self.errors: list[str] = []
         config = with_small_chunks(config, self.all_files)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from rayrec.data.config import DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Chunk, Reader
+from rayrec.data.formats.registry import without_skipped_partitions
 from rayrec.data.formats.sample import Sample, sample_table
 from rayrec.data.selection import Place
 from rayrec.errors import UserError
@@ -43,7 +44,7 @@ class Heads:
     @classmethod
     def of(cls, data: DataConfig) -> "Heads":
         """Read those of `data.train`. Raises UserError if it has no rows."""
-        files = [file for name in data.train or [] for file in find_files(name)]
+        files = without_skipped_partitions([file for name in data.train or [] for file in find_files(name)], data)
         chosen = choose_files(files)
         heads = dict(zip(chosen, for_each(chosen, lambda file: read_head(file, data)), strict=True))
         filled = {file: head for file, head in heads.items() if len(head.table)}

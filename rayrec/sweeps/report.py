@@ -5,6 +5,7 @@ from typing import Any
 
 from rayrec.config.loading import to_yaml
 from rayrec.reports.charts import Axis, Chart, Point, Series, Style
+from rayrec.reports.numbers import metric_text
 from rayrec.reports.page import Section, as_text, render
 from rayrec.sweeps.reruns import Reruns
 from rayrec.sweeps.sweep import Sweep
@@ -87,7 +88,7 @@ class _TrialCharts:
 
 def _reruns_section(reruns: Reruns) -> Section:
     rows = [
-        [name, f"{scores['mean']:.4f}", f"{scores['stdev']:.4f}", str(scores["seeds"])]
+        [name, metric_text(scores["mean"]), metric_text(scores["stdev"], like=scores["mean"]), str(scores["seeds"])]
         for name, scores in reruns["trials"].items()
     ]
     return Section("Fresh seeds", reruns["verdict"], table=[["trial", "mean", "deviation", "seeds"], *rows])

@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from rayrec.reports.numbers import metric_text
 from rayrec.reports.page import as_text
 from rayrec.sweeps.sweep import Sweep
 from rayrec.sweeps.trial import Trial
@@ -40,7 +41,7 @@ def table_rows(sweep: Sweep, trials: Iterable[Trial]) -> list[list[str]]:
         cells = [
             trial.name,
             trial.status,
-            "-" if score is None else f"{score:.4f}",
+            "-" if score is None else metric_text(score),
             *map(as_text, sweep.searched_values(trial).values()),
         ]
         rows.append([*cells, str(trial.steps), f"{trial.seconds:.1f}"])

@@ -16,6 +16,7 @@ from rayrec.data.rows import Rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.spec import TableSpec
 from rayrec.errors import UserError
+from rayrec.inspection.draft import Draft, DraftOptions
 from rayrec.settings import Settings
 from rayrec.tasks.comparison import BlockComparison, Comparison
 from rayrec.tasks.evaluation import EvaluationSetup, ImportanceSetup
@@ -59,20 +60,6 @@ class Collated(Protocol):
     @property
     def num_targets(self) -> int:
         """How many terms the summed loss has. The gradient is divided by their number over all ranks."""
-
-
-class DraftedConfig(Protocol):
-    """What `rayrec init` writes and prints."""
-
-    @property
-    def text(self) -> str:
-        """The config, as commented YAML."""
-
-    @property
-    def summary(self) -> dict[str, str]: ...
-
-    @property
-    def warnings(self) -> list[str]: ...
 
 
 BatchT = TypeVar("BatchT", bound=Collated)
@@ -198,6 +185,6 @@ class Task(ABC, Generic[BatchT]):
         return TaskChecks(self.inputs)
 
     @classmethod
-    def draft_config(cls, data: DataConfig, label: str) -> DraftedConfig:
+    def draft_config(cls, data: DataConfig, options: DraftOptions) -> Draft:
         """For `init`: a config that suits a sample of `data.train`."""
         raise UserError("init cannot draft a config for this task.")

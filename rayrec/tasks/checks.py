@@ -7,6 +7,8 @@ from torch import nn
 
 from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
+from rayrec.data.formats.registry import without_skipped_partitions
+from rayrec.data.frames.layout import frame_name
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.inspection.inputs import InputSample
@@ -42,7 +44,9 @@ class TaskChecks:
             if not names:
                 continue
             files = [file for name in names if not name.startswith(SYNTHETIC) for file in self.find_files(name)]
-            chosen = choose_files(files)
+            files = without_skipped_partitions(files, data)
+            # The files of a table or a frame have no names by which they could be opened alone.
+            chosen = files if any(file.table or frame_name(file.location) for file in files) else choose_files(files)
             if reason := self.reason_to_skip(chosen, data):
                 report.add(SAMPLE_SECTION, role, f"not read: {reason}")
                 continue

@@ -19,6 +19,7 @@ from rayrec.checkpoints.state import digest_term
 from rayrec.checkpoints.stored_format import FORMAT_VERSION
 from rayrec.data.batches import Batch
 from rayrec.data.blocks import ROW_HASH
+from rayrec.data.findings import Findings
 from rayrec.data.loader import Loader
 from rayrec.data.rejects import Rejects
 from rayrec.distributed.agreement import on_rank_zero
@@ -349,6 +350,7 @@ class TrainingLoop:
                 first_step_at=self._first_step_at,
             ),
             run_dir=str(self.folder.root),
+            **Findings.of(self.plan.task.fitted_state).reported(),
         )
         if test_metrics is not None:
             result["test_metrics"] = test_metrics

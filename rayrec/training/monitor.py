@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from rayrec.checkpoints.history import Line
 from rayrec.errors import UserError
+from rayrec.reports.numbers import metric_text
 from rayrec.retries import without_waiting
 from rayrec.storage import Location
 from rayrec.training.events import Event, ProgressEvent
@@ -27,7 +28,7 @@ def say(text: str) -> None:
 
 def format_metrics(metrics: Mapping[str, float | None]) -> str:
     """Metrics on one line, such as `auc 0.7512  gauc undefined`."""
-    return "  ".join(f"{name} {'undefined' if value is None else f'{value:.4f}'}" for name, value in metrics.items())
+    return "  ".join(f"{name} {metric_text(value)}" for name, value in metrics.items())
 
 
 def _upload(local: Path, remote: Location) -> None:

@@ -51,6 +51,7 @@ class Plan:
         """Open the inputs of `config`, and refuse those whose first rows are unusable."""
         data = config.data
         task = config.build_task()
+        task.check_training()
         if not data.train and not data.sources:
             raise UserError("data.train is not set. Give it a file, folder, glob or URI: data.train=logs/")
         inputs, files_left_out = without_scored_files(task.inputs.open_all(data, config.seed), data)
@@ -90,7 +91,8 @@ class Plan:
 
     def fingerprints(self) -> dict[str, str]:
         """The fingerprint of each file that a resumed run must find unchanged. Test files may change."""
-        fingerprints: dict[str, str] = {}
+        joins = self.task.inputs.joins
+        fingerprints = joins.fingerprints if joins else {}
         for source in self.inputs.values():
             if source.role != "test":
                 fingerprints |= source.fingerprints

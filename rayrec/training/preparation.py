@@ -99,7 +99,7 @@ def _prepare_task(plan: Plan, run: RunWork, root: Location, run_folder: RunFolde
     resumed_state = _fitted_state_of_checkpoint(run_folder) if run_folder else None
     inherited: FittedState = {}
     if config.train.init_from:  # a checkpoint's fitted state includes that of init_from, which may be gone by now
-        inherited = resumed_state or find_model(config.train.init_from).fitted_state()
+        inherited = find_model(config.train.init_from).fitted_state() if resumed_state is None else resumed_state
     original_folder = _folder_of_resumed(run_folder, root, resumed_state) if run_folder and resumed_state else None
     folder = original_folder or _prepared_afresh(plan, inherited, root, run)
     if run_folder:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, NotRequired, TypedDict
 
+from rayrec.data.findings import ReportedFindings
 from rayrec.tasks.base import Curves, Metrics
 
 
@@ -15,7 +16,7 @@ class Timings(TypedDict):
     total: NotRequired[float]  # of the whole command; the driver adds it
 
 
-class Result(TypedDict):
+class Result(ReportedFindings):
     """The content of result.json."""
 
     format: int

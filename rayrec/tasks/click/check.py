@@ -24,6 +24,7 @@ from rayrec.tasks.checks import SAMPLE_SECTION, SampledInput, TaskChecks
 from rayrec.tasks.click.activations import ListSizes, floats_per_row
 from rayrec.tasks.click.feature_report import TableUse, report_features, report_leaks
 from rayrec.tasks.click.inputs import ClickInputs, open_sources
+from rayrec.tasks.click.label_report import report_label_values
 from rayrec.tasks.click.objective import Head
 from rayrec.tasks.click.sampled_rows import SampledRows
 
@@ -58,6 +59,7 @@ class ClickChecks(TaskChecks):
         if self.inputs.joins:
             _report_joins(self.inputs.joins, samples, report)
         training, validation = self._split(samples, report)
+        report_label_values(self.inputs.features, samples, report)
         if not training:
             return self._table_sizes({})
         fields = self._fields

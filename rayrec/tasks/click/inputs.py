@@ -22,9 +22,11 @@ from rayrec.data.source import Source
 from rayrec.errors import UserError, did_you_mean
 from rayrec.storage import Location
 from rayrec.tasks.click.features.config import ClickFeatures
+from rayrec.tasks.click.features.default_columns import explaining_default_columns
 from rayrec.tasks.click.features.encoder import ClickEncoder
 from rayrec.tasks.click.features.fitting import fit_id_mappers
 from rayrec.tasks.click.features.joined_columns import JoinedColumnMap
+from rayrec.tasks.click.features.label_fitting import check_sampling, fit_labels, labels_to_fit
 from rayrec.tasks.click.weights import all_have_weights, find_weights, reads_weights, without_weights
 from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed, purpose_of
 
@@ -42,7 +44,7 @@ class ClickInputs(TaskInputs):
         self.weighted_metrics = weighted_metrics
         self.fields = self.encoder().fields
         self._needs_fitting = any(field.id_mapper.needs_fitting for field in self.fields.all)
-        self.needs_preparing = not fitted_state and self._needs_fitting
+        self.needs_preparing = not fitted_state and (self._needs_fitting or bool(labels_to_fit(features.labels)))
 
     def use_data(self, data: DataConfig, is_fitted: bool) -> None:
         has_cutoff = any(part.holdout and part.holdout.is_latest for part in (data, *data.sources.values()))
@@ -80,6 +82,7 @@ class ClickInputs(TaskInputs):
 
     def check_data(self, data: DataConfig) -> None:
         check_sources(self.features, data)
+        check_sampling(self.features.labels, data)
 
     def uses_plugin_code(self) -> bool:
         return bool(self.features.transforms or (self.joins and self.joins.uses_plugin_reader))
@@ -99,7 +102,7 @@ class ClickInputs(TaskInputs):
                 found.cutoffs[source.key] = find_cutoff(source, rejects, run)
         sources = _with_cutoffs(inputs, found.cutoffs).values()
         training = [source for source in sources if source.role == "train"]
-        state = self.fit(training, rejects, run)
+        state = fit_labels(self.features.labels, training, self.fitted_state, run) | self.fit(training, rejects, run)
         # These are the tables that were read for this run. In a warm start, `self.joins` has the earlier model's.
         if side_tables := cast(ClickEncoder, training[0].encoder).joins:
             state |= side_tables.as_fitted_state()
@@ -194,7 +197,8 @@ def open_sources(
         if weighted_metrics and _have_weights(judged_together, encoder.features.weight):
             weighted_roles.add(role)
     drops_negatives = any(part.keep_negatives < 1 for part in (data, *data.sources.values()))
-    sources = [_open(given, kind, given.role in weighted_roles, drops_negatives) for given in inputs]
+    with explaining_default_columns(encoder.features):
+        sources = [_open(given, kind, given.role in weighted_roles, drops_negatives) for given in inputs]
     return {source.key: source for source in sources}
 
 

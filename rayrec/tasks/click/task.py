@@ -14,6 +14,7 @@ from rayrec.data.preparation import FittedState
 from rayrec.data.rows import WEIGHT, Rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.spec import TableSpec
+from rayrec.inspection.draft import Draft, DraftOptions
 from rayrec.models.click import ClickModelConfig, ClickShape
 from rayrec.models.click.dcn import DCNConfig
 from rayrec.models.click.deepfm import DeepFMConfig
@@ -24,7 +25,7 @@ from rayrec.models.click.logistic import LogisticConfig
 from rayrec.models.click.mmoe import MMoEConfig
 from rayrec.models.click.wide_deep import WideDeepConfig
 from rayrec.settings import Settings
-from rayrec.tasks.base import Curves, DraftedConfig, Metrics, PredictOptions, StepSeed, Task
+from rayrec.tasks.base import Curves, Metrics, PredictOptions, StepSeed, Task
 from rayrec.tasks.click import own_code
 from rayrec.tasks.click.batch import ClickBatch, Collator, Impressions, histories_of, model_inputs, table_specs
 from rayrec.tasks.click.comparison import ClickComparison
@@ -216,10 +217,10 @@ class ClickTask(Task[ClickBatch]):
         return ClickChecks(self.inputs, self.heads, self.model, self.shape)
 
     @classmethod
-    def draft_config(cls, data: DataConfig, label: str) -> DraftedConfig:
+    def draft_config(cls, data: DataConfig, options: DraftOptions) -> Draft:
         from rayrec.tasks.click.drafting.draft import draft_config
 
-        return draft_config(data, label)
+        return draft_config(data, options)
 
     def _outputs_by_head(self, network: Network, rows: Rows) -> list[tuple[Head, np.ndarray]]:
         outputs = self._outputs(network, network.to_device(self._collator(rows)))

@@ -13,7 +13,7 @@ from rayrec.data.columns import cells
 from rayrec.data.config import SYNTHETIC, DataConfig, absolute_inputs
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Reader
-from rayrec.data.formats.registry import open_reader
+from rayrec.data.formats.registry import open_reader, without_skipped_partitions
 from rayrec.errors import UserError
 from rayrec.tasks.click.features.encoder import ClickEncoder
 from rayrec.tasks.evaluation import EvaluationSetup
@@ -69,6 +69,7 @@ def find_weights(inputs: Sequence[str], encoder: ClickEncoder, data: DataConfig)
     data = data.model_copy(update={"block_mb": min(data.block_mb, _FIRST_LOOK_MB)})
     generated = [name for name in inputs if name.startswith(SYNTHETIC)]
     files = [file for name in inputs if name not in generated for file in find_files(name)]
+    files = without_skipped_partitions(files, data)
     remote = any(not file.location.is_local for file in files)
     with ThreadPoolExecutor(_REMOTE_THREADS if remote else 1) as pool:
         answers = list(pool.map(lambda file: _gives_weights(file, encoder, data), files))

@@ -83,7 +83,7 @@ class SessionInputs(TaskInputs):
         encoder = self.encoder(purpose)
         columns: Columns = encoder.columns
         columns.setdefault(SESSION, "extra")
-        as_parquet = data.model_copy(update={"format": None})
+        as_parquet = data.model_copy(update={"format": None, "where": None})
         source = Source(list(map(str, parts.files)), encoder, as_parquet, columns=columns)
         files = [file for name in inputs for file in find_files(name)]
         return ScoringInput(source, files, names, regrouped=[SESSION])
@@ -98,6 +98,7 @@ class SessionInputs(TaskInputs):
         if folder is None:
             inputs = data.inputs[role]
         else:
+            data = data.model_copy(update={"where": None})  # it has been applied to the clicks
             inputs = [str(folder)]
             columns[LAST_ONLY] = "extra"
 

@@ -9,10 +9,12 @@ import pyarrow as pa
 import torch
 from torch import nn
 
+from rayrec.data.config import DataConfig
 from rayrec.data.preparation import FittedState
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Rows, take_rows
 from rayrec.embeddings.config import EmbeddingsConfig
+from rayrec.inspection.draft import Draft, DraftOptions
 from rayrec.models.session import Clicks, SessionModel, SessionModelConfig
 from rayrec.models.session.causal_attention import CausalAttentionConfig
 from rayrec.models.session.srgnn import SRGNNConfig
@@ -169,6 +171,12 @@ class SessionTask(Task[SessionBatch]):
         checks = super().checks()
         checks.floats_per_item = self.model.dim
         return checks
+
+    @classmethod
+    def draft_config(cls, data: DataConfig, options: DraftOptions) -> Draft:
+        from rayrec.tasks.session.drafting import draft_config
+
+        return draft_config(data, options)
 
     def _top_k(self, options: PredictOptions) -> int:
         return min(options.top_k or DEFAULT_TOP_K, len(self.vocabulary))

@@ -50,7 +50,8 @@ class MultiSlotWriter:
         else:
             offsets = np.arange(len(array) + 1) * (array.size // len(array))
             values = array.ravel()
-        has_floats = values.dtype.kind == "f" and not name.startswith("label")
+        is_binary_label = name.startswith("label") and values.dtype == np.float32  # a regression's is float64
+        has_floats = values.dtype.kind == "f" and not is_binary_label
         numbers = self._word_numbers(values.astype(np.float64, copy=False)) if has_floats else values.astype(np.int64)
         words = (self.words if has_floats else self.words[:0]).view(np.uint8)
         text = np.empty(_WORD_BYTES * (len(values) + len(offsets)), np.uint8)

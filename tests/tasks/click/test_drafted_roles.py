@@ -304,3 +304,15 @@ def test_a_delta_table_with_structs_and_side_tables_trains_as_drafted(tmp_path, 
     assert len(draft.warnings) == 1 and "user has no row for the who of 1" in draft.warnings[0]
     config = load_config(draft.settings, {"train.max_steps": 100})
     assert not check_config(config).errors and trained(config, tmp_path)["metrics"]["auc"] > 0.72
+
+
+def test_an_error_about_criteos_columns_says_that_they_are_defaults(tmp_path, base):
+    settings = {"data.train": str(save(tmp_path / "log.csv", base)), "features.label": "y"}
+    config = load_config(settings | {"features.sparse.columns": "shop"})
+    with pytest.raises(UserError, match=r"no column I1[^\n]*\nBy default features.dense.columns is I1..I13, as in"):
+        config.build_task().inputs.open_all(config.data, 0)
+
+
+def test_a_stored_cut_of_hours_that_were_read_as_unix_times_keeps_its_rows():
+    config = load_config({"data.valid": "after:2034-02-20T06:46:40", "features.time": "hour"})  # 2024030800
+    assert config.data.holdout.after == pd.Timestamp("2024-03-08").timestamp()

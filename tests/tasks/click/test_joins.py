@@ -7,6 +7,7 @@ import shutil
 
 import deltalake
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -29,6 +30,7 @@ from tests.tasks.click.joined_shop import (
     flattened,
     joined_settings,
     prepared,
+    saved,
     tables,
 )
 
@@ -284,6 +286,57 @@ def test_the_commands_need_only_the_keys_and_can_show_side_columns(runs, tmp_pat
     for name, rows in ("joined", "rows"), ("flat", "flat"):
         cli("predict", folder / name, folder / f"{rows}.parquet", "-o", tmp_path / f"{name}.csv", "--keep", "brand,age")
     assert (tmp_path / "joined.csv").read_text() == (tmp_path / "flat.csv").read_text()
+
+
+def test_a_fresh_side_table_can_be_given_to_a_trained_model(runs, tmp_path):
+    folder, _ = runs
+    rows, users, _ = tables()
+    fresh = tables(seed=1)[2]
+    expected = scores(rayrec.load(folder / "flat"), flattened(rows, users, fresh))
+    # A new column with a name of the rows' changes nothing.
+    model = rayrec.load(folder / "joined", overrides={"data.joins.item.path": fresh.assign(hour=3)})
+    np.testing.assert_array_equal(scores(pickle.loads(pickle.dumps(model)), rows), expected)
+    assert rayrec.evaluate(model, rows)["unmatched"]["item"] == (~rows["item"].isin(fresh["item"])).mean()
+
+    old_path = f"data.joins.item.path={saved(fresh, folder / 'items.parquet')}"
+    cli("predict", folder / "joined", folder / "rows.parquet", "-o", tmp_path / "out.parquet", "--set", old_path)
+    np.testing.assert_allclose(pd.read_parquet(tmp_path / "out.parquet").score, expected, rtol=1e-6)
+    saved(fresh.drop(columns="brand"), folder / "items.parquet")
+    assert "no column brand" in cli("eval", folder / "joined", folder / "rows.parquet", "--set", old_path, code=2)
+    saved(fresh.assign(tag_weights=[[1.0] * 9] * len(fresh)), folder / "items.parquet")
+    refusal = cli("eval", folder / "joined", folder / "rows.parquet", "--set", old_path, code=2)
+    assert "items.parquet, row 1, column tag_weights" in refusal
+    (folder / "items.parquet").unlink()
+
+
+def test_every_command_reports_the_share_of_unmatched_rows(runs, tmp_path):
+    folder, results = runs
+    rows, users, items = tables()
+    shares = {name: (~rows[name].isin(side[name])).mean() for name, side in (("item", items), ("user", users))}
+    assert results["joined"]["unmatched"]["item"].keys() == {"train", "valid"}
+    assert "unmatched" not in results["flat"]
+    assert cli_json("eval", folder / "joined", folder / "rows.parquet")["unmatched"] == shares
+    assert rayrec.predict(folder / "joined", rows, f"{tmp_path}/parts/")["unmatched"] == shares
+    sentence = f"{shares['item']:.1%} of the rows have no match in the side table item"
+    assert sentence in cli("eval", folder / "joined", folder / "rows.parquet")
+    assert sentence in cli("predict", folder / "joined", folder / "rows.parquet", "-o", tmp_path / "out.csv")
+
+
+def test_a_resume_goes_on_with_the_same_side_table_and_refuses_another(tmp_path):
+    settings = small(tmp_path, "label,key\n1,1\n0,2\n", "key,size\n1,10\n") | {"run.dir": str(tmp_path / "run")}
+    train(settings, cache__use=False)
+    assert train(settings, train__epochs=2, cache__use=False)["resumed_from"] == 1
+    (tmp_path / "side.csv").write_text("key,size\n1,11\n")
+    with pytest.raises(UserError, match=r"side.csv has changed"):
+        train(settings, train__epochs=3)
+
+
+def test_side_tables_may_be_frames(runs, tmp_path):
+    rows, users, items = shop = tables()
+    settings = joined_settings(tmp_path, *shop) | {"data.valid": "random:20%", "train.epochs": 2, "cache.use": False}
+    settings["data.joins"]["user"]["path"], settings["data.joins"]["item"]["path"] = users, items
+    assert train(settings, run__dir=str(tmp_path / "run"))["digest"] == runs[1]["flat"]["digest"]
+    assert len(scores(rayrec.load(tmp_path / "run"), rows)) == len(rows)
 
 
 def test_a_warm_start_stores_its_own_side_tables(runs, tmp_path):

@@ -94,6 +94,7 @@ def test_a_cached_and_resumed_run_is_that_of_the_reported_cutoff(tmp_path, capsy
     resumed = train(settings, run__dir=str(tmp_path / "last"))
     fixed = train(settings, run__dir=str(tmp_path / "after"), data__valid="after:2024-03-05T00:00:00", cache__use=False)
     assert resumed["resumed_from"] == 5
+    assert resumed["held_out_from"] == {"valid": "2024-03-05T00:00:00"}
     assert resumed["digest"] == fixed["digest"]
 
 

@@ -72,3 +72,10 @@ def test_unclear_columns_are_refused_until_they_are_named(tmp_path):
         "order of the file"
         in drafted(path, events={"session": "who", "item": "what", "time": None, "finest_time": False}).text
     )
+
+
+def test_the_command_drafts_through_the_task(tmp_path):
+    log().to_csv(path := tmp_path / "log.csv", index=False)
+    assert rayrec.init(path, task="session")["task"] == "session"
+    with pytest.raises(UserError, match="takes no --label"):
+        rayrec.init(path, "productId", task="session")

@@ -15,7 +15,7 @@ from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import fold
 from rayrec.data.formats.registry import format_of
 from rayrec.data.formats.sample import first_rows, sample_table
-from rayrec.data.formats.session_lines import first_lines, has_column_of_items
+from rayrec.data.formats.session_lines import first_lines, has_column_of_items, split_header
 from rayrec.data.formats.text import TextReader
 from rayrec.data.rows import Columns, Problem, Rows
 from rayrec.data.source import Source
@@ -151,8 +151,7 @@ def open_input(inputs: Sequence[str], features: SessionFeatures, data: DataConfi
 
 def _possible_headers(lines: list[str], data: DataConfig) -> list[list[str]]:
     """The first lines of a text file, each cut into names in the ways that a header might be."""
-    separators = f"[\\t,;|{re.escape(data.separator or '')}]"
-    rows = [re.split(separators, line) for line in lines[:_HEADER_LINES]] + [line.split() for line in lines[:1]]
+    rows = [split_header(line, data) for line in lines[:_HEADER_LINES]] + [line.split() for line in lines[:1]]
     return [[name.strip(' "') for name in names] for names in rows]
 
 
