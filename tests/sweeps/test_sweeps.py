@@ -131,7 +131,7 @@ def test_what_a_sweep_leaves(settings, tmp_path):
     again = train(folder / "best.yaml", run__dir=tmp_path / "again")
     assert again["metrics"] == result["metrics"]
     assert (scores(folder) == scores(tmp_path / "again")).all()
-    for page, charts in ((folder / "report.html", 4), (tmp_path / "again" / "report.html", 9)):
+    for page, charts in ((folder / "report.html", 4), (tmp_path / "again" / "report.html", 10)):
         text = page.read_text()
         assert (text.count("<svg"), re.findall(r"<script|https?:|nan", text)) == (charts, [])
 

@@ -168,7 +168,7 @@ def find_unless_optional(
     positions = find_columns([name for name in names if fold(name) in folded], present, source)
     for name in names:
         if name not in positions and fold(name) not in may_be_absent:
-            raise UserError(f"{_no_column(name, present, source)}\n{optional_advice(name)}")
+            raise UserError(f"{_no_column(name, present, source).removesuffix('.')}. {optional_advice(name)}")
     return positions
 
 

@@ -68,7 +68,7 @@ class NestedColumns:
             if route is None:
                 columns[name] = pa.nulls(len(batch))
             elif len(route.steps) == 1:
-                columns[name] = batch[route.steps[0].name]
+                columns[name] = lists.without_views(batch[route.steps[0].name])
             else:
                 try:
                     columns[name] = parts[route.steps[0].name].after(route.steps[1:], name).column()

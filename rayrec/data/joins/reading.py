@@ -67,7 +67,9 @@ class SideFiles:
                 encoded = encode_chunk(pending.chunk, pending.file, source.encoder)
                 rejects.add(encoded.bad_rows)
                 for name, arrays in parts.items():
-                    arrays.append(pa.array(encoded.rows[name]) if name in encoded.rows else _plain(encoded.table[name]))
+                    arrays.append(
+                        pa.array(encoded.rows[name]) if name in encoded.rows else cells.plain(encoded.table[name])
+                    )
                     table_bytes += arrays[-1].nbytes
                 table_bytes += INDEX_BYTES_PER_ROW * len(encoded.table)
                 input_bytes += pending.chunk.nbytes
@@ -132,9 +134,3 @@ class SideFiles:
 def _all_chunks(source: Source) -> Iterator[PendingChunk]:
     for group in source.groups(0):
         yield from chunks_of(group)
-
-
-def _plain(column: pa.ChunkedArray) -> pa.Array:
-    """A column in a layout from which Arrow can take rows."""
-    array = cells.plain(column)
-    return array.cast(pa.binary()) if array.type in (pa.string_view(), pa.binary_view()) else array
