@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from rayrec import plugins
+from rayrec.credentials import holds_credentials
 from rayrec.data.cache import CacheConfig
 from rayrec.data.config import DataConfig
 from rayrec.data.preparation import FittedState
@@ -36,7 +37,7 @@ from rayrec.optim.config import DenseOptimizerConfig
 from rayrec.optim.loss_scale import LossScaleConfig
 from rayrec.optim.schedule import ScheduleConfig
 from rayrec.settings import Settings, as_list
-from rayrec.storage import absolute, absolute_output, holds_credentials
+from rayrec.storage import absolute, absolute_output
 from rayrec.tasks.base import Task
 from rayrec.tasks.registry import TASKS
 

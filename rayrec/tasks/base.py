@@ -22,6 +22,7 @@ from rayrec.tasks.comparison import BlockComparison, Comparison
 from rayrec.tasks.evaluation import EvaluationSetup, ImportanceSetup
 from rayrec.tasks.inputs import TaskInputs
 from rayrec.tasks.network import Network
+from rayrec.tasks.warm_start import CarryOver
 
 if TYPE_CHECKING:  # training needs neither
     from rayrec.tasks.checks import TaskChecks
@@ -177,6 +178,13 @@ class Task(ABC, Generic[BatchT]):
     def export_graph(self, network: Network, options: PredictOptions) -> "Graph | None":
         """For `export`: `predict` as a graph of tensors. None refuses the command."""
         return None
+
+    def carry_over_from(self, earlier: Self) -> CarryOver:
+        """How a warm start takes over the weights of an `earlier` model. Raises UserError if it cannot.
+
+        The two configs differ only in keys that are marked FREE_ON_WARM_START.
+        """
+        return CarryOver(earlier.tables(), self.tables())
 
     def checks(self) -> "TaskChecks":
         """For `check`. The default reports on the sampled rows, the bad ones and the memory of the weights."""

@@ -36,6 +36,7 @@ from rayrec.tasks.click.features.labels import Label
 from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.click.objective import BinaryObjective, Head, Objective
 from rayrec.tasks.click.regression import RegressionObjective, loss_weight
+from rayrec.tasks.click.warm_start import ClickCarryOver, ModelInputs
 from rayrec.tasks.click.weights import evaluation_setup
 from rayrec.tasks.evaluation import GROUP, EvaluationSetup, ImportanceSetup
 from rayrec.tasks.network import Network
@@ -209,6 +210,10 @@ class ClickTask(Task[ClickBatch]):
 
     def export_graph(self, network: Network, options: PredictOptions) -> ClickGraph:
         return ClickGraph(network, self.features, self.fields, self.heads, self.model.reads_histories)
+
+    def carry_over_from(self, earlier: Self) -> ClickCarryOver:
+        before, now = (ModelInputs(task.features, task.fields, task.tables()) for task in (earlier, self))
+        return ClickCarryOver(before, now, self.model)
 
     def checks(self) -> "ClickChecks":
         from rayrec.tasks.click.check import ClickChecks

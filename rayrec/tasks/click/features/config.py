@@ -33,17 +33,17 @@ def _check_per_column(name: str, values: list, columns: list[str], what: str = "
 class DenseFeatures(Settings):
     """The `features.dense` section: numeric columns and their scaling."""
 
-    columns: ColumnNames = expand_ranges("I1..I13")
+    columns: Annotated[ColumnNames, FREE_ON_WARM_START] = expand_ranges("I1..I13")
     """The numeric columns. `I1..I13` stands for thirteen names, and `v[0..12]` for thirteen places of the vector
     `v`."""
     scale: Literal["log", "minmax", "none"] = "log"
     """How values are scaled. `log` is sign(x) ln(1 + abs(x)), and `minmax` is (x - min) / (max - min), unclipped. A
     missing value gives 0."""
-    min: Annotated[list[float], _PerColumn] = [0]
+    min: Annotated[list[float], _PerColumn, FREE_ON_WARM_START] = [0]
     """The value that `minmax` maps to 0. Give one, or one for each column."""
-    max: Annotated[list[float], _PerColumn] = [1]
+    max: Annotated[list[float], _PerColumn, FREE_ON_WARM_START] = [1]
     """The value that `minmax` maps to 1. Give one, or one for each column."""
-    flag_missing: bool = False
+    flag_missing: Annotated[bool, FREE_ON_WARM_START] = False
     """Whether each column gets a second input that is 1 where the value is missing."""
 
     @model_validator(mode="after")
@@ -83,12 +83,12 @@ class DenseFeatures(Settings):
 class SparseFeatures(Settings):
     """The `features.sparse` section: columns that hold one id each and are all treated alike."""
 
-    columns: ColumnNames = expand_ranges("C1..C26")
+    columns: Annotated[ColumnNames, FREE_ON_WARM_START] = expand_ranges("C1..C26")
     """The id columns, of any type. An empty cell is an id like any other."""
     ids: Literal["hashed", "paddlerec", "dynamic", "integer"] = "hashed"
     """How an id finds its row. `hashed` hashes it into `rows` rows, and `paddlerec` does so as PaddleRec's reader
     does. `dynamic` gives every id a row. With `integer` the id is the row's number."""
-    rows: Annotated[list[_TableRows], _PerColumn] = [DEFAULT_ROWS]
+    rows: Annotated[list[_TableRows], _PerColumn, FREE_ON_WARM_START] = [DEFAULT_ROWS]
     """The size of each column's table. Give one value, or one for each column."""
     shared: bool = False
     """Whether all these columns share one table."""
@@ -191,7 +191,7 @@ class ClickFeatures(IdSettings):
     """Metrics of yours, from `code`, that are measured beside rayrec's. `eval.metric` may name one."""
     dense: DenseFeatures = DenseFeatures()
     sparse: SparseFeatures = SparseFeatures()
-    fields: dict[Annotated[str, Field(pattern=r"^[^.]+$")], FieldConfig] = {}
+    fields: Annotated[dict[Annotated[str, Field(pattern=r"^[^.]+$")], FieldConfig], FREE_ON_WARM_START] = {}
     """Further id features, by name. With these, `dense` and `sparse` have no columns but those that you name."""
     weight: Annotated[str | None, FREE_ON_WARM_START] = None
     """A column that multiplies each row's loss in training."""
@@ -201,9 +201,9 @@ class ClickFeatures(IdSettings):
     """The column of dates or Unix times for `data.valid=after:TIME`."""
     constants: Annotated[Constants, FREE_ON_WARM_START, FREE_WHEN_SCORING] = {}
     """Columns that are not read but have this value in every row."""
-    vectors: ColumnNames = []
+    vectors: Annotated[ColumnNames, FREE_ON_WARM_START] = []
     """Columns of which `NAME[3]` is one place. A range, as in `NAME[0..3]`, adds its column by itself."""
-    transforms: Annotated[list[str], _PerColumn] = []
+    transforms: Annotated[list[str], _PerColumn, FREE_ON_WARM_START] = []
     """Functions of yours, from `code`, that make columns from others."""
 
     @model_validator(mode="before")

@@ -21,7 +21,7 @@ def explaining_default_columns(features: ClickFeatures) -> Iterator[None]:
         firsts = [columns[0] for columns in unset.values()]
         if any(re.search(rf"(has no column|header that names) (.*, )?{first}\b", message) for first in firsts):
             for first in firsts:
-                message = message.replace(f"\n{optional_advice(first)}", "")
+                message = message.replace(f" {optional_advice(first)}", "")
             defaults = " and ".join(
                 f"features.{key}.columns is {names[0]}..{names[-1]}" for key, names in unset.items()
             )

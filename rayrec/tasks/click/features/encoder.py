@@ -25,7 +25,7 @@ from rayrec.data.rows import LABEL, TIME, WEIGHT, Columns, Kind, Problem, Purpos
 from rayrec.errors import UserError, did_you_mean
 from rayrec.tasks.click.features.columns import ColumnMap, Named, add_column
 from rayrec.tasks.click.features.config import ClickFeatures, DenseFeatures
-from rayrec.tasks.click.features.fields import Field, Fields, keys_of
+from rayrec.tasks.click.features.fields import FIXED_TABLE_BITS, Field, Fields, keys_of
 from rayrec.tasks.click.features.joined_columns import JoinedColumnMap, Matches
 from rayrec.tasks.click.features.labels import Label, encode_label
 from rayrec.tasks.click.features.side_features import FeatureSubset, SideFeatures, encode_side_table
@@ -322,7 +322,7 @@ class ClickEncoder(JoiningEncoder):
     def _into_the_dynamic_table(self, field: Field, ids: np.ndarray) -> None:
         """Move the ids of a field of fixed size to a range of their own among the dynamic table's keys."""
         if field.id_mapper.config.ids != "dynamic":
-            ids += (1 + self.fields.table_numbers[field.table]) << 32
+            ids += (1 + self.fields.table_numbers[field.table]) << FIXED_TABLE_BITS
 
 
 def _some_dense_columns(dense: DenseFeatures, places: Sequence[int]) -> DenseFeatures:

@@ -24,6 +24,8 @@ from rayrec.errors import did_you_mean
 from rayrec.tasks.click.features.config import DEFAULT_ROWS, ClickFeatures, FieldConfig
 
 UNKNOWN_ROW = 0
+FIXED_TABLE_BITS = 32
+"""Beside dynamic fields, the rows of the fixed table number t have the keys from (1 + t) << FIXED_TABLE_BITS on."""
 _DEFAULT_HISTORY = 100
 
 
