@@ -24,6 +24,7 @@ from tests.docs.test_pages import PAGES
 from tests.helpers import ROOT, train, write
 
 CRITEO = load_config("criteo-light").build_task().inputs.encoder().columns
+WAREHOUSE = ROOT / "docs" / "warehouse.md"  # which has a test of its own
 SHORT = {"train.max_steps": 3, "run.tensorboard": False}
 SMALLER = {
     "criteo-": ["features.sparse.rows=101"],
@@ -121,7 +122,9 @@ def at_home(users_files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "home"))
 
 
-@pytest.mark.parametrize("page", list(filter(commands_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands_of(page) and page != WAREHOUSE], ids=lambda page: page.name
+)
 def test_commands_that_need_no_ray(page, at_home, monkeypatch, capfd):
     for words in commands_of(page):
         if needs_ray(words):
