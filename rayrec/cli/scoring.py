@@ -14,7 +14,7 @@ from typer import Argument, Exit, Option
 
 from rayrec.api import scoring
 from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Sets
-from rayrec.cli.tables import comparison_lines, evaluation_lines
+from rayrec.cli.tables import comparison_lines, evaluation_lines, unmatched_lines
 
 TopK = Annotated[int | None, Option(metavar="K", help="Items for each session or user; by default 20.")]
 Out = Annotated[str, Option("-o", "--output", metavar="OUT", help="The file to write, or a folder for parts.")]
@@ -143,7 +143,7 @@ def predict(
             local=local,
             address=address,
         )
-    print(f"{result['rows']:,} rows in {result['output']}")
+    print(f"{result['rows']:,} rows in {result['output']}", *unmatched_lines(result), sep="\n")
 
 
 def embed(

@@ -15,6 +15,7 @@ import pyarrow as pa
 import torch
 
 from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.data.joins.encoder import JoiningEncoder
 from rayrec.data.rows import Encoder, Rows, concat_rows, count_rows, slice_rows
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.lookup import EmbeddingLookup
@@ -121,8 +122,8 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the model with its plug-ins' code.
 
-        The tables are left to the caller's pickler, which may pass large arrays without copying them. A model on a GPU
-        travels in host memory, and goes to a GPU again if the process that unpickles it has one.
+        The tables, side tables too, are left to the caller's pickler, which may pass large arrays without copying them.
+        A model on a GPU travels in host memory, and goes to a GPU again if the process that unpickles it has one.
         """
         from rayrec.inference.pickling import dumps_with_code
 
@@ -130,8 +131,10 @@ class Model:
         dense_network = copy.copy(network)
         dense_network.tables = None
         device = "cpu" if self.device.type == "cpu" else "auto"
-        without_tables = dumps_with_code(self._state() | {"network": dense_network})
-        return _unpickled, (without_tables, network.tables, device, type(self))
+        if isinstance(self.encoder, JoiningEncoder):
+            self.encoder.loaded()
+        without_tables, buffers = dumps_with_code(self._state() | {"network": dense_network})
+        return _unpickled, (without_tables, network.tables, device, type(self), buffers)
 
     def predict(
         self,
@@ -309,10 +312,16 @@ def _assembled(kind: type[M], state: dict[str, Any]) -> M:
     return model
 
 
-def _unpickled(without_tables: bytes, tables: EmbeddingLookup, device: str = "cpu", kind: type[Model] = Model) -> Model:
+def _unpickled(
+    without_tables: bytes,
+    tables: EmbeddingLookup,
+    device: str = "cpu",
+    kind: type[Model] = Model,
+    buffers: Sequence[np.ndarray] = (),
+) -> Model:
     from rayrec.inference.pickling import loads_with_code
 
-    model = _assembled(kind, loads_with_code(without_tables))
+    model = _assembled(kind, loads_with_code(without_tables, buffers))
     model.network.tables = tables
     model.network = network_on(scoring_device(device), model.network, model.config, model.task)
     return model

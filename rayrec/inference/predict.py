@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import pyarrow as pa
 
 from rayrec.checkpoints.snapshot import Snapshot
-from rayrec.data.blocks import Encoded
 from rayrec.data.config import DataConfig
 from rayrec.data.formats.base import fold
-from rayrec.data.passes import GroupResults
+from rayrec.data.joins.unmatched import Unmatched
+from rayrec.data.passes import EncodedChunk, GroupResults
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
 from rayrec.data.source import Source, SplitGroup
@@ -29,9 +29,11 @@ from rayrec.inference.parts import Draft, Drafts, PartsOutput, names_folder
 from rayrec.inference.protected import files_named_in
 from rayrec.inference.record_columns import first_record_keys, reads_records, record_fields
 from rayrec.inference.runner import Runner, in_this_process
-from rayrec.storage import absolute
+from rayrec.storage import Location, absolute
 from rayrec.tasks.base import PredictOptions, Task
 from rayrec.tasks.catalogue.offered import ItemSet, Offered
+
+T = TypeVar("T")
 
 
 class PredictionResult(TypedDict):
@@ -39,6 +41,8 @@ class PredictionResult(TypedDict):
 
     rows: int
     output: str
+    unmatched: NotRequired[dict[str, float]]
+    """By side table, the fraction of the rows whose key it lacks."""
 
 
 class RowsOutput(NamedTuple):
@@ -111,14 +115,29 @@ def write_rows(
         opened, kept = _open_with_kept_columns(open_inputs, config.data, task, output, run)
         predict = partial(_predict, scorer, score, kept, ALL in output.keep)
         rejects = Rejects([opened.source], None)
+        unmatched = Unmatched()
+
+        def counting(results: Iterator[tuple[T, Unmatched]]) -> Iterator[T]:
+            with closing(results):  # type: ignore[type-var]
+                for result, counted in results:
+                    unmatched.add(counted)
+                    yield result
+
         if not names_folder(output.name):
             file = Output(output.name, opened.files, output.endings, protected)
-            return PredictionResult(rows=file.write(opened.results(predict, rejects, run)), output=str(file.location))
+            return _result(file.write(counting(opened.results(predict, rejects, run))), file.location, unmatched)
         folder = PartsOutput(output.name, opened.files, protected)
         write_part = partial(_write_part, predict, stack.enter_context(folder.drafting()))
-        drafts = [draft for draft in opened.group_results(write_part, rejects, run) if draft]
+        drafts = [draft for draft in counting(opened.group_results(write_part, rejects, run)) if draft]
         folder.commit(drafts)
-        return PredictionResult(rows=sum(draft.num_rows for draft in drafts), output=str(folder.location))
+        return _result(sum(draft.num_rows for draft in drafts), folder.location, unmatched)
+
+
+def _result(num_rows: int, output: Location, unmatched: Unmatched) -> PredictionResult:
+    result = PredictionResult(rows=num_rows, output=str(output))
+    if unmatched.shares:
+        result["unmatched"] = unmatched.shares
+    return result
 
 
 def _item_set(snapshot: Snapshot, task: Task, given: Any, option: str) -> ItemSet | None:
@@ -148,6 +167,7 @@ def _open_with_kept_columns(
 ) -> tuple[Opened, KeptColumns | None]:
     """Open the inputs with the columns to keep. With `*`, a column that only some files have is empty in the others."""
     keep = output.keep
+    data = data.model_copy(update={"where": None})  # every row gets a prediction
     opened = open_inputs(data, [name for name in keep if name != ALL])
     if not keep and not output.id_columns and not opened.regrouped:
         return opened, None
@@ -179,25 +199,31 @@ def _names_in_all(source: Source, present: Sequence[InputColumns]) -> list[str]:
     return [name for name in present[0].names if fold(name) in in_all]
 
 
-def _predict(scorer: Scorer, score: Score, kept: KeptColumns | None, keeps_all: bool, encoded: Encoded) -> pa.Table:
-    """A chunk's predictions, after the `kept` columns of its input."""
+def _predict(
+    scorer: Scorer, score: Score, kept: KeptColumns | None, keeps_all: bool, encoded: EncodedChunk
+) -> tuple[pa.Table, Unmatched]:
+    """A chunk's predictions, after the `kept` columns of its input, and the count of its unmatched rows."""
     predictions = score(scorer.model, encoded.rows)
-    return after_kept(kept.take(encoded.table), predictions, keeps_all) if kept else predictions
+    if kept:
+        predictions = after_kept(kept.take(encoded.table), predictions, keeps_all)
+    return predictions, Unmatched.of(encoded.group.encoder, encoded)
 
 
 def _write_part(
-    predict: Callable[[Encoded], pa.Table], drafts: Drafts, group: SplitGroup
-) -> GroupResults[Draft | None]:
+    predict: Callable[[EncodedChunk], tuple[pa.Table, Unmatched]], drafts: Drafts, group: SplitGroup
+) -> GroupResults[tuple[Draft | None, Unmatched]]:
     """Score a group into a draft. It stops at the first chunk with a bad row, since that ends the command."""
     bad_rows: list[BadRow] = []
+    unmatched = Unmatched()
 
     def tables() -> Iterator[pa.Table]:
         with closing(map_in_threads(predict, group)) as results:
-            for table, bad in results:
+            for (table, counted), bad in results:
                 if bad:
                     bad_rows.extend(bad)
                     return
+                unmatched.add(counted)
                 yield table
 
     draft = drafts.write(tables())
-    yield draft, bad_rows
+    yield (draft, unmatched), bad_rows

@@ -16,12 +16,14 @@ from rayrec.data.rows import Rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.spec import TableSpec
 from rayrec.errors import UserError
+from rayrec.inspection.draft import Draft, DraftOptions
 from rayrec.optim.config import DenseOptimizerConfig
 from rayrec.settings import Settings
 from rayrec.tasks.comparison import BlockComparison, Comparison
 from rayrec.tasks.evaluation import EvaluationSetup, ImportanceSetup
 from rayrec.tasks.inputs import TaskInputs
 from rayrec.tasks.network import Network
+from rayrec.tasks.warm_start import CarryOver
 
 if TYPE_CHECKING:  # training needs none of them
     from rayrec.tasks.catalogue.approximate import ApproximateSearch
@@ -68,20 +70,6 @@ class Collated(Protocol):
     @property
     def num_targets(self) -> int:
         """How many terms the summed loss has. The gradient is divided by their number over all ranks."""
-
-
-class DraftedConfig(Protocol):
-    """What `rayrec init` writes and prints."""
-
-    @property
-    def text(self) -> str:
-        """The config, as commented YAML."""
-
-    @property
-    def summary(self) -> dict[str, str]: ...
-
-    @property
-    def warnings(self) -> list[str]: ...
 
 
 BatchT = TypeVar("BatchT", bound=Collated)
@@ -206,6 +194,13 @@ class Task(ABC, Generic[BatchT]):
         """For `export`: `predict` as a graph of tensors. None refuses the command."""
         return None
 
+    def carry_over_from(self, earlier: Self) -> CarryOver:
+        """How a warm start takes over the weights of an `earlier` model. Raises UserError if it cannot.
+
+        The two configs differ only in keys that are marked FREE_ON_WARM_START.
+        """
+        return CarryOver(earlier.tables(), self.tables())
+
     def checks(self) -> "TaskChecks":
         """For `check`. The default reports on the sampled rows, the bad ones and the memory of the weights."""
         from rayrec.tasks.checks import TaskChecks
@@ -213,6 +208,6 @@ class Task(ABC, Generic[BatchT]):
         return TaskChecks(self.inputs)
 
     @classmethod
-    def draft_config(cls, data: DataConfig, label: str) -> DraftedConfig:
+    def draft_config(cls, data: DataConfig, options: DraftOptions) -> Draft:
         """For `init`: a config that suits a sample of `data.train`."""
         raise UserError("init cannot draft a config for this task.")

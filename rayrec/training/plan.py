@@ -51,6 +51,7 @@ class Plan:
         """Open the inputs of `config`, and refuse those whose first rows are unusable."""
         data = config.data
         task = config.build_task()
+        task.check_training()
         if not data.train and not data.sources:
             raise UserError("data.train is not set. Give it a file, folder, glob or URI: data.train=logs/")
         inputs, files_left_out = without_scored_files(task.inputs.open_all(data, config.seed), data)
@@ -90,16 +91,18 @@ class Plan:
 
     def fingerprints(self) -> dict[str, str]:
         """The fingerprint of each file that a resumed run must find unchanged. Test files may change."""
-        fingerprints: dict[str, str] = {}
+        joins = self.task.inputs.joins
+        fingerprints = joins.fingerprints if joins else {}
         for source in self.inputs.values():
             if source.role != "test":
                 fingerprints |= source.fingerprints
         return fingerprints
 
     def check_warm_start(self) -> None:
-        """Refuse a `train.init_from` with other features or another model, even if its weights would fit."""
+        """Refuse a `train.init_from` whose weights mean something else, even if their shapes would fit."""
         if first := warm_start_weights(self.config):
             theirs, ours = dict(flatten(first.config.as_dict())), dict(flatten(self.config.as_dict()))
             for key in ours | theirs:
                 if theirs.get(key) != ours.get(key) and not may_change_on_warm_start(self.config, key):
                     raise UserError(f"train.init_from has {key}={theirs.get(key)}, but this run has {ours.get(key)}.")
+            self.task.carry_over_from(first.build_task())  # which raises for what the task cannot carry over

@@ -22,9 +22,11 @@ from rayrec.data.source import Source
 from rayrec.errors import UserError, did_you_mean
 from rayrec.storage import Location
 from rayrec.tasks.click.features.config import ClickFeatures
+from rayrec.tasks.click.features.default_columns import explaining_default_columns
 from rayrec.tasks.click.features.encoder import ClickEncoder
 from rayrec.tasks.click.features.fitting import fit_id_mappers
 from rayrec.tasks.click.features.joined_columns import JoinedColumnMap
+from rayrec.tasks.click.features.label_fitting import check_sampling, fit_labels, labels_to_fit
 from rayrec.tasks.click.weights import all_have_weights, find_weights, reads_weights, without_weights
 from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed, purpose_of
 
@@ -42,7 +44,7 @@ class ClickInputs(TaskInputs):
         self.weighted_metrics = weighted_metrics
         self.fields = self.encoder().fields
         self._needs_fitting = any(field.id_mapper.needs_fitting for field in self.fields.all)
-        self.needs_preparing = not fitted_state and self._needs_fitting
+        self.needs_preparing = not fitted_state and (self._needs_fitting or bool(labels_to_fit(features.labels)))
 
     def use_data(self, data: DataConfig, is_fitted: bool) -> None:
         has_cutoff = any(part.holdout and part.holdout.is_latest for part in (data, *data.sources.values()))
@@ -56,7 +58,7 @@ class ClickInputs(TaskInputs):
         if self.joins is None:
             return {}
         fresh = self._joins_of(data, reread=data.joins.keys() & names)
-        _ready_to_send(replace(self.encoder("evaluate"), joins=fresh))  # refuses bad cells while their lines are known
+        replace(self.encoder("evaluate"), joins=fresh).loaded()  # refuses bad cells while their lines are known
         return fresh.as_fitted_state()
 
     def _joins_of(self, data: DataConfig, reread: Collection[str] = ()) -> joins.Joins:
@@ -73,13 +75,14 @@ class ClickInputs(TaskInputs):
                 raise UserError(
                     f"encode cannot number {field.name}: vocabularies and quantiles depend on the training data."
                 )
-        return _ready_to_send(ClickEncoder(self.features, exact_dense=full_precision, joins=self.joins))
+        return ClickEncoder(self.features, exact_dense=full_precision, joins=self.joins).loaded()
 
     def usual_columns(self) -> list[str]:
         return self.encoder().usual_columns
 
     def check_data(self, data: DataConfig) -> None:
         check_sources(self.features, data)
+        check_sampling(self.features.labels, data)
 
     def uses_plugin_code(self) -> bool:
         return bool(self.features.transforms or (self.joins and self.joins.uses_plugin_reader))
@@ -99,7 +102,7 @@ class ClickInputs(TaskInputs):
                 found.cutoffs[source.key] = find_cutoff(source, rejects, run)
         sources = _with_cutoffs(inputs, found.cutoffs).values()
         training = [source for source in sources if source.role == "train"]
-        state = self.fit(training, rejects, run)
+        state = fit_labels(self.features.labels, training, self.fitted_state, run) | self.fit(training, rejects, run)
         # These are the tables that were read for this run. In a warm start, `self.joins` has the earlier model's.
         if side_tables := cast(ClickEncoder, training[0].encoder).joins:
             state |= side_tables.as_fitted_state()
@@ -127,21 +130,13 @@ class ClickInputs(TaskInputs):
             own = set(map(fold, columns_in(inputs, data)))
             shown = [name for name in shown if fold(name) not in own]
         own_columns = [name for name in extra_columns if name not in shown]
-        opened = self._open_with_extras(inputs, _ready_to_send(replace(encoder, shown=tuple(shown))), data, own_columns)
+        opened = self._open_with_extras(inputs, replace(encoder, shown=tuple(shown)).loaded(), data, own_columns)
         return replace(opened, columns={name: opened.columns.get(name, name) for name in extra_columns})
 
 
 def _all_columns(features: ClickFeatures) -> Columns:
     """The columns that are read for any purpose, if no table is joined."""
     return ClickEncoder(features, split_by="time").columns
-
-
-def _ready_to_send(encoder: ClickEncoder) -> ClickEncoder:
-    """The encoder with its side tables encoded and indexed, which every process would otherwise do for itself."""
-    for name in encoder.side_features:
-        assert encoder.joins
-        _ = encoder.joins.tables[name].index
-    return encoder
 
 
 def _with_cutoffs(sources: Mapping[str, Source], cutoffs: Mapping[str, float]) -> dict[str, Source]:
@@ -204,7 +199,8 @@ def open_sources(
         if weighted_metrics and _have_weights(judged_together, encoder.features.weight):
             weighted_roles.add(role)
     drops_negatives = any(part.keep_negatives < 1 for part in (data, *data.sources.values()))
-    sources = [_open(given, kind, given.role in weighted_roles, drops_negatives) for given in inputs]
+    with explaining_default_columns(encoder.features):
+        sources = [_open(given, kind, given.role in weighted_roles, drops_negatives) for given in inputs]
     return {source.key: source for source in sources}
 
 
@@ -239,7 +235,7 @@ def _open(given: _Input, kind: type[Source], with_weights: bool, drops_negatives
     # The two sides of a split must reject the same rows, so both read the weights. The task may then ignore them.
     if not with_weights and not (given.is_held_out and reads_weights(encoder)):
         encoder = without_weights(encoder)
-    source = kind(given.names, _ready_to_send(encoder), given.data, order_seed(given.data, given.role, given.seed))
+    source = kind(given.names, encoder.loaded(), given.data, order_seed(given.data, given.role, given.seed))
     if isinstance(encoder.column_map, JoinedColumnMap):
         check_is_unambiguous(encoder.column_map.origins, source)
     return source.replace(role=given.role, mix_name=given.mix_name, selection=_selection(given, drops_negatives))

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +25,7 @@ from rayrec.data.rows import LABEL, TIME, WEIGHT, Columns, Kind, Problem, Purpos
 from rayrec.errors import UserError, did_you_mean
 from rayrec.tasks.click.features.columns import ColumnMap, Named, add_column
 from rayrec.tasks.click.features.config import ClickFeatures, DenseFeatures
-from rayrec.tasks.click.features.fields import Field, Fields, keys_of
+from rayrec.tasks.click.features.fields import FIXED_TABLE_BITS, Field, Fields, keys_of
 from rayrec.tasks.click.features.joined_columns import JoinedColumnMap, Matches
 from rayrec.tasks.click.features.labels import Label, encode_label
 from rayrec.tasks.click.features.side_features import FeatureSubset, SideFeatures, encode_side_table
@@ -130,6 +130,12 @@ class ClickEncoder(JoiningEncoder):
         if not isinstance(self.column_map, JoinedColumnMap):
             return {}
         return self.column_map.matches(table, [] if problems is None else problems)
+
+    def loaded(self) -> Self:
+        for name in self.side_features:
+            assert self.joins
+            _ = self.joins.tables[name].index
+        return self
 
     def with_shown_columns(self, table: pa.Table) -> pa.Table:
         for name in self.shown:
@@ -316,12 +322,12 @@ class ClickEncoder(JoiningEncoder):
     def _into_the_dynamic_table(self, field: Field, ids: np.ndarray) -> None:
         """Move the ids of a field of fixed size to a range of their own among the dynamic table's keys."""
         if field.id_mapper.config.ids != "dynamic":
-            ids += (1 + self.fields.table_numbers[field.table]) << 32
+            ids += (1 + self.fields.table_numbers[field.table]) << FIXED_TABLE_BITS
 
 
 def _some_dense_columns(dense: DenseFeatures, places: Sequence[int]) -> DenseFeatures:
     """The section with only the columns at `places`. A `min` or `max` of one value is that of every column."""
-    lists = {"columns": dense.columns, "min": dense.min, "max": dense.max}
+    lists: dict[str, Sequence[object]] = {"columns": dense.columns, "min": dense.min, "max": dense.max}
     return dense.model_copy(update={key: [values[at % len(values)] for at in places] for key, values in lists.items()})
 
 
