@@ -13,6 +13,7 @@ from rayrec.data.digest import digest
 from rayrec.data.joins.joins import Joins
 from rayrec.data.source import Source
 from rayrec.storage import Location
+from rayrec.tasks.catalogue.vocabulary import Vocabulary
 from rayrec.tasks.click.features.encoder import ClickEncoder, ClickFeatures
 from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.seq2seq.features.config import TextFeatures
@@ -20,7 +21,6 @@ from rayrec.tasks.seq2seq.features.encoder import TextEncoder
 from rayrec.tasks.seq2seq.features.vocabulary import SentencePieces, Words
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.encoder import SessionEncoder
-from rayrec.tasks.session.features.vocabulary import Vocabulary
 from rayrec.training.caching import caching
 from rayrec.training.plan import Plan
 from tests.helpers import COLUMNS, SMALL, lines, source, write

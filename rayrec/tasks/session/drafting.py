@@ -16,26 +16,21 @@ from rayrec.data.formats.base import find_columns
 from rayrec.data.formats.sample import Sample
 from rayrec.errors import UserError
 from rayrec.inspection.draft import Draft, DraftOptions, ReadingSettings, comment, data_lines, setting_line
-from rayrec.inspection.inputs import InputSample, SampledSource, read_sample
-from rayrec.inspection.report import Report
+from rayrec.inspection.inputs import InputSample
 from rayrec.inspection.sampling import Extent, Heads
 from rayrec.inspection.wording import counted, listed, one_line, percent, words_of
+from rayrec.tasks.catalogue.drafting import ITEM_NAMES, USER_NAMES, named_like, sample_for_draft
+from rayrec.tasks.catalogue.vocabulary import item_text, session_items
 from rayrec.tasks.session.features.config import EventColumns, SessionFeatures
 from rayrec.tasks.session.features.layouts import EventRows, SessionRows, open_input
 from rayrec.tasks.session.features.timing import columns_of_times, usual_time_column
-from rayrec.tasks.session.features.vocabulary import item_text, session_items
 
 # Names are tried in this order. A user's events make one long session where nothing finer is logged.
 _SESSION_NAMES = (
     "session|sess|sid",
     r"\w+ session",
     "visit|basket|order|cart|playlist",
-    "user|uid|visitor|customer|member|reviewer",
-)
-_ITEM_NAMES = (
-    "item|iid",
-    "product|sku|asin|aid|article|movie|video|track|song|book|isbn|news|content|listing|game|poi|venue|page|url",
-    r"\w+ (item|product)",
+    *USER_NAMES,
 )
 _LIST_NAMES = r"items|(item|product|movie|video|track)s? (ids|list)|products|clicks|history|hist|sequence|seq|events"
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "at", "when", "created", "day"}
@@ -71,12 +66,7 @@ def draft_config(data: DataConfig, options: DraftOptions) -> Draft:
     opened = open_input(data.train or [], features, data.model_copy(update=reading))
     encoder = opened.encoder
     assert isinstance(encoder, EventRows | SessionRows)
-    source = SampledSource(data.train or [], encoder, opened.config, seed=None)
-    report = Report(errors=source.errors)
-    sample = read_sample(source, source.chosen, source.all_files, report)
-    if report.errors:
-        raise UserError("\n".join(report.error_lines()))
-    _warn_of_bad_rows(sample, warnings)
+    sample = sample_for_draft(data.train or [], encoder, opened.config, warnings)
     extent = sample.extent
     clicks = _sampled_clicks(sample, encoder)
 
@@ -137,8 +127,8 @@ def _find_layout(
     find_columns(named, table.column_names, "features.events: the data")
 
     single = [column.name for column in table.schema if not lists.is_list(table[column.name])]
-    session = events.get("session") or _named_like(single, _SESSION_NAMES)
-    item = events.get("item") or _named_like(single, _ITEM_NAMES)
+    session = events.get("session") or named_like(single, _SESSION_NAMES)
+    item = events.get("item") or named_like(single, ITEM_NAMES)
     is_declared = bool(events) or given.get("layout") == "events"
     if not is_declared and not (session and item and _repeats(table, session)) and (items := _column_of_lists(table)):
         return settings | {"layout": "sessions", "items": items}, reading
@@ -176,15 +166,6 @@ def _columns_by_position(head: Sample, events: Mapping[str, Any], warnings: list
     return [guessed.get(name, name) for name in names]
 
 
-def _named_like(names: list[str], patterns: tuple[str, ...]) -> str | None:
-    """The first column that is named as an id of such a thing, as `product_id` and `user_session` are."""
-    for pattern in patterns:
-        for name in names:
-            if re.fullmatch(rf"({pattern})( ?(id|key|idx|uuid))?", " ".join(words_of(name))):
-                return name
-    return None
-
-
 def _repeats(table: pa.Table, name: str) -> bool:
     return bool(pc.count_distinct(table[name]).as_py() < len(table))
 
@@ -194,7 +175,7 @@ def _column_of_lists(table: pa.Table) -> str | None:
     stored = [name for name in table.column_names if lists.is_list(table[name])]
     texts = [name for name in table.column_names if cells.is_text(cells.plain(table[name]))]
     named = [name for name in stored + texts if re.fullmatch(_LIST_NAMES, " ".join(words_of(name)))]
-    members = [name for name in stored if _named_like([name.rpartition(".")[2]], _ITEM_NAMES)]
+    members = [name for name in stored if named_like([name.rpartition(".")[2]], ITEM_NAMES)]
     return next(iter(named or members or (stored if len(stored) == 1 else [])), None)
 
 
@@ -211,18 +192,6 @@ def _time_column(table: pa.Table) -> str | None:
             )
         )
     return next(iter(named), None)
-
-
-def _warn_of_bad_rows(sample: InputSample, warnings: list[str]) -> None:
-    """Add a warning if some sampled rows cannot be read, and raise UserError if many cannot."""
-    if not (bad_rows := sample.bad_rows):
-        return
-    first = bad_rows[0]
-    reason = f"in column {first.column}, {first.reason}" if first.column else first.reason
-    message = one_line(f"{first.file}: {reason}. Sampled rows that cannot be read: {len(bad_rows):,}.")
-    if len(bad_rows) > sample.extent.rows / 20:
-        raise UserError(message)
-    warnings.append(f"{message} `rayrec check` names them, and data.max_bad_rows skips them.")
 
 
 def _sampled_clicks(sample: InputSample, encoder: EventRows | SessionRows) -> _Clicks:

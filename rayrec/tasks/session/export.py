@@ -10,8 +10,9 @@ from torch.nn.functional import embedding, pad
 from rayrec.data.rows import Rows
 from rayrec.models.session import PaddedClicks, SequenceModel, SessionModel
 from rayrec.ops.ranking import NO_ITEM
+from rayrec.tasks.catalogue.export import item_table, top_items_agree
 from rayrec.tasks.catalogue.popularity import Popularity
-from rayrec.tasks.export import Arrays, Graph, Tensors, are_close, padded
+from rayrec.tasks.export import Arrays, Graph, Tensors, padded
 from rayrec.tasks.network import Network
 from rayrec.tasks.session.features.details import TIMES, TYPES
 from rayrec.tasks.session.inputs import SessionInputs
@@ -72,10 +73,7 @@ class SessionGraph(Graph):
         """The finished vector of every item, so that the graph need not compute them for each call."""
         if isinstance(self.dense_part, SessionModel):
             return {}
-        vectors = np.memmap(scratch / ".table", np.float32, "w+", shape=(len(self.vocabulary), self.dim))
-        for items, block in self.catalogue.blocks():
-            vectors[items] = block.numpy()
-        return {_TABLE: np.asarray(vectors)}
+        return {_TABLE: item_table(self.catalogue, self.dim, scratch)}
 
     def inputs(self, rows: Rows) -> Arrays:
         seen = rows["seen"]
@@ -101,17 +99,7 @@ class SessionGraph(Graph):
         return self.encoder.encode(pa.table(columns))[0]
 
     def agrees(self, outputs: Arrays, predicted: pa.Table) -> bool:
-        """Whether the recommendations agree. Items with nearly equal scores may change places, even across the cut."""
-        for row, numbers, scores in zip(predicted.to_pylist(), outputs["items"], outputs["scores"], strict=True):
-            numbers, scores = numbers[numbers != NO_ITEM], scores[numbers != NO_ITEM]
-            if len(numbers) != len(row["items"]):
-                return False
-            score_of = dict(zip(row["items"], row["scores"], strict=True))
-            items = self.vocabulary.original_ids(numbers).to_pylist()
-            by_item = np.array([score_of.get(item, row["scores"][-1]) for item in items])
-            if not (are_close(scores, row["scores"]) and are_close(scores, by_item)):
-                return False
-        return True
+        return top_items_agree(outputs, predicted, self.vocabulary.original_ids)
 
     def spec(self) -> dict[str, object]:
         return {

@@ -13,13 +13,13 @@ from rayrec.data.rows import Columns, Purpose
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.storage import Location
+from rayrec.tasks.catalogue.vocabulary import Vocabulary
 from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed, purpose_of
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.encoder import SessionEncoder
 from rayrec.tasks.session.features.grouping import SESSION, write_sessions
 from rayrec.tasks.session.features.layouts import EventRows, open_input
 from rayrec.tasks.session.features.splitting import split_sessions
-from rayrec.tasks.session.features.vocabulary import Vocabulary
 
 # Encoded bytes for a byte of input. The prefixes of long sessions take far more, so their blocks shrink.
 _MOST_GROWTH = 4

@@ -19,8 +19,8 @@ from rayrec.config.loading import load_config
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import UserError
 from rayrec.models.session import SessionModel, SessionModelConfig
+from rayrec.tasks.catalogue.vocabulary import Vocabulary
 from rayrec.tasks.session.batch import collate_clicks
-from rayrec.tasks.session.features.vocabulary import Vocabulary
 from rayrec.training.step import TrainStep
 from tests.commands import cli, cli_json
 from tests.helpers import ROOT, train, write

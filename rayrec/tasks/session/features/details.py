@@ -7,8 +7,8 @@ import pyarrow.compute as pc
 from rayrec.data.columns import cells, lists, times
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Columns, Problem
+from rayrec.tasks.catalogue.vocabulary import item_text
 from rayrec.tasks.session.features.config import SessionFeatures
-from rayrec.tasks.session.features.vocabulary import item_text
 
 TIMES, TYPES = "times", "types"
 """In a table of sessions, the columns of lists that have a value for each item."""

@@ -12,9 +12,9 @@ from rayrec.data.ids.config import AUTO, IdSettings
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import ORIGIN, Columns, Problem, Purpose, Rows
 from rayrec.kernels.jit import serial
+from rayrec.tasks.catalogue.vocabulary import Vocabulary, session_items
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.details import TIMES, TYPES, detail_columns, gap_buckets, read_details
-from rayrec.tasks.session.features.vocabulary import Vocabulary, session_items
 
 NO_TARGET = -1
 

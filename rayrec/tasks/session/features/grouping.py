@@ -21,10 +21,10 @@ from rayrec.data.rows import TIME, concat_rows
 from rayrec.data.source import Source, SplitGroup
 from rayrec.errors import UserError
 from rayrec.storage import Location
+from rayrec.tasks.catalogue.vocabulary import item_text, own_spellings, session_items
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.details import TIMES, as_stored, detail_columns, read_details
 from rayrec.tasks.session.features.layouts import EventRows, SessionRows
-from rayrec.tasks.session.features.vocabulary import item_text, own_spellings, session_items
 
 SESSION = "session"
 """The column with a session's id, as the user's log spells it."""

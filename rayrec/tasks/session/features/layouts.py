@@ -20,11 +20,11 @@ from rayrec.data.formats.text import TextReader
 from rayrec.data.rows import Columns, Problem, Rows
 from rayrec.data.source import Source
 from rayrec.errors import UserError
+from rayrec.tasks.catalogue.vocabulary import item_text, session_items
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.details import TYPES, detail_columns, read_details, type_numbers
 from rayrec.tasks.session.features.lookalikes import sign_of_a_table
 from rayrec.tasks.session.features.timing import Timing, bare_name, columns_of_times, finest_timing, usual_time_column
-from rayrec.tasks.session.features.vocabulary import item_text, session_items
 
 _YOOCHOOSE_LINE = re.compile(r"\d+,\d{4}-\d\d-\d\dT[^,]*,\d+,[^,]*")
 _YOOCHOOSE_COLUMNS = ["session_id", "timestamp", "item_id", "category"]

@@ -18,9 +18,9 @@ from rayrec.data.ids.vocabulary import COUNT, ID, Accumulator, IdVocabulary, cou
 from rayrec.data.preparation import RunWork
 from rayrec.errors import UserError
 from rayrec.storage import Location
+from rayrec.tasks.catalogue.vocabulary import Vocabulary
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.grouping import WHEN, Parts, as_lists, read_part, write_part
-from rayrec.tasks.session.features.vocabulary import Vocabulary
 
 _SHORTEST_SESSION = 2  # one click to see, and one to predict
 _PLACE = "place"
