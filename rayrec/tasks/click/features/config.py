@@ -209,11 +209,7 @@ class ClickFeatures(IdSettings):
     @model_validator(mode="before")
     @classmethod
     def _with_vectors(cls, given: Any) -> Any:
-        """Add the column of each range such as `v[0..3]` to `vectors`. Otherwise `v[3]` is a name like any other."""
-        if not isinstance(given, dict):
-            return given
-        ranged = [match[1][:-1] for text in _texts_in(given) if (match := re.fullmatch(VECTOR_RANGE, text))]
-        return given | {"vectors": list(dict.fromkeys([*expand_ranges(given.get("vectors")), *ranged]))}
+        return with_ranged_vectors(given)
 
     @model_validator(mode="before")
     @classmethod
@@ -247,6 +243,14 @@ class ClickFeatures(IdSettings):
     @property
     def labels(self) -> list[Label]:
         return list(map(Label.of, as_list(self.label), cycle(as_list(self.objective))))
+
+
+def with_ranged_vectors(given: Any) -> Any:
+    """Add the column of each range such as `v[0..3]` to `vectors`. Otherwise `v[3]` is a name like any other."""
+    if not isinstance(given, dict):
+        return given
+    ranged = [match[1][:-1] for text in _texts_in(given) if (match := re.fullmatch(VECTOR_RANGE, text))]
+    return given | {"vectors": list(dict.fromkeys([*expand_ranges(given.get("vectors")), *ranged]))}
 
 
 def _texts_in(value: Any) -> list[str]:

@@ -200,7 +200,7 @@ class ClickEncoder(JoiningEncoder):
         if key == WEIGHT:
             return _weight(column, name, problems)
         if key == TIME:
-            return _time(column, name, problems)
+            return encode_times(column, name, problems)
         return keys_of(column, name, 0, self.features.spelling, problems)
 
     def feature_columns(self, subset: FeatureSubset | None = None) -> Columns:
@@ -363,7 +363,8 @@ def _weight(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.n
     return weights.astype(np.float32)
 
 
-def _time(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
+def encode_times(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
+    """Each cell's time in seconds. Cells that hold none are added to `problems`."""
     seconds = times.seconds(cells.plain(column))
     problems += cells.problems(cells.plain(column), ~np.isfinite(seconds), name, times.NO_TIME)
     return seconds
