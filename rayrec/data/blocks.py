@@ -193,7 +193,7 @@ def _parts(split: Split, group: SplitGroup) -> Iterator[Part]:
 
     def encode(chunk: Chunk) -> Encoding:
         encoded = encode_chunk(chunk, split.reader.name, group.encoder)
-        return encoded.rows | {ROW_HASH: _row_hashes(encoded.rows)}, encoded.bad_rows
+        return encoded.rows | {ROW_HASH: row_hashes(encoded.rows)}, encoded.bad_rows
 
     def as_part(chunk: Chunk) -> Part:
         return chunk_size(chunk, group.config), partial(encode, chunk)
@@ -210,7 +210,7 @@ def _as_text(cell: object) -> str:
     return "" if cell is None else str(cell)
 
 
-def _row_hashes(rows: Rows) -> np.ndarray:
+def row_hashes(rows: Rows) -> np.ndarray:
     """A 64-bit hash of all the arrays of each row."""
     hashes = np.zeros(count_rows(rows), np.uint64)
     for array in rows.values():

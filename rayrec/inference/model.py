@@ -264,7 +264,8 @@ class Model:
 
     def _encoded(self, table: Any, of_items: bool = False) -> Rows:
         encoder, wanted = (self._item_encoder, self._item_encoder.columns) if of_items else (self.encoder, self._wanted)
-        rows, problems = encoder.encode(wanted_columns(table, wanted, self.config.data.optional_columns))
+        optional = [*self.config.data.optional_columns, *self.task.inputs.optional_columns]
+        rows, problems = encoder.encode(wanted_columns(table, wanted, optional))
         if problems:
             row, column, reason = min(problems)
             raise UserError(f"Row {row} (from 0), column {column}: {reason}.")

@@ -61,6 +61,10 @@ def pool(
     """
     if _can_use_triton(vectors, bags) and (index is None or segments is not None):
         return _TritonPool.apply(vectors, bags, index, segments)
+    if index is not None and bags.offsets is not None and backend_for(vectors, bags.weights) is Backend.NUMBA:
+        return torch.nn.functional.embedding_bag(  # which never holds a vector for each value
+            index, vectors, bags.offsets, mode="sum", per_sample_weights=bags.weights, include_last_offset=True
+        )
     if index is not None:
         vectors = torch.nn.functional.embedding(index, vectors)
     weighted = vectors * bags.weights[..., None]

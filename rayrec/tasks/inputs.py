@@ -50,6 +50,8 @@ class TaskInputs(ABC):
     """True until the task is built again with the state that `prepare` fitted."""
     joins: Joins | None = None
     """The side tables, for a task that takes them and a config that has some."""
+    optional_columns: Sequence[str] = ()
+    """Columns of the encoder for `predict` that a caller's rows may leave out."""
 
     def use_data(self, data: DataConfig, is_fitted: bool) -> None:
         """Called as the task is built, for inputs that depend on the `data` section. It must read no file.
