@@ -115,10 +115,10 @@ class Reference:
         config = self.config
         collections = self.collections.values()
         dense = [parameter for parameter in self.network.model.parameters() if parameter.requires_grad]
-        optimizers = [plain_optimizer(config.optimizer, dense, sparse=False)]
+        optimizers = [plain_optimizer(config.optimizer, dense, sparse=False)] if dense else []
         optimizers += [plain_optimizer(rows.collection.optimizer, [rows.weight], sparse=True) for rows in collections]
         schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, config.schedule.lr_scale) for optimizer in optimizers]
-        clipped_together = [[parameter] for parameter in dense] if config.train.clip_each else [dense]
+        clipped_together = [[parameter] for parameter in dense] if config.train.clip_each or not dense else [dense]
         with fused_kernels(False), torch.sparse.check_sparse_tensor_invariants(False):
             for batch in self.batches:
                 (self.task.loss(self.network, batch) / batch.num_targets).backward()
