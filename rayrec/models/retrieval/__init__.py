@@ -1,0 +1,1 @@
+"""Retrieval models. The embedding tables are outside a model, which gets their rows."""
