@@ -29,13 +29,24 @@ def _session() -> type[Task]:
     return SessionTask
 
 
+def _retrieval() -> type[Task]:
+    from rayrec.tasks.retrieval.task import RetrievalTask
+
+    return RetrievalTask
+
+
 def _seq2seq() -> type[Task]:
     from rayrec.tasks.seq2seq.task import Seq2SeqTask
 
     return Seq2SeqTask
 
 
-_BUILT_IN: dict[str, Callable[[], type[Task]]] = {"click": _click, "session": _session, "seq2seq": _seq2seq}
+_BUILT_IN: dict[str, Callable[[], type[Task]]] = {
+    "click": _click,
+    "session": _session,
+    "retrieval": _retrieval,
+    "seq2seq": _seq2seq,
+}
 
 
 class _Tasks(Mapping[str, "type[Task]"]):

@@ -12,7 +12,8 @@ ALIASES = "a0: &a0 [x,x,x,x,x,x,x,x,x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_build_and_survive_being_written(path, tmp_path):
     config = load_config(path.stem)
-    assert sum(value.numel() for value in config.build_task().build_model().parameters()) > 0
+    task = config.build_task()
+    assert sum(value.numel() for value in task.build_model().parameters()) > 0 or task.tables()
     (tmp_path / "again.yaml").write_text(to_yaml(config.as_dict()))
     assert load_config(tmp_path / "again.yaml") == config
 

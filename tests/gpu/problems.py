@@ -5,6 +5,7 @@ import numpy as np
 from rayrec.config.loading import merge
 from tests.helpers import SMALL, lines, write
 from tests.shop import DIN, SHOP, shop_table, write_shop
+from tests.tasks.retrieval import library
 
 STEPS = 10
 _SHORT_RUN = {"train.max_steps": STEPS, "eval.keep": "last", "run.tensorboard": False}
@@ -38,6 +39,10 @@ def _sessions(folder):
     return {"task": "session", "data": files, "optimizer.lr": 0.01, "train.batch_size": 64}
 
 
+def _library(folder):
+    return merge(merge({}, library.with_features(folder)), _STEADY)
+
+
 def _sentences(folder):
     random = np.random.default_rng(0)
     for role, count in (("train", 400), ("valid", 10)):
@@ -67,6 +72,8 @@ PROBLEMS = {
     ),
     "sasrec": (_sessions, _SEQUENTIAL | {"model.name": "sasrec", "features.exclude_seen": True}),
     "hstu": (_sessions, _SEQUENTIAL | {"model.name": "hstu", "model.item_optimizer": {"name": "sgd", "lr": 0.01}}),
+    "two_tower": (_library, {}),
+    "only_ids": (library.plain, {}),
     "seq2seq": (_sentences, {}),
 }
 """For each problem, what writes its files and gives its settings, and the settings that it changes."""

@@ -26,6 +26,7 @@ def _with_devices(function):
     in_batches = Model._in_batches
 
     def spy(model, *args):
+        devices.add(model.device.type)
         devices.update(weight.device.type for weight in model.network.model.parameters())
         return in_batches(model, *args)
 

@@ -77,10 +77,11 @@ def test_a_run_is_close_to_the_cpus_and_its_steps_never_wait(gpu, cpu_run, tmp_p
         assert result["metrics"][metric] == pytest.approx(expected["metrics"][metric], rel=0.05)
 
     model, cpu_model = rayrec.load(tmp_path, "cpu"), rayrec.load(expected["run_dir"], "cpu")
-    error = _relative_error(_dense_change(model), _dense_change(cpu_model))
-    assert error < 0.15
-    if not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False):
-        assert error > 1e-4  # which fp32 would not reach
+    if name != "only_ids":  # whose weights are all in a table
+        error = _relative_error(_dense_change(model), _dense_change(cpu_model))
+        assert error < 0.15
+        if not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False):
+            assert error > 1e-4  # which fp32 would not reach
     for collection, cpu_rows in cpu_model.network.tables.collections.items():
         rows = model.network.tables.collections[collection]
         keys = np.concatenate([part.keys for part in cpu_rows.parts])

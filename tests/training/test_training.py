@@ -19,6 +19,7 @@ from rayrec.tasks.registry import TASKS
 from rayrec.training.step import TrainStep
 from tests.commands import cli_json
 from tests.helpers import SMALL, assert_same_arrays, lines, read_jsonl, scores, table, train, write
+from tests.tasks.retrieval import library
 
 VARIANTS = {
     "itself": {"model": SMALL["model"] | {"self_interaction": True, "dropout": 0.1}},
@@ -59,6 +60,10 @@ def session_problem(settings, folder):
     return overrides, lambda metrics: metrics["hr@20"] > 0.8  # chance gives 0.1
 
 
+def retrieval_problem(settings, folder):
+    return library.plain(folder), lambda metrics: metrics["recall@20"] > 0.7  # chance gives 0.13
+
+
 def seq2seq_problem(settings, folder):
     random = np.random.default_rng(0)
     for name, count in (("train", 640), ("valid", 30)):
@@ -75,7 +80,12 @@ def seq2seq_problem(settings, folder):
     return overrides, lambda metrics: metrics["perplexity"] < 2  # ignoring the source gives about 5
 
 
-PROBLEMS = {"click": click_problem, "session": session_problem, "seq2seq": seq2seq_problem}
+PROBLEMS = {
+    "click": click_problem,
+    "session": session_problem,
+    "retrieval": retrieval_problem,
+    "seq2seq": seq2seq_problem,
+}
 
 
 def steps_saved(settings):
