@@ -16,6 +16,7 @@ import numba
 
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.config import DataConfig, absolute_inputs
+from rayrec.data.joins import joins
 from rayrec.data.passes import EncodedChunk, GroupResults, PendingChunk, chunks_of, map_groups
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow, Purpose
@@ -51,7 +52,9 @@ class Scorer:
     def __init__(self, snapshot: Snapshot, device: str = "auto") -> None:
         """`device` is `auto`, `cpu` or `cuda`, as the process that loads the model finds them."""
         check_device(device)
-        self.snapshot = replace(snapshot, replaced_state={})  # it scores rows that are joined and encoded already
+        # It scores rows that are joined already, and so needs only what was made of fresh side tables.
+        needed = {key: array for key, array in snapshot.replaced_state.items() if not key.startswith(joins.STATE_KEY)}
+        self.snapshot = replace(snapshot, replaced_state=needed)
         self.device = device
         self.config = snapshot.config  # unpickling a config registers the user's plug-ins
         self._key = uuid4().hex
