@@ -14,7 +14,7 @@ from rayrec.data.joins import joins
 from rayrec.data.joins.names import check_is_unambiguous
 from rayrec.data.preparation import FittedState, Prepared, RunWork, as_record, run_here
 from rayrec.data.rejects import Rejects
-from rayrec.data.rows import Purpose, Rows, as_plain_arrays, from_plain_arrays, slice_rows
+from rayrec.data.rows import Columns, Encoder, Purpose, Rows, as_plain_arrays, from_plain_arrays, slice_rows
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.storage import Location
@@ -24,7 +24,7 @@ from rayrec.tasks.click.features.joined_columns import JoinedColumnMap
 from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed
 from rayrec.tasks.retrieval.config import RetrievalFeatures
 from rayrec.tasks.retrieval.known import Items, Users
-from rayrec.tasks.retrieval.log import InteractionEncoder, read_log
+from rayrec.tasks.retrieval.log import InteractionEncoder, TowerEncoders, read_log
 from rayrec.tasks.retrieval.preparing import as_held_out, listed_items, relisted, split_log, with_cutoff
 from rayrec.tasks.retrieval.queries import ItemEncoder, UserEncoder, open_queries, queries_to_evaluate, write_queries
 from rayrec.tasks.retrieval.towers import TOWERS, Tower, feature_columns, part_of, state_prefix, tower_encoder, under
@@ -100,6 +100,12 @@ class RetrievalInputs(TaskInputs):
         if holdout and (holdout.is_latest or holdout.after is not None) and not self.features.time:
             raise ValueError(f"data.valid={holdout} needs features.time, the column that holds the time")
 
+    def _open_files(
+        self, inputs: Sequence[str], encoder: Encoder, data: DataConfig, columns: Columns | None = None
+    ) -> Source:
+        assert isinstance(encoder, TowerEncoders)
+        return super()._open_files(inputs, encoder.loaded(), data, columns)
+
     def _can_hold_out(self, holdout: Holdout) -> bool:
         return True
 
@@ -109,7 +115,7 @@ class RetrievalInputs(TaskInputs):
         if role == "train":
             _check_towers(self.features, encoder.towers)
             encoder = InteractionEncoder(self.features, encoder.towers, with_time=True)
-        source = Source(inputs, encoder, data.expecting(self.usual_columns()))
+        source = self._open_files(inputs, encoder, data.expecting(self.usual_columns()))
         for tower in encoder.towers.values():
             if isinstance(tower.column_map, JoinedColumnMap):
                 check_is_unambiguous(tower.column_map.origins, source)
@@ -146,7 +152,7 @@ class RetrievalInputs(TaskInputs):
         def fitted(source: Source) -> Source:
             assert isinstance(source.encoder, InteractionEncoder)
             towers = self._towers(list(source.encoder.towers), state, side_tables)
-            return Source(source.opened, replace(source.encoder, towers=towers), source.config)
+            return Source(source.opened, replace(source.encoder, towers=towers).loaded(), source.config)
 
         log = read_log(fitted(inputs["train"]), rejects, run)
         holdout = with_cutoff(data.holdout, log, inputs["train"].name)

@@ -1,8 +1,8 @@
 """Reading a log of interactions into memory, where each takes a few bytes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -68,6 +68,9 @@ class TowerEncoders(JoiningEncoder):
 
     def matches(self, table: pa.Table) -> Mapping[str, np.ndarray]:
         return {name: found for encoder in self.towers.values() for name, found in encoder.matches(table).items()}
+
+    def loaded(self) -> Self:
+        return replace(self, towers={tower: encoder.loaded() for tower, encoder in self.towers.items()})
 
     def with_shown_columns(self, table: pa.Table) -> pa.Table:
         return table

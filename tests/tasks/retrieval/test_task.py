@@ -135,6 +135,18 @@ def test_new_users_and_items_go_by_their_features(featured, tmp_path):
     np.testing.assert_allclose(vectors(model.embed(items.select(["item"]), items=True)), vectors(items), atol=1e-6)
 
 
+def test_a_fresh_table_of_items_extends_the_catalogue(featured, tmp_path):
+    run, out = featured[1]["run_dir"], tmp_path / "out.parquet"
+    fresh = f"data.joins.books.path={save(library.books(400), tmp_path / 'books.csv')}"
+    newest = write(tmp_path / "newest.txt", [f"b{number}" for number in range(300, 400)])
+    users = write(tmp_path / "users.csv", ["user", "3"])
+    cli("predict", run, users, "-o", out, "--top-k", 5, "--allow-items", newest, "--set", fresh)
+    assert share_of_genre(pd.read_parquet(out)["items"][0], 3) == 1
+    before, after = (rayrec.load(run, overrides=given).embed(items=True) for given in ([], [fresh]))
+    assert (len(before), len(after)) == (BOOKS + NEW_BOOKS, 400)
+    np.testing.assert_allclose(vectors(after[: len(before)]), vectors(before), atol=1e-6)
+
+
 def test_features_from_the_rows_give_the_model_of_a_side_table(featured, tmp_path):
     settings, result = featured
     files = {}
