@@ -1,7 +1,7 @@
 """Building a stored model's index, and measuring it on real queries."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -10,6 +10,7 @@ import torch
 
 from rayrec.checkpoints.manifest import Damaged
 from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.data.config import DataConfig, Role
 from rayrec.data.passes import chunks_of
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import count_rows, take_rows
@@ -26,6 +27,7 @@ from rayrec.storage import Location
 from rayrec.tasks.catalogue.recommender import Recommender
 from rayrec.tasks.catalogue.search import Catalogue
 
+_ROLES: tuple[Role, ...] = ("valid", "train")
 _NUM_QUERIES = 2048  # half of them shape the codes, and the rest choose and check the effort
 _FEWEST_QUERIES = 100
 _MOST_GROUPS = 8
@@ -104,23 +106,33 @@ def _sample_items(counts: np.ndarray) -> np.ndarray:
 
 def _sample_queries(model: Model, recommender: Recommender, inputs: Sequence[str]) -> torch.Tensor:
     """The distinct vectors of some real queries, in random order."""
-    data = model.config.data
-    choices = [(inputs, data)] if inputs else recommender.example_inputs(data, _prepared_folder(model.snapshot))
     random = np.random.default_rng(0)
     parts: list[np.ndarray] = []
     vectors = np.zeros((0, 0), np.float32)
-    for names, settings in choices:
-        with open_files(model.task, "predict", names, settings) as opened:
-            parts += _query_vectors(model, recommender, opened.source, random)
-        vectors = np.unique(np.concatenate(parts), axis=0) if parts else vectors
-        if len(vectors) >= _NUM_QUERIES:
-            break
+    with closing(_query_sources(model, recommender, inputs)) as sources:
+        for source in sources:
+            parts += _query_vectors(model, recommender, source, random)
+            vectors = np.unique(np.concatenate(parts), axis=0) if parts else vectors
+            if len(vectors) >= _NUM_QUERIES:
+                break
     if len(vectors) < _FEWEST_QUERIES:
         raise UserError(
             f"Measuring an index takes at least {_FEWEST_QUERIES} different queries that the model knows, and there "
             f"are {len(vectors)}. Give it more, as in: rayrec index {model.snapshot.folder} DATA"
         )
     return torch.from_numpy(random.permutation(vectors)[:_NUM_QUERIES])
+
+
+def _query_sources(model: Model, recommender: Recommender, inputs: Sequence[str]) -> Generator[Source, None, None]:
+    """The `inputs`, or else the run's validation data and then, to make up a shortfall, its training data."""
+    data = model.config.data
+    if not inputs and recommender.prepares_queries and (prepared := _prepared_folder(model.snapshot)):
+        folders = [prepared / role for role in _ROLES if (prepared / role).children()]
+        yield from (Source([str(folder)], model.encoder, DataConfig()) for folder in folders)
+        return
+    for names in [inputs] if inputs else [data.inputs[role] for role in _ROLES if role in data.inputs]:
+        with open_files(model.task, "predict", names, data) as opened:
+            yield opened.source
 
 
 def _query_vectors(
@@ -143,5 +155,6 @@ def _prepared_folder(snapshot: Snapshot) -> Location | None:
     """The files that the model's run prepared, if they are still beside it."""
     prepared = snapshot.run_root / "prepared"
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return prepared / (prepared / "used.json").read_json()["folder"]
+        folder = prepared / (prepared / "used.json").read_json()["folder"]
+        return folder if folder.children() else None
     return None

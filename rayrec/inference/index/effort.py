@@ -14,7 +14,9 @@ from rayrec.tasks.catalogue.search import Catalogue
 PROMISED_RECALL = 0.95
 _MARGIN = 0.01
 _STANDARD_ERRORS = 2
-_GROWTH = 1.5
+_GROWTH = 1.6
+_FINE_GROWTH = 1.25
+_FINE_FROM = 0.9  # of recall
 _FIRST_EFFORT = Effort(cells=8, shortlist=2 * MEASURED_DEPTH)
 _CODES_PER_VECTOR = 150  # scanning so many codes takes as long as ranking one item by its vector
 _LONGEST_SHARE = 1 / 12  # of the items, for a shortlist. Beyond it, little is gained over exact search
@@ -67,7 +69,7 @@ class Trial:
     def raised_until_enough(self, effort: Effort = _FIRST_EFFORT) -> Measured:
         """Raise whichever part of the effort gains more for its cost. The result falls short if neither can grow."""
         measured = self.measure(effort)
-        while not measured.is_enough and (steps := self._next_efforts(measured.effort)):
+        while not measured.is_enough and (steps := self._next_efforts(measured)):
             tried = list(map(self.measure, steps))
             gains = [(one.recall - measured.recall) / (self._cost(one) - self._cost(measured)) for one in tried]
             if enough := [one for one in tried if one.is_enough]:
@@ -75,10 +77,11 @@ class Trial:
             measured = tried[int(np.argmax(gains))]
         return measured
 
-    def _next_efforts(self, effort: Effort) -> list[Effort]:
-        num_items = self._catalogue.num_items
-        cells = min(math.ceil(_GROWTH * effort.cells), num_cells(num_items))
-        shortlist = min(math.ceil(_GROWTH * effort.shortlist), int(_LONGEST_SHARE * num_items), _LONGEST)
+    def _next_efforts(self, measured: Measured) -> list[Effort]:
+        effort, num_items = measured.effort, self._catalogue.num_items
+        growth = _GROWTH if measured.recall < _FINE_FROM else _FINE_GROWTH
+        cells = min(math.ceil(growth * effort.cells), num_cells(num_items))
+        shortlist = min(math.ceil(growth * effort.shortlist), int(_LONGEST_SHARE * num_items), _LONGEST)
         steps = [effort._replace(cells=cells), effort._replace(shortlist=shortlist)]
         return [step for step in steps if step > effort]
 

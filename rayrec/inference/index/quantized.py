@@ -18,10 +18,9 @@ from rayrec.tasks.catalogue.offered import ItemSet
 
 MEASURED_DEPTH = 100
 """An effort is chosen for finding this many items. A deeper search takes more in proportion."""
-_CELLS_PER_ROOT = 1  # times the square root of the number of items
 _SAMPLE_PER_CELL = 64
 _ITERATIONS = 10
-_SHRINKAGE = 0.2  # of the queries' covariance, which comes from a small sample
+_SHRINKAGE = 0.2  # of the directions that queries take, which come from a small sample
 _EXACT_UP_TO = 8  # shortlists' worth of items
 _CODE_BITS = 4  # for two dimensions, the size whose distances a CPU looks up within its registers
 
@@ -44,7 +43,7 @@ def library() -> Any:
 
 
 def num_cells(num_items: int) -> int:
-    return math.ceil(_CELLS_PER_ROOT * math.sqrt(num_items))
+    return math.ceil(math.sqrt(num_items))
 
 
 def sample_size(num_items: int) -> int:
@@ -122,8 +121,8 @@ def _transforms(queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     then turn them at random, so that all parts of a code carry equally much.
     """
     dim = queries.shape[1]
-    variances, axes = np.linalg.eigh(np.cov(queries.T.astype(np.float64), bias=True).reshape(dim, dim))
-    stretch = np.sqrt(variances.clip(min=0) / (variances.mean() or 1) + _SHRINKAGE)
+    energies, axes = np.linalg.eigh(queries.T.astype(np.float64) @ queries)
+    stretch = np.sqrt(energies.clip(min=0) / (energies.mean() or 1) + _SHRINKAGE)
     even_dim = dim + dim % 2
     rotation = np.linalg.qr(np.random.default_rng(0).standard_normal((even_dim, even_dim)))[0][:dim]
     return ((axes * stretch) @ rotation).astype(np.float32), ((axes / stretch) @ rotation).astype(np.float32)

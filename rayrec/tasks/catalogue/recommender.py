@@ -13,11 +13,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from rayrec.data.config import DataConfig
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Rows
 from rayrec.ops.ranking import NO_ITEM
-from rayrec.storage import Location
 from rayrec.tasks.base import PredictOptions
 from rayrec.tasks.catalogue.approximate import ApproximateSearch
 from rayrec.tasks.catalogue.offered import ItemSet, Offered
@@ -52,6 +50,8 @@ class Recommender(ABC):
     """Whether a score is the softmax of the logits over all items, and not the logit itself."""
     never_repeats: bool = False
     """Whether seen items are always left out, of the softmax too, since training gave their logits no meaning."""
+    prepares_queries: bool = False
+    """Whether the files that `TaskInputs.prepare` writes hold rows for `predict`. If so, they measure an index."""
 
     @abstractmethod
     def item_ids(self, numbers: np.ndarray) -> pa.Array:
@@ -72,13 +72,6 @@ class Recommender(ABC):
     def described_items(self, network: Network, rows: Rows) -> torch.Tensor:
         """For a task with an `inputs.item_encoder`: the vectors of the items in its rows, which may be new ones."""
         raise NotImplementedError
-
-    def example_inputs(self, data: DataConfig, prepared: Location | None) -> list[tuple[Sequence[str], DataConfig]]:
-        """Files of real queries to measure an index on, each with how it is read. Later ones make up a shortfall.
-
-        `prepared` is the folder that `TaskInputs.prepare` wrote, if the run still has it.
-        """
-        return [(data.inputs[role], data) for role in ("valid", "train") if role in data.inputs]
 
     @property
     def num_items(self) -> int:
