@@ -29,11 +29,11 @@ from rayrec.models.session.causal_attention import CausalAttentionConfig
 from rayrec.models.session.hstu import HSTUConfig
 from rayrec.models.session.sasrec import SASRecConfig
 from rayrec.models.session.srgnn import SRGNNConfig
-from rayrec.ops.ranking import NO_ITEM
 from rayrec.settings import Settings
 from rayrec.tasks.base import Metrics, PredictOptions, StepSeed, Task
 from rayrec.tasks.catalogue.metrics import POPULAR_RANK, RANK, TOP, RankingComparison, RankingMetrics
 from rayrec.tasks.catalogue.popularity import Popularity
+from rayrec.tasks.catalogue.recommender import DEFAULT_TOP_K
 from rayrec.tasks.catalogue.search import Catalogue, KeptVectors
 from rayrec.tasks.catalogue.softmax import CatalogueSoftmax, softmax_loss
 from rayrec.tasks.network import Network
@@ -44,11 +44,11 @@ from rayrec.tasks.session.features.details import NUM_GAPS
 from rayrec.tasks.session.features.encoder import NO_TARGET
 from rayrec.tasks.session.inputs import SessionInputs
 from rayrec.tasks.session.items import ItemVectors
+from rayrec.tasks.session.recommender import SessionRecommender
 
 if TYPE_CHECKING:
     from rayrec.tasks.checks import TaskChecks
 
-DEFAULT_TOP_K = 20
 METRICS = ("hr", "mrr", "ndcg")
 _CLICKS_AT_ONCE = {"cpu": 2**13, "cuda": 2**18}  # in scoring, which bounds the model's activations
 _PLACEMENT_KEYS = {"placement", "disk_dir", "cache_rows", "replicate_below"}
@@ -157,27 +157,10 @@ class SessionTask(Task[SessionBatch]):
 
     def predict(self, network: Network, rows: Rows, options: PredictOptions) -> dict[str, pa.Array | np.ndarray]:
         """The top `items` with their `scores`: probabilities, or shares of all clicks if no click is known."""
-        k = self._top_k(options)
-        has_clicks = rows["clicks"].lengths > 0
-        items = np.empty((len(has_clicks), k), np.int64)
-        scores = np.empty((len(has_clicks), k), np.float32)
-        if not has_clicks.all():
-            popular = self.popularity.top(k)
-            items[~has_clicks], scores[~has_clicks] = popular, self.popularity.shares(popular)
-        rows, catalogue = take_rows(rows, np.flatnonzero(has_clicks)), self.items.catalogue(network)
-        never_repeats = self.features.exclude_seen  # so training gave the logits of seen items no meaning
-        found = catalogue.search(
-            self._sessions(network, catalogue, rows),
-            k,
-            excluded=rows["seen"] if options.exclude_seen or never_repeats else None,
-            log_totals=True,
-            excluded_in_totals=not never_repeats,
-        )
-        items[has_clicks], scores[has_clicks] = found.items, found.probabilities()
-        offered = items != NO_ITEM  # fewer than k where nearly all items were seen
-        offsets = Ragged.of_lengths(offered.sum(1), items).offsets.astype(np.int32)
-        columns = {"items": self.vocabulary.original_ids(items[offered]), "scores": pa.array(scores[offered])}
-        return {name: pa.ListArray.from_arrays(offsets, values) for name, values in columns.items()}
+        return self.recommender().predict(network, rows, options)
+
+    def recommender(self) -> SessionRecommender:
+        return SessionRecommender(self.features, self.vocabulary, self.items, self.popularity, self._sessions)
 
     def comparison(self, other: Self) -> RankingComparison:
         return RankingComparison(self._metrics, other._metrics)
