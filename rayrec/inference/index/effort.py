@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rayrec.inference.index.quantized import MEASURED_DEPTH, Effort, QuantizedIndex, num_cells
-from rayrec.tasks.catalogue.approximate import ApproximateSearch
+from rayrec.inference.index.quantized import Effort, QuantizedIndex, num_cells
+from rayrec.tasks.catalogue.approximate import MEASURED_DEPTH, ApproximateSearch
 from rayrec.tasks.catalogue.search import Catalogue
 
 PROMISED_RECALL = 0.95

@@ -14,10 +14,9 @@ import numpy as np
 import torch
 
 from rayrec.errors import import_extra
+from rayrec.tasks.catalogue.approximate import MEASURED_DEPTH
 from rayrec.tasks.catalogue.offered import ItemSet
 
-MEASURED_DEPTH = 100
-"""An effort is chosen for finding this many items. A deeper search takes more in proportion."""
 _SAMPLE_PER_CELL = 64
 _ITERATIONS = 10
 _SHRINKAGE = 0.2  # of the directions that queries take, which come from a small sample
@@ -100,18 +99,23 @@ class QuantizedIndex:
         return self
 
     def shortlist(self, query: np.ndarray, depth: int, allowed: ItemSet | None) -> np.ndarray | None:
-        """Items, ascending, that should hold the best `depth` of the `allowed`. None if it would save no work."""
+        """Items that should hold the best `depth` of the `allowed`, likeliest first. None if it saves no work."""
         faiss, num_items = library(), self.faiss_index.ntotal
         cells, length = (math.ceil(count * max(1, depth / MEASURED_DEPTH)) for count in self.effort)
         if (num_items if allowed is None else len(allowed)) <= _EXACT_UP_TO * length:
             return None
+        all_cells = num_cells(num_items)  # asked for more, faiss gives wrong items and no error
         if allowed is None:
-            parameters = faiss.SearchParametersIVF(nprobe=cells)
+            parameters = faiss.SearchParametersIVF(nprobe=min(cells, all_cells))
         else:  # the allowed items may all lie far from the query, as those of one category do
-            parameters = faiss.SearchParametersIVF(nprobe=num_items, sel=faiss.IDSelectorBitmap(allowed.bitmap))
-        faiss.omp_set_num_threads(1)  # for this thread alone. Others would cost more to wake than they save
-        (items,) = self.faiss_index.search(query[None], length, params=parameters)[1]
-        return np.sort(items[items >= 0])
+            parameters = faiss.SearchParametersIVF(nprobe=all_cells, sel=faiss.IDSelectorBitmap(allowed.bitmap))
+        threads = faiss.omp_get_max_threads()  # a setting of the calling thread, which torch may share
+        faiss.omp_set_num_threads(1)  # others would cost more to wake than they save
+        try:
+            (items,) = self.faiss_index.search(query[None], length, params=parameters)[1]
+        finally:
+            faiss.omp_set_num_threads(threads)
+        return items[items >= 0]
 
 
 def _transforms(queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,9 +12,10 @@ from rayrec.checkpoints.manifest import Damaged, checksum
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.digest import digest
 from rayrec.inference.index.effort import PROMISED_RECALL
-from rayrec.inference.index.quantized import MEASURED_DEPTH, Effort, QuantizedIndex, has_library
+from rayrec.inference.index.quantized import Effort, QuantizedIndex, has_library
 from rayrec.storage import Location
 from rayrec.tasks.base import Task
+from rayrec.tasks.catalogue.approximate import MEASURED_DEPTH
 
 INDEXED_FROM = 100_000
 """A catalogue of fewer items is always searched exactly."""

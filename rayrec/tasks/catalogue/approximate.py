@@ -15,8 +15,10 @@ from rayrec.ops.ranking import NO_ITEM
 from rayrec.tasks.catalogue.offered import ItemSet
 from rayrec.tasks.catalogue.search import Catalogue, Found
 
+MEASURED_DEPTH = 100
+"""An index's effort is chosen for finding this many items. A deeper search takes more in proportion."""
 _SAMPLED_ITEMS = 2048  # which stand in for all that are not on a shortlist, in the softmax's total
-_CAPPED_AT_RANK = 100
+_MOST_FOUND_LATE = 0.03  # of the best items on a shortlist, in its last quarter
 _NONE = np.zeros(0, np.int64)
 
 
@@ -24,7 +26,7 @@ class Shortlister(Protocol):
     """An index of a catalogue's vectors."""
 
     def shortlist(self, query: np.ndarray, depth: int, allowed: ItemSet | None) -> np.ndarray | None:
-        """Items, ascending, that should hold the best `depth` of the `allowed`. None if it would save no work."""
+        """Items that should hold the best `depth` of the `allowed`, likeliest first. None if it saves no work."""
 
 
 class _Scored(NamedTuple):
@@ -111,8 +113,21 @@ class ApproximateSearch:
     def _scored_shortlist(
         self, catalogue: Catalogue, query: torch.Tensor, depth: int, allowed: ItemSet | None
     ) -> _Scored | None:
-        items = self.index.shortlist(query.cpu().numpy(), depth, allowed)
-        return None if items is None else _scored(catalogue, query, items)
+        """The shortlist for a query, or None if the search should be exact.
+
+        The index was measured on all items. Among the allowed ones the best may lie closer together than its codes can
+        tell. That shows in good items near the shortlist's end, and then the shortlist is made longer.
+        """
+        num_best = max(depth, MEASURED_DEPTH)
+        while (items := self.index.shortlist(query.cpu().numpy(), depth, allowed)) is not None:
+            places = items.argsort()
+            listed = _scored(catalogue, query, items[places])
+            if allowed is None:
+                return listed
+            if np.count_nonzero(places[listed.best(num_best)] >= 0.75 * len(items)) <= _MOST_FOUND_LATE * num_best:
+                return listed
+            depth = 2 * max(depth, num_best)
+        return None
 
     def _head(self, catalogue: Catalogue, query: torch.Tensor, found: np.ndarray, num_uncounted: int) -> _Scored:
         """The items that count in full in a total: the best of all, and those `found`, so that no score passes 1."""
@@ -128,7 +143,7 @@ class ApproximateSearch:
         num_others = catalogue.num_items - len(head.items) - len(uncounted)
         if len(tail.items):
             # A sampled item stands for hundreds, so one of the best that the index has missed must not count in full.
-            cap = np.partition(terms, -_CAPPED_AT_RANK)[-_CAPPED_AT_RANK] if len(terms) >= _CAPPED_AT_RANK else np.inf
+            cap = np.partition(terms, -MEASURED_DEPTH)[-MEASURED_DEPTH] if len(terms) >= MEASURED_DEPTH else np.inf
             terms = np.concatenate([terms, np.minimum(tail.logits, cap) + np.log(num_others / len(tail.items))])
         return float(torch.from_numpy(terms).logsumexp(0))
 
