@@ -18,6 +18,7 @@ NAMES = [
     "joins",
     "scoring",
     "ranking",
+    "nearest",
     "headline",
     "survey",
     "interfaces",
