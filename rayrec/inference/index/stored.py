@@ -72,11 +72,14 @@ def find_index(snapshot: Snapshot, task: Task, read: bool = True) -> StoredIndex
     exact = f"Searching all {recommender.num_items:,} items exactly"
     if record and not record["report"]["used"]:
         return StoredIndex(None, record["report"], describe(record["report"]))
+    command = f"rayrec index {snapshot.folder}"
+    if snapshot.replaced_state:
+        command += " (with the same --set)"
     if not has_library():
-        then = "" if record else f", and then: rayrec index {snapshot.folder}"
+        then = "" if record else f", and then: {command}"
         return StoredIndex(why_exact=f"{exact}, as an approximate index needs faiss. {INSTALL}{then}")
     if record is None:
-        return StoredIndex(why_exact=f"{exact}. For an approximate index, run: rayrec index {snapshot.folder}")
+        return StoredIndex(why_exact=f"{exact}. For an approximate index, run: {command}")
     report = record["report"]
     if not read:
         return StoredIndex(None, report)

@@ -10,10 +10,10 @@ from rayrec.data.rows import Rows, take_rows
 from rayrec.tasks.catalogue.popularity import Popularity
 from rayrec.tasks.catalogue.recommender import Queries, Recommender
 from rayrec.tasks.catalogue.search import Catalogue
+from rayrec.tasks.catalogue.vocabulary import Vocabulary, item_text
 from rayrec.tasks.network import Network
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.grouping import SESSION
-from rayrec.tasks.session.features.vocabulary import Vocabulary, item_text
 from rayrec.tasks.session.items import ItemVectors
 
 
