@@ -60,8 +60,8 @@ class PredictOptions(NamedTuple):
     offered: "Offered | None" = None
     """The allowed and excluded items, for a task with a `recommender`."""
     exact: bool = False
-    index: "ApproximateSearch | None" = None
-    """The model's index, which the model itself fills in unless search is to be `exact`."""
+    approximate: "ApproximateSearch | None" = None
+    """The search through the model's index, which the model itself fills in unless search is to be `exact`."""
 
 
 class Collated(Protocol):
