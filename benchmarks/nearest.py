@@ -91,6 +91,8 @@ def measure(num_items: int) -> dict[str, float]:
         "recall": float(np.mean([len({*ours} & {*theirs}) / TOP_K for ours, theirs in zip(found, best, strict=True)])),
         "stated": model.index["recall"],
         "building": building,
+        "cells": model.index["cells"],
+        "shortlist": model.index["shortlist"],
     }
 
 

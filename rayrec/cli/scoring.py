@@ -172,7 +172,7 @@ def embed(
         local=local,
         address=address,
     )
-    print(f"{result['rows']:,} vectors in {result['output']}")
+    print(f"{result['rows']:,} vectors in {result['output']}", *unmatched_lines(result), sep="\n")
 
 
 def index(
@@ -213,7 +213,7 @@ def _import_torch() -> None:
 def _warnings_as_notes() -> Iterator[None]:
     """Print the warnings of a block as plain lines, without the place in the code that they come from."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *place: print(message, file=sys.stderr)  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *place: print(message, file=sys.stderr)
         yield
 
 

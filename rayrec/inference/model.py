@@ -202,7 +202,7 @@ class Model:
         """The predictions for rows that are encoded already."""
         if not options.exact:
             self.open_index()
-            options = options._replace(index=self._search)
+            options = options._replace(approximate=self._search)
         return pa.concat_tables(map(pa.table, self._in_batches(partial(self.task.predict, options=options), rows)))
 
     def embed_rows(self, rows: Rows) -> pa.Table:

@@ -12,8 +12,9 @@ import rayrec
 from rayrec.cluster import scoring
 from rayrec.cluster.connection import connected
 from rayrec.cluster.resources import live_nodes
-from tests.commands import cli_json
+from tests.commands import cli, cli_json
 from tests.helpers import scores, table, train
+from tests.inference.catalogues import matrix, sessions, train_sessions
 from tests.test_plugins import own_settings, with_hours
 
 pytestmark = pytest.mark.ray
@@ -54,3 +55,17 @@ def test_a_submitted_eval_prints_its_result(cluster, settings, logs):
     arguments = [train(settings, train__max_steps=5)["run_dir"], logs / "valid.tsv", "--local"]
     found = cli_json("submit", "eval", *arguments, "--address", cluster.jobs_api)
     assert found["metrics"] == pytest.approx(cli_json("eval", *arguments)["metrics"])
+
+
+def test_vectors_and_lists_of_items_on_a_cluster(cluster, tmp_path):
+    run = train_sessions(tmp_path / "run", 200, train__max_steps=1)["run_dir"]
+    model = rayrec.load(run, "cpu")
+    rows = pa.table({"session": range(9), "items": sessions(200, 9, 1)})
+    pq.write_table(rows, tmp_path / "rows.parquet")
+    out = tmp_path / "vectors"
+    cli("submit", "embed", run, tmp_path / "rows.parquet", "-o", out, "--device=cpu", "--address", cluster.jobs_api)
+    np.testing.assert_allclose(matrix(pq.read_table(out)), matrix(model.embed(rows)), atol=1e-5)
+    lists = {"allow_items": [1007, 1014, 1021], "exclude_items": [1014]}
+    with connected(cluster.address):
+        found = model.predict(ray.data.from_arrow(rows), **lists).take_all()
+    assert [list(row["items"]) for row in found] == model.predict(rows, **lists)["items"].to_pylist()

@@ -87,7 +87,7 @@ def index_after_training(snapshot: Snapshot, say: Callable[[str], None]) -> None
             say(stored.describe(build_index(snapshot)))
         else:
             say(f"The model has no approximate index, which needs faiss. {stored.INSTALL}")
-    except (UserError, OSError, MemoryError) as error:
+    except (UserError, OSError, MemoryError, RuntimeError) as error:  # faiss and torch raise the last
         say(f"The model is whole, but has no index, so its search is exact. {error}")
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypedDict, cast
 from rayrec.checkpoints.manifest import Damaged, checksum
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.digest import digest
+from rayrec.data.joins import joins
 from rayrec.inference.index.effort import PROMISED_RECALL
 from rayrec.inference.index.quantized import Effort, QuantizedIndex, has_library
 from rayrec.storage import Location
@@ -51,16 +52,17 @@ class _Record(TypedDict):
 class StoredIndex(NamedTuple):
     """What a model has by way of an index."""
 
-    index: QuantizedIndex | None = None
+    quantized: QuantizedIndex | None = None
     report: IndexReport | None = None
     why_exact: str | None = None
     """A note for the user, if a large catalogue has to be searched exactly."""
 
 
 def model_key(snapshot: Snapshot, task: Task) -> str:
-    """A digest of all that the item vectors depend on."""
+    """A digest of all that the item vectors depend on. Of side tables, that is only what the task has made of them."""
+    state = {key: array for key, array in task.fitted_state.items() if not key.startswith(joins.STATE_KEY)}
     files = snapshot.manifest["files"].values()
-    return digest(sorted(entry["checksum"] for entry in files if entry["role"] == "weights"), task.fitted_state)
+    return digest(sorted(entry["checksum"] for entry in files if entry["role"] == "weights"), state)
 
 
 def find_index(snapshot: Snapshot, task: Task, read: bool = True) -> StoredIndex:

@@ -95,7 +95,9 @@ class Recommender(ABC):
             items[~is_known], scores[~is_known] = popular, self.popularity.shares(popular)
         if depth and is_known.any():
             catalogue = self.catalogue(network)
-            found = self._search(catalogue, queries.vectors, depth, excluded_for(is_known), allowed, options.index)
+            found = self._search(
+                catalogue, queries.vectors, depth, excluded_for(is_known), allowed, options.approximate
+            )
             items[is_known] = found.items
             scores[is_known] = found.probabilities() if self.gives_probabilities else found.logits
 
