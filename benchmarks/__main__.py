@@ -22,6 +22,7 @@ NAMES = [
     "survey",
     "interfaces",
     "quality",
+    "published",
     "launches",
     "gpu",
 ]

@@ -68,9 +68,9 @@ with_side_tables = {
     "features.dense.columns": ["age", "price"],
     "features.sparse.columns": ["ad.item_id", "ad.slot", "brand"],
 }
-# Leave out `local` to train on the cluster's workers.
+# `local` trains in this process, which starts at once. Leave it out to train on the cluster's workers.
 baseline = rayrec.train(plain, {"run.dir": "runs/plain"}, local=True)["run_dir"]
-candidate = rayrec.train(plain, with_side_tables | {"run.dir": "runs/joined"})["run_dir"]
+candidate = rayrec.train(plain, with_side_tables | {"run.dir": "runs/joined"}, local=True)["run_dir"]
 
 # %% [markdown]
 # ## Compare on rows that neither model has seen

@@ -96,11 +96,9 @@ def predict(
     from rayrec.inference.predict import predict_files
     from rayrec.tasks.base import PredictOptions
 
-    snapshot = _open(model, overrides, code)
+    snapshot = _without_training_filter(_open(model, overrides, code), overrides, code)
     run = runner(local, address, snapshot, device)
     options = PredictOptions(top_k, exclude_seen)
-    if snapshot.config.data.where and "data.where" in (text.partition("=")[0] for text in _as_keys(overrides)):
-        raise UserError("predict scores every row, so that its output lines up with its input: it takes no data.where.")
     with as_inputs(data) as names:
         return predict_files(snapshot, names, os.fspath(out), column_names(keep), options, run, device)
 
@@ -143,8 +141,14 @@ def export(
     return list(map(str, export_model(_open(model, overrides, code), os.fspath(out), top_k)))
 
 
-def _as_keys(overrides: Overrides) -> list[str]:
-    return [overrides] if isinstance(overrides, str) else list(overrides)
+def _without_training_filter(snapshot: Snapshot, overrides: Overrides, code: Names) -> Snapshot:
+    """The model with no `data.where` but the caller's own. Otherwise an output would not line up with its input."""
+    keys = [overrides] if isinstance(overrides, str) else overrides
+    if not snapshot.config.data.where or any(key.partition("=")[0] == "data.where" for key in keys):
+        return snapshot
+    from rayrec.inference.load import open_model
+
+    return open_model(snapshot, {"data.where": None}, code)
 
 
 def _open(model: ModelSource, overrides: Overrides, code: Names) -> Snapshot:

@@ -87,7 +87,7 @@ def _open_with_kept_columns(
     stack: ExitStack, snapshot: Snapshot, task: Task, inputs: Sequence[str], keep: Sequence[str], run: Runner
 ) -> tuple[Opened, KeptColumns | None]:
     """Open the inputs until `stack` ends. With `*`, a column that only some files have is empty in the others."""
-    data = snapshot.config.data.model_copy(update={"where": None})  # every row gets a prediction
+    data = snapshot.config.data
     opened = stack.enter_context(open_files(task, "predict", inputs, data, [name for name in keep if name != ALL]))
     if not keep and not opened.regrouped:
         return opened, None

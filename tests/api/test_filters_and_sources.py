@@ -31,8 +31,10 @@ def test_eval_and_compare_filter_but_predict_does_not(tmp_path):
     assert rayrec.compare(a["run_dir"], b, ROWS, local=True)["rows"]["compared"] == 300
     assert rayrec.predict(b, ROWS.drop_columns("day"), tmp_path / "out.csv", local=True)["rows"] == 400
     assert rayrec.predict(b, tmp_path / "t", tmp_path / "out.parquet", keep="*", local=True)["rows"] == 400
-    with pytest.raises(UserError, match=r"takes no data\.where"):
-        rayrec.predict(b, ROWS, tmp_path / "out.csv", overrides={"data.where": "day = 1"}, local=True)
+    rayrec.predict(b, tmp_path / "t", tmp_path / "day.parquet", keep="*", overrides=["data.where=day = 37"], local=True)
+    everything, day = (pq.read_table(tmp_path / name) for name in ("out.parquet", "day.parquet"))
+    assert len(day) == 10
+    assert day["score"].to_pylist() == pytest.approx(everything.filter(pc.field("day") == 37)["score"].to_pylist())
     report = rayrec.check(SMALL | {"data.train": str(tmp_path / "t"), "data.where": "day = 13"})
     assert "all 10 rows of 1 file" in str(report)
 

@@ -1,8 +1,10 @@
 """A user's Ray Dataset as the data of a run, on a Ray that the user has started."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -15,7 +17,7 @@ from rayrec.data.files import find_files
 from rayrec.data.formats.sample import sample_table
 from rayrec.data.frames.layout import PART_ROWS
 from rayrec.errors import UserError
-from tests.helpers import table, train
+from tests.helpers import ROOT, table, train
 
 pytestmark = pytest.mark.ray
 
@@ -67,3 +69,12 @@ def test_blocks_of_pandas_and_tensors_are_read(users_ray):
     with as_inputs([dataset, dataset.map_batches(with_tensors)]) as names:
         heads = [sample_table(find_files(name)[0], DataConfig(), 9).table.to_pydict() for name in names]
     assert heads == [{"id": [1, 2]}, {"id": [1, 2], "emb": [[1, 1], [2, 2]]}]
+
+
+def test_the_notebook_goes_from_a_dataset_to_an_exported_model(users_ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = runpy.run_path(str(ROOT / "examples" / "ray_dataset.py"))
+    assert cells["comparison"]["verdict"] == "better"
+    rows = cells["latest"].take(50)
+    exported = onnxruntime.InferenceSession("serving/model.onnx").run(None, cells["model"].onnx_inputs(rows))[0]
+    np.testing.assert_allclose(exported, [row["score"] for row in cells["scores"].take(50)], atol=1e-5)

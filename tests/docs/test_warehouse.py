@@ -50,6 +50,7 @@ def test_from_a_delta_table_to_an_exported_model(tmp_path, monkeypatch):
     shown = {words[0]: cli(*words, *(["--local"] if words[0] == "train" else [])) for words in commands_of(WAREHOUSE)}
 
     assert "better" in shown["compare"]
+    events = events.filter(events["day"].to_numpy() == np.datetime64("2026-03-08"))
     scores = pq.read_table("scores").sort_by("request_id")
     assert scores["request_id"].to_pylist() == events["request_id"].to_pylist()
     inputs = rayrec.load("runs/joined").onnx_inputs(events)
