@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
+from rayrec.data.columns.layouts import without_views
 from rayrec.data.rows import Problem
 from rayrec.errors import UserError
 
@@ -28,8 +29,8 @@ def text_buffers(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """A column as one array, without dictionary encoding."""
     if isinstance(column, pa.ChunkedArray):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+        column = column.chunk(0) if column.num_chunks == 1 else without_views(column).combine_chunks()
+    return without_views(column).dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
 def is_text(column: pa.Array) -> bool:

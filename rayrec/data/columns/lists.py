@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.columns import cells
+from rayrec.data.columns.layouts import without_views
 from rayrec.data.rows import Problem
 
 _BETWEEN_VALUES = r"\s*[,;|^]\s*|\s+"
@@ -38,31 +39,6 @@ def split(column: pa.Array | pa.ChunkedArray, separator: str | None) -> tuple[np
         lengths = np.diff(offsets_of(lengths_of(values))[offsets_of(lengths)])
         values = values.flatten()
     return lengths, without_views(values)
-
-
-def without_views(values: pa.Array) -> pa.Array:
-    """The values with plain texts in place of views of them, which Polars makes and Arrow cannot `take` from."""
-    stored_type = values.type
-    plain_type = _type_without_views(stored_type)
-    return values if plain_type is stored_type else values.cast(plain_type)
-
-
-def _type_without_views(data_type: pa.DataType) -> pa.DataType:
-    def plain(field: pa.Field) -> pa.Field:
-        return field.with_type(_type_without_views(field.type))
-
-    if pa.types.is_string_view(data_type):
-        return pa.large_string()
-    if pa.types.is_binary_view(data_type):
-        return pa.large_binary()
-    if not data_type.num_fields or "_view" not in str(data_type):
-        return data_type
-    if pa.types.is_struct(data_type):
-        return pa.struct(map(plain, data_type))
-    if pa.types.is_map(data_type):
-        return pa.map_(plain(data_type.key_field), plain(data_type.item_field))
-    is_castable = is_list_type(data_type) and not isinstance(data_type, pa.ListViewType | pa.LargeListViewType)
-    return pa.large_list(plain(data_type.value_field)) if is_castable else data_type
 
 
 def places(column: pa.ChunkedArray, name: str, wanted: list[int]) -> tuple[list[pa.Array], list[Problem]]:

@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.columns import cells, lists
+from rayrec.data.columns.layouts import without_views
 from rayrec.data.formats import vectors
 from rayrec.data.formats.base import MAX_DEPTH, MAX_KEYS, SEARCHED_BYTES, find_unless_optional, fold
 from rayrec.data.formats.nested_routes import Node, Route
@@ -35,7 +36,7 @@ def column_names(schema: pa.Schema, sample: Batch | None = None) -> list[str]:
     for number, field in enumerate(schema):
         values = None
         if sample is not None and field.type.num_fields:
-            values = lists.without_views(cells.plain(sample.column(number)))
+            values = without_views(cells.plain(sample.column(number)))
         names += _member_names(field.name, field.type, values, 1)
     return names
 
@@ -68,7 +69,7 @@ class NestedColumns:
             if route is None:
                 columns[name] = pa.nulls(len(batch))
             elif len(route.steps) == 1:
-                columns[name] = lists.without_views(batch[route.steps[0].name])
+                columns[name] = without_views(batch[route.steps[0].name])
             else:
                 try:
                     columns[name] = parts[route.steps[0].name].after(route.steps[1:], name).column()
@@ -153,7 +154,7 @@ def _find_routes(
 def _top_level_parts(batch: Batch, routes: Iterable[Route | None]) -> dict[str, Part]:
     """A part for each column of a batch that a route leads into."""
     names = {route.steps[0].name for route in routes if route and len(route.steps) > 1}
-    return {name: Part(lists.without_views(cells.plain(batch[name]))) for name in names}
+    return {name: Part(without_views(cells.plain(batch[name]))) for name in names}
 
 
 def _has_key(route: Route, parts: dict[str, Part]) -> bool:

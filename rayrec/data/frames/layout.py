@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 
 import pyarrow as pa
 
+from rayrec.data.columns.layouts import without_dictionaries
 from rayrec.errors import UserError
 from rayrec.storage import Location
 
@@ -17,7 +18,6 @@ PART_ROWS = 2**18
 BATCH_ROWS = 2**13
 _PART = re.compile(r".*/(?P<name>[^/]+)\.frame/part-\d+\.arrow")
 _FOLDER = re.compile(r".*/(?P<name>[^/]+)\.frame(\?.*)?")
-_WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 class Sliceable(Protocol):
@@ -99,23 +99,4 @@ def write_part(folder: Location, number: int, tables: list[pa.Table]) -> None:
 
 
 def _in_plain_layouts(table: pa.Table) -> pa.Table:
-    """The table without views and dictionaries, whose buffers would be written whole with each slice."""
-    schema = pa.schema([field.with_type(_plain_type(field.type)).with_nullable(True) for field in table.schema])
-    columns = [
-        column if column.type == field.type else column.cast(field.type)
-        for column, field in zip(table.columns, schema, strict=True)
-    ]
-    return pa.Table.from_arrays(columns, schema=schema)
-
-
-def _plain_type(data_type: pa.DataType) -> pa.DataType:
-    if isinstance(data_type, pa.BaseExtensionType):
-        return data_type
-    if pa.types.is_dictionary(data_type):
-        return _plain_type(data_type.value_type)
-    if pa.types.is_struct(data_type):
-        return pa.struct([field.with_type(_plain_type(field.type)) for field in data_type])
-    if pa.types.is_list(data_type) or pa.types.is_large_list(data_type):
-        items = _plain_type(data_type.value_type)
-        return data_type if items == data_type.value_type else pa.large_list(items)
-    return _WITHOUT_VIEWS.get(data_type, data_type)
+    return pa.Table.from_arrays(list(map(without_dictionaries, table.columns)), table.column_names)
