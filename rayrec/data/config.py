@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from rayrec.data.columns import times
+from rayrec.data.columns.time_numbers import NumberReading
 from rayrec.data.formats.config import ReadingConfig
 from rayrec.data.where.syntax import all_of
 from rayrec.key_policy import FREE_ON_RESUME, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE
@@ -69,6 +70,12 @@ class Holdout(NamedTuple):
     @property
     def is_by_time(self) -> bool:
         return not self.text.startswith("random:")
+
+    def for_reading(self, reading: NumberReading) -> "Holdout":
+        """This hold-out for a column of times with that reading. Among counters, `after:14102108` names no date."""
+        if not self.text.startswith("after:"):
+            return self
+        return self._replace(after=times.cutoff_seconds(self.text.removeprefix("after:"), reading))
 
     def __str__(self) -> str:
         return self.text

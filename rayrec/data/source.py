@@ -107,6 +107,7 @@ class SplitGroup:
 class _Changes(TypedDict, total=False):
     """What `Source.replace` can change."""
 
+    encoder: Encoder
     config: DataConfig
     seed: int | None
     role: Role

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pytest
 
 from rayrec.data.columns import times
+from rayrec.data.columns.time_numbers import NumberReading
 
 MOMENTS = pd.Timestamp("2021-01-01") + pd.to_timedelta(np.random.default_rng(0).integers(0, 10**5, 300), "h")
 SECONDS = ((MOMENTS - pd.Timestamp(0)) / pd.Timedelta(1, "s")).to_numpy()
@@ -62,3 +63,14 @@ def test_a_cut_by_digits_holds_out_the_same_rows_however_it_is_written(layout):
 def test_a_cut_on_a_real_day_of_the_2030s_is_that_day():
     for day in pd.date_range("2033-01-01", "2036-12-31", freq="5D"):
         assert times.cutoff_seconds(str(day.date())) == day.timestamp()
+
+
+def test_dates_in_text_are_not_read_again_as_digits():
+    moment = pd.Timestamp(2024030108, unit="s")  # in 2034
+    column = pa.array([moment.strftime("%Y/%m/%d %H:%M:%S")] * 20 + ["20240301"])
+    assert times.seconds(column).tolist() == [2024030108] * 20 + [pd.Timestamp("2024-03-01").timestamp()]
+
+
+def test_a_number_that_does_not_fit_the_reading_is_no_time():
+    reading = NumberReading.of(np.array([14102100.0, 14102101.0]))
+    assert np.isnan(reading.seconds(np.array([14102123.0, 14102124.0, 0.0]))).tolist() == [False, True, True]

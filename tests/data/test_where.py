@@ -77,6 +77,12 @@ NOON = datetime.datetime(2026, 3, 9, 12)
     [
         ("c", [[True, False, None], ["true", "False", ""], [2, 0, None]]),
         ("c = true", [[True, False, None], ["1", "0", r"\N"]]),
+        ("c and c = true", [["t", "f", ""], ["Yes", "No", ""]]),
+        (
+            "c >= '2026-03-09 12:00:00 UTC'",
+            [[NOON, NOON.replace(hour=11), None], ["2026-03-09T12", "2026-03-09T11", ""]],
+        ),
+        ("c = '2026-03-09 14:00 +02:00'", [[NOON, NOON.replace(hour=14), None], [2026030912, 2026030914, None]]),
         ("c != ''", [["a", "", None]]),
         ("not c = ''", [["a", "", None]]),
         ("c = '7'", [[7, 8, None], [7.0, 7.5, float("nan")], ["7", "07", ""]]),
@@ -112,6 +118,32 @@ def test_the_constant_decides_how_a_column_is_read(where, columns):
 def test_mistakes_are_refused_with_their_place(where, message):
     with pytest.raises(UserError, match=message):
         parse(where)
+
+
+@pytest.mark.parametrize(
+    ("where", "cell", "advice"),
+    [
+        ("c >= '20260309'", NOON.date(), "Write a date"),
+        ("c >= '2026/03/09'", NOON, "Write a date"),
+        ("c >= 20260309", NOON, "Write a date"),
+        ("c > '9'", 10, "without quotes"),
+        ("c > 5", datetime.timedelta(seconds=9), "number of seconds"),
+        ("c > '2026-03-09'", NOON.time(), "time of day"),
+    ],
+)
+def test_a_constant_that_cannot_be_meant_for_a_typed_column_is_refused(tmp_path, where, cell, advice):
+    pq.write_table(pa.table({"id": [1], "c": [cell]}), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match=advice):
+        kept_ids(tmp_path / "a.parquet", where)
+
+
+def test_whether_a_number_is_a_time_does_not_depend_on_the_rows_beside_it():
+    condition = parse("c >= '2026-03-09'")
+    numbers = [20260310, 20260308, 1773057600, 1772057600, 2026030912, 2026039999]
+    for rows in ([0, 1, 2, 3, 4], [0, 2, 2, 2], [4, 3, 3, 3], [2, 0, 0, 0]):
+        is_kept, problems = evaluate(condition, {"c": pa.array(numbers).take(rows)})
+        assert (is_kept.tolist(), problems) == ([row % 2 == 0 for row in rows], [])
+    assert len(evaluate(condition, {"c": pa.array(numbers[5:] * 3)})[1]) == 3
 
 
 def test_members_and_quoted_names(tmp_path):

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.columns import cells, lists, times
+from rayrec.data.columns.time_numbers import ANY_TIME
 from rayrec.data.rows import Problem
 from rayrec.data.where.syntax import NULL_WORDS, Comparison, Condition, IsNull, Junction, Not
 from rayrec.errors import UserError
@@ -23,7 +24,6 @@ ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
 }
 _TEXT_ORDERINGS = {"<": pc.less, "<=": pc.less_equal, ">": pc.greater, ">=": pc.greater_equal}
 _EXACT_BELOW = 2**53  # from here on, float64 rounds whole numbers
-_FLAGS = {"false": 0.0, "true": 1.0}
 
 
 class Truth(NamedTuple):
@@ -78,13 +78,30 @@ def evaluate_test(test: Comparison | IsNull, column: pa.Array, problems: list[Pr
         return Truth(is_null, ~is_null)
     if column.type.num_fields:
         raise UserError(f"data.where cannot compare {test.column}, which holds {column.type}. Name one of its members.")
+    _check_constant_suits(test, column.type)
     if test.domain == "text":
         is_known, holds = ~_is_null(column), _compare_texts(test, column)
     else:
-        values, is_unreadable = _numbers(column, test.column) if test.domain == "number" else _times(column)
+        values, is_unreadable = _numbers(column) if test.domain == "number" else _times(column)
         problems += cells.problems(column, is_unreadable, test.column, f"is no {test.domain}, which data.where needs")
         is_known, holds = ~np.isnan(values), _compare_numbers(test, column, values)
     return Truth(is_known & holds, is_known & ~holds)
+
+
+def _check_constant_suits(test: Comparison, stored: pa.DataType) -> None:
+    """Refuse a constant with which a typed column would be compared otherwise than its writer can have meant."""
+    is_number = pa.types.is_integer(stored) or pa.types.is_floating(stored) or pa.types.is_decimal(stored)
+    if pa.types.is_duration(stored):
+        advice = "Store it as a number of seconds to compare it"
+    elif pa.types.is_time(stored) and test.domain != "text":
+        advice = "Write a time of day such as '14:30:00'"
+    elif (pa.types.is_timestamp(stored) or pa.types.is_date(stored)) and test.domain != "time":
+        advice = "Write a date such as '2026-03-09', or a time such as '2026-03-09 14:30'"
+    elif is_number and test.domain == "text" and test.operator != "in":
+        advice = "Write the number without quotes, since as texts '10' comes before '9'"
+    else:
+        return
+    raise UserError(f"data.where compares {test.column}, which holds {stored}, with a {test.domain}. {advice}.")
 
 
 def _as_mask(flags: pa.Array) -> np.ndarray:
@@ -105,13 +122,9 @@ def _compare_texts(test: Comparison, column: pa.Array) -> np.ndarray:
     return _as_mask(_TEXT_ORDERINGS[test.operator](texts, pa.scalar(test.constants[0], pa.binary())))
 
 
-def _numbers(column: pa.Array, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _numbers(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The cells as float64, with NaN for those that are null or no number; and which are no number."""
     none = np.zeros(len(column), bool)
-    if pa.types.is_temporal(column.type):
-        raise UserError(
-            f"data.where compares {name}, which holds {column.type}, with a number. Write a date such as '2026-03-09'."
-        )
     if pa.types.is_decimal(column.type):  # Arrow's direct cast does not always give the nearest float
         column = column.cast(pa.string())
     if not cells.is_text(column):
@@ -130,7 +143,7 @@ def _numbers(column: pa.Array, name: str) -> tuple[np.ndarray, np.ndarray]:
 def _parse_number(cell: bytes | None) -> float:
     text = (cell or b"").decode(errors="replace").strip().lower()
     try:
-        return _FLAGS[text] if text in _FLAGS else float(text.replace("_", "?"))
+        return cells.LABEL_WORDS[text] if text in cells.LABEL_WORDS else float(text.replace("_", "?"))
     except ValueError:
         return np.nan
 
@@ -140,7 +153,7 @@ def _times(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     is_null = _is_null(column, cells.MISSING)
     values = np.full(len(column), np.nan)
     if not is_null.all():
-        values[~is_null] = times.seconds(column.filter(~is_null))
+        values[~is_null] = times.seconds(column.filter(~is_null), reading=ANY_TIME)
     return values, np.isnan(values) & ~is_null
 
 

@@ -92,7 +92,7 @@ _TOKEN = re.compile(
 )
 _SPACES = re.compile(r"\s*")
 _QUOTED_NAME = re.compile(r'"((?:[^"]|"")+)"|`([^`]+)`')
-_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d\S*)?")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d?(:\d\d.*)?)?")
 _KEYWORDS = ("and", "or", "not", "in", "is", "null", "between", "true", "false")
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "=": "=", "==": "==", "!=": "!=", "<>": "<>"}
 _A_CONSTANT = "a number, true, false or a text in single quotes"

@@ -19,6 +19,7 @@ from rayrec.data.rejects import Rejects
 from rayrec.data.rows import LABEL, Columns, Purpose
 from rayrec.data.selection import Selection
 from rayrec.data.source import Source
+from rayrec.data.time_reading import reading_of
 from rayrec.errors import UserError, did_you_mean
 from rayrec.storage import Location
 from rayrec.tasks.click.features.config import ClickFeatures
@@ -236,7 +237,19 @@ def _open(given: _Input, kind: type[Source], with_weights: bool, drops_negatives
     source = kind(given.names, encoder.loaded(), given.data, order_seed(given.data, given.role, given.seed))
     if isinstance(encoder.column_map, JoinedColumnMap):
         check_is_unambiguous(encoder.column_map.origins, source)
-    return source.replace(role=given.role, mix_name=given.mix_name, selection=_selection(given, drops_negatives))
+    source = source.replace(role=given.role, mix_name=given.mix_name, selection=_selection(given, drops_negatives))
+    return _with_time_reading(source, encoder) if encoder.split_by == "time" else source
+
+
+def _with_time_reading(source: Source, encoder: ClickEncoder) -> Source:
+    """One side of a hold-out by time, with one reading for the numbers in all its rows and in its cutoff."""
+    name, holdout = encoder.features.time, source.selection.holdout
+    assert name and holdout
+    reading = reading_of(source, lambda table: encoder.column_map.apply(table)[0][name])
+    return source.replace(
+        encoder=replace(encoder, time_reading=reading).loaded(),
+        selection=replace(source.selection, holdout=holdout.for_reading(reading)),
+    )
 
 
 def _selection(given: _Input, drops_negatives: bool) -> Selection:

@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rayrec.config.loading import load_config
@@ -107,3 +109,23 @@ def test_a_holdout_needs_times_and_must_leave_rows(tmp_path):
     (tmp_path / "config.yaml").write_text(json.dumps(settings))
     assert "leaves nothing" in cli("check", tmp_path / "config.yaml", code=2)
     assert "the rows from 2024-03-04T00:00:00 (UTC) on" in cli("check", tmp_path / "config.yaml", "data.valid=last:2d")
+
+
+@pytest.mark.parametrize("start", [14_102_050, 20_240_290, 2_024_030_050])
+@pytest.mark.parametrize("holdout", ["last:40%", "after:{cut}"])
+def test_a_counter_keeps_its_order_where_a_whole_chunk_of_it_spells_dates(tmp_path, start, holdout):
+    frame = log("s", num_rows=100).assign(at=start + np.arange(100))
+    settings = settings_for(frame, tmp_path, holdout.format(cut=start + 60))
+    pq.write_table(pa.Table.from_pandas(frame), settings["data.train"], row_group_size=10)
+    plan = prepared(settings | {"data.order": "streamed"}, tmp_path)
+    assert (numbers(plan, "train"), numbers(plan, "valid")) == (list(range(60)), list(range(60, 100)))
+
+
+def test_hours_of_2020_stay_hours_where_a_whole_chunk_of_them_spells_days(tmp_path):
+    hours = pd.date_range("2020-03-10", periods=120, freq="h")
+    frame = log("s", num_rows=120).assign(at=hours.strftime("%y%m%d%H").astype(int))
+    settings = settings_for(frame, tmp_path, "after:2020-03-12")
+    with pq.ParquetWriter(settings["data.train"], pa.Schema.from_pandas(frame)) as writer:
+        for start, stop in [(0, 12), (12, 72), (72, 120)]:
+            writer.write_table(pa.Table.from_pandas(frame[start:stop]))
+    assert numbers(prepared(settings, tmp_path), "valid") == list(range(48, 120))

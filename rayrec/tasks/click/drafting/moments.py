@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rayrec.data.columns import times
+from rayrec.data.columns import time_numbers, times
 from rayrec.data.formats.base import fold
 from rayrec.tasks.click.drafting import names
 from rayrec.tasks.click.drafting.columns import MOSTLY, Column
@@ -66,13 +66,13 @@ def _moments_of_numbers(column: Column) -> Moments | None:
     if is_named:
         rows &= column.numbers > 0  # 0 and -1 stand for "never"
     numbers = column.numbers[rows]
-    if not len(numbers) or numbers.min() < times.SHORT_HOUR_DIGITS.low:
+    if not len(numbers) or numbers.min() < time_numbers.SHORT_HOUR_DIGITS.low:
         return None
     seconds = _seconds(column, rows)
     known = seconds[np.isfinite(seconds)]
     if len(known) < MOSTLY * len(numbers) or known.min() < _YEAR_1990 or known.max() > _YEAR_2100:
         return None
-    if layout := times.digit_layout(numbers):
+    if layout := time_numbers.digit_layout(numbers):
         if not is_named and len(np.unique(known)) < 3:
             return None
         return Moments(seconds, f"{layout.name} numbers")
@@ -89,10 +89,10 @@ def _moments_of_numbers(column: Column) -> Moments | None:
 def reads_two_ways(column: Column) -> bool:
     """Whether the cells are YYMMDDHH numbers of the year 2020, of which some also spell a date as YYYYMMDD.
 
-    Training would read each part of the data by itself, and so not all parts alike.
+    The rows by which training chooses its reading may all be of that kind.
     """
     numbers = column.known_numbers
-    if not len(numbers) or np.isnan(times.SHORT_HOUR_DIGITS.seconds(numbers)).any():
+    if not len(numbers) or np.isnan(time_numbers.SHORT_HOUR_DIGITS.seconds(numbers)).any():
         return False
-    is_date = np.isfinite(times.DATE_DIGITS.seconds(numbers))
+    is_date = np.isfinite(time_numbers.DATE_DIGITS.seconds(numbers))
     return bool(is_date.any() and not is_date.all())

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from rayrec import plugins
 from rayrec.data.columns import cells, times
+from rayrec.data.columns.time_numbers import NumberReading
 from rayrec.data.digest import digest
 from rayrec.data.ids.config import AUTO
 from rayrec.data.ids.hashing import combine_keys
@@ -56,6 +57,8 @@ class ClickEncoder(JoiningEncoder):
     """From the features' names to those of one source of a mix."""
     split_by: Literal["random", "time"] | None = None
     """Set for both sides of a hold-out. They then read the same columns, so that they reject the same rows."""
+    time_reading: NumberReading | None = None
+    """How numbers in the column of times are read. It is set once the source is open."""
     exact_dense: bool = False
     """Gives `dense` as float64, for printing."""
     joins: Joins | None = None
@@ -200,7 +203,7 @@ class ClickEncoder(JoiningEncoder):
         if key == WEIGHT:
             return _weight(column, name, problems)
         if key == TIME:
-            return _time(column, name, problems)
+            return _time(column, name, self.time_reading, problems)
         return keys_of(column, name, 0, self.features.spelling, problems)
 
     def feature_columns(self, subset: FeatureSubset | None = None) -> Columns:
@@ -363,7 +366,7 @@ def _weight(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.n
     return weights.astype(np.float32)
 
 
-def _time(column: pa.ChunkedArray, name: str, problems: list[Problem]) -> np.ndarray:
-    seconds = times.seconds(cells.plain(column))
+def _time(column: pa.ChunkedArray, name: str, reading: NumberReading | None, problems: list[Problem]) -> np.ndarray:
+    seconds = times.seconds(column, reading=reading)
     problems += cells.problems(cells.plain(column), ~np.isfinite(seconds), name, times.NO_TIME)
     return seconds
