@@ -19,8 +19,8 @@ from rayrec.errors import Interrupted, StorageOutage, chain_of
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 300.0
-STOPPING_PATIENCE_SECONDS = 20.0
-"""How long an outage may last once the run has been asked to stop."""
+STOPPING_PATIENCE_SECONDS = 600.0
+"""How long an outage may last once the run has been asked to stop. It is longer, as no restart will follow."""
 FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 8.0
 _POLL_SECONDS = 0.2
@@ -52,6 +52,7 @@ _outages: dict[str, _Outage] = {}  # by store
 _lock = threading.Lock()
 _stop_requests: list[Callable[[], bool]] = []
 _told_at: float | None = None
+_heard_at: float | None = None  # of an outage, in this process or another
 
 
 def retrying(store: str, request: Callable[[], T]) -> T:
@@ -107,7 +108,7 @@ def without_waiting() -> Iterator[None]:
 
 @contextmanager
 def hurried_by(stop_requested: Callable[[], bool]) -> Iterator[None]:
-    """Cut the waits of all threads short once `stop_requested` is true. An outage then ends the block as a stop."""
+    """Once `stop_requested` is true, all threads wait with a stop's patience. An outage then ends the block as one."""
     _stop_requests.append(stop_requested)
     try:
         yield
@@ -125,9 +126,15 @@ def relay(line: str) -> None:
         _tell(line[start:].rstrip())
 
 
+def may_be_waiting() -> bool:
+    """Whether an outage was told of so recently that some process of a stopping run may still be waiting it out."""
+    return _heard_at is not None and time.monotonic() - _heard_at < STOPPING_PATIENCE_SECONDS
+
+
 def _tell(text: str) -> None:
     """Print a notice, unless the wait that the last one spoke of may still be going on."""
-    global _told_at
+    global _heard_at, _told_at
+    _heard_at = time.monotonic()
     if _told_at is None or time.monotonic() - _told_at > PATIENCE_SECONDS:
         _told_at = time.monotonic()
         print(text, file=sys.stderr, flush=True)
@@ -150,11 +157,15 @@ def _waiting_for(store: str, error: OSError) -> Iterator[_Outage]:
 
 
 def _sleep(outage: _Outage, seconds: float, deadline: float) -> bool:
-    """Pause before the next attempt. False, without delay, if there should be none."""
+    """Pause before the next attempt. False, without delay, if there should be none.
+
+    A stop goes by the outage instead of the request's `deadline`, so that the waits of its requests do not add up.
+    """
     end = time.monotonic() + seconds
-    while (now := time.monotonic()) < deadline and not _is_unwinding():
+    while not _is_unwinding():
+        now = time.monotonic()
         is_stopping = any(stop_requested() for stop_requested in _stop_requests)
-        if is_stopping and now - outage.began >= STOPPING_PATIENCE_SECONDS:
+        if now >= (outage.began + STOPPING_PATIENCE_SECONDS if is_stopping else deadline):
             return False
         if now >= end:
             return True

@@ -7,6 +7,7 @@ import random
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pyarrow as pa
@@ -19,7 +20,7 @@ from rayrec.checkpoints.fences import FolderLost
 from rayrec.data.cache import CachedInput
 from rayrec.data.files import find_files
 from rayrec.data.read_ahead import SPLITS_AT_ONCE, started_ahead
-from rayrec.errors import StorageOutage
+from rayrec.errors import Interrupted, StorageOutage
 from rayrec.storage import Location
 from rayrec.training.monitor import Monitor
 from tests.helpers import lines, source, table
@@ -103,6 +104,7 @@ def store(tmp_path, monkeypatch):
     monkeypatch.setattr(retries, "_reached_stores", set())
     monkeypatch.setattr(retries, "_outages", {})
     monkeypatch.setattr(retries, "_told_at", None)
+    monkeypatch.setattr(retries, "_heard_at", None)
     return faulty
 
 
@@ -276,7 +278,7 @@ def test_spent_patience_is_an_outage_and_not_a_damaged_file(store, monkeypatch, 
             tables(reader)
 
 
-def test_a_stop_request_or_a_signal_ends_the_wait_of_other_threads(store, monkeypatch):
+def test_a_stops_spent_patience_or_a_signal_ends_the_wait_of_other_threads(store, monkeypatch):
     monkeypatch.setattr(retries, "STOPPING_PATIENCE_SECONDS", 0)
     store.fault = lambda name: SLOW_DOWN
     stopping = threading.Event()
@@ -288,6 +290,29 @@ def test_a_stop_request_or_a_signal_ends_the_wait_of_other_threads(store, monkey
         listing = pool.submit(store.root.children)
         raise KeyboardInterrupt
     assert isinstance(listing.exception(), StorageOutage)
+
+
+@pytest.mark.parametrize(("outage_seconds", "is_saved"), [(30, True), (550, True), (650, False)])
+def test_a_stop_waits_ten_minutes_in_all_for_the_store(store, monkeypatch, outage_seconds, is_saved):
+    clock = SimpleNamespace(now=0)
+
+    def sleep(seconds):
+        clock.now += max(seconds, 0.01)
+
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
+    store.fault = lambda name: SLOW_DOWN if clock.now < outage_seconds else None
+    for _ in range(2):
+        with nullcontext() if is_saved else pytest.raises(Interrupted), retries.hurried_by(lambda: True):
+            (store.root / "a").write(b"saved")
+    assert clock.now == pytest.approx(min(outage_seconds, 600), abs=10)
+
+
+def test_a_second_ctrl_c_ends_the_wait_of_a_stop(store):
+    store.fault = lambda name: SLOW_DOWN
+    with pytest.raises(Interrupted, match="again"), retries.hurried_by(lambda: True), ThreadPoolExecutor() as pool:
+        saving = pool.submit((store.root / "a").write, b"")
+        raise Interrupted("again")
+    assert isinstance(saving.exception(), StorageOutage)
 
 
 def test_a_failed_tensorboard_upload_is_only_told(store, capsys):
