@@ -22,12 +22,13 @@ _BOTTOM = ("the bottom MLP",)  # the vector that DLRM makes of the dense values;
 
 
 class InputNames(NamedTuple):
-    """The names of a model's inputs, in their order."""
+    """The names of a model's inputs and of its outputs, in their order."""
 
     dense: Sequence[Hashable]
     fields: Sequence[str]
     histories: Sequence[str]
     dim: int
+    outputs: Sequence[str]
 
     def vectors(self, owners: Sequence[Hashable], first: int = 0) -> Axis:
         """The labels of some vectors side by side, each from its number `first` on."""
@@ -43,7 +44,7 @@ class Layout(NamedTuple):
     axes: dict[str, tuple[Axis | None, ...]]
     """By a parameter's name, the labels of each axis, or None for an axis that does not depend on the inputs."""
     modules: dict[Hashable, str] = {}
-    """The names of the modules that exist for one input each, by a label of that input."""
+    """The names of the modules that exist for one input or output each, by a label of that."""
 
 
 def layout_of(config: ClickModelConfig, names: InputNames) -> Layout | None:
@@ -68,9 +69,8 @@ def layout_of(config: ClickModelConfig, names: InputNames) -> Layout | None:
             first_layer = _first_layer("head.mlp", config.mlp, "head.output")
             modules: dict[Hashable, str] = {name: f"attention.{n}" for n, name in enumerate(names.histories)}
             return Layout({first_layer: (None, inputs + names.vectors(interests))}, modules)
-        case MMoEConfig() if config.expert_mlp:
-            layers = ["gates.weight", *(f"experts.{number}.layers.0.weight" for number in range(config.experts))]
-            return Layout(dict.fromkeys(layers, (None, inputs)))
+        case MMoEConfig():
+            return _mmoe(config, names)
     return None
 
 
@@ -106,3 +106,15 @@ def _dcn(config: DCNConfig, inputs: Axis) -> Layout:
     deep = [("deep", label) for label in (range(config.mlp[-1]) if config.mlp else inputs)]
     axes["output.weight"] = (None, [*deep] if config.structure == "stacked" else [*inputs, *deep])
     return Layout(axes)
+
+
+def _mmoe(config: MMoEConfig, names: InputNames) -> Layout:
+    inputs = names.side_by_side()
+    towers = [f"towers.{number}" for number in range(len(names.outputs))]
+    if config.expert_mlp:
+        first_layers = [f"experts.{number}.layers.0.weight" for number in range(config.experts)]
+    else:
+        first_layers = [_first_layer(f"{tower}.mlp", config.tower_mlp, f"{tower}.output") for tower in towers]
+    axes: dict[str, tuple[Axis | None, ...]] = dict.fromkeys(first_layers, (None, inputs))
+    axes["gates.weight"] = ([(output, expert) for output in names.outputs for expert in range(config.experts)], inputs)
+    return Layout(axes, dict(zip(names.outputs, towers, strict=True)))

@@ -1,4 +1,4 @@
-"""A warm start of a click model, whose features may have been added to, dropped or put in another order."""
+"""A warm start of a click model, whose features and labels may have been added to, dropped or put in another order."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import torch
 from rayrec.embeddings.spec import TableSpec
 from rayrec.errors import UserError
 from rayrec.models.click import ClickModelConfig
+from rayrec.models.click.dlrm import DLRMConfig
 from rayrec.models.click.layouts import Axis, InputNames, Layout, layout_of
 from rayrec.tasks.click.batch import COLLECTION
 from rayrec.tasks.click.features.config import ClickFeatures, DenseFeatures
@@ -35,6 +36,7 @@ class ModelInputs(NamedTuple):
             fields=[field.name for field in self.fields.all],
             histories=[field.name for field in self.fields.all if field.config.holds == "history"],
             dim=self.tables[0].dim,
+            outputs=[label.name for label in self.features.labels],
         )
 
     def feature_names(self) -> list[str]:
@@ -42,7 +44,7 @@ class ModelInputs(NamedTuple):
 
 
 class ClickCarryOver(CarryOver):
-    """Moves the weights of each feature that both models have. Features are matched by name.
+    """Moves the weights of each feature and label that both models have. They are matched by name.
 
     The weights that read a new feature start at zero, so the model begins with the scores that it had. Only where a
     model adds table rows straight to its logit does a new field have an effect at once.
@@ -56,8 +58,12 @@ class ClickCarryOver(CarryOver):
         self._table_numbers = _present_table_numbers(earlier.fields, present.fields)
         if not set(earlier.feature_names()) & set(present.feature_names()):
             raise UserError("train.init_from has none of this run's features, so there is nothing to start from.")
-        self._has_same_inputs = earlier.names() == present.names()
-        self._layouts = layout_of(model, earlier.names()), layout_of(model, present.names())
+        before, now = earlier.names(), present.names()
+        self._outputs = _earlier_outputs(before.outputs, now.outputs)
+        now = now._replace(outputs=self._outputs)
+        self._has_same_inputs = before == now
+        self._layouts = layout_of(model, before), layout_of(model, now)
+        self._is_dlrm_by_dots = isinstance(model, DLRMConfig) and model.interaction != "cat"
 
     def notes(self) -> list[str]:
         earlier, present = (inputs.feature_names() for inputs in self._inputs)
@@ -68,6 +74,20 @@ class ClickCarryOver(CarryOver):
             notes.append(f"Features of train.init_from that are dropped: {', '.join(dropped)}.")
         if not self._has_same_inputs and self._layouts[0] is None:
             notes.append("Of this model's dense weights, only those whose shape is unchanged are taken over.")
+        if self._is_dlrm_by_dots and self._layouts[0] is not None:
+            before, now = (_first_vector(inputs.names()) for inputs in self._inputs)
+            if before != now:
+                notes.append(f"DLRM's top MLP now reads the vector of {now} in place of {before}, so scores will move.")
+        return notes + self._notes_on_labels()
+
+    def _notes_on_labels(self) -> list[str]:
+        earlier = {label.name: label for label in self._inputs[0].features.labels}
+        notes = []
+        for label, output in zip(self._inputs[1].features.labels, self._outputs, strict=True):
+            if output not in earlier:
+                notes.append(f"The label {label.name} is new since train.init_from.")
+            elif (source := earlier[output]) != label:
+                notes.append(f"The label {label.name} starts from the weights of the {source.objective} {output}.")
         return notes
 
     def move_rows(self, collection: str, keys: np.ndarray) -> MovedRows:
@@ -96,14 +116,29 @@ class ClickCarryOver(CarryOver):
             return fill_exactly(tensors, stored)
         for name, tensor in tensors.items():
             parameter, slash, state = name.partition("/")
-            stored_name = _earlier_name(parameter, earlier, present) + slash + state
+            earlier_parameter = _earlier_name(parameter, earlier, present)
+            stored_name = earlier_parameter + slash + state
             if stored_name not in stored:  # a new module, which keeps its initial values
                 continue
             array = stored[stored_name]
             if earlier and present and parameter in present.axes:
-                array = _rearranged(array, earlier.axes[parameter], present.axes[parameter])
+                array = _rearranged(array, earlier.axes[earlier_parameter], present.axes[parameter])
             if earlier or array.shape == tensor.shape:
                 fill_exactly({name: tensor}, {name: array})
+
+
+def _earlier_outputs(earlier: Sequence[str], present: Sequence[str]) -> list[str]:
+    """The `present` labels by their earlier names. A new one in the place of a dropped one counts as renamed."""
+    outputs = list(present)
+    for place, (old, new) in enumerate(zip(earlier, present, strict=False)):
+        if new not in earlier and old not in present:
+            outputs[place] = old
+    return outputs
+
+
+def _first_vector(names: InputNames) -> str:
+    """Whose vector DLRM passes to its top MLP, beside the dot products."""
+    return "the dense values" if names.dense else names.fields[0]
 
 
 def _earlier_name(parameter: str, earlier: Layout | None, present: Layout | None) -> str:

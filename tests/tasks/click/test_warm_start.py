@@ -10,6 +10,7 @@ from rayrec.errors import UserError
 from rayrec.tasks.click.task import ClickTask
 from tests.helpers import scores, train
 from tests.shop import shop_table, write_shop
+from tests.tasks.click import joined_shop
 
 STILL = {"optimizer.lr": 1e-30, "embeddings.optimizer.lr": 1e-30, "embeddings.init_range": 0}
 FIELDS = {
@@ -137,3 +138,51 @@ def test_a_model_with_no_feature_in_common_is_refused(day):
     first = train(day("first"))["run_dir"]
     with pytest.raises(UserError, match="none of this run's features"):
         start_from(first, day("second", {"user": {}}, dense=["importance"]))
+
+
+@pytest.mark.parametrize("sizes", [{}, {"expert_mlp": []}, {"expert_mlp": [], "tower_mlp": []}], ids=str)
+def test_labels_keep_their_towers_when_they_move(day, capfd, sizes):
+    model = {"name": "mmoe", "experts": 2} | sizes
+    labels = {"label": ["click", "stars"], "objective": ["binary", "regression"]}
+    first = train(day("first", model=model, **labels))["run_dir"]
+    clicks, stars = rayrec.load(first).predict(ROWS).columns
+    swapped = {key: values[::-1] for key, values in labels.items()}
+    more = {"label": ["stars>=4", "click", "stars"], "objective": ["binary", "binary", "regression"]}
+    for name, fields, changed, expected in [
+        ("swapped", FIELDS, swapped, [stars, clicks]),
+        ("more", FIELDS | MORE_FIELDS, more, [None, clicks, stars]),
+        ("fewer", FIELDS, {"label": "stars", "objective": "regression"}, [stars]),
+        ("renamed", FIELDS, labels | {"label": ["stars>=4", "stars"]}, [clicks, stars]),
+    ]:
+        second = start_from(first, day(name, fields, model=model, **changed), **STILL)
+        for actual, wanted in zip(rayrec.load(second).predict(ROWS).columns, expected, strict=True):
+            if wanted is not None:
+                np.testing.assert_allclose(actual, wanted, atol=1e-5)
+    said = capfd.readouterr().err
+    assert "The label stars>=4 is new" in said
+    assert "The label stars>=4 starts from the weights of the binary click." in said
+
+
+def test_dlrm_says_when_another_field_becomes_its_first(day, capfd):
+    model = {"name": "dlrm", "bottom_mlp": [8]}
+    first = train(day("first", dense=[], model=model))["run_dir"]
+    start_from(first, day("second", FIELDS | {"cost": MORE_FIELDS["cost"]}, dense=[], model=model))
+    assert "reads the vector of cost in place of item" in capfd.readouterr().err
+
+
+def test_a_regression_keeps_its_scores_as_side_tables_come_and_go(tmp_path):
+    rows, users, items = joined_shop.tables(num_rows=300)
+    rows["watch"] = 1000 + 10.0 * rows["hour"]
+    settings = joined_shop.joined_settings(tmp_path, rows, users, items)
+
+    def config(name, fields, tables):
+        features = {"label": "watch", "objective": "regression", "fields": dict.fromkeys(fields, FIELDS["item"])}
+        joins = {table: settings["data.joins"][table] for table in tables}
+        return settings | {"features": features, "data.joins": joins, "run.dir": str(tmp_path / name)}
+
+    first = train(config("first", ["user", "brand"], ["item"]))["run_dir"]
+    wider = start_from(first, config("wider", ["user", "brand", "country"], ["item", "user"]), **STILL)
+    narrower = start_from(wider, config("narrower", ["user", "brand"], ["item"]), **STILL)
+    assert np.ptp(scores(first, rows)) > 0.1
+    for run in (wider, narrower):
+        np.testing.assert_allclose(scores(run, rows), scores(first, rows), rtol=0, atol=1e-3)
