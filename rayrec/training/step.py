@@ -103,7 +103,8 @@ class TrainStep:
         batches = chain([first], batches)
         self._choose_path(first.rows, note)
         fast_path = self.fast_path
-        if fast_path is None or not can_compute_in_background():
+        # Nodes may differ in their threading libraries, and all ranks must route on the same process group.
+        if fast_path is None or not all(self.group.all_gather(can_compute_in_background())):
             yield from batches
             return
         background_group = self.group.for_background

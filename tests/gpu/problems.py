@@ -24,6 +24,20 @@ def _shop(folder):
     }
 
 
+def _prices(folder):
+    """A regression that float32 could not hold. Its fields have one id each, so a CUDA graph carries its labels."""
+    files = {}
+    for role, table in (("train", shop_table(1000)), ("valid", shop_table(200, 1))):
+        table = table.set_column(table.column_names.index("price"), "price", [table["price"].to_numpy() + 1e9])
+        files[role] = write_shop(folder / f"{role}.csv", table)
+    fields = {"item": {"rows": 101}, "stars": {"rows": 11}}
+    features = {"label": "price", "objective": "regression", "dense.columns": "slot", "fields": fields}
+    return merge(merge({}, SHOP | {"features": {}, "model": {"name": "dnn", "mlp": 16}}), _STEADY) | {
+        "features": features,
+        "data": files,
+    }
+
+
 def _sessions(folder):
     starts = np.random.default_rng(0).integers(61, size=800)
     sessions = [" ".join(str((start + at) % 61) for at in range(2 + row % 5)) for row, start in enumerate(starts)]
@@ -51,11 +65,18 @@ def _sentences(folder):
     }
 
 
+_MIXED_LABELS = {
+    "features.label": ["click", "price"],
+    "features.objective": ["binary", "regression"],
+    "model": SHOP["model"],
+}
 PROBLEMS = {
     "plain": (_clicks, {}),
     "dynamic": (_clicks, {"features.sparse.ids": "dynamic"}),
     "bags": (_shop, {}),
     "histories": (_shop, DIN),
+    "regression": (_prices, {}),
+    "mixed_labels": (_prices, _MIXED_LABELS),
     "srgnn": (_sessions, {"model": {"name": "srgnn", "dim": 16}}),
     "causal": (_sessions, {"model": {"name": "causal_attention", "dim": 16, "negatives": 32, "dropout": 0}}),
     "seq2seq": (_sentences, {}),

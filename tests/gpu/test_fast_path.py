@@ -16,7 +16,7 @@ from rayrec.distributed.device_copies import PackedArrays
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.ops import triton_launch
 from rayrec.tasks.click.task import ClickTask
-from rayrec.training import proof
+from rayrec.training import proof, step
 from rayrec.training.step import TrainStep
 from tests.helpers import SMALL, assert_same_arrays, table
 from tests.shop import DIN, shop_table
@@ -121,6 +121,16 @@ def fail_to_collate_step_two(stack, group):
 def test_a_run_ends_well_before_a_batch_that_one_rank_cannot_collate(simulated_gpu):
     for fast in simulated_gpu.run(2, partial(train, SMALL, fault=fail_to_collate_step_two, stop_after=1)):
         assert len(fast.arrays["losses"]) == 2
+
+
+def rank_one_has_no_openmp(stack, group):
+    stack.enter_context(patch.object(step, "can_compute_in_background", lambda: group.rank != 1))
+
+
+def test_no_rank_works_ahead_if_one_cannot(simulated_gpu):
+    for fast, plain in simulated_gpu.run(2, partial(fast_and_plain, SMALL, fault=rank_one_has_no_openmp)):
+        assert fast.notes == []
+        assert_same_arrays(fast.arrays, plain.arrays)
 
 
 def test_fp16_skips_the_same_steps_without_waiting(simulated_gpu):

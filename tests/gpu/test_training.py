@@ -73,7 +73,7 @@ def test_a_run_is_close_to_the_cpus_and_its_steps_never_wait(gpu, cpu_run, tmp_p
     result = launch(load_config(settings, {"run.dir": str(tmp_path)}), execute, 0)
     assert (result["device"], result["workers"], result["digest"]) == ("cuda", size, expected["digest"])
     assert result["loss"] == pytest.approx(expected["loss"], rel=0.01)
-    for metric in {"logloss", "ndcg@20", "perplexity"} & expected["metrics"].keys():
+    for metric in {"logloss", "rmse", "rmse/price", "ndcg@20", "perplexity"} & expected["metrics"].keys():
         assert result["metrics"][metric] == pytest.approx(expected["metrics"][metric], rel=0.05)
 
     model, cpu_model = rayrec.load(tmp_path, "cpu"), rayrec.load(expected["run_dir"], "cpu")
