@@ -32,6 +32,8 @@ def submit(
     root = context.find_root()
     command = root.command.commands[verb]  # type: ignore[attr-defined]
     values = command.make_context(verb, list(arguments), parent=root).params  # so a mistake shows before any upload
+    if values.get("gate") and not wait:
+        raise UserError("--gate answers by the exit code, which --no-wait does not wait for. Leave out one of them.")
 
     from rayrec.cluster.submit import Job
     from rayrec.cluster.submit import submit as submit_job

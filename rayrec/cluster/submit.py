@@ -111,6 +111,10 @@ def _read_runtime_env(source: str | None) -> dict[str, Any]:
     environment = parse_yaml(Path(source).read_bytes() if os.path.isfile(source) else source, "--runtime-env")
     if not isinstance(environment, dict) or "working_dir" in environment:
         raise UserError("--runtime-env should be a mapping without working_dir; ship your code with --code.")
+    environment = {key: value for key, value in environment.items() if value is not None}
+    for key, kind, wording in (("env_vars", dict, "a mapping"), ("py_modules", list, "a list")):
+        if not isinstance(environment.get(key, kind()), kind):
+            raise UserError(f"--runtime-env: {key} should be {wording}.")
     return environment
 
 

@@ -138,6 +138,9 @@ def test_mistakes_are_refused_before_anything_is_sent(api):
         (["eval", "model", "rows", "--gruop", "a"], "No such option"),
         (["eval", "model", "rows", "--code", "absent.py"], "does not exist"),
         (["predict", "model", "rows", "-o", "s3://key:secret@bucket/scores/"], "credentials"),
+        (["compare", "a", "b", "rows", "--gate", "--no-wait"], "--gate answers by the exit code"),
+        (["eval", "model", "rows", "--runtime-env", '{"env_vars": ["A=1"]}'], "env_vars should be a mapping"),
+        (["eval", "model", "rows", "--runtime-env", '{"py_modules": "mine"}'], "py_modules should be a list"),
     ]:
         assert message in cli("submit", *arguments, code=2)
     assert not api.folder.exists()
