@@ -192,8 +192,11 @@ def _from_text(column: pa.ChunkedArray, name: str, kind: pa.DataType | None) -> 
     if column.type != pa.binary():
         return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(column.type) else column
     if kind is not None:
-        values = pa.array(cells.numbers(column, name, cells.LABEL_WORDS)[0], from_pandas=True)
-        return pc.if_else(pc.is_finite(values), values, None).cast(kind, safe=False)
+        values = cells.numbers(column, name, cells.LABEL_WORDS)[0]
+        fits = np.isfinite(values)
+        if pa.types.is_integer(kind):  # a cast would make a valid label of 0.7
+            fits &= (values == np.floor(values)) & (np.abs(values) < 2**63)
+        return pa.array(values, mask=~fits).cast(kind, safe=False)
     try:
         return column.cast(pa.string())
     except pa.ArrowInvalid:

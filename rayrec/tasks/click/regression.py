@@ -19,12 +19,12 @@ from rayrec.tasks.jackknife import Groups, RowIndex, Tally, Values, add_up, fini
 _WEIGHT_BESIDE_BINARY_LABELS = 0.25
 
 
-def loss_weight(label: Label, labels: Sequence[Label]) -> float:
-    """The factor on the loss of one of a model's `labels`. Beside binary labels, the regressions share a small one."""
-    num_regressions = sum(other.objective == "regression" for other in labels)
-    if label.objective == "regression" and num_regressions < len(labels):
-        return _WEIGHT_BESIDE_BINARY_LABELS / num_regressions
-    return 1
+def default_label_weights(labels: Sequence[Label]) -> list[float]:
+    """The factor on the loss of each of a model's `labels`. Beside binary labels, the regressions share a small one."""
+    num_regressions = sum(label.objective == "regression" for label in labels)
+    if num_regressions == len(labels):
+        return [1] * len(labels)
+    return [1 if label.objective == "binary" else _WEIGHT_BESIDE_BINARY_LABELS / num_regressions for label in labels]
 
 
 class RegressionObjective(Objective):

@@ -35,7 +35,7 @@ from rayrec.tasks.click.features.label_scale import LabelScale
 from rayrec.tasks.click.features.labels import Label
 from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.click.objective import BinaryObjective, Head, Objective
-from rayrec.tasks.click.regression import RegressionObjective, loss_weight
+from rayrec.tasks.click.regression import RegressionObjective, default_label_weights
 from rayrec.tasks.click.warm_start import ClickCarryOver, ModelInputs
 from rayrec.tasks.click.weights import evaluation_setup
 from rayrec.tasks.evaluation import GROUP, EvaluationSetup, ImportanceSetup
@@ -78,11 +78,12 @@ class ClickTask(Task[ClickBatch]):
         self.inputs = ClickInputs(features, fitted_state, weighted_metrics)
         self.fields = self.inputs.fields
         self.heads = []
-        for label, own_loss in zip(features.labels, cycle(features.loss)):
+        label_weights = features.label_weights or default_label_weights(features.labels)
+        for label, own_loss, weight in zip(features.labels, cycle(features.loss), label_weights):
             suffix = f"/{label.name}" if self.heads else ""
-            weight = loss_weight(label, features.labels)
             self.heads.append(Head(label, self.objective_of(label), suffix, own_loss, weight))
         self.num_outputs = len(self.heads)
+        self.has_own_loss = any(features.loss)
         self.has_group_metrics = bool(features.metrics) or any(label.objective == "binary" for label in features.labels)
         self.higher_is_better = {
             name + head.suffix: higher for head in self.heads for name, higher in self._directions(head).items()
@@ -145,8 +146,8 @@ class ClickTask(Task[ClickBatch]):
     def loss(self, network: Network, batch: ClickBatch) -> torch.Tensor:
         outputs = self._outputs(network, batch.impressions)
         weights = None if batch.weights is None else batch.weights.to(outputs)
-        first, *others = (head.objective for head in self.heads)
-        if all(other == first for other in others) and not any(self.features.loss):
+        first = self.heads[0].objective
+        if all(head.objective == first and head.loss_weight == 1 for head in self.heads) and not self.has_own_loss:
             return first.loss(outputs, first.targets(batch.labels).to(outputs), weights)
         by_head = zip(self.heads, outputs.split(1, dim=1), batch.labels.split(1, dim=1), strict=True)
         losses = [head.loss_weight * _loss_of_head(head, output, label, weights) for head, output, label in by_head]

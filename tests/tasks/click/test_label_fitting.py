@@ -7,10 +7,11 @@ import onnxruntime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from sklearn.metrics import mean_absolute_error, roc_auc_score, root_mean_squared_error
+from sklearn.metrics import log_loss, mean_absolute_error, roc_auc_score, root_mean_squared_error
 
 import rayrec
 from rayrec.checkpoints.run_folder import find_model
+from rayrec.config.loading import load_config
 from rayrec.data.order_statistics import ChunkSample, features_are_clustered, label_spread
 from rayrec.errors import UserError
 from rayrec.tasks.click.features import label_fitting
@@ -155,6 +156,9 @@ def test_predict_keeps_labels_that_are_words(tmp_path):
     cli("predict", tmp_path / "run", file, "--keep", "liked,event", "-o", tmp_path / "out.parquet")
     kept = pq.read_table(tmp_path / "out.parquet")[:2].to_pydict()
     assert (kept["liked"], kept["event"]) == ([1, 0], ["cart", "view"])
+    write(file, ["liked,event,video", "0.7,cart,1", "1e30,cart,1", "?,cart,1", "1.0,cart,1"])
+    cli("predict", tmp_path / "run", file, "--keep", "*", "-o", tmp_path / "out.parquet")
+    assert pq.read_table(tmp_path / "out.parquet")["liked"].to_pylist() == [None, None, None, 1]
 
 
 def test_regressions_do_not_drown_a_binary_label(tmp_path):
@@ -166,6 +170,32 @@ def test_regressions_do_not_drown_a_binary_label(tmp_path):
     labels = {"label": ["event==cart", "watch", "price"], "objective": ["binary", "regression", "regression"]}
     beside = train(settings, features=labels, run__dir=tmp_path / "beside")
     assert beside["metrics"]["logloss"] < alone["metrics"]["logloss"] + 0.02
+
+
+@pytest.mark.parametrize(
+    ("second", "objective", "given", "weights"),
+    [
+        ("watch", "regression", [], [1, 0.25]),
+        ("watch", "regression", [2, 0.5], [2, 0.5]),
+        ("watch>0", "binary", [0, 3], [0, 3]),
+    ],
+)
+def test_each_labels_loss_has_its_weight(tmp_path, second, objective, given, weights):
+    rows = views(tmp_path / "rows.parquet", count=100)
+    features = {"label": ["event==cart", second], "objective": ["binary", objective], "label_weights": given}
+    still = {"optimizer__lr": 1e-30, "embeddings__optimizer__lr": 1e-30, "data__train": tmp_path / "rows.parquet"}
+    result = train(MMOE, features=features, run__dir=tmp_path / "run", **still)
+    carts, other = (column.to_numpy() for column in rayrec.load(result["run_dir"]).predict(rows).columns)
+    watch = rows["watch"].to_numpy()
+    of_second = log_loss(watch > 0, other) if objective == "binary" else np.mean((other - watch) ** 2) / watch.var() / 2
+    expected = np.dot(weights, [log_loss(rows["event"].to_numpy() == "cart", carts), of_second])
+    assert result["loss"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("weights", "message"), [([1], "1 values for 2 labels"), ([0, 0], "all 0"), ([1, -1], "0")])
+def test_label_weights_that_make_no_sense_are_refused(weights, message):
+    with pytest.raises(UserError, match=f"label_weights.*{message}"):
+        load_config(MMOE, {"features.label_weights": weights})
 
 
 def test_the_order_of_a_regression_is_judged_as_that_of_any_number():

@@ -22,6 +22,7 @@ from rayrec.tasks.click.features.labels import Label, ObjectiveName
 
 DEFAULT_ROWS = 100_003
 _TableRows = Annotated[int, Field(gt=0, lt=2**31)]
+_LabelWeight = Annotated[float, Field(ge=0, le=1e6)]
 _PerColumn = BeforeValidator(as_list)
 
 
@@ -187,6 +188,8 @@ class ClickFeatures(IdSettings):
     loss: Annotated[list[str | None], _PerColumn, FREE_ON_WARM_START] = [None]
     """A loss of yours, from `code`, in place of the objective's. Give one, or one for each label; null keeps the
     objective's."""
+    label_weights: Annotated[list[_LabelWeight], _PerColumn, FREE_ON_WARM_START] = []
+    """The factor on each label's loss. By default it is 1, but regressions beside a binary label share 0.25."""
     metrics: Annotated[list[str], _PerColumn, FREE_ON_RESUME, FREE_ON_WARM_START, FREE_WHEN_SCORING] = []
     """Metrics of yours, from `code`, that are measured beside rayrec's. `eval.metric` may name one."""
     dense: DenseFeatures = DenseFeatures()
@@ -229,6 +232,10 @@ class ClickFeatures(IdSettings):
         names = as_list(self.label)
         _check_per_column("objective", as_list(self.objective), names, "labels")
         _check_per_column("loss", self.loss, names, "labels")
+        if self.label_weights and len(self.label_weights) != len(names):
+            raise ValueError(f"label_weights has {len(self.label_weights)} values for {len(names)} labels")
+        if self.label_weights and not any(self.label_weights):
+            raise ValueError("label_weights are all 0, so there is nothing to learn")
         for label in self.labels:
             if label.comparison and label.objective == "regression":
                 raise ValueError(f"{label.name} is true or false, so its objective must be binary, not regression")
