@@ -23,6 +23,7 @@ NAMES = [
     "survey",
     "interfaces",
     "quality",
+    "published",
     "launches",
     "gpu",
 ]

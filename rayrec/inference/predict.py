@@ -167,7 +167,6 @@ def _open_with_kept_columns(
 ) -> tuple[Opened, KeptColumns | None]:
     """Open the inputs with the columns to keep. With `*`, a column that only some files have is empty in the others."""
     keep = output.keep
-    data = data.model_copy(update={"where": None})  # every row gets a prediction
     opened = open_inputs(data, [name for name in keep if name != ALL])
     if not keep and not output.id_columns and not opened.regrouped:
         return opened, None
