@@ -1,12 +1,13 @@
 """Opening, grouping and splitting the inputs of a session model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from uuid import uuid4
 
 from rayrec.data.config import DataConfig, Holdout, Role
 from rayrec.data.files import find_files
 from rayrec.data.formats.base import fold
 from rayrec.data.formats.session_lines import LAST_ONLY
+from rayrec.data.joins.joins import Joins
 from rayrec.data.preparation import FittedState, Prepared, RunWork, run_here
 from rayrec.data.rejects import Rejects, check_first_rows
 from rayrec.data.rows import Columns, Purpose
@@ -15,6 +16,7 @@ from rayrec.errors import UserError
 from rayrec.storage import Location
 from rayrec.tasks.catalogue.vocabulary import Vocabulary
 from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed, purpose_of
+from rayrec.tasks.session.features.attributes import Attributes
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.encoder import SessionEncoder
 from rayrec.tasks.session.features.grouping import SESSION, write_sessions
@@ -35,6 +37,23 @@ class SessionInputs(TaskInputs):
         self._graphs = graphs
         self.needs_preparing = not fitted_state
         self.vocabulary = Vocabulary.from_arrays(fitted_state) if fitted_state else Vocabulary.empty()
+        self.attributes = Attributes.from_arrays(fitted_state)
+
+    def use_data(self, data: DataConfig, is_fitted: bool) -> None:
+        if data.joins and not is_fitted:  # a trained model has its items' attributes, and needs no side table
+            self.joins = self._joins_of(data)
+
+    def check_data(self, data: DataConfig) -> None:
+        if data.joins and not self.features.item_features:
+            raise ValueError("a session model takes only features.item_features from data.joins. Name those columns")
+        if self.features.item_features and not data.joins:
+            raise ValueError("features.item_features needs a side table of items in data.joins")
+        super().check_data(data.model_copy(update={"joins": {}}))
+
+    def reread_joins(self, data: DataConfig, names: Collection[str]) -> FittedState:
+        if not self.features.item_features:
+            return {}
+        return self._joined_attributes(self.vocabulary, data, grow=False)
 
     def encoder(self, purpose: Purpose = "train") -> SessionEncoder:
         return SessionEncoder(self.features, self.vocabulary, purpose, self._causal, self._graphs)
@@ -55,6 +74,12 @@ class SessionInputs(TaskInputs):
         self, inputs: Mapping[str, Source], data: DataConfig, folder: Location, rejects: Rejects, run: RunWork
     ) -> Prepared:
         """Filter and split the training sessions, number their items, and group any other log into sessions."""
+        if isinstance(log := inputs["train"].encoder, EventRows):
+            for name, join in data.joins.items():
+                if fold(join.key) != fold(log.item):
+                    raise UserError(
+                        f"data.joins.{name}.key is {join.key}, but a session model joins only by {log.item}."
+                    )
         scratch = folder / f".parts-{uuid4().hex[:8]}"
         items = self.features.items
         try:
@@ -68,7 +93,8 @@ class SessionInputs(TaskInputs):
                     written.append(source.role)
         finally:
             scratch.delete()
-        return Prepared(vocabulary.to_arrays(), written)
+        attributes = self._joined_attributes(vocabulary, data, grow=True) if self.features.item_features else {}
+        return Prepared(vocabulary.to_arrays() | attributes, written)
 
     def open_for_scoring(
         self, inputs: Sequence[str], data: DataConfig, purpose: Purpose, extra_columns: Sequence[str], scratch: Location
@@ -90,6 +116,18 @@ class SessionInputs(TaskInputs):
 
     def _can_hold_out(self, holdout: Holdout) -> bool:
         return holdout.is_latest or holdout.leaves_one_out
+
+    def _joins_of(self, data: DataConfig) -> Joins:
+        return Joins(data.joins, self._joined_columns, self.features.spelling)
+
+    def _joined_columns(self) -> Columns:
+        return dict.fromkeys(self.features.item_features, "ids")
+
+    def _joined_attributes(self, vocabulary: Vocabulary, data: DataConfig, grow: bool) -> FittedState:
+        features, joins = self.features, self._joins_of(data)
+        return self.attributes.joined(
+            vocabulary.items, features.item_features, joins, features.spelling, grow
+        ).to_arrays()
 
     def _open_sessions(self, data: DataConfig, seed: int, role: Role, folder: Location | None) -> Source:
         """Open the sessions that were prepared in `folder`, or else the user's own, to be encoded as examples."""

@@ -6,17 +6,31 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.functional import embedding_bag
 
+from rayrec.data.ragged import Ragged
 from rayrec.embeddings.lookup import Ids
+from rayrec.embeddings.routing import deduplicate
 from rayrec.embeddings.spec import TableSpec
 from rayrec.models.negatives import SMALL_CATALOGUE
 from rayrec.models.session import NextItemConfig, SequenceModelConfig, SessionModel
 from rayrec.optim.config import DenseOptimizerConfig, TableOptimizerConfig
 from rayrec.tasks.catalogue.search import Catalogue
 from rayrec.tasks.network import Network
+from rayrec.tasks.session.features.attributes import Attributes
 
 ITEMS = "items"
 """The name of the table, and of the `nn.Embedding` that takes its place in the dense model."""
+ATTRIBUTES = "attributes"
+
+
+class AttributeBags(NamedTuple):
+    """The attributes of some items, as `embedding_bag` takes them."""
+
+    places: torch.Tensor
+    """Among the distinct attributes that are looked up."""
+    starts: torch.Tensor
+    weights: torch.Tensor
 
 
 class WantedItems(NamedTuple):
@@ -26,6 +40,7 @@ class WantedItems(NamedTuple):
     """Their lookup in the tables."""
     numbers: torch.Tensor | None
     """Their places among the rows that were looked up, or among the dense weights. None takes all of those."""
+    bags: AttributeBags | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,8 @@ class ItemVectors:
 
     config: NextItemConfig
     num_items: int
+    attributes: Attributes | None
+    """With `features.item_features`. An item's row is then the sum of its own and those of its attributes."""
 
     @property
     def in_table(self) -> bool:
@@ -44,7 +61,10 @@ class ItemVectors:
         if not (isinstance(config, SequenceModelConfig) and self.in_table):
             return []
         optimizer = config.item_optimizer or _nearest_for_tables(dense_optimizer)
-        return [TableSpec(ITEMS, self.num_items, config.dim, optimizer, init_range=config.item_init_range)]
+        tables = [TableSpec(ITEMS, self.num_items, config.dim, optimizer, init_range=config.item_init_range)]
+        if self.attributes is not None:  # from zero, so that an attribute counts only as far as it has learned to
+            tables.append(TableSpec(ATTRIBUTES, len(self.attributes), config.dim, optimizer, init_range=0))
+        return tables
 
     def add_dense_weights(self, model: nn.Module) -> None:
         """Give a SequenceModel the rows of its items, if they are not in the table."""
@@ -58,8 +78,17 @@ class ItemVectors:
         if not self.in_table:
             return WantedItems({}, numbers)
         if items is None or (to_train and self._steps_every_row):
-            return WantedItems({ITEMS: Ids(ITEMS, np.arange(self.num_items))}, numbers)
-        return WantedItems({ITEMS: Ids(ITEMS, items)}, None)
+            ids = {ITEMS: Ids(ITEMS, np.arange(self.num_items))}
+        else:
+            ids, numbers = {ITEMS: Ids(ITEMS, items)}, None
+        if self.attributes is None:
+            return WantedItems(ids, numbers)
+        lists, weights = self.attributes.of_items, self.attributes.weights
+        if items is not None:
+            lists, weights = lists.take(items), Ragged(lists.offsets, weights).take(items).values
+        distinct = deduplicate(lists.values)
+        bags = AttributeBags(*map(torch.tensor, (distinct.inverse[:, 0], lists.offsets[:-1], weights)))
+        return WantedItems(ids | {ATTRIBUTES: Ids(ATTRIBUTES, distinct.keys)}, numbers, bags)
 
     @property
     def _steps_every_row(self) -> bool:
@@ -74,9 +103,15 @@ class ItemVectors:
         model = network.model
         if isinstance(model, SessionModel):
             return model.item_vectors(wanted.numbers)
-        rows = network.tables.lookup(wanted.ids)[ITEMS] if self.in_table else model.get_parameter(f"{ITEMS}.weight")
+        found = network.tables.lookup(wanted.ids) if self.in_table else {}
+        rows = found[ITEMS] if self.in_table else model.get_parameter(f"{ITEMS}.weight")
         if wanted.numbers is not None:
             rows = rows.index_select(0, wanted.numbers)
+        if bags := wanted.bags:
+            weights = bags.weights.to(rows.dtype)
+            rows = rows + embedding_bag(
+                bags.places, found[ATTRIBUTES], bags.starts, mode="sum", per_sample_weights=weights
+            )
         return model.item_vectors(rows)  # type: ignore[operator]
 
     def catalogue(self, network: Network) -> Catalogue:

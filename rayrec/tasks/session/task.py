@@ -89,7 +89,13 @@ class SessionTask(Task[SessionBatch]):
         super().__init__(features, model, embeddings, fitted_state, weighted_metrics)
         self.inputs = SessionInputs(features, fitted_state, model.causal, model.needs_graphs)
         self.vocabulary = self.inputs.vocabulary
-        self.items = ItemVectors(model, len(self.vocabulary))
+        self.items = ItemVectors(
+            model, len(self.vocabulary), self.inputs.attributes if features.item_features else None
+        )
+        if features.item_features and not self.items.in_table:
+            raise ValueError(
+                "features.item_features needs a model whose items are in a table: model.item_storage=table"
+            )
         self.popularity = Popularity(self.vocabulary.clicks)
         self._softmax = CatalogueSoftmax(model, self.vocabulary.clicks)
         self._metrics = RankingMetrics(METRICS, features.k)
@@ -169,9 +175,9 @@ class SessionTask(Task[SessionBatch]):
         return SessionGraph(network, self.inputs, self.items, self._top_k(options))
 
     def checks(self) -> "TaskChecks":
-        checks = super().checks()
-        checks.floats_per_item = 0 if self.items.in_table else self.model.dim
-        return checks
+        from rayrec.tasks.session.check import SessionChecks
+
+        return SessionChecks(self.inputs, self.tables(), self.model.dim)
 
     @classmethod
     def draft_config(cls, data: DataConfig, options: DraftOptions) -> Draft:

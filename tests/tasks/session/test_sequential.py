@@ -15,13 +15,20 @@ from torch.nn.functional import cross_entropy
 
 import rayrec
 from rayrec import plugins
+from rayrec.checking.check import check_config
 from rayrec.config.loading import load_config
+from rayrec.data.preparation import run_here
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import UserError
 from rayrec.models.session import SessionModel, SessionModelConfig
+from rayrec.storage import Location
 from rayrec.tasks.catalogue.vocabulary import Vocabulary
 from rayrec.tasks.session.batch import collate_clicks
+from rayrec.training.launch import run_without_folder
+from rayrec.training.plan import Plan
+from rayrec.training.preparation import prepare
 from rayrec.training.step import TrainStep
+from rayrec.training.verify import TrainBriefly, compare_with_reference
 from tests.commands import cli, cli_json
 from tests.helpers import ROOT, train, write
 from tests.tasks.session.test_data import as_lists, encoded, examples, prepared
@@ -140,6 +147,46 @@ def test_a_shipped_config_needs_only_a_log_and_is_the_same_run_on_three_ranks(ra
     assert (three["digest"], three["loss"]) == (one["digest"], pytest.approx(one["loss"], rel=1e-4))
     assert three["metrics"] == pytest.approx(one["metrics"], abs=0.011)
     assert cli_json("eval", tmp_path / "b", tmp_path / "log.csv")["metrics"] == pytest.approx(three["metrics"])
+
+
+def test_item_features_place_an_item_that_was_never_followed_by_another(ranks, tmp_path):
+    """A user stays within a brand. The last item of each brand ends its only session, so it never has a target."""
+    random, log, run = np.random.default_rng(0), tmp_path / "log.csv", tmp_path / "run"
+    sessions = [10 * (user % 20) + random.choice(9, 4, replace=False) for user in range(600)]
+    sessions += [[10 * brand, 10 * ((brand + 7) % 20) + 9] for brand in range(20)]
+    write(log, ["user,item,time", *(f"{user},{item},0" for user, items in enumerate(sessions) for item in items)])
+
+    def write_items(path, shift):
+        brands = [(item // 10 + shift * (item % 10 == 9)) % 20 for item in range(200)]
+        return write(path, ["id,brand,tags", *(f"{n},b {b},{'x|y' * (n % 2)}" for n, b in enumerate(brands) if n != 3)])
+
+    joins = {"item": {"path": write_items(tmp_path / "items.csv", 0), "key": "item", "side_key": "id"}}
+    settings = {"task": "session", "data": {"train": log, "joins": joins}, "optimizer.lr": 0.02} | SMALL
+    settings |= {"features": {"item_features": ["brand", "tags"], "events.min_item_clicks": 1}, "train.epochs": 3}
+    train(settings, run__dir=run)
+
+    def brands_offered(**options):
+        found = rayrec.load(run, **options).predict({"items": [[10 * brand + 9] for brand in range(20)]}, top_k=5)
+        return np.array(found["items"].to_pylist()) // 10
+
+    (tmp_path / "items.csv").rename(tmp_path / "gone.csv")
+    assert (brands_offered() == np.arange(20)[:, None]).mean() > 0.6
+    moved = [f"data.joins.item.path={write_items(tmp_path / 'moved.csv', 1)}"]
+    assert (brands_offered(overrides=moved) == np.arange(1, 21)[:, None] % 20).mean() > 0.4
+    (tmp_path / "gone.csv").rename(tmp_path / "items.csv")
+
+    plan = prepare(Plan.of(load_config(settings, {"train.batch_size": 1})), run_here, Location.of(tmp_path / "verify"))
+    checks = list(compare_with_reference(plan, 3, run_without_folder(TrainBriefly(3), plan, ranks.executor(2))))
+    assert "tables.attributes" in {check.name for check in checks} and all(check.passed for check in checks)
+    assert "199 rows" in str(vars(check_config(load_config(settings))))
+    for wrong, complaint in {
+        "features.item_features=colour": "no table in data.joins has a column colour",
+        "features.item_features=[]": "Name those columns",
+        "data.joins.item.key=user": "joins only by item",
+        "data.joins.item.where=id>500": "none of training's items|no rows|no row",
+    }.items():
+        with pytest.raises(UserError, match=complaint):
+            rayrec.train(settings, [wrong, f"run.dir={tmp_path}/wrong"], local=True)
 
 
 def rows_of_a_step(num_items, group):

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from rayrec.data.ids.config import IdSettings
 from rayrec.key_policy import FREE_ON_WARM_START, FREE_WHEN_SCORING
-from rayrec.settings import Settings, as_list
+from rayrec.settings import ColumnNames, Settings, as_list
 
 
 def _as_texts(value: Any) -> Any:
@@ -56,6 +56,9 @@ class SessionFeatures(IdSettings):
     event_types: Annotated[list[str], BeforeValidator(_as_texts), Field(max_length=1000)] = []
     """The types of event that SASRec or HSTU tells apart, as in `[view, cart, buy]`. A table of sessions then needs a
     column of lists named `types`."""
+    item_features: ColumnNames = []
+    """Columns of `data.joins` that describe an item, such as its brand or tags. A cell is a category, a list of them
+    or several joined by `|`. Each category has a vector, which is added to those of its items."""
     exclude_seen: Annotated[bool, FREE_ON_WARM_START, FREE_WHEN_SCORING] = False
     """Whether a session's earlier items are never offered again. Training, metrics and recommendations then all leave
     them out."""
