@@ -59,7 +59,9 @@ def draft_config(data: DataConfig, options: DraftOptions) -> Draft:
     if options.labels:
         raise UserError("A session model predicts the next item, so it takes no --label.")
     if data.joins:
-        raise UserError("data.joins: side tables are for click models.")
+        raise UserError(
+            "init drafts no side tables for sessions. Add data.joins and features.item_features to its draft."
+        )
     warnings: list[str] = []
     settings, reading = _find_layout(data, options.features, warnings)
     features = SessionFeatures(**settings)

@@ -190,8 +190,8 @@ def _event_columns(names: list[str], features: SessionFeatures, data: DataConfig
     item = find(events.item, "itemid", "item")
     time = find(events.time) if events.time else usual_time_column(names)
     is_declared = features.layout == "events" or events.session or events.item or events.order or data.columns
-    is_declared = is_declared or data.valid == [LEAVE_ONE_OUT]
-    if not (session and item) or (not time and (events.time or not is_declared)):
+    may_lack_times = is_declared or data.valid == [LEAVE_ONE_OUT]
+    if not (session and item) or (not time and (events.time or not may_lack_times)):
         return None
     order = find(events.order, "timeframe") or events.order
     event_type = find(events.type, "eventtype", "event", "type", "action") or events.type
