@@ -12,6 +12,7 @@ NAMES = [
     "resume",
     "sweep",
     "sessions",
+    "catalogue",
     "seq2seq",
     "formats",
     "frames",

@@ -232,9 +232,9 @@ def test_an_encoder_travels_as_shared_buffers_with_its_work_done(tmp_path):
     assert received.encode(pa.table({"label": [1], "key": [77]}))[0]["dense"].item() == 77
 
 
-def test_session_models_refuse_joins():
+def test_text_models_refuse_joins():
     with pytest.raises(UserError, match=r"data.joins.item: side tables are for click models"):
-        load_config({"task": "session", "data.joins.item": {"path": "items.csv", "key": "item"}})
+        load_config({"task": "seq2seq", "data.joins.item": {"path": "items.csv", "key": "item"}})
 
 
 @pytest.fixture(scope="module")
