@@ -91,7 +91,7 @@ def draft_config(data: DataConfig, options: DraftOptions) -> Draft:
 
 def _id_columns(names: list[str], given: Mapping[str, Any]) -> dict[str, Any]:
     """`features.user` and `features.item`, as they were given or else by the names of the columns."""
-    found = {}
+    found: dict[str, Any] = {}
     for tower, patterns in zip(TOWERS, (USER_NAMES, ITEM_NAMES), strict=True):
         found[tower] = given.get(tower) or named_like(names, patterns)
         if not found[tower]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -38,10 +38,15 @@ class RetrievalInputs(TaskInputs):
     def __init__(self, features: RetrievalFeatures, fitted_state: FittedState) -> None:
         self.features = features
         self.needs_preparing = not fitted_state
-        self.optional_columns = (features.history,)
         self.users = Users.from_state(fitted_state)
         self.items = Items.from_state(fitted_state)
         self._state = fitted_state
+
+    @cached_property
+    def optional_columns(self) -> Sequence[str]:  # type: ignore[override]
+        """The history, unless a feature is made of it too."""
+        history = self.features.history
+        return () if fold(history) in map(fold, feature_columns(self.features)) else (history,)
 
     def use_data(self, data: DataConfig, is_fitted: bool) -> None:
         # A model is joined as it was trained, whatever has been set since.
@@ -126,7 +131,7 @@ class RetrievalInputs(TaskInputs):
     ) -> dict[str, Source]:
         if not prepared:
             return super().open_all(data, seed)
-        sources = {}
+        sources: dict[str, Source] = {}
         for role in (role for role in ROLES if role in prepared):
             like = from_plain_arrays(part_of(_NO_QUERIES, self._state))
             if role == "valid" and data.holdout:

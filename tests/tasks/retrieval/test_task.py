@@ -163,6 +163,35 @@ def test_features_from_the_rows_give_the_model_of_a_side_table(featured, tmp_pat
     np.testing.assert_allclose(vectors(described), vectors(joined), atol=1e-6)
 
 
+VARIANTS = {
+    "matrix factorisation": {"model": {"dim": 16, "user_ids": True, "history_share": 0}},
+    "dense values alone": {"features": {"user_features.dense.columns": "age"}, "model.mlp": []},
+    "a dynamic field and quantiles": {
+        "features": {
+            "user_features.fields.club.ids": "dynamic",
+            "item_features.fields.band": {"columns": "price", "ids": "buckets", "quantiles": 4},
+        }
+    },
+    "bf16 and uniform negatives": {"train.precision": "bf16", "model.negatives": 50, "model.popular_negatives": 0},
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_learn_from_frames(plain, tmp_path, name):
+    frames = {}
+    for role, file in plain[0]["data"].items():
+        rows = pd.read_csv(file).merge(library.users(), how="left")
+        frames[role] = rows.assign(item=rows["item"].str[1:].astype(int), price=rows["item"].str.len())
+    data = {"train": frames["train"], "valid": frames["valid"], "test": frames["valid"]}
+    result = rayrec.train(plain[0] | {"data": data}, VARIANTS[name] | {"run.dir": tmp_path}, local=True)
+    assert result["test_metrics"] == result["metrics"]
+    assert result["metrics"]["recall@20"] > 0.7
+    model = rayrec.load(tmp_path)
+    assert len(model.predict(frames["valid"][:0])) == 0
+    (items,) = model.predict(library.users()[3:4], 5)["items"].to_pylist()
+    assert [item % GENRES for item in items] == [3] * 5
+
+
 def test_a_users_rows_with_other_features_are_other_queries(tmp_path):
     rows = library.loans().assign(user=lambda rows: rows["user"] // GENRES)
     rows["shelf"] = rows["item"].str[1:].astype(int) % GENRES
