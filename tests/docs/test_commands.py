@@ -80,6 +80,8 @@ def users_files(tmp_path_factory):
     for corpus in ("multi30k/train", "multi30k/valid", "multi30k/test2016", "few/train", "few/valid", "plain/a"):
         write(home / f"{corpus}.en", sentences)
         write(home / f"{corpus}.de", sentences[::-1])
+    write(home / "ratings.csv.gz", ["user,item,rating", *(f"{row // 9},{row % 31},0" for row in range(400))])
+    write(home / "readers.csv", ["user", "1", "2"])
     write(home / "english.txt", sentences[:3])
     shutil.copytree(ROOT / "examples", home / "examples")
     ratings = (f"{row % 9},{row % 13},{1 + row % 5},{row}" for row in range(900))
