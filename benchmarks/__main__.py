@@ -13,6 +13,7 @@ NAMES = [
     "sweep",
     "sessions",
     "catalogue",
+    "retrieval",
     "seq2seq",
     "formats",
     "frames",

@@ -20,7 +20,7 @@ def init(
     out: Annotated[str, Option("-o", "--output", metavar="CONFIG", help="The YAML file to write; - prints it.")] = "-",
     force: Annotated[bool, Option("--force", help="Replace CONFIG if it exists.")] = False,
     sets: Sets = None,
-    task: Annotated[str, Option(metavar="NAME", help="click, or session to predict the next item.")] = "click",
+    task: Annotated[str, Option(metavar="NAME", help="click, session (the next item) or retrieval.")] = "click",
 ) -> None:
     """Draft a commented config from a sample of your data."""
     from rayrec.config.drafting import draft_config

@@ -193,7 +193,7 @@ def export(
     sets: Sets = None,
     code: Code = None,
 ) -> None:
-    """Write a click or session model as ONNX, with the spec of its features, after checking it in onnxruntime."""
+    """Write a model as ONNX, with the spec of its features, after checking it in onnxruntime."""
     _import_torch()
     print(*scoring.export(model, out, top_k=top_k, code=code or (), overrides=sets or ()), sep="\n")
 

@@ -53,8 +53,8 @@ class TrainConfig(Settings):
     """The `train` section."""
 
     batch_size: _BatchSize = 2048
-    """The rows in one step, over all workers. A row is an impression, a prefix of a session for SR-GNN, or a session
-    for a causal model."""
+    """The rows in one step, over all workers. A row is an impression, a prefix of a session for SR-GNN, a session
+    for a causal model, or a user for retrieval."""
     epochs: Annotated[PositiveInt | None, FREE_ON_RESUME] = None
     """The number of passes over the data. With neither this nor `max_steps`, there is one. With both, the run ends
     at whichever comes first."""
@@ -109,7 +109,7 @@ class EvalConfig(Settings):
     """Validation uses only this many batches, from the start of its rows."""
     metric: Annotated[str | None, NOT_SEARCHABLE] = None
     """The metric that chooses the kept model and stops a run early. By default it is the task's first: `auc` for
-    clicks, `hr@20` for sessions."""
+    clicks, `hr@20` for sessions, `recall@20` for retrieval."""
     weighted: Annotated[bool, FREE_WHEN_SCORING.for_tasks_with("features.weight"), NOT_SEARCHABLE] = True
     """Whether metrics count each row by `features.weight`, where the files have that column."""
     patience: Annotated[PositiveInt | None, FREE_ON_RESUME] = None

@@ -99,8 +99,8 @@ class InputsConfig(ReadingConfig):
     give a pandas or Polars frame, an Arrow table or a Ray Dataset. `synthetic:ROWS[:SEED]` generates clicks."""
     valid: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE] = None
     """The validation rows, given as `train` is (files, a Delta or Iceberg table, a frame or a Ray Dataset), or null
-    for none. They may be a part of `train`: `last:7d`, `last:12h` or `last:10%`, and for clicks also `random:10%` or
-    `after:2016-05-09`."""
+    for none. They may be a part of `train`: `last:7d`, `last:12h` or `last:10%`, for clicks and retrieval also
+    `random:10%` or `after:2016-05-09`, and for sessions and retrieval `leave-one-out`."""
     test: Annotated[Inputs | None, INPUT_PATH, NOT_IN_CACHE_KEY, NOT_SEARCHABLE, FREE_ON_RESUME] = None
     """Rows that are scored once, with the kept model. They are given as `train` is: files, a Delta or Iceberg table,
     a frame or a Ray Dataset."""
@@ -172,7 +172,7 @@ class DataConfig(InputsConfig):
     main: Annotated[str | None, NOT_IN_CACHE_KEY] = None
     """The source with which an epoch ends, while the others start again. By default it is the first."""
     joins: Annotated[dict[Annotated[str, Field(pattern=r"^[\w-]+$")], JoinConfig], NOT_IN_CACHE_KEY] = {}
-    """Side tables by name, such as those of users and of items. Their columns can be features of a click model, and
+    """Side tables by name, such as those of users and of items. Their columns can be features of a model, and
     are stored with it. See [joins](joins.md)."""
     max_bad_rows: Annotated[NonNegativeInt, Field(le=100_000), FREE_ON_RESUME, NOT_IN_CACHE_KEY] = 0
     """How many unreadable rows are skipped, and listed in `rejected.jsonl`, before the run stops."""
