@@ -23,12 +23,12 @@ from pyarrow import csv
 from benchmarks.common import medians, report, run_command, scratch_folder, train
 
 HELD_OUT = 0.03
-ALS = {"factors": 256, "regularization": 100, "alpha": 30}
-"""The best of a few settings on this validation split. See docs/retrieval.md."""
-ALS_ITERATIONS = [4, 6, 8, 10]
-QUICK = ["model.dim=128", "model.negatives=2048", "train.batch_size=1024", "embeddings.optimizer.lr=0.1"]
+ALS = {"factors": 512, "regularization": 60, "alpha": 60}
+"""The best of six settings on this validation split, with at most 512 factors."""
+ALS_ITERATIONS = [4, 6, 8]
+QUICK = ["model.negatives=4096", "model.scale=12.5", "train.batch_size=512"]
 """How `gowalla-retrieval` is changed for a short run."""
-QUICK_EPOCHS = [3, 4, 6, 8, 12, 16]
+QUICK_EPOCHS = [18, 27, 40]
 
 
 def split(log: Path, folder: Path) -> tuple[Path, Path]:
