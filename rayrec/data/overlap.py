@@ -1,15 +1,18 @@
 """Keeping the files that validate or test a model out of its training."""
 
+import os
 from collections.abc import Hashable, Mapping
 from itertools import permutations
 
-from rayrec.data.config import SYNTHETIC, DataConfig
+from rayrec.data.config import SYNTHETIC, DataConfig, InputsConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.source import Source, file_identity
+from rayrec.data.tables.names import table_folder
 from rayrec.errors import UserError
 from rayrec.storage import Location
 
 _ADVICE = "Give each its own files, or set data.overlap=allow to score on rows that were trained on."
+_ADVICE_ON_CUTOFFS = "Give both the same after:TIME, or set data.overlap=allow if their filters keep different rows."
 
 
 def without_scored_files(sources: Mapping[str, Source], data: DataConfig) -> tuple[dict[str, Source], list[InputFile]]:
@@ -17,6 +20,7 @@ def without_scored_files(sources: Mapping[str, Source], data: DataConfig) -> tup
     kept_sources = dict(sources)
     if data.overlap == "allow":
         return kept_sources, []
+    _check_table_versions(data)
     scored_by = {file_identity(file): "data.held_back" for file in _held_back_files(data)}
     for source in sources.values():
         if not _reads_training_files(source):
@@ -40,6 +44,34 @@ def without_scored_files(sources: Mapping[str, Source], data: DataConfig) -> tup
         left_out += dropped
     _check_held_out_parts([source for source in kept_sources.values() if source.role == "train"])
     return kept_sources, list(dict.fromkeys(left_out))
+
+
+def _check_table_versions(data: DataConfig) -> None:
+    """Refuse to train on one version of a table and score on another.
+
+    Their files do not show which rows they share, since a delete, a merge or a compaction moves rows to new files.
+    """
+    parts: dict[str, InputsConfig] = {"data": data}
+    parts |= {f"data.sources.{name}": source for name, source in data.sources.items()}
+    scored = {"data.held_back": data.held_back}
+    for key, part in parts.items():
+        scored |= {f"{key}.valid": None if part.holdout else part.valid, f"{key}.test": part.test}
+    scored_by_folder = {_folder_identity(name): (key, name) for key, names in scored.items() for name in names or ()}
+    for key, part in parts.items():
+        for name in part.train or ():
+            scored_key, scored_name = scored_by_folder.get(_folder_identity(name), ("", name))
+            if any(table_folder(one) != Location.of(one) for one in (name, scored_name)) and name != scored_name:
+                raise UserError(
+                    f"{key}.train and {scored_key} are two versions of one table, {name} and {scored_name}, which "
+                    "may hold the same rows in different files. Hold out a part of one version, as with "
+                    "data.valid=last:1d, or set data.overlap=allow if they share no rows."
+                )
+
+
+def _folder_identity(name: str) -> Hashable:
+    """A value that is equal for all the versions and names of one table."""
+    folder = table_folder(name)
+    return os.path.realpath(folder.path) if folder.is_local else (folder.root, folder.path.rstrip("/"))
 
 
 def _reads_training_files(source: Source) -> bool:
@@ -81,10 +113,12 @@ def _check_held_out_parts(training: list[Source]) -> None:
             # A random part is drawn by a row's place: its file, and the chunk that it falls into.
             has_same_places = indices[identity] == index and _split_sizes(source, index) == _split_sizes(other, index)
             has_same_places &= source.config.where == other.config.where
-            if holdout != other.selection.holdout or (holdout.after is None and not has_same_places):
+            # Two `last:` hold-outs are equal until their cutoffs are found, and are then compared again.
+            if holdout != other.selection.holdout or not (holdout.is_by_time or has_same_places):
+                advice = _ADVICE_ON_CUTOFFS if holdout.is_latest else _ADVICE
                 raise UserError(
                     f"{_config_key(source)} holds out {holdout} of {file}, but {_config_key(other)} would train on "
-                    f"those rows. {_ADVICE}"
+                    f"those rows. {advice}"
                 )
 
 

@@ -19,7 +19,7 @@ from pyroaring import BitMap
 
 import rayrec
 from rayrec.api.training import _with_lasting_inputs
-from rayrec.config.loading import read_settings
+from rayrec.config.loading import load_config, read_settings
 from rayrec.data.config import DataConfig
 from rayrec.data.files import find_files
 from rayrec.data.formats.registry import open_reader, without_skipped_partitions
@@ -27,6 +27,7 @@ from rayrec.data.formats.sample import first_rows, sample_table
 from rayrec.data.tables.iceberg import _positions_by_file, _TableFiles
 from rayrec.errors import UserError
 from rayrec.storage import Location
+from rayrec.training.plan import Plan
 from tests.helpers import SMALL, read, table, train
 
 ROWS = pa.table(
@@ -234,3 +235,15 @@ def test_iceberg_deletion_vectors(tmp_path):
     deletes = DataFile.from_args(file_path="s3://old/t/d.puffin", file_format=FileFormat.PUFFIN)
     positions = _positions_by_file(deletes, _TableFiles("s3://old/t", Location.of(tmp_path)))
     assert {path: rows.tolist() for path, (rows,) in positions.items()} == {"a.parquet": [1, 70000]}
+
+
+def test_training_on_one_version_and_scoring_on_another_is_refused(tmp_path):
+    folder = tmp_path / "events"
+    write_deltalake(folder, table(50))
+    DeltaTable(folder).delete("label = 1")  # which moves all other rows to a new file
+    (tmp_path / "link").symlink_to(folder)
+    for key, name in [("valid", folder), ("test", f"{tmp_path}/link@v1"), ("held_back", folder)]:
+        settings = {"data.train": f"{folder}@v0", f"data.{key}": str(name)}
+        with pytest.raises(UserError, match=rf"data\.train and data\.{key} are two versions of one table"):
+            Plan.of(load_config(SMALL, settings))
+    assert Plan.of(load_config(SMALL, settings | {"data.overlap": "allow"})).sources["train"].nbytes

@@ -70,7 +70,8 @@ def open_reader(file: InputFile, columns: Columns, config: DataConfig) -> Reader
         if not extra:
             raise
         _open_with_partitions(file, columns, config)  # raises if the filter's columns are not to blame
-        raise UserError(f"data.where: {error}") from None
+        note = "\nIt sees only the columns of the rows, and none of data.joins." if config.joins else ""
+        raise UserError(f"data.where: {error}{note}") from None
     of_file, constants = (reader.reader, reader.constants) if isinstance(reader, PartitionReader) else (reader, {})
     known = _as_scalars(constants)
     skipped: Collection[int] = ()

@@ -101,3 +101,9 @@ def without_version(name: str) -> str:
     location = Location.of(name)
     versioned = _VERSIONED.fullmatch(location.path)
     return str(replace(location, path=versioned["path"])) if versioned else name
+
+
+def table_folder(name: str) -> Location:
+    """The folder of the table that a version or a metadata file belongs to. Any other input stays as it is."""
+    location = Location.of(without_version(name))
+    return location.parent.parent if _ICEBERG_METADATA.fullmatch(location.path) else location

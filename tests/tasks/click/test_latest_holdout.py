@@ -129,3 +129,17 @@ def test_hours_of_2020_stay_hours_where_a_whole_chunk_of_them_spells_days(tmp_pa
         for start, stop in [(0, 12), (12, 72), (72, 120)]:
             writer.write_table(pa.Table.from_pandas(frame[start:stop]))
     assert numbers(prepared(settings, tmp_path), "valid") == list(range(48, 120))
+
+
+def test_filtered_sources_of_one_file_may_hold_out_their_last_day_if_it_is_the_same(tmp_path):
+    frame = log("D")
+
+    def mixed(**filters):
+        path = saved(frame, tmp_path / "log.parquet")
+        sources = {name: {"train": path, "where": where, "valid": "last:1d"} for name, where in filters.items()}
+        return prepared(SETTINGS | {"features": FEATURES, "data.sources": sources}, tmp_path)
+
+    plan = mixed(low="number < 500", high="number >= 500")
+    assert numbers(plan, "valid/low") + numbers(plan, "valid/high") == frame.number[frame.day == 5].tolist()
+    with pytest.raises(UserError, match=r"would train on those rows\. Give both the same after:"):
+        mixed(early="day < 5", whole="day > 0")
