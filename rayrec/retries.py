@@ -107,7 +107,7 @@ def without_waiting() -> Iterator[None]:
 
 
 @contextmanager
-def hurried_by(stop_requested: Callable[[], bool]) -> Iterator[None]:
+def stopping_on(stop_requested: Callable[[], bool]) -> Iterator[None]:
     """Once `stop_requested` is true, all threads wait with a stop's patience. An outage then ends the block as one."""
     _stop_requests.append(stop_requested)
     try:

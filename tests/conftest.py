@@ -78,6 +78,12 @@ def settings(logs, tmp_path):
     }
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_outage(monkeypatch):
+    """An outage that one test provokes must not extend the stop of another."""
+    monkeypatch.setattr("rayrec.retries._heard_at", None)
+
+
 @pytest.fixture(scope="session")
 def ranks():
     from tests.ranks import Ranks

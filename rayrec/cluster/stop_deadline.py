@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable
 
+from rayrec import retries
 from rayrec.errors import UserError
 from rayrec.storage import Location
 
 STOP_SECONDS = 60.0
 """How long a stopping run may show no progress, if its files are small."""
-OUTAGE_SECONDS = 600.0
-"""How long after the request to stop a failing store still excuses the workers, who retry for minutes."""
+OUTAGE_SECONDS = retries.STOPPING_PATIENCE_SECONDS
+"""How long after the request to stop a failing store still excuses the workers, who retry for as long."""
 _SLOWEST_BYTES_PER_SECOND = 2**22
 _SLOW_LISTING_SECONDS = 10.0
 
@@ -33,8 +34,8 @@ class StopDeadline:
         if asked_at < self._end:
             return False
         sizes = self._list_sizes()
-        # A listing that is slow has been retried, and the workers' writes with it.
-        had_outage = sizes is None or self._clock() - asked_at > _SLOW_LISTING_SECONDS
+        # A listing that is slow has been retried, and the workers' writes with it. A store may also fail writes alone.
+        had_outage = sizes is None or self._clock() - asked_at > _SLOW_LISTING_SECONDS or retries.may_be_waiting()
         if sizes is not None and sizes != self._sizes:
             self._sizes = sizes
         elif not had_outage or asked_at > self._last_excuse_at:
@@ -50,6 +51,7 @@ class StopDeadline:
         if self._checkpoints is None:
             return {}
         try:
-            return {file: info.size or 0 for file, info in self._checkpoints.children(recursive=True).items()}
+            with retries.without_waiting():  # the driver must go on passing the stop to the workers
+                return {file: info.size or 0 for file, info in self._checkpoints.children(recursive=True).items()}
         except (OSError, UserError):
             return None

@@ -23,7 +23,7 @@ from rayrec.cluster.ray_loader import RayLoader
 from rayrec.cluster.resources import Allocation
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import Interrupted, PeerLost, RunFailed, StorageOutage, UserError
-from rayrec.retries import hurried_by
+from rayrec.retries import stopping_on
 from rayrec.runtime.cuda import require_cuda
 from rayrec.runtime.gpu_faults import GpuFault, recognizing_gpu_faults
 from rayrec.runtime.process import computing
@@ -78,7 +78,7 @@ def run_worker(job: WorkerJob, plan: Plan, allocation: Allocation, coordinator: 
 
     # The loop gets a thread of its own, so that this one can leave it waiting for a peer that has failed.
     running = in_background(work)
-    with hurried_by(reporter.stop_requested):
+    with stopping_on(reporter.stop_requested):
         while not wait([running], timeout=0.3 if rank == 0 else 1).done:
             instructions = ray.get(coordinator.report.remote(reporter.take()))
             reporter.stopping = instructions.save_and_stop

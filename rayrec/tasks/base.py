@@ -89,6 +89,8 @@ class Task(ABC, Generic[BatchT]):
     """For each metric that can choose a model, its direction. The first is the default."""
     num_outputs: int | None = None
     """How many logits the model gives for a row, if it ends in a layer of that width. That layer stays in fp32."""
+    has_own_loss: bool = False
+    """Whether `loss` calls a function of the user's. It then runs at every step, and is never replayed as a graph."""
 
     def __init__(
         self,

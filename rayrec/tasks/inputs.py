@@ -48,6 +48,8 @@ class TaskInputs(ABC):
 
     needs_preparing = False
     """True until the task is built again with the state that `prepare` fitted."""
+    prepares_files = True
+    """Whether `prepare` may write files for the run to read. If not, a resumed run needs only its checkpoint."""
     joins: Joins | None = None
     """The side tables, for a task that takes them and a config that has some."""
 

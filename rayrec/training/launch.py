@@ -23,7 +23,7 @@ from rayrec.data.preparation import run_here
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import Interrupted
 from rayrec.reports.run import run_report
-from rayrec.retries import hurried_by
+from rayrec.retries import stopping_on
 from rayrec.runtime.cuda import cuda_obstacle, require_cuda
 from rayrec.runtime.gpu_faults import recognizing_gpu_faults
 from rayrec.runtime.process import computing, local_device
@@ -87,7 +87,7 @@ class Driver:
             for number in (signal.SIGINT, signal.SIGTERM):
                 earlier_handlers[number] = signal.signal(number, handle)
         try:
-            with hurried_by(lambda: self.stopping):
+            with stopping_on(lambda: self.stopping):
                 yield
         finally:
             for number, handler in earlier_handlers.items():

@@ -101,6 +101,8 @@ def _prepare_task(plan: Plan, run: RunWork, root: Location, run_folder: RunFolde
     if config.train.init_from:  # a checkpoint's fitted state includes that of init_from, which may be gone by now
         inherited = find_model(config.train.init_from).fitted_state() if resumed_state is None else resumed_state
     original_folder = _folder_of_resumed(run_folder, root, resumed_state) if run_folder and resumed_state else None
+    if resumed_state is not None and original_folder is None and not plan.task.inputs.prepares_files:
+        return _with_task(plan, resumed_state, folders={})  # preparing again could only refuse what was once accepted
     folder = original_folder or _prepared_afresh(plan, inherited, root, run)
     if run_folder:
         make_private(run_folder.root / _PREPARED)
@@ -114,9 +116,16 @@ def _prepare_task(plan: Plan, run: RunWork, root: Location, run_folder: RunFolde
             current = _prepared_afresh(plan, inherited, root, run)
             if "test" in _read_done(current).folders:
                 folders["test"] = current / "test"
-    task = config.build_task(resumed_state or _read_fitted_state(folder))
+    plan = replace(plan, bad_rows=done.bad_rows, left_out=done.left_out)
+    return _with_task(plan, resumed_state or _read_fitted_state(folder), folders)
+
+
+def _with_task(plan: Plan, fitted_state: FittedState, folders: dict[str, Location]) -> Plan:
+    """The plan with a task of this fitted state, which reads the prepared `folders` if there are any."""
+    config = plan.config
+    task = config.build_task(fitted_state)
     sources, _ = without_scored_files(task.inputs.open_all(config.data, config.seed, folders), config.data)
-    return replace(plan, task=task, bad_rows=done.bad_rows, left_out=done.left_out).reading(sources)
+    return replace(plan, task=task).reading(sources)
 
 
 def _prepared_afresh(plan: Plan, inherited: FittedState, root: Location, run: RunWork) -> Location:

@@ -184,7 +184,7 @@ def _prove_passes(path: FastPath, rows: Rows) -> None:
     path.routes_ahead = bool(asked) and asked[0] is first_lookup(batch)
     # A graph would freeze whatever a user's code decides in Python, and no first batch can show all of that.
     is_built_in = type(task).__module__.startswith("rayrec.") and type(task.model) in task.model_types.values()
-    if not is_built_in or len(sent.batches) > 1 or len(asked) > path.routes_ahead:
+    if not is_built_in or task.has_own_loss or len(sent.batches) > 1 or len(asked) > path.routes_ahead:
         return
     # The capture gets other rows, vectors, seed and factor than the replay, so any that it froze will show.
     other = task.collate(take_rows(rows, np.arange(count_rows(rows))[::-1] // 2), (config.seed, 1))

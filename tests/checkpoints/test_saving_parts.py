@@ -8,6 +8,7 @@ import psutil
 import pytest
 import safetensors.numpy
 
+from rayrec import retries
 from rayrec.checkpoints import free_memory
 from rayrec.checkpoints.free_memory import FreeMemory, copy_allowance
 from rayrec.checkpoints.parallel import map_in_threads
@@ -80,14 +81,17 @@ def test_a_stop_allows_for_a_large_file_and_for_pruning(tmp_path):
     assert deadline.has_passed()
 
 
-@pytest.mark.parametrize("listing", ["fails", "is retried"])
+@pytest.mark.parametrize("listing", ["fails", "is retried", "works while writes fail"])
 def test_a_stop_waits_out_an_outage_but_not_for_ever(listing):
     clock = SimpleNamespace(now=0)
+    if listing == "works while writes fail":
+        retries.relay("(worker) Waiting for storage")
 
     def children(recursive):
         if listing == "fails":
             raise OSError("503")
-        clock.now += 30
+        if listing == "is retried":
+            clock.now += 30
         return {}
 
     deadline = StopDeadline(SimpleNamespace(children=children), lambda: clock.now)

@@ -44,7 +44,7 @@ def answers(config, key):
         ({}, "data.sources.web.test", "resume warm scoring input"),
         ({}, "data.sources.web.rename.test", "warm scoring search"),
         ({}, "features.constants.origin", "warm scoring search"),
-        ({}, "features.fields.user.padding", "search"),
+        ({}, "features.fields.user.padding", "warm search"),
         ({}, "eval.batch_size", "resume warm scoring search"),
         ({"eval.max_batches": 2}, "eval.batch_size", "warm scoring search"),
         ({}, "eval.weighted", "warm scoring"),

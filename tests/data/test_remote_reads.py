@@ -104,7 +104,6 @@ def store(tmp_path, monkeypatch):
     monkeypatch.setattr(retries, "_reached_stores", set())
     monkeypatch.setattr(retries, "_outages", {})
     monkeypatch.setattr(retries, "_told_at", None)
-    monkeypatch.setattr(retries, "_heard_at", None)
     return faulty
 
 
@@ -282,7 +281,7 @@ def test_a_stops_spent_patience_or_a_signal_ends_the_wait_of_other_threads(store
     monkeypatch.setattr(retries, "STOPPING_PATIENCE_SECONDS", 0)
     store.fault = lambda name: SLOW_DOWN
     stopping = threading.Event()
-    with retries.hurried_by(stopping.is_set), ThreadPoolExecutor() as pool:
+    with retries.stopping_on(stopping.is_set), ThreadPoolExecutor() as pool:
         listing = pool.submit(store.root.children)
         stopping.set()
     assert isinstance(listing.exception(), StorageOutage)
@@ -302,14 +301,14 @@ def test_a_stop_waits_ten_minutes_in_all_for_the_store(store, monkeypatch, outag
     monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
     store.fault = lambda name: SLOW_DOWN if clock.now < outage_seconds else None
     for _ in range(2):
-        with nullcontext() if is_saved else pytest.raises(Interrupted), retries.hurried_by(lambda: True):
+        with nullcontext() if is_saved else pytest.raises(Interrupted), retries.stopping_on(lambda: True):
             (store.root / "a").write(b"saved")
     assert clock.now == pytest.approx(min(outage_seconds, 600), abs=10)
 
 
 def test_a_second_ctrl_c_ends_the_wait_of_a_stop(store):
     store.fault = lambda name: SLOW_DOWN
-    with pytest.raises(Interrupted, match="again"), retries.hurried_by(lambda: True), ThreadPoolExecutor() as pool:
+    with pytest.raises(Interrupted, match="again"), retries.stopping_on(lambda: True), ThreadPoolExecutor() as pool:
         saving = pool.submit((store.root / "a").write, b"")
         raise Interrupted("again")
     assert isinstance(saving.exception(), StorageOutage)

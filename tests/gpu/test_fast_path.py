@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from rayrec import plugins
 from rayrec.config.loading import load_config
 from rayrec.data.rows import slice_rows
 from rayrec.distributed.device_copies import PackedArrays
@@ -157,6 +158,32 @@ def with_running_means(group):
 def test_the_proof_leaves_a_models_buffers_as_they_were(simulated_gpu):
     ((fast, plain),) = simulated_gpu.run(1, with_running_means)
     assert (fast.notes, fast.arrays["output.0.num_batches_tracked"]) == ([], len(SIZES))
+    assert_same_arrays(fast.arrays, plain.arrays)
+
+
+def with_a_loss_that_changes(group):
+    late = SimpleNamespace(factor=1)
+
+    def fading(outputs, labels):
+        return late.factor * (outputs - labels) ** 2
+
+    def fade_after_the_proof(stack, group):
+        late.factor = 1
+
+        def take_step(train_step, rows, number, *arguments, real=TrainStep.step):
+            late.factor = 1 / (2 + number)
+            return real(train_step, rows, number, *arguments)
+
+        stack.enter_context(patch.object(TrainStep, "step", take_step))
+
+    with patch.dict(plugins.registry.losses):
+        plugins.loss(fading)
+        return [train(SMALL | {"features.loss": "fading"} | path, group, fade_after_the_proof) for path in ({}, PLAIN)]
+
+
+def test_a_users_loss_is_not_frozen_in_a_graph(simulated_gpu):
+    ((fast, plain),) = simulated_gpu.run(1, with_a_loss_that_changes)
+    assert fast.notes == []
     assert_same_arrays(fast.arrays, plain.arrays)
 
 

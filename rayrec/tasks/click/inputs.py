@@ -37,6 +37,8 @@ _ABOUT_DATA = (joins.STATE_KEY, findings.STATE_KEY)
 class ClickInputs(TaskInputs):
     """Impressions, from one source or from several that are mixed."""
 
+    prepares_files = False
+
     def __init__(self, features: ClickFeatures, fitted_state: FittedState, weighted_metrics: bool) -> None:
         self.features = features
         self._whole_state = fitted_state

@@ -125,6 +125,16 @@ def test_a_value_that_never_occurs_is_refused(tmp_path):
             train(settings, features__label=label, run__dir=tmp_path / "run")
 
 
+def test_a_run_that_began_with_a_constant_test_resumes(tmp_path, monkeypatch):
+    views(tmp_path / "rows.parquet", count=400)
+    settings = SETTINGS | {"features.objective": "binary", "data.train": str(tmp_path / "rows.parquet")}
+    run = {"features__label": "weight>=20", "run__dir": tmp_path / "run"}
+    with monkeypatch.context() as as_in_format_2:
+        as_in_format_2.setattr("rayrec.tasks.click.inputs.labels_to_fit", lambda labels: [])
+        train(settings, **run, train__max_steps=1)
+    assert train(settings, **run, train__max_steps=2)["resumed_from"] == 1
+
+
 def test_a_rare_value_is_found_outside_the_sample_and_a_later_day_may_lack_it(tmp_path, monkeypatch):
     monkeypatch.setattr(label_fitting, "SAMPLED_SPLITS", 2)
     is_rare = np.arange(4000) == 2000
