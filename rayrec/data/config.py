@@ -59,7 +59,7 @@ class Holdout(NamedTuple):
         elif text.startswith("after:") and np.isfinite(time := times.cutoff_seconds(text[6:])):
             return cls(text, after=float(time))
         raise ValueError(
-            "a held-out part should stand alone, and read last:7d, last:12h, last:10%, random:10% or after:2016-05-09"
+            "a held-out part should stand alone, and read last:7d, last:10%, last:12h, random:10% or after:2016-05-09"
         )
 
     @property

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from rayrec.config.loading import load_config
+from rayrec.data.columns.time_numbers import PLAIN
 from rayrec.data.digest import digest
 from rayrec.data.joins.joins import Joins
 from rayrec.data.source import Source
@@ -50,6 +51,7 @@ def key_of(encoder):
                 "exact_dense": True,
                 "joins": Joins({}, dict, "canonical"),
                 "shown": ("brand",),
+                "time_reading": PLAIN,
             },
         ),
         (
