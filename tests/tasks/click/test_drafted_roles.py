@@ -316,3 +316,8 @@ def test_an_error_about_criteos_columns_says_that_they_are_defaults(tmp_path, ba
 def test_a_stored_cut_of_hours_that_were_read_as_unix_times_keeps_its_rows():
     config = load_config({"data.valid": "after:2034-02-20T06:46:40", "features.time": "hour"})  # 2024030800
     assert config.data.holdout.after == pd.Timestamp("2024-03-08").timestamp()
+
+
+def test_a_column_that_numbers_the_rows_is_seen_across_small_row_groups(tmp_path, base):
+    pd.DataFrame(base | {"n": np.arange(ROWS)}).head(400).to_parquet(tmp_path / "log.parquet", row_group_size=5)
+    assert "numbers the rows" in reason_left_out(draft_config([str(tmp_path / "log.parquet")], "y"), "n")

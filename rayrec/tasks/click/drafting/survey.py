@@ -112,7 +112,7 @@ def _draw_tables(
     extent = draw(readers, chosen, heads.files, take)
     if unreadable:
         warnings.append(f"Sampled lines that cannot be read: {len(unreadable):,}. `rayrec check` names them.")
-    return tables, extent
+    return dict(sorted(tables.items())), extent  # they were drawn at random, and the order of rows is evidence
 
 
 def _unusable(names: list[str], heads: Heads) -> dict[str, str]:
