@@ -38,6 +38,12 @@ class ReadingConfig(Settings):
     """Whether each sequence in Paddle's proto files makes one row. Otherwise each sample does."""
 
     _usual_columns: list[str] = PrivateAttr([])
+    _has_binary_label: bool = PrivateAttr(True)
+
+    @property
+    def has_binary_label(self) -> bool:
+        """Whether the label's cells are flags such as 0 and 1, by which its column is known in a file without names."""
+        return self._has_binary_label
 
     @property
     def usual_columns(self) -> list[str]:
@@ -56,6 +62,12 @@ class ReadingConfig(Settings):
         """A copy with these `usual_columns`."""
         copy = self.model_copy()
         copy._usual_columns = usual_columns
+        return copy
+
+    def expecting_any_label(self) -> Self:
+        """A copy for a model whose label is read from any numbers or texts."""
+        copy = self.model_copy()
+        copy._has_binary_label = False
         return copy
 
     @field_validator("separator", mode="before")

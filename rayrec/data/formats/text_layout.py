@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
+from rayrec.data.columns.cells import LABEL_WORDS
 from rayrec.data.config import DataConfig
 from rayrec.data.formats.base import find_columns, find_unless_optional, fold
 from rayrec.data.formats.escapes import Escape, may_hold_escapes, quoting
@@ -22,7 +23,7 @@ HIVE_SEPARATOR = "\x01"
 RARE_SEPARATORS = (HIVE_SEPARATOR, "::")
 _SAMPLE_LINES = 200
 _SAMPLE_RECORDS = 30
-LABELS = ("0", "1", "-1", "+1", "0.0", "1.0", "-1.0", "false", "true")
+LABELS = ("0", "1", "-1", "+1", "0.0", "1.0", "-1.0", *LABEL_WORDS)
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
@@ -212,7 +213,7 @@ class _LayoutFinder:
         may_lack_label = len(unlabelled) == len(names) - 1 and "label" not in columns.values()
         if fewer := self._without_last_columns(width, unlabelled if may_lack_label else None):
             names = fewer
-        elif may_lack_label and _lacks_label(rows, names, unlabelled, config.pad_short_rows, self.name):
+        elif may_lack_label and _lacks_label(rows, names, unlabelled, config, self.name):
             names = unlabelled
         elif width != len(names) and not (config.pad_short_rows and 1 < width < len(names)):
             raise UserError(
@@ -313,14 +314,20 @@ def _check_decimal_points(sample: list[Record], numbers: dict[str, int], separat
             )
 
 
-def _lacks_label(sample: list[Record], names: list[str], unlabelled: list[str], padded: bool, file: str) -> bool:
+def _lacks_label(sample: list[Record], names: list[str], unlabelled: list[str], config: DataConfig, file: str) -> bool:
     """Whether rows to be scored have only the `unlabelled` columns. A wrong guess would shift every column."""
+    padded = config.pad_short_rows
     width = max((len(record.cells) for record in sample), default=0)
     if any("".join(record.cells[len(unlabelled) :]) for record in sample) or (width < len(unlabelled) and not padded):
         return False
     if width == len(unlabelled) and not padded:
         return True
     at = next(at for at, name in enumerate(names) if name not in unlabelled)
+    if not config.has_binary_label:
+        raise UserError(
+            f"{file} has no header, and its first rows do not show whether it has the column {names[at]}. If it has, "
+            f"add --keep {names[at]}. If not, set data.columns=[{','.join(unlabelled)}]."
+        )
     if any(fold("".join(record.cells[at : at + 1])) not in LABELS for record in sample):
         return True
     if len(sample) > _SAMPLE_RECORDS // 2 and not padded:

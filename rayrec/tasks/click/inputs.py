@@ -125,6 +125,8 @@ class ClickInputs(TaskInputs):
         self, inputs: Sequence[str], data: DataConfig, purpose: Purpose, extra_columns: Sequence[str], scratch: Location
     ) -> ScoringInput:
         """An extra column that the rows lack may be one of a side table."""
+        if any(label.comparison or label.objective != "binary" for label in self.features.labels):
+            data = data.expecting_any_label()
         if self.joins is None:
             return super().open_for_scoring(inputs, data, purpose, extra_columns, scratch)
         encoder = self.encoder(purpose)

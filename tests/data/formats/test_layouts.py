@@ -6,6 +6,8 @@ import random
 import pytest
 
 from rayrec import UserError
+from rayrec.config.loading import load_config
+from rayrec.data.config import DataConfig
 from tests.data.formats.test_formats import NAMELESS, sample, saved, stored_rows
 from tests.data.formats.test_sparse_text import inspected
 from tests.helpers import assert_same_arrays, lines, read, table, write
@@ -132,3 +134,26 @@ def test_rows_to_score_that_may_lack_the_label_or_the_last_column_are_refused(tm
 def test_a_header_of_numbers_is_found_between_a_title_and_totals(tmp_path):
     rows = ["Report,,", "click,301,302", *(f"{row % 2},{row},{row % 3}" for row in range(12)), "Total,66,12"]
     assert sample(write(tmp_path / "a", rows)).table.column_names == ["click", "301", "302"]
+
+
+def scored_cells(path, features, keep=(), **data):
+    """The first row of a file as `predict` reads it."""
+    config = load_config({"features": features | {"dense": {"columns": ["price"]}, "sparse": {"columns": ["tag"]}}})
+    inputs = config.build_task().inputs
+    source = inputs.open_for_scoring([str(path)], DataConfig(**data), "predict", keep, None).source
+    row = next(source.readers[0].chunks(0)).inspect().table.to_pylist()[0]
+    return float(row["price"]), row["tag"]
+
+
+@pytest.mark.parametrize("label", [{"label": "y", "objective": "regression"}, {"label": "y>=4"}])
+def test_a_label_of_any_value_is_not_scored_as_the_first_feature(tmp_path, label):
+    path = saved(tmp_path, b"4.5,7,\n3,8,\n")
+    with pytest.raises(UserError, match=r"add --keep y\. If not, set data\.columns=\[price,tag\]"):
+        scored_cells(path, label)
+    assert scored_cells(path, label, keep=["y"]) == (7, b"")
+    assert scored_cells(path, label, columns=["price", "tag"]) == (4.5, b"7")
+    assert scored_cells(saved(tmp_path, b"4.5,7\n3,8\n"), label) == (4.5, b"7")
+
+
+def test_yes_and_no_are_known_as_the_label_of_a_file_without_a_header(tmp_path):
+    assert scored_cells(saved(tmp_path, b"yes,7,\nno,8,\n"), {"label": "y"}) == (7, b"")
