@@ -118,7 +118,7 @@ def rate_zigzags(values: np.ndarray, targets: np.ndarray) -> bool:
     means = np.bincount(codes, targets[known]) / counts
     changes = np.diff(means) / np.sqrt(variance * (1 / counts[1:] + 1 / counts[:-1]))  # in standard errors
     is_clear = (np.abs(changes) > 3.5) & (np.diff(distinct) == 1) & (np.minimum(counts[1:], counts[:-1]) >= 20)
-    return np.count_nonzero(np.diff(np.sign(changes[is_clear]))) >= 3
+    return bool(np.count_nonzero(np.diff(np.sign(changes[is_clear]))) >= 3)
 
 
 def formatting_of(column: Column, decimal_commas: bool) -> str | None:

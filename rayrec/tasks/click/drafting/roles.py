@@ -64,8 +64,8 @@ def role_of(column: Column, decimal_commas: bool = False, all_names: Collection[
         as_digits = replace(column, values=cells.id_text(truth.cast(pa.int8()), column.name))
         return Role(as_digits, "number", "true or false")
     if is_a_time(column.name) and reads_two_ways(column):
-        reason = "YYMMDDHH times of 2020, some of which also read as YYYYMMDD"
-        return Role(column, "none", reason, warning="write the year in full to cut by it")
+        ambiguity = "YYMMDDHH times of 2020, some of which also read as YYYYMMDD"
+        return Role(column, "none", ambiguity, warning="write the year in full to cut by it")
     if moments := moments_of(column) or numbered_days(column, all_names):
         return Role(column, "time", f"a time, read as {moments.reading}", moments=moments, warning=moments.doubt)
     if reason := _row_id_reason(column):
