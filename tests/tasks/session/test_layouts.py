@@ -135,3 +135,10 @@ def test_a_log_without_times_holds_out_its_end(tmp_path):
     path, columns = write(tmp_path / "a.txt", ["1 a", "1 b", "2 b", "2 a"]), ["session", "item"]
     assert sessions_of(path, data__columns=columns, data__valid="last:7d") == prefixes(["ab", "ba"])
     assert sessions_of(path, data__columns=columns, data__valid="last:50%") == prefixes(["ab"])
+
+
+def test_a_counter_keeps_its_order_where_a_whole_chunk_of_it_spells_hours(tmp_path):
+    ticks = [14_102_098, 14_102_099, 14_102_100, 14_102_124]
+    clicks = pa.table({"session_id": [1] * 4, "item_id": list("abcd"), "time": ticks})
+    pq.write_table(clicks, tmp_path / "log.parquet", row_group_size=1)
+    assert sessions_of(tmp_path / "log.parquet") == prefixes(["abcd"])

@@ -15,8 +15,11 @@ def explaining_default_columns(features: ClickFeatures) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        sections = {"dense": (features.dense, DenseFeatures()), "sparse": (features.sparse, SparseFeatures())}
-        unset = {key: usual.columns for key, (given, usual) in sections.items() if given.columns == usual.columns}
+        columns_by_section = {
+            "dense": (features.dense.columns, DenseFeatures().columns),
+            "sparse": (features.sparse.columns, SparseFeatures().columns),
+        }
+        unset = {key: usual for key, (given, usual) in columns_by_section.items() if given == usual}
         message = str(error)
         firsts = [columns[0] for columns in unset.values()]
         if any(re.search(rf"(has no column|header that names) (.*, )?{first}\b", message) for first in firsts):

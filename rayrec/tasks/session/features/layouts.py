@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.columns import cells, times
+from rayrec.data.columns.time_numbers import ANY_TIME
 from rayrec.data.config import SYNTHETIC, DataConfig
 from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import fold
@@ -19,6 +20,7 @@ from rayrec.data.formats.session_lines import first_lines, has_column_of_items, 
 from rayrec.data.formats.text import TextReader
 from rayrec.data.rows import Columns, Problem, Rows
 from rayrec.data.source import Source
+from rayrec.data.time_reading import reading_of
 from rayrec.errors import UserError
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.lookalikes import sign_of_a_table
@@ -100,7 +102,9 @@ class EventRows:
         time = np.zeros(len(table))
         if self.time:
             complaint = f"{times.NO_TIME} (see features.events.time_format)"
-            time = read(self.time, lambda column: times.seconds(column, self.time_format), complaint)
+            time = read(
+                self.time, lambda column: times.seconds(column, self.time_format, self.timing.reading), complaint
+            )
         for part in self.timing.clock:
             if part.unit_seconds:
                 time = time + read_numbers(part.name) * float(part.unit_seconds)
@@ -109,7 +113,7 @@ class EventRows:
         if not self.order or self.order == self.time:
             order = time
         elif self.timing.order_holds_times:
-            order = read(self.order, times.seconds, times.NO_TIME)
+            order = read(self.order, lambda column: times.seconds(column, reading=ANY_TIME), times.NO_TIME)
         else:
             order = read_numbers(self.order)
         for name in (self.session, self.item):
@@ -132,7 +136,7 @@ def open_input(inputs: Sequence[str], features: SessionFeatures, data: DataConfi
     headers = _possible_headers(lines, data) if is_text else [_plain_columns(sample_table(file, data, 1).table)]
     for names in [*headers, data.columns or []]:
         if events := _event_columns(names, features, data):
-            return Source(inputs, _with_finest_timing(events, file, data, is_text), data)
+            return _open_log(inputs, _with_finest_timing(events, file, data, is_text), data)
 
     sign = None
     if features.layout == "events":
@@ -147,6 +151,15 @@ def open_input(inputs: Sequence[str], features: SessionFeatures, data: DataConfi
             "set features.layout=sessions if each line holds nothing but items."
         )
     return Source(inputs, sessions, data)
+
+
+def _open_log(inputs: Sequence[str], log: EventRows, data: DataConfig) -> Source:
+    """Open a log of clicks, with one reading for all the numbers in its column of times."""
+    source = Source(inputs, log, data)
+    if not log.time or log.time_format:
+        return source
+    reading = reading_of(source, lambda table: table[log.time])
+    return source.replace(encoder=replace(log, timing=replace(log.timing, reading=reading)))
 
 
 def _possible_headers(lines: list[str], data: DataConfig) -> list[list[str]]:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayrec.data.columns import times
+from rayrec.data.columns.time_numbers import NumberReading
 from rayrec.errors import UserError
 from rayrec.tasks.session.features.config import EventColumns
 
@@ -37,6 +38,8 @@ class Timing:
     order: str | None = None
     order_holds_times: bool = False
     clock: tuple[ClockColumn, ...] = ()
+    reading: NumberReading | None = None
+    """How numbers in the column `time` are read. It is set once the log is open."""
 
 
 def bare_name(name: str) -> str:
