@@ -23,6 +23,7 @@ NAMES = [
     "interfaces",
     "quality",
     "published",
+    "feed",
     "launches",
     "gpu",
 ]

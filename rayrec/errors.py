@@ -54,6 +54,13 @@ def is_outage(error: BaseException) -> bool:
     )
 
 
+def with_outage_named(error: Exception) -> Exception:
+    """The error to send to another process. An outage is known by the errors behind it, which would be left behind."""
+    if (type(error) is UserError or isinstance(error, OSError)) and is_outage(error):
+        return Unavailable(str(error))
+    return error
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known name, to append to a message. It is empty if nothing is near."""
     by_folded = {candidate.casefold(): candidate for candidate in known}

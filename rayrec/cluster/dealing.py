@@ -19,7 +19,7 @@ from rayrec.data.blocks import Block, BlockShard
 from rayrec.data.preparation import Work
 from rayrec.data.rows import Rows, concat_rows, slice_rows
 from rayrec.data.source import SplitGroup
-from rayrec.errors import Unavailable, UserError, is_outage
+from rayrec.errors import UserError, with_outage_named
 
 _FEW_RANKS = 2  # these cannot outrun the coordinator, and start soonest with one block at a time
 _RANKS_PER_ROUND = 4  # of those in one call
@@ -34,13 +34,6 @@ ReadBlocks = Callable[[SplitGroup, int], Iterator[Block]]
 
 def placement_of(node_of_each_rank: Sequence[object]) -> Placement:
     return tuple(len(list(ranks)) for _, ranks in groupby(node_of_each_rank))
-
-
-def with_outage_named(error: Exception) -> Exception:
-    """The error to send to another process. An outage is known by the errors behind it, which would be left behind."""
-    if (type(error) is UserError or isinstance(error, OSError)) and is_outage(error):
-        return Unavailable(str(error))
-    return error
 
 
 @dataclass

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from rayrec.cluster import ray_compat
 from rayrec.cluster.nodes import Resources as Resources
 from rayrec.cluster.nodes import capacity, reservable
-from rayrec.cluster.nodes import live_nodes as live_nodes
 from rayrec.cluster.reader_sizing import BesideWorkers
 from rayrec.config.schema import ClusterConfig
 from rayrec.errors import UserError

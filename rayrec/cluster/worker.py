@@ -17,12 +17,12 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
 from rayrec.cluster.background import in_background
-from rayrec.cluster.dealing import placement_of, with_outage_named
+from rayrec.cluster.dealing import placement_of
 from rayrec.cluster.heartbeats import HeartbeatSender
 from rayrec.cluster.ray_loader import RayLoader
 from rayrec.cluster.resources import Allocation
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.errors import Interrupted, PeerLost, RunFailed, StorageOutage, UserError
+from rayrec.errors import Interrupted, PeerLost, RunFailed, StorageOutage, UserError, with_outage_named
 from rayrec.retries import stopping_on
 from rayrec.runtime.cuda import require_cuda
 from rayrec.runtime.gpu_faults import GpuFault, recognizing_gpu_faults

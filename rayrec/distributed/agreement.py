@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from rayrec.distributed.process_group import ProcessGroup
-from rayrec.errors import Unavailable, UserError, is_outage
+from rayrec.errors import UserError, with_outage_named
 
 T = TypeVar("T")
 
@@ -17,10 +17,7 @@ def on_every_rank(group: ProcessGroup, function: Callable[[], T]) -> list[T]:
     try:
         result = function()
     except (UserError, OSError) as error:
-        failure = error
-        # An outage is known by the errors behind it, which would not survive the way to the other ranks.
-        if is_outage(error) and (type(error) is UserError or isinstance(error, OSError)):
-            failure = Unavailable(str(error))
+        failure = with_outage_named(error)
     outcomes = group.all_gather((result, failure))
     for _, failure in outcomes:
         if failure is not None:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rayrec.cluster.dealing import Dealer, Rounds, placement_of, reading_work, with_outage_named
+from rayrec.cluster.dealing import Dealer, Rounds, placement_of, reading_work
 from rayrec.cluster.reader_sizing import PoolSize
 from rayrec.config.loading import load_config
 from rayrec.data.batches import Position
@@ -13,7 +13,7 @@ from rayrec.data.blocks import read_blocks
 from rayrec.data.loader import LocalLoader, remaining_groups
 from rayrec.data.preparation import run_here
 from rayrec.data.rows import as_plain_arrays
-from rayrec.errors import Diverged, StorageOutage, Unavailable, UserError
+from rayrec.errors import Diverged, StorageOutage, Unavailable, UserError, with_outage_named
 from rayrec.training.plan import Plan
 from tests.helpers import lines, source, write
 from tests.tasks.session.test_models import SESSIONS

@@ -11,7 +11,7 @@ import ray
 import rayrec
 from rayrec.cluster import scoring
 from rayrec.cluster.connection import connected
-from rayrec.cluster.resources import live_nodes
+from rayrec.cluster.nodes import live_nodes
 from tests.commands import cli_json
 from tests.helpers import scores, table, train
 from tests.test_plugins import own_settings, with_hours
