@@ -127,7 +127,8 @@ def test_numbers_print_as_in_python():
     rng = random.Random(0)
     ids = [0, 2**64 - 1, *(10**n + step for n in range(20) for step in (-1, 0)), *map(rng.getrandbits, range(1, 65))]
     lists = Ragged.of_lengths(np.array([0, len(ids)]), np.array(ids, np.uint64).view(np.int64))
-    rows = {"dense": np.array([[-0.0, 1e16], [-1.2345678901234567e-300, 1e-5]]), "ids/a": lists, "label": np.ones(2)}
+    rows = {"dense": np.array([[-0.0, 1e16], [-1.2345678901234567e-300, 1e-5]]), "ids/a": lists}
+    rows["label"] = np.ones(2, np.float32)  # as the encoder gives a binary label
     assert MultiSlotWriter()(rows).to_pybytes().decode().splitlines() == [
         "1 1 1 0 2 -0.0 1e+16",
         f"1 1 {len(ids)} {' '.join(map(str, ids))} 2 -1.2345678901234568e-300 1e-05",
