@@ -1,4 +1,4 @@
-"""A model, a loss, a metric, a transform and a reader that plug in. See docs/plugins.md."""
+"""A model, a loss, a metric, two transforms and a reader that plug in. See docs/plugins.md."""
 
 from typing import Literal
 
@@ -46,6 +46,11 @@ def brier(rows):
 @plugins.transform(reads=["hour"], writes=["hour_of_day"])
 def hour_of_day(table):
     return {"hour_of_day": pc.utf8_slice_codeunits(table["hour"], -2)}
+
+
+@plugins.transform(reads=["cart.sku[:]"], writes=["cart_size"])
+def cart_size(table):
+    return {"cart_size": pc.list_value_length(table["cart.sku"])}
 
 
 @plugins.reader("arrow")

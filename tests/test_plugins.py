@@ -7,6 +7,7 @@ import pytest
 from rayrec import plugins
 from rayrec.config.loading import load_config
 from rayrec.errors import UserError
+from rayrec.inference.frames import wanted_columns
 from tests.helpers import run, scores, table, train
 
 ROOT = Path(__file__).parents[1]
@@ -80,3 +81,11 @@ def test_faulty_code_is_refused(tmp_path, code, message):
     (tmp_path / "mine.py").write_text(head + code)
     with pytest.raises(UserError, match=message):
         load_config({"code": str(tmp_path / "mine.py")})
+
+
+def test_the_documented_transform_counts_a_list_of_structs():
+    features = {"transforms": "cart_size", "dense": {"columns": "cart_size", "scale": "none"}, "sparse.columns": "user"}
+    encoder = load_config({"code": str(OWN_CODE), "features": features}).build_task().inputs.encoder("predict")
+    rows = [{"user": 1, "cart": [{"sku": "a"}, {"sku": "b"}]}, {"user": 2, "cart": []}]
+    encoded, problems = encoder.encode(wanted_columns(rows, encoder.columns))
+    assert (encoded["dense"].tolist(), problems) == ([[2], [0]], [])

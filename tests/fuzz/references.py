@@ -119,7 +119,7 @@ def _tokens(line):
 def slot_line(rng, path):
     """Against splitting in Python."""
     line, starts, stops = _one_line(rng, writers.slot(rows(rng)[:1]), path)
-    spans = SlotReader.spans(None, line, starts, stops)
+    spans = SlotReader.spans(SlotReader, line, starts, stops)
     parts = [token.partition(b":") for token in _tokens(line)]
     assert spans.faults[0] != (bool(parts) and all(name and colon for name, colon, _ in parts))
     if spans.faults[0]:
