@@ -26,6 +26,7 @@ NAMES = [
     "interfaces",
     "quality",
     "published",
+    "feed",
     "launches",
     "gpu",
 ]

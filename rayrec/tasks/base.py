@@ -100,6 +100,8 @@ class Task(ABC, Generic[BatchT]):
     """The config's `optimizer` section, for tables that follow it. It is set once the task is built."""
     num_outputs: int | None = None
     """How many logits the model gives for a row, if it ends in a layer of that width. That layer stays in fp32."""
+    has_own_loss: bool = False
+    """Whether `loss` calls a function of the user's. It then runs at every step, and is never replayed as a graph."""
 
     def __init__(
         self,

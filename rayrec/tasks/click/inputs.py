@@ -37,6 +37,8 @@ _ABOUT_DATA = (joins.STATE_KEY, findings.STATE_KEY)
 class ClickInputs(TaskInputs):
     """Impressions, from one source or from several that are mixed."""
 
+    prepares_files = False
+
     def __init__(self, features: ClickFeatures, fitted_state: FittedState, weighted_metrics: bool) -> None:
         self.features = features
         self._whole_state = fitted_state
@@ -123,6 +125,8 @@ class ClickInputs(TaskInputs):
         self, inputs: Sequence[str], data: DataConfig, purpose: Purpose, extra_columns: Sequence[str], scratch: Location
     ) -> ScoringInput:
         """An extra column that the rows lack may be one of a side table."""
+        if any(label.comparison or label.objective != "binary" for label in self.features.labels):
+            data = data.expecting_any_label()
         if self.joins is None:
             return super().open_for_scoring(inputs, data, purpose, extra_columns, scratch)
         encoder = self.encoder(purpose)
