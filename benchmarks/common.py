@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 from rayrec.data.formats.synthetic import generate
-from rayrec.tasks.click.features.encoder import ClickEncoder, ClickFeatures
+from rayrec.tasks.features.encoder import ClickEncoder, ClickFeatures
 
 DATA = Path(os.environ.get("RAYREC_BENCHMARK_DATA", Path(tempfile.gettempdir()) / "rayrec-benchmark-data"))
 COLUMNS = ClickEncoder(ClickFeatures()).columns

@@ -95,7 +95,7 @@ def feed_one_epoch(coordinator: Any, ranks: list[Any], name: str) -> Rates:
 
 def main(rounds: int) -> None:
     # Imported here, so that the 64 processes of the ranks start sooner.
-    from rayrec.tasks.click.features.encoder import ClickEncoder, ClickFeatures
+    from rayrec.tasks.features.encoder import ClickEncoder, ClickFeatures
 
     config = DataConfig()
     encoder = ClickEncoder(ClickFeatures())

@@ -69,7 +69,7 @@ def unchecked_inputs(settings: Mapping[str, Any]) -> TaskInputs | None:
     """The inputs of a config that is known to be valid, without importing torch. None if they depend on the model."""
     if settings.get("task", DEFAULT_TASK) != "click":
         return None
-    from rayrec.tasks.click.features.config import ClickFeatures
     from rayrec.tasks.click.inputs import ClickInputs
+    from rayrec.tasks.features.config import ClickFeatures
 
     return ClickInputs(ClickFeatures(**settings.get("features", {})), fitted_state={}, weighted_metrics=True)

@@ -15,8 +15,8 @@ from rayrec.data.joins.joins import Joins
 from rayrec.data.source import Source
 from rayrec.storage import Location
 from rayrec.tasks.catalogue.vocabulary import Vocabulary
-from rayrec.tasks.click.features.encoder import ClickEncoder, ClickFeatures
 from rayrec.tasks.click.inputs import ClickInputs
+from rayrec.tasks.features.encoder import ClickEncoder, ClickFeatures
 from rayrec.tasks.seq2seq.features.config import TextFeatures
 from rayrec.tasks.seq2seq.features.encoder import TextEncoder
 from rayrec.tasks.seq2seq.features.vocabulary import SentencePieces, Words

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import rayrec
-from rayrec.tasks.click.batch import Collator, model_inputs
 from rayrec.tasks.click.task import ClickTask
+from rayrec.tasks.features.batch import Collator, model_inputs
 from tests.helpers import scores, table, train
 from tests.tasks.session.test_models import SESSIONS
 

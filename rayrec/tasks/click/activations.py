@@ -9,7 +9,7 @@ from rayrec.data.rows import Rows
 from rayrec.models.click import ClickModelConfig, ClickShape
 from rayrec.models.click.din import DIN
 from rayrec.models.click.dlrm import DLRMConfig
-from rayrec.tasks.click.features.fields import Fields
+from rayrec.tasks.features.fields import Fields
 
 _COPIES_OF_VECTORS = 4  # looked up, laid side by side, and the gradients of both
 _COPIES_OF_LISTED = 5  # of a bag's or history's: also times their weights

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import pyarrow as pa
 import torch
 
-from rayrec.tasks.click.batch import COLLECTION, pooled_inputs
-from rayrec.tasks.click.features.config import ClickFeatures
-from rayrec.tasks.click.features.fields import Fields
-from rayrec.tasks.click.features.graph import FeatureGraph
 from rayrec.tasks.click.objective import Head
 from rayrec.tasks.export import Arrays, Tensors, are_close
+from rayrec.tasks.features.batch import COLLECTION, pooled_inputs
+from rayrec.tasks.features.config import ClickFeatures
+from rayrec.tasks.features.fields import Fields
+from rayrec.tasks.features.graph import FeatureGraph
 from rayrec.tasks.network import Network
 
 

@@ -9,8 +9,8 @@ from rayrec.inspection.report import Report
 from rayrec.inspection.wording import listed, percent
 from rayrec.tasks.click.drafting.estimates import Diversity, LeakTest, colliding_share
 from rayrec.tasks.click.drafting.recipe import table_rows
-from rayrec.tasks.click.features.fields import Field, Fields
 from rayrec.tasks.click.sampled_rows import SampledRows
+from rayrec.tasks.features.fields import Field, Fields
 
 _MANY_COLLIDE = 0.3
 _MANY_UNSEEN = 0.5

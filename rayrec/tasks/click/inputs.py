@@ -22,13 +22,13 @@ from rayrec.data.source import Source
 from rayrec.data.time_reading import reading_of
 from rayrec.errors import UserError, did_you_mean
 from rayrec.storage import Location
-from rayrec.tasks.click.features.config import ClickFeatures
-from rayrec.tasks.click.features.default_columns import explaining_default_columns
-from rayrec.tasks.click.features.encoder import ClickEncoder
-from rayrec.tasks.click.features.fitting import fit_id_mappers
-from rayrec.tasks.click.features.joined_columns import JoinedColumnMap
-from rayrec.tasks.click.features.label_fitting import check_sampling, fit_labels, labels_to_fit
 from rayrec.tasks.click.weights import all_have_weights, find_weights, reads_weights, without_weights
+from rayrec.tasks.features.config import ClickFeatures
+from rayrec.tasks.features.default_columns import explaining_default_columns
+from rayrec.tasks.features.encoder import ClickEncoder
+from rayrec.tasks.features.fitting import fit_id_mappers
+from rayrec.tasks.features.joined_columns import JoinedColumnMap
+from rayrec.tasks.features.label_fitting import check_sampling, fit_labels, labels_to_fit
 from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed, purpose_of
 
 _ABOUT_DATA = (joins.STATE_KEY, findings.STATE_KEY)

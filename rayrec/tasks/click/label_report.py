@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from rayrec.inspection.inputs import InputSample
 from rayrec.inspection.report import Report
-from rayrec.tasks.click.features.config import ClickFeatures
-from rayrec.tasks.click.features.encoder import ClickEncoder
-from rayrec.tasks.click.features.label_fitting import LabelSummary, labels_to_fit, summarise
+from rayrec.tasks.features.config import ClickFeatures
+from rayrec.tasks.features.encoder import ClickEncoder
+from rayrec.tasks.features.label_fitting import LabelSummary, labels_to_fit, summarise
 
 
 def report_label_values(features: ClickFeatures, samples: Mapping[str, InputSample], report: Report) -> None:

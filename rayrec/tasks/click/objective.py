@@ -13,12 +13,12 @@ from torch import nn
 from rayrec.data.rows import LABEL, WEIGHT, Rows
 from rayrec.tasks.base import Curves, Metrics
 from rayrec.tasks.click.curves import click_curves
-from rayrec.tasks.click.features.label_scale import LabelScale
-from rayrec.tasks.click.features.labels import Label
 from rayrec.tasks.click.metrics import ClickTally, Weights, click_metrics, gauc, probabilities
 from rayrec.tasks.click.precision_recall import pr_auc_without_blocks
 from rayrec.tasks.comparison import ComparedMetric
 from rayrec.tasks.evaluation import GROUP
+from rayrec.tasks.features.label_scale import LabelScale
+from rayrec.tasks.features.labels import Label
 from rayrec.tasks.jackknife import Difference, Groups, Tally, difference_by_blocks, paired_differences
 
 CALIBRATION_TOLERANCE = 0.1

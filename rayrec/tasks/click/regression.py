@@ -8,10 +8,10 @@ import torch
 
 from rayrec.tasks.base import Curves, Metrics
 from rayrec.tasks.click.curves import regression_curves
-from rayrec.tasks.click.features.labels import Label
 from rayrec.tasks.click.metrics import ratio, weighted, weights_of
 from rayrec.tasks.click.objective import Objective, Outcomes
 from rayrec.tasks.comparison import ComparedMetric
+from rayrec.tasks.features.labels import Label
 from rayrec.tasks.jackknife import Groups, RowIndex, Tally, Values, add_up, finite_or_none
 
 # The log loss curves at most a quarter as much as half the squared error does. At equal weights, the tables and layers

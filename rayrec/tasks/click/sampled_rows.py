@@ -14,10 +14,10 @@ from rayrec.data.columns import cells
 from rayrec.data.ids.hashing import combine_keys
 from rayrec.data.ids.spelling import id_text
 from rayrec.inspection.inputs import InputSample
-from rayrec.tasks.click.features.columns import Named
-from rayrec.tasks.click.features.encoder import ClickEncoder
-from rayrec.tasks.click.features.fields import Field, keys_of
 from rayrec.tasks.click.objective import Head
+from rayrec.tasks.features.columns import Named
+from rayrec.tasks.features.encoder import ClickEncoder
+from rayrec.tasks.features.fields import Field, keys_of
 
 
 class SampledIds(NamedTuple):

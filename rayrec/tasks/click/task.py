@@ -27,18 +27,19 @@ from rayrec.models.click.wide_deep import WideDeepConfig
 from rayrec.settings import Settings
 from rayrec.tasks.base import Curves, Metrics, PredictOptions, StepSeed, Task
 from rayrec.tasks.click import own_code
-from rayrec.tasks.click.batch import ClickBatch, Collator, Impressions, histories_of, model_inputs, table_specs
+from rayrec.tasks.click.batch import ClickBatch, histories_of
 from rayrec.tasks.click.comparison import ClickComparison
 from rayrec.tasks.click.export import ClickGraph
-from rayrec.tasks.click.features.config import ClickFeatures
-from rayrec.tasks.click.features.label_scale import LabelScale
-from rayrec.tasks.click.features.labels import Label
 from rayrec.tasks.click.inputs import ClickInputs
 from rayrec.tasks.click.objective import BinaryObjective, Head, Objective
 from rayrec.tasks.click.regression import RegressionObjective, default_label_weights
 from rayrec.tasks.click.warm_start import ClickCarryOver, ModelInputs
 from rayrec.tasks.click.weights import evaluation_setup
 from rayrec.tasks.evaluation import GROUP, EvaluationSetup, ImportanceSetup
+from rayrec.tasks.features.batch import Collator, Impressions, model_inputs, table_specs
+from rayrec.tasks.features.config import ClickFeatures
+from rayrec.tasks.features.label_scale import LabelScale
+from rayrec.tasks.features.labels import Label
 from rayrec.tasks.network import Network
 
 if TYPE_CHECKING:  # training does not need it

@@ -11,9 +11,9 @@ from rayrec.errors import UserError
 from rayrec.models.click import ClickModelConfig
 from rayrec.models.click.dlrm import DLRMConfig
 from rayrec.models.click.layouts import Axis, InputNames, Layout, layout_of
-from rayrec.tasks.click.batch import COLLECTION
-from rayrec.tasks.click.features.config import ClickFeatures, DenseFeatures
-from rayrec.tasks.click.features.fields import FIXED_TABLE_BITS, Field, Fields
+from rayrec.tasks.features.batch import COLLECTION
+from rayrec.tasks.features.config import ClickFeatures, DenseFeatures
+from rayrec.tasks.features.fields import FIXED_TABLE_BITS, Field, Fields
 from rayrec.tasks.warm_start import CarryOver, MovedRows, fill_exactly
 
 _DROPPED = -1

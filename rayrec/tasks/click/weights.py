@@ -15,8 +15,8 @@ from rayrec.data.files import InputFile, find_files
 from rayrec.data.formats.base import Reader
 from rayrec.data.formats.registry import open_reader, without_skipped_partitions
 from rayrec.errors import UserError
-from rayrec.tasks.click.features.encoder import ClickEncoder
 from rayrec.tasks.evaluation import EvaluationSetup
+from rayrec.tasks.features.encoder import ClickEncoder
 
 Presence = dict[str, bool]
 """For each file, by its name, whether it gives weights."""

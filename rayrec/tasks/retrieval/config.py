@@ -8,7 +8,7 @@ from rayrec.data.formats.base import fold
 from rayrec.data.ids.config import IdSettings
 from rayrec.key_policy import FREE_ON_RESUME, FREE_ON_WARM_START, FREE_WHEN_SCORING, NOT_SEARCHABLE
 from rayrec.settings import ColumnNames, Settings, as_list
-from rayrec.tasks.click.features.config import DenseFeatures, FieldConfig, with_ranged_vectors
+from rayrec.tasks.features.config import DenseFeatures, FieldConfig, with_ranged_vectors
 
 _Cutoffs = Annotated[list[Annotated[int, Field(gt=0, le=10_000)]], BeforeValidator(as_list), Field(min_length=1)]
 

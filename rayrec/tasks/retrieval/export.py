@@ -15,9 +15,9 @@ from rayrec.data.rows import Rows
 from rayrec.models.retrieval.two_tower import TowerInputs
 from rayrec.ops.ranking import NO_ITEM
 from rayrec.tasks.catalogue.export import item_table, top_items_agree
-from rayrec.tasks.click.features.fields import Fields
-from rayrec.tasks.click.features.graph import FeatureGraph
 from rayrec.tasks.export import Arrays, Tensors, padded
+from rayrec.tasks.features.fields import Fields
+from rayrec.tasks.features.graph import FeatureGraph
 from rayrec.tasks.network import Network
 from rayrec.tasks.retrieval.known import UNKNOWN
 from rayrec.tasks.retrieval.queries import HISTORY, USER

@@ -16,11 +16,12 @@ from rayrec.data.preparation import FittedState, Prepared, RunWork, as_record, r
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Columns, Encoder, Purpose, Rows, as_plain_arrays, from_plain_arrays, slice_rows
 from rayrec.data.source import Source
+from rayrec.data.time_reading import reading_of
 from rayrec.errors import UserError
 from rayrec.storage import Location
-from rayrec.tasks.click.features.encoder import ClickEncoder
-from rayrec.tasks.click.features.fitting import fit_id_mappers
-from rayrec.tasks.click.features.joined_columns import JoinedColumnMap
+from rayrec.tasks.features.encoder import ClickEncoder
+from rayrec.tasks.features.fitting import fit_id_mappers
+from rayrec.tasks.features.joined_columns import JoinedColumnMap
 from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed
 from rayrec.tasks.retrieval.config import RetrievalFeatures
 from rayrec.tasks.retrieval.known import Items, Users
@@ -159,8 +160,9 @@ class RetrievalInputs(TaskInputs):
             towers = self._towers(list(source.encoder.towers), state, side_tables)
             return Source(source.opened, replace(source.encoder, towers=towers).loaded(), source.config)
 
-        log = read_log(fitted(inputs["train"]), rejects, run)
-        holdout = with_cutoff(data.holdout, log, inputs["train"].name)
+        training, holdout = _with_time_reading(fitted(inputs["train"]), data.holdout)
+        log = read_log(training, rejects, run)
+        holdout = with_cutoff(holdout, log, inputs["train"].name)
         if holdout and holdout.is_latest and holdout.after is not None:
             found.cutoffs["valid"] = holdout.after
         listed = listed_items(self.features, tower_encoder(self.features, "item", state, side_tables))
@@ -208,6 +210,16 @@ def _fit_fields(source: Source, earlier: Mapping[Tower, ClickEncoder], rejects: 
             of_tower = Source(source.opened, encoder, source.config)
             state |= under(state_prefix(tower), fit_id_mappers([of_tower], mappers, rejects, run))
     return state
+
+
+def _with_time_reading(source: Source, holdout: Holdout | None) -> tuple[Source, Holdout | None]:
+    """A log and its hold-out, with one reading for the numbers in all its times and in the cutoff."""
+    encoder = source.encoder
+    assert isinstance(encoder, InteractionEncoder)
+    if not (holdout and encoder.with_time and (name := encoder.features.time)):
+        return source, holdout
+    reading = reading_of(source, lambda table: table[name])
+    return source.replace(encoder=replace(encoder, time_reading=reading)), holdout.for_reading(reading)
 
 
 def _check_towers(features: RetrievalFeatures, towers: Mapping[Tower, ClickEncoder]) -> None:

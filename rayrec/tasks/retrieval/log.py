@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rayrec.data.blocks import row_hashes
 from rayrec.data.columns import cells, lists
+from rayrec.data.columns.time_numbers import NumberReading
 from rayrec.data.ids.config import Spelling
 from rayrec.data.joins.encoder import JoiningEncoder
 from rayrec.data.passes import EncodedChunk, map_chunks
@@ -18,10 +19,10 @@ from rayrec.data.rows import TIME, Columns, Problem, Rows, concat_rows, count_ro
 from rayrec.data.source import Source
 from rayrec.errors import UserError
 from rayrec.tasks.catalogue.vocabulary import item_text, own_spellings
-from rayrec.tasks.click.features.columns import add_column
-from rayrec.tasks.click.features.encoder import ClickEncoder, encode_times
-from rayrec.tasks.click.features.fields import keys_of
 from rayrec.tasks.evaluation import missing_group
+from rayrec.tasks.features.columns import add_column
+from rayrec.tasks.features.encoder import ClickEncoder, encode_times
+from rayrec.tasks.features.fields import keys_of
 from rayrec.tasks.retrieval.config import RetrievalFeatures
 from rayrec.tasks.retrieval.towers import Tower, first_places, part_of, under
 
@@ -81,6 +82,8 @@ class InteractionEncoder(TowerEncoders):
     """Encodes a row of a log as USER_KEY, the towers' arrays and, if asked for, TIME. The item's id is only checked."""
 
     with_time: bool = False
+    time_reading: NumberReading | None = None
+    """How the numbers in the column of times are read, in all chunks alike."""
 
     @property
     def columns(self) -> Columns:
@@ -99,7 +102,7 @@ class InteractionEncoder(TowerEncoders):
             problems += [Problem(row, name, "the id is missing") for row in missing]
         rows = {USER_KEY: keys[features.user]} | self.tower_arrays(table, problems)
         if self.with_time and features.time:
-            rows[TIME] = encode_times(table[features.time], features.time, problems)
+            rows[TIME] = encode_times(table[features.time], features.time, problems, self.time_reading)
         return rows, problems
 
 

@@ -15,7 +15,7 @@ from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Rows, concat_rows, take_rows
 from rayrec.errors import UserError
 from rayrec.tasks.catalogue.vocabulary import Vocabulary, item_text, own_spellings
-from rayrec.tasks.click.features.encoder import ClickEncoder
+from rayrec.tasks.features.encoder import ClickEncoder
 from rayrec.tasks.retrieval.config import RetrievalFeatures
 from rayrec.tasks.retrieval.known import Items, Users, item_sets
 from rayrec.tasks.retrieval.log import USER_KEY, Log, single_ids

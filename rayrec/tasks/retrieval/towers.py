@@ -7,8 +7,8 @@ import numpy as np
 from rayrec.data.joins.joins import Joins
 from rayrec.data.preparation import FittedState
 from rayrec.data.rows import Columns, Rows
-from rayrec.tasks.click.features.config import ClickFeatures, SparseFeatures
-from rayrec.tasks.click.features.encoder import ClickEncoder
+from rayrec.tasks.features.config import ClickFeatures, SparseFeatures
+from rayrec.tasks.features.encoder import ClickEncoder
 from rayrec.tasks.retrieval.config import RetrievalFeatures
 
 Tower = Literal["user", "item"]

@@ -15,8 +15,8 @@ from rayrec.embeddings.spec import TableSpec
 from rayrec.models.click import side_by_side
 from rayrec.models.retrieval.two_tower import TowerInputs
 from rayrec.ops.pooling import Bags, pool
-from rayrec.tasks.click.batch import Collator, Impressions, pooled_inputs, table_specs
-from rayrec.tasks.click.features.encoder import ClickEncoder
+from rayrec.tasks.features.batch import Collator, Impressions, pooled_inputs, table_specs
+from rayrec.tasks.features.encoder import ClickEncoder
 from rayrec.tasks.retrieval.towers import Tower, part_of, under
 
 Lookup = dict[str, Ids]

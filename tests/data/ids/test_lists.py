@@ -11,7 +11,7 @@ import rayrec
 from rayrec import UserError
 from rayrec.data.ids.id_lists import read_id_lists
 from rayrec.tasks.catalogue.vocabulary import session_items
-from rayrec.tasks.click.features.encoder import ClickEncoder, ClickFeatures
+from rayrec.tasks.features.encoder import ClickEncoder, ClickFeatures
 from tests.helpers import train, write
 
 SESSIONS = {"task": "session", "model.dim": 8, "run.tensorboard": False}

@@ -14,8 +14,8 @@ from rayrec.data.rows import as_plain_arrays
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import UserError
 from rayrec.storage import Location
-from rayrec.tasks.click.features.config import ClickFeatures
-from rayrec.tasks.click.features.encoder import ClickEncoder
+from rayrec.tasks.features.config import ClickFeatures
+from rayrec.tasks.features.encoder import ClickEncoder
 from rayrec.training.launch import run_without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.preparation import prepare

@@ -11,7 +11,7 @@ from rayrec.config.loading import load_config
 from rayrec.data.blocks import encode_chunk
 from rayrec.data.ids.hashing import hash_cells, key_cells
 from rayrec.data.source import Source
-from rayrec.tasks.click.features.encoder import ClickEncoder, ClickFeatures
+from rayrec.tasks.features.encoder import ClickEncoder, ClickFeatures
 
 
 def encode(column, ids="hashed"):

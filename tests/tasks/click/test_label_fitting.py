@@ -14,7 +14,7 @@ from rayrec.checkpoints.run_folder import find_model
 from rayrec.config.loading import load_config
 from rayrec.data.order_statistics import ChunkSample, features_are_clustered, label_spread
 from rayrec.errors import UserError
-from rayrec.tasks.click.features import label_fitting
+from rayrec.tasks.features import label_fitting
 from tests.commands import cli, cli_json
 from tests.helpers import train, write
 

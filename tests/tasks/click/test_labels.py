@@ -3,8 +3,8 @@ import pyarrow as pa
 import pytest
 from pydantic import ValidationError
 
-from rayrec.tasks.click.features.config import ClickFeatures
-from rayrec.tasks.click.features.labels import Label, encode_label
+from rayrec.tasks.features.config import ClickFeatures
+from rayrec.tasks.features.labels import Label, encode_label
 
 
 def encoded(text, cells, objective="binary"):

@@ -4,8 +4,8 @@ import pytest
 from sklearn.metrics import average_precision_score, log_loss, roc_auc_score, roc_curve
 
 from rayrec.tasks.click.curves import click_curves
-from rayrec.tasks.click.features.fields import keys_of
 from rayrec.tasks.click.metrics import click_metrics, gauc, probabilities
+from rayrec.tasks.features.fields import keys_of
 
 
 def reference_metrics(labels, scores, weights=None):

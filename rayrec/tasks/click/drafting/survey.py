@@ -19,7 +19,7 @@ from rayrec.tasks.click.drafting import targets
 from rayrec.tasks.click.drafting.columns import Column
 from rayrec.tasks.click.drafting.side_tables import Joined, join_side_tables
 from rayrec.tasks.click.drafting.targets import Target
-from rayrec.tasks.click.features.labels import ObjectiveName
+from rayrec.tasks.features.labels import ObjectiveName
 
 MAX_COLUMNS = 2000
 

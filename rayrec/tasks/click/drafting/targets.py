@@ -17,7 +17,7 @@ from rayrec.inspection.wording import listed, one_line, percent
 from rayrec.tasks.click.drafting.columns import MOSTLY, Column
 from rayrec.tasks.click.drafting.names import hint_of
 from rayrec.tasks.click.drafting.numbers import formatting_of
-from rayrec.tasks.click.features.labels import Label, ObjectiveName, encode_label
+from rayrec.tasks.features.labels import Label, ObjectiveName, encode_label
 
 _FEW_VALUES = 20  # as ratings and kinds of events have
 

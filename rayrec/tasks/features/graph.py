@@ -7,10 +7,10 @@ from rayrec.data.ids.padding import padding_id
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Rows
 from rayrec.ops.pooling import Bags, Padding
-from rayrec.tasks.click.batch import SINGLES, Impressions
-from rayrec.tasks.click.features.config import ClickFeatures
-from rayrec.tasks.click.features.fields import Field, Fields
 from rayrec.tasks.export import Arrays, Graph, Tensors, padded
+from rayrec.tasks.features.batch import SINGLES, Impressions
+from rayrec.tasks.features.config import ClickFeatures
+from rayrec.tasks.features.fields import Field, Fields
 from rayrec.tasks.network import Network
 
 _UNKNOWN_SHARE = 0.2  # of the example ids of a dynamic table

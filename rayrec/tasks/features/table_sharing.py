@@ -7,7 +7,7 @@ of each shared table leads: only its own counts decide which of its ids it finds
 
 from enum import IntEnum
 
-from rayrec.tasks.click.features.fields import Field, Fields, IdMapper
+from rayrec.tasks.features.fields import Field, Fields, IdMapper
 
 _LIKELIEST_CANDIDATE_FIRST = ("one", "bag", "history")
 

@@ -24,12 +24,12 @@ from rayrec.data.preparation import FittedState
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import LABEL, TIME, WEIGHT, Columns, Kind, Problem, Purpose, Rows, take_rows
 from rayrec.errors import UserError, did_you_mean
-from rayrec.tasks.click.features.columns import ColumnMap, Named, add_column
-from rayrec.tasks.click.features.config import ClickFeatures, DenseFeatures
-from rayrec.tasks.click.features.fields import FIXED_TABLE_BITS, Field, Fields, keys_of
-from rayrec.tasks.click.features.joined_columns import JoinedColumnMap, Matches
-from rayrec.tasks.click.features.labels import Label, encode_label
-from rayrec.tasks.click.features.side_features import FeatureSubset, SideFeatures, encode_side_table
+from rayrec.tasks.features.columns import ColumnMap, Named, add_column
+from rayrec.tasks.features.config import ClickFeatures, DenseFeatures
+from rayrec.tasks.features.fields import FIXED_TABLE_BITS, Field, Fields, keys_of
+from rayrec.tasks.features.joined_columns import JoinedColumnMap, Matches
+from rayrec.tasks.features.labels import Label, encode_label
+from rayrec.tasks.features.side_features import FeatureSubset, SideFeatures, encode_side_table
 
 # The columns that say something about a row but are no input of the model, by their keys in `features`.
 _METADATA_KINDS: dict[str, Kind] = {WEIGHT: "number", "group": "id", TIME: "id"}

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from rayrec.data.preparation import FittedState
-from rayrec.tasks.click.features.labels import Label
+from rayrec.tasks.features.labels import Label
 
 
 class LabelScale(NamedTuple):

@@ -17,11 +17,11 @@ from rayrec.data.joins.index import UNMATCHED
 from rayrec.data.joins.joins import Joins
 from rayrec.data.joins.table import SideTable
 from rayrec.data.rows import Columns, Problem, Rows, concat_rows
-from rayrec.tasks.click.features.columns import ColumnMap, Named
-from rayrec.tasks.click.features.fields import keys_of
+from rayrec.tasks.features.columns import ColumnMap, Named
+from rayrec.tasks.features.fields import keys_of
 
 if TYPE_CHECKING:
-    from rayrec.tasks.click.features.encoder import ClickEncoder
+    from rayrec.tasks.features.encoder import ClickEncoder
 
 _ROWS_AT_ONCE = 2**15
 

@@ -14,7 +14,7 @@ from rayrec.data.ids.spelling import value_text
 from rayrec.data.rows import Columns, Kind, Problem
 from rayrec.errors import UserError
 from rayrec.plugins import Transform
-from rayrec.tasks.click.features.config import ClickFeatures
+from rayrec.tasks.features.config import ClickFeatures
 
 _PLACE = re.compile(r"(.+)\[(\d+)]")
 _AS_LIST = "[:]"  # after a name in a transform's `reads`

@@ -21,9 +21,9 @@ from rayrec.data.preparation import FittedState, RunWork
 from rayrec.data.rows import WEIGHT
 from rayrec.data.source import Source, SplitGroup
 from rayrec.errors import UserError
-from rayrec.tasks.click.features.encoder import ClickEncoder
-from rayrec.tasks.click.features.label_scale import LabelScale, state_key
-from rayrec.tasks.click.features.labels import Label, label_key
+from rayrec.tasks.features.encoder import ClickEncoder
+from rayrec.tasks.features.label_scale import LabelScale, state_key
+from rayrec.tasks.features.labels import Label, label_key
 
 SAMPLED_SPLITS = 64
 _SHOWN_CELLS = 8

@@ -21,7 +21,7 @@ from rayrec.data.ids.vocabulary import IdVocabulary
 from rayrec.data.preparation import FittedState
 from rayrec.data.rows import Problem
 from rayrec.errors import did_you_mean
-from rayrec.tasks.click.features.config import DEFAULT_ROWS, ClickFeatures, FieldConfig
+from rayrec.tasks.features.config import DEFAULT_ROWS, ClickFeatures, FieldConfig
 
 UNKNOWN_ROW = 0
 FIXED_TABLE_BITS = 32

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from rayrec.data.formats.base import optional_advice
 from rayrec.errors import UserError
-from rayrec.tasks.click.features.config import ClickFeatures, DenseFeatures, SparseFeatures
+from rayrec.tasks.features.config import ClickFeatures, DenseFeatures, SparseFeatures
 
 
 @contextmanager

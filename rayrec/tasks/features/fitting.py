@@ -14,9 +14,9 @@ from rayrec.data.passes import EncodedChunk, map_chunks
 from rayrec.data.preparation import FittedState, RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.source import Source
-from rayrec.tasks.click.features.encoder import ClickEncoder
-from rayrec.tasks.click.features.fields import IdMapper
-from rayrec.tasks.click.features.table_sharing import Role, roles_in_tables
+from rayrec.tasks.features.encoder import ClickEncoder
+from rayrec.tasks.features.fields import IdMapper
+from rayrec.tasks.features.table_sharing import Role, roles_in_tables
 
 QUANTILE_SAMPLE = 200_000
 _VALUE, _DRAW = 0, 1  # the columns of a sample; the values with the lowest random draws stay in it

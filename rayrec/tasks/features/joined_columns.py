@@ -9,7 +9,7 @@ from rayrec.data.config import OWN_ROWS, Constants
 from rayrec.data.joins.joins import Joins
 from rayrec.data.rows import Columns, Problem
 from rayrec.errors import UserError
-from rayrec.tasks.click.features.columns import ColumnMap, Named, add_column
+from rayrec.tasks.features.columns import ColumnMap, Named, add_column
 
 Matches = dict[str, np.ndarray]
 """For each side table, the row of it that each row of a chunk names. See `SideTable.match`."""

@@ -18,7 +18,7 @@ from rayrec.data.config import Constants
 from rayrec.data.ids.config import IdSettings, Padding, Spelling
 from rayrec.key_policy import FREE_ON_RESUME, FREE_ON_WARM_START, FREE_WHEN_SCORING
 from rayrec.settings import VECTOR_RANGE, ColumnNames, Settings, as_list, expand_ranges
-from rayrec.tasks.click.features.labels import Label, ObjectiveName
+from rayrec.tasks.features.labels import Label, ObjectiveName
 
 DEFAULT_ROWS = 100_003
 _TableRows = Annotated[int, Field(gt=0, lt=2**31)]

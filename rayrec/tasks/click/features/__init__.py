@@ -1,1 +1,0 @@
-"""Turning the columns of impressions into the arrays of a click model."""
