@@ -1,8 +1,23 @@
+# SASRec for users with short histories, such as shoppers. Set data.train to a log with a user, an item and a time.
+# Chosen on the validation items of Amazon Beauty, and checked on those of Amazon Sports. It sees only the items' ids.
 task: session
 data: {valid: leave-one-out}
-features: {max_length: 50, events: {min_item_clicks: 1}, exclude_seen: true, evaluate_on: last, k: 10}
-model: {name: sasrec, dim: 128, layers: 1, negatives: 1024, scale: 12, dropout: 0.3, layer_dropout: 0.3, item_optimizer: {name: adam, lr: 0.01}}
+features:
+  max_length: 50
+  events: {min_item_clicks: 1}
+  exclude_seen: true  # switch it off if users return to items
+  evaluate_on: last
+  k: 10
+model:
+  name: sasrec
+  dim: 256
+  layers: 1
+  dropout: 0.5
+  layer_dropout: 0.3
+  look_ahead: 0.3
+  negatives: 1024
+  item_optimizer: {name: adam, lr: 0.01}
 optimizer: {name: adam, lr: 0.002}
-schedule: {decay_epochs: 8, power: 1}
-train: {batch_size: 256, epochs: 8}
-eval: {metric: ndcg@10, each_epoch: false}
+schedule: {decay_epochs: 24, power: 1}  # change it together with train.epochs
+train: {batch_size: 256, epochs: 24}
+eval: {metric: ndcg@10, each_epoch: false, at: [0.5]}

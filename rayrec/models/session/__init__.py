@@ -121,6 +121,15 @@ class NextItemConfig(NegativesConfig):
     name: str
     dim: Annotated[PositiveInt, Field(le=4096)] = 100
     """The width of item and session vectors."""
+    look_ahead: Annotated[float, Field(ge=0, le=1), FREE_ON_WARM_START] = 0
+    """For a causal model: the chance that training's target is not the next click but a later one, each half as likely
+    as the one before. It helps where the order of close clicks means little."""
+
+    @model_validator(mode="after")
+    def _check_look_ahead(self) -> Self:
+        if self.look_ahead and not self.causal:
+            raise ValueError(f"look_ahead is for causal models, whose rows hold the later clicks, not for {self.name}")
+        return self
 
 
 class SequenceModelConfig(NextItemConfig):

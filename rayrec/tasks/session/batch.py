@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 from rayrec.data.rows import Rows
+from rayrec.embeddings.initial_values import initial_values
 from rayrec.models.session import Clicks
+from rayrec.tasks.base import StepSeed
 from rayrec.tasks.catalogue.softmax import Candidates
 from rayrec.tasks.session.items import WantedItems
 
@@ -48,6 +50,19 @@ def collate_clicks(rows: Rows, wanted: np.ndarray | None = None) -> Clicks:
         gaps=optional("gaps"),
         types=optional("types"),
     )
+
+
+def later_targets(rows: Rows, chance: float, seed: StepSeed) -> np.ndarray:
+    """A causal model's `targets`, some replaced by later ones of their row. See `model.look_ahead`.
+
+    The draws are hashes of the step and of the clicks at hand, so they do not depend on the rank that has the row.
+    """
+    targets = rows["targets"]
+    num_later = np.repeat(targets.lengths, targets.lengths) - 1 - targets.positions()
+    keys = (rows["clicks"].values.astype(np.int64) << 32) + targets.values + (num_later << 53)
+    whether, how_far = (1 - initial_values(*seed, keys, 2, 1).T) / 2  # uniform in (0, 1]
+    skipped = np.where(whether <= chance, 1 - np.log2(how_far), 0).astype(np.int64)
+    return targets.values[np.arange(len(keys)) + np.where(skipped <= num_later, skipped, 0)]
 
 
 def clicks_so_far(clicks: Clicks) -> torch.Tensor:

@@ -37,7 +37,7 @@ from rayrec.tasks.catalogue.recommender import DEFAULT_TOP_K
 from rayrec.tasks.catalogue.search import Catalogue, KeptVectors
 from rayrec.tasks.catalogue.softmax import CatalogueSoftmax, softmax_loss
 from rayrec.tasks.network import Network
-from rayrec.tasks.session.batch import SessionBatch, clicks_so_far, collate_clicks
+from rayrec.tasks.session.batch import SessionBatch, clicks_so_far, collate_clicks, later_targets
 from rayrec.tasks.session.export import SessionGraph
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.details import NUM_GAPS
@@ -122,7 +122,8 @@ class SessionTask(Task[SessionBatch]):
         if "targets" in rows:  # of a causal model, with a target after each click
             wanted = np.flatnonzero(rows["targets"].values != NO_TARGET)
             clicks = collate_clicks(rows, wanted)
-            targets = rows["targets"].values[wanted]
+            chance = self.model.look_ahead
+            targets = (later_targets(rows, chance, seed) if chance else rows["targets"].values)[wanted]
         else:
             clicks = collate_clicks(rows)
             targets = rows["target"]

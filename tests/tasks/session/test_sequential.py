@@ -18,12 +18,14 @@ from rayrec import plugins
 from rayrec.checking.check import check_config
 from rayrec.config.loading import load_config
 from rayrec.data.preparation import run_here
+from rayrec.data.ragged import Ragged
+from rayrec.data.rows import slice_rows
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import UserError
 from rayrec.models.session import SessionModel, SessionModelConfig
 from rayrec.storage import Location
 from rayrec.tasks.catalogue.vocabulary import Vocabulary
-from rayrec.tasks.session.batch import collate_clicks
+from rayrec.tasks.session.batch import collate_clicks, later_targets
 from rayrec.training.launch import run_without_folder
 from rayrec.training.plan import Plan
 from rayrec.training.preparation import prepare
@@ -108,6 +110,17 @@ def test_training_does_not_rank_a_target_against_the_items_before_it(tmp_path, n
         weights[row, seen], weights[row, target] = 0, 1
     expected = cross_entropy(logits + torch.tensor(weights).log(), torch.tensor(targets).long(), reduction="sum")
     assert task.loss(network, task.collate(rows, (0, 0))).item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_looking_ahead_takes_later_targets_of_the_same_row_however_a_batch_is_divided():
+    clicks = Ragged.of_lengths(np.full(2000, 10), np.arange(20_000, dtype=np.int32))
+    rows = {"clicks": clicks, "targets": Ragged(clicks.offsets, clicks.values + 1)}
+    targets = later_targets(rows, 0.4, (0, 5))
+    skipped = (targets - clicks.values - 1).reshape(-1, 10)
+    assert (skipped >= 0).all() and (skipped + np.arange(10) <= 9).all()
+    assert np.bincount(skipped[:, :3].ravel())[:4] / 6000 == pytest.approx([0.6, 0.2, 0.1, 0.05], abs=0.02)
+    assert (later_targets(slice_rows(rows, 700, 2000), 0.4, (0, 5)) == targets[7000:]).all()
+    assert (later_targets(rows, 0.4, (0, 6)) != targets).any()
 
 
 @pytest.mark.parametrize("name", ["sasrec", "hstu"])
