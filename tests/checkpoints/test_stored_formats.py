@@ -10,6 +10,7 @@ import shutil
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 import rayrec
 from tests.commands import cli
@@ -51,6 +52,17 @@ def test_a_stored_run_resumes(stored, tmp_path):
     result = train(folder / "config.yaml", run__dir=folder, train__max_steps=8)
     assert (result["resumed_from"], result["digest"]) == (4, expected["digest"])
     assert result["loss"] == pytest.approx(expected["loss"], rel=1e-4)
+
+
+@each_of([stored for stored in STORED if stored.name in ("causal", "srgnn") and stored.parent.name == "format-2"])
+def test_a_session_run_of_format_2_resumes_with_settings_that_leave_out_the_changed_defaults(stored, tmp_path):
+    expected, folder = expected_of(stored)["after_8_steps"], shutil.copytree(stored, tmp_path / "run")
+    settings = yaml.safe_load((folder / "config.yaml").read_text())
+    if settings["model"]["negatives"] == 0:
+        del settings["model"]["negatives"]
+    result = train(settings, run__dir=folder, train__max_steps=8)
+    assert (result["resumed_from"], result["loss"]) == (4, pytest.approx(expected["loss"], rel=1e-4))
+    assert rayrec.load(folder).config.model.item_storage == "dense"
 
 
 def test_a_warm_start_from_format_1_keeps_its_spelling_of_ids(tmp_path):

@@ -37,7 +37,7 @@ class SASRecLayer(nn.Module):
         self.norm = nn.LayerNorm(dim)
         self.queries = Linear(dim, dim)
         self.distance_bias = DistanceBias(config)
-        self.keys_and_values = Linear(dim, 2 * dim)
+        self.keys_and_values = Linear(dim, 2 * dim, bias=False)  # the softmax would cancel a bias of the keys
         self.output = Linear(dim, dim)
         self.feed_forward = nn.Sequential(nn.LayerNorm(dim), Linear(dim, hidden), nn.GELU(), Linear(hidden, dim))
 

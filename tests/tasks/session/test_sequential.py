@@ -160,6 +160,9 @@ def test_a_shipped_config_needs_only_a_log_and_is_the_same_run_on_three_ranks(ra
     assert (three["digest"], three["loss"]) == (one["digest"], pytest.approx(one["loss"], rel=1e-4))
     assert three["metrics"] == pytest.approx(one["metrics"], abs=0.011)
     assert cli_json("eval", tmp_path / "b", tmp_path / "log.csv")["metrics"] == pytest.approx(three["metrics"])
+    plan = prepare(Plan.of(load_config(settings, DETAILS)), run_here, Location.of(tmp_path / "verify"))
+    checks = compare_with_reference(plan, 5, run_without_folder(TrainBriefly(5), plan, ranks.executor(2)))
+    assert [check for check in checks if not check.passed] == []
 
 
 def test_item_features_place_an_item_that_was_never_followed_by_another(ranks, tmp_path):

@@ -46,6 +46,7 @@ model:
   negatives: 16
   popular_negatives: 0.5
   dim: 4
+  look_ahead: 0.0
   item_storage: table
   item_optimizer:
     name: adam
