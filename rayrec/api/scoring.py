@@ -157,7 +157,7 @@ def index(model: ModelSource, data: Data = None, *, code: Names = (), overrides:
     if data is None:
         return build_index(snapshot)
     with as_inputs(data) as names:
-        return build_index(snapshot, names)
+        return build_index(_without_training_filter(snapshot, overrides, code), names)
 
 
 def compare(

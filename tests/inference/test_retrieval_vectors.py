@@ -82,6 +82,11 @@ def test_the_index_serves_a_retrieval_model(small_is_large, tmp_path):
     assert hits >= 0.95 * 100 * 20
 
 
+def test_the_filter_of_training_does_not_apply_to_the_queries_of_an_index(small_is_large, tmp_path):
+    run = train_large(tmp_path, data__where="item > 0")
+    assert rayrec.index(run, pa.table({"user": range(300)}))["used"]
+
+
 def test_a_fresh_table_of_items_needs_an_index_of_its_own(small_is_large, tmp_path, monkeypatch):
     def shelves(name, ids):
         pq.write_table(pa.table({"item": ids, "shelf": ids % 40}), tmp_path / name)

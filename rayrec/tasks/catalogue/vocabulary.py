@@ -61,6 +61,8 @@ def session_items(
 ) -> SessionItems:
     """The items of a column of lists, or of lists that were stored as text."""
     column = cells.plain(column)
+    if pa.types.is_floating(column.type) and pc.all(column.is_null(nan_is_null=True)).as_py():
+        column = pa.nulls(len(column))  # pandas reads a column of empty cells as numbers
     if not (lists.is_list(column) or cells.is_text(column) or pa.types.is_null(column.type)):
         raise UserError(f"Column {name} should hold lists of items, not {column.type}.")
     id_lists = read_id_lists(column, name, None, features.spelling, features.padding, problems)

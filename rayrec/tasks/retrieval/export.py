@@ -58,7 +58,7 @@ class RetrievalGraph(FeatureGraph):
         num_items = is_item.sum(1)
         history = (embedding(given["history"].clamp(min=0), items)[:, :, :-1] * is_item).sum(1)
         history = history * num_items.clamp(min=1).rsqrt() * bool(model.history_share)
-        is_known = num_items > 0
+        is_known = num_items * bool(model.history_share) > 0
         id_vectors = features = None
         if tables.id_table:
             has_id = given["user"][:, None] >= 0

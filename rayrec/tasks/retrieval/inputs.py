@@ -26,7 +26,7 @@ from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed
 from rayrec.tasks.retrieval.config import RetrievalFeatures
 from rayrec.tasks.retrieval.known import Items, Users
 from rayrec.tasks.retrieval.log import InteractionEncoder, TowerEncoders, read_log
-from rayrec.tasks.retrieval.preparing import as_held_out, listed_items, relisted, split_log, with_cutoff
+from rayrec.tasks.retrieval.preparing import listed_items, relisted, split_log, with_cutoff
 from rayrec.tasks.retrieval.queries import ItemEncoder, UserEncoder, open_queries, queries_to_evaluate, write_queries
 from rayrec.tasks.retrieval.towers import TOWERS, Tower, feature_columns, part_of, state_prefix, tower_encoder, under
 
@@ -83,9 +83,10 @@ class RetrievalInputs(TaskInputs):
         towers = TOWERS if purpose == "train" else TOWERS[:1]
         return InteractionEncoder(self.features, self._towers(towers, self._state, self.joins))
 
-    def item_encoder(self) -> ItemEncoder:
-        """The encoder of rows that describe items, for `RetrievalTask.item_vectors`."""
-        return ItemEncoder(self.features, self._towers(["item"], self._state, self.joins), self.items)
+    def item_encoder(self) -> ItemEncoder | None:
+        """The encoder of rows that describe items, for `RetrievalTask.item_vectors`. None without features."""
+        towers = self._towers(["item"], self._state, self.joins)
+        return ItemEncoder(self.features, towers, self.items) if towers else None
 
     def _towers(
         self, towers: Sequence[Tower], state: FittedState, side_tables: joins.Joins | None
@@ -133,10 +134,8 @@ class RetrievalInputs(TaskInputs):
         if not prepared:
             return super().open_all(data, seed)
         sources: dict[str, Source] = {}
+        like = from_plain_arrays(part_of(_NO_QUERIES, self._state))
         for role in (role for role in ROLES if role in prepared):
-            like = from_plain_arrays(part_of(_NO_QUERIES, self._state))
-            if role == "valid" and data.holdout:
-                like = as_held_out(like)
             sources[role] = open_queries(prepared[role], like, data, order_seed(data, role, seed)).replace(role=role)
         return sources
 

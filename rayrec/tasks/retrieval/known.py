@@ -9,6 +9,7 @@ from rayrec.data.ids.vocabulary import IdVocabulary
 from rayrec.data.preparation import FittedState
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Rows, as_plain_arrays, from_plain_arrays
+from rayrec.tasks.catalogue.search import are_among
 from rayrec.tasks.catalogue.vocabulary import Vocabulary
 from rayrec.tasks.retrieval.towers import part_of, under
 
@@ -73,7 +74,7 @@ class Users:
     trained: Ragged
     """The items on which each was trained."""
     held_out: Ragged
-    """Their other items, which validate the run. They count as seen only for the finished model."""
+    """Their other items, which validate the run. See `seen`."""
 
     @classmethod
     def from_state(cls, state: FittedState) -> "Users":
@@ -98,12 +99,17 @@ class Users:
         starts, stops = _spans(self.trained, users)
         return stops > starts
 
-    def seen(self, users: np.ndarray, with_held_out: bool) -> Ragged:
-        """The items of each of these users. An UNKNOWN one has none."""
+    def seen(self, users: np.ndarray, targets: Ragged | None = None) -> Ragged:
+        """The items of each of these users. An UNKNOWN one has none.
+
+        A user who has a held-out item among their `targets` is being validated, and so has only those of training.
+        """
         trained = Ragged.of_ranges(self.trained.values, *_spans(self.trained, users))
-        if not with_held_out:
-            return trained
-        return united(trained, Ragged.of_ranges(self.held_out.values, *_spans(self.held_out, users)))
+        held_out = Ragged.of_ranges(self.held_out.values, *_spans(self.held_out, users))
+        if targets is not None:
+            is_validated = filtered(targets, are_among(targets, held_out)).lengths > 0
+            held_out = filtered(held_out, ~is_validated[held_out.row_numbers()])
+        return united(trained, held_out)
 
 
 def _spans(lists: Ragged, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

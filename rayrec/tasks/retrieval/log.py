@@ -114,9 +114,11 @@ class Log(NamedTuple):
     item_ids: pa.Array
     """The distinct items, as they first appear."""
     item_features: Rows
-    """Of each of those, from its last row."""
+    """The distinct sets of features that items have."""
     query_numbers: np.ndarray
     item_numbers: np.ndarray
+    feature_numbers: np.ndarray | None
+    """None if items have no features."""
     times: np.ndarray | None
     has_text_ids: bool
     """Whether the input declared its items to be strings."""
@@ -133,12 +135,17 @@ def read_log(source: Source, rejects: Rejects, run: RunWork, shown: Sequence[str
         raise UserError(f"{source.name} holds no usable rows.")
     query_starts = np.cumsum([0, *(count_rows(part.queries) for part in parts)], dtype=np.int32)
     item_starts = np.cumsum([0, *(len(part.item_ids) for part in parts)], dtype=np.int32)
+    feature_numbers = None
+    if parts[0].item_features:
+        starts = np.cumsum([0, *(count_rows(part.item_features) for part in parts)], dtype=np.int32)
+        feature_numbers = np.concatenate([at + part.feature_numbers for at, part in zip(starts, parts, strict=False)])
     joined = Log(
         concat_rows([part.queries for part in parts]),
         pa.chunked_array([part.item_ids for part in parts]),
         concat_rows([part.item_features for part in parts]),
         np.concatenate([start + part.query_numbers for start, part in zip(query_starts, parts, strict=False)]),
         np.concatenate([start + part.item_numbers for start, part in zip(item_starts, parts, strict=False)]),
+        feature_numbers,
         None if parts[0].times is None else np.concatenate([part.times for part in parts]),
         any(part.has_text_ids for part in parts),
         {item: spelling for part in reversed(parts) for item, spelling in part.spellings.items()},
@@ -166,6 +173,7 @@ class _ChunkReader:
             part_of("item", rows),
             places,
             places,
+            places if part_of("item", rows) else None,
             rows.get(TIME),
             "string" in str(stored.type),
             own_spellings(stored, items),
@@ -175,16 +183,18 @@ class _ChunkReader:
 
 
 def _without_repeats(log: Log) -> Log:
-    """The log with each query and each item listed once."""
+    """The log with each query, each item and each set of item features listed once."""
     first_queries, query_numbers = first_places(row_hashes(log.queries))
     coded = log.item_ids.dictionary_encode().combine_chunks()
     item_numbers = coded.indices.to_numpy()
-    last_items = np.zeros(len(coded.dictionary), np.int64)
-    np.maximum.at(last_items, item_numbers, np.arange(len(item_numbers)))
+    if log.feature_numbers is not None:
+        firsts, numbers = first_places(row_hashes(log.item_features))
+        log = log._replace(
+            item_features=take_rows(log.item_features, firsts), feature_numbers=numbers[log.feature_numbers]
+        )
     return log._replace(
         queries=take_rows(log.queries, first_queries),
         item_ids=coded.dictionary,
-        item_features=take_rows(log.item_features, last_items),
         query_numbers=query_numbers[log.query_numbers],
         item_numbers=item_numbers[log.item_numbers],
         shown=log.shown.take(first_queries) if log.shown.num_columns else log.shown,

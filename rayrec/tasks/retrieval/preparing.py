@@ -19,7 +19,7 @@ from rayrec.tasks.features.encoder import ClickEncoder
 from rayrec.tasks.retrieval.config import RetrievalFeatures
 from rayrec.tasks.retrieval.known import Items, Users, item_sets
 from rayrec.tasks.retrieval.log import USER_KEY, Log, single_ids
-from rayrec.tasks.retrieval.queries import IS_HELD_OUT, queries_to_evaluate, with_targets
+from rayrec.tasks.retrieval.queries import queries_to_evaluate, with_targets
 from rayrec.tasks.retrieval.towers import first_places
 
 _INTEGER = r"^(0|-?[1-9]\d{0,17})$"
@@ -79,7 +79,7 @@ def split_log(
     trained_ids = _distinct(
         [earlier_items.vocabulary.items[: earlier_items.num_trained], log.item_ids.filter(is_trained_on)]
     )
-    of_log = Described(log.item_ids, log.item_features, log.has_text_ids, log.spellings)
+    of_log = Described(log.item_ids, _item_features(log, is_held), log.has_text_ids, log.spellings)
     items = catalogue_of(trained_ids, [Described.of(earlier_items), *listed, of_log], newcomers=[of_log, *listed])
     item_numbers = items.vocabulary.numbers(log.item_ids)[log.item_numbers]
 
@@ -100,11 +100,17 @@ def split_log(
     if holdout is None:
         return Split(users, items, training, None)
     held_out, _ = queries_to_evaluate(log, users, items, among=is_held)
-    return Split(users, items, training, as_held_out(held_out))
+    return Split(users, items, training, held_out)
 
 
-def as_held_out(queries: Rows) -> Rows:
-    return queries | {IS_HELD_OUT: np.ones(len(next(iter(queries.values()))), np.int32)}
+def _item_features(log: Log, is_held: np.ndarray) -> Rows:
+    """Each item's features, from its last row. A held-out row would leak, and so counts only if there is no other."""
+    if log.feature_numbers is None:
+        return {}
+    count = len(is_held)
+    lasts = np.zeros(len(log.item_ids), np.int64)
+    np.maximum.at(lasts, log.item_numbers, np.arange(count) + count * ~is_held)
+    return take_rows(log.item_features, log.feature_numbers[lasts % count])
 
 
 def _held_out(log: Log, users: np.ndarray, holdout: Holdout | None) -> np.ndarray:

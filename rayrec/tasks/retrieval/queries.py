@@ -28,8 +28,6 @@ TARGETS = "targets"
 """The items that a query is to find."""
 HISTORY = "history"
 """For `predict`: the items that a row itself lists for its user."""
-IS_HELD_OUT = "is_held_out"
-"""Only the rows of a hold-out have this array. Their targets are in the model's lists of seen items."""
 _FILE_ROWS = 2**20
 _ROW_GROUP_ROWS = 4096  # the unit of shuffling
 _COLUMN = "array{}"  # by its place among the sorted names, which may hold any characters

@@ -16,6 +16,7 @@ from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Rows, take_rows
 from rayrec.embeddings.config import EmbeddingsConfig
 from rayrec.embeddings.spec import TableSpec
+from rayrec.errors import UserError
 from rayrec.inspection.draft import Draft, DraftOptions
 from rayrec.models.retrieval.two_tower import TwoTowerConfig
 from rayrec.ops.ranking import NO_ITEM
@@ -32,7 +33,7 @@ from rayrec.tasks.network import Network
 from rayrec.tasks.retrieval.config import RetrievalFeatures
 from rayrec.tasks.retrieval.inputs import RetrievalInputs
 from rayrec.tasks.retrieval.known import filtered, no_items, united
-from rayrec.tasks.retrieval.queries import HISTORY, IS_HELD_OUT, ITEM, TARGETS, USER
+from rayrec.tasks.retrieval.queries import HISTORY, ITEM, TARGETS, USER
 from rayrec.tasks.retrieval.sampling import StepDraws, divide, some_items
 from rayrec.tasks.retrieval.towers import part_of, tower_encoder
 from rayrec.tasks.retrieval.vectors import Histories, Lookup, TowerBatch, TowerTables
@@ -99,6 +100,11 @@ class RetrievalTask(Task[RetrievalBatch]):
         self.user_tables = TowerTables("user", num_users, model.dim, of_users, embeddings)
         self.item_tables = TowerTables("item", self.items.num_trained, model.dim, of_items, embeddings)
         self._check_sections()
+        if len(self.users) and not (model.user_ids or of_users) and self.users.trained.lengths.max() < 2:
+            raise UserError(
+                f"No user has two items to train on, so there is no history to learn from. Is {features.user} the "
+                "column of the user (features.user)? If so, describe the users in features.user_features."
+            )
 
     def _check_sections(self) -> None:
         """Raise ValueError if the `features`, `model` and `embeddings` sections do not fit together."""
@@ -181,8 +187,7 @@ class RetrievalTask(Task[RetrievalBatch]):
 
     def query_vectors(self, network: Network, rows: Rows) -> torch.Tensor:
         """The vectors [rows, dim + 1] of encoded users. That of a user of whom nothing is known ranks by popularity."""
-        history = self.seen_items(rows) if self.model.history_share else no_items(len(rows[USER]))
-        items, (history,) = _places_after(np.zeros(0, np.int64), [history])
+        items, (history,) = _places_after(np.zeros(0, np.int64), [self._history(rows)])
         queries = self._queries(
             rows, self.users.were_trained(rows[USER]), items, items < self.items.num_trained, history
         )
@@ -191,12 +196,16 @@ class RetrievalTask(Task[RetrievalBatch]):
 
     def seen_items(self, rows: Rows) -> Ragged:
         """The items that each encoded user had in `data.train`, and those that their row lists."""
-        seen = self.users.seen(rows[USER], with_held_out=IS_HELD_OUT not in rows)
+        seen = self.users.seen(rows[USER], rows.get(TARGETS))
         return united(seen, rows[HISTORY]) if HISTORY in rows else seen
 
     def is_known(self, rows: Rows) -> np.ndarray:
         """For each encoded user, whether anything is known of them. The others get the popular items."""
-        return self._is_described(self.users.were_trained(rows[USER]), self.seen_items(rows))
+        return self._is_described(self.users.were_trained(rows[USER]), self._history(rows))
+
+    def _history(self, rows: Rows) -> Ragged:
+        """The items that the user tower reads."""
+        return self.seen_items(rows) if self.model.history_share else no_items(len(rows[USER]))
 
     def _is_described(self, has_id: np.ndarray, items: Ragged) -> np.ndarray:
         return (items.lengths > 0) | (has_id & self.model.user_ids) | (self.user_tables.encoder is not None)

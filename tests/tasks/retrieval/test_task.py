@@ -222,6 +222,55 @@ def test_held_out_pairs_are_seen_only_by_the_finished_model(plain, tmp_path, val
         assert held_out.to_dict() == rows["item"][rows["day"] >= first_day].value_counts().to_dict()
 
 
+def test_eval_on_the_held_out_rows_gives_the_figures_of_validation(plain, tmp_path):
+    data = {"train": save(library.loans(), tmp_path / "all.csv"), "valid": "after:2024-05-10"}
+    result = train(plain[0] | {"data": data}, features__time="day", run__dir=tmp_path / "run")
+    assert cli_json("eval", result["run_dir"], plain[0]["data"]["valid"])["metrics"] == pytest.approx(result["metrics"])
+    assert result["metrics"] == pytest.approx(plain[1]["metrics"])
+
+
+def test_held_out_rows_do_not_describe_an_item_that_was_trained_on(plain, tmp_path):
+    rows = library.loans()
+    rows.loc[len(rows)] = [0, "late", "2024-05-12"]
+    rows["sold"] = rows.groupby("item").cumcount() + 1
+    data = {"train": save(rows, tmp_path / "all.csv"), "valid": "after:2024-05-10", "block_mb": 0.02}
+    features = {"time": "day", "item_features.dense.columns": "sold"}
+    train(plain[0] | {"data": data}, features=features, train__max_steps=2, run__dir=tmp_path / "run")
+    model = rayrec.load(tmp_path / "run")
+    items = model.embed(items=True)
+    last_rows = pd.concat([rows, rows[rows["day"] < "2024-05-10"]]).drop_duplicates("item", keep="last")
+    described = last_rows.set_index("item").loc[items["item"].to_pylist()].reset_index()
+    assert "late" in set(described["item"])
+    np.testing.assert_allclose(vectors(items), vectors(model.embed(described, items=True)), atol=1e-6)
+
+
+def test_a_model_that_reads_no_history_does_not_know_a_new_user_by_one(plain, tmp_path):
+    train(plain[0], model__user_ids=True, model__history_share=0, model__popularity=0, run__dir=tmp_path)
+    model, rows = rayrec.load(tmp_path), {"user": [9999, 9999], "history": [["b1"], []]}
+    assert model.embed(rows)["known"].to_pylist() == [False, False]
+    with_history, without = model.predict(rows, 5).to_pylist()
+    assert with_history == without
+    cli("export", tmp_path, "-o", tmp_path / "model.onnx", "--top-k", 5)
+    _, scores = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, model.onnx_inputs(rows))
+    np.testing.assert_allclose(scores, [without["scores"]] * 2, rtol=1e-4)
+
+
+def test_an_empty_history_column_of_pandas_lists_nothing(plain):
+    model = rayrec.load(plain[1]["run_dir"])
+    assert model.predict(pd.DataFrame({"user": [1, 2], "history": np.nan})) == model.predict({"user": [1, 2]})
+
+
+def test_without_item_features_no_row_can_describe_an_item(plain):
+    with pytest.raises(UserError, match="knows items only by their ids"):
+        rayrec.load(plain[1]["run_dir"]).embed({"item": ["new"]}, items=True)
+
+
+def test_a_log_without_any_history_is_refused(plain, tmp_path):
+    rows = pd.DataFrame({"user": range(50), "item": np.arange(50) % 9})
+    with pytest.raises(UserError, match="No user has two items"):
+        train(plain[0] | {"data": {"train": save(rows, tmp_path / "rows.csv")}}, run__dir=tmp_path / "run")
+
+
 def test_nothing_is_found_where_there_is_nothing_to_learn(plain, tmp_path):
     """A target that leaked into its history, or a held-out item into training, would be found."""
     random = np.random.default_rng(0)
