@@ -73,7 +73,7 @@ def test_blocks_of_pandas_and_tensors_are_read(users_ray):
 
 def test_the_notebook_goes_from_a_dataset_to_an_exported_model(users_ray, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    cells = runpy.run_path(str(ROOT / "examples" / "ray_dataset.py"))
+    cells = runpy.run_path(str(ROOT / "examples" / "ray_dataset.py"), run_name="__main__")  # so that tasks get its code
     assert cells["comparison"]["verdict"] == "better"
     rows = cells["latest"].take(50)
     exported = onnxruntime.InferenceSession("serving/model.onnx").run(None, cells["model"].onnx_inputs(rows))[0]
