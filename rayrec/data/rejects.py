@@ -33,6 +33,10 @@ class Rejects:
         """Take back the rows that were counted before a resume, of those files that are still inputs."""
         self.rows.update(row for row in bad_rows if row.file in self._readers)
 
+    def places(self) -> frozenset[tuple[str, int]]:
+        """The file and the place of each bad row."""
+        return frozenset((row.file, row.place) for row in self.rows)
+
     def records(self) -> list[dict[str, Any]]:
         """The lines of `rejected.jsonl`, by file and place."""
         records = []

@@ -103,6 +103,11 @@ def compare_files(
 
 def _keep_common_rows(a: Observed, b: Observed) -> int:
     """Drop from both the rows that either model rejected, and return their number."""
+    if of_one := a.skipped ^ b.skipped:  # they are grouped by now, and cannot be taken from the other model
+        raise UserError(
+            f"Only one of the two models can read some rows of {min(of_one)[0]}, so they would be judged on different "
+            "items. To find those rows, run eval with --set data.max_bad_rows=0."
+        )
     rejected = np.union1d(a.rejected, b.rejected)
     for observed in (a, b):
         if len(rejected) > len(observed.rejected):
@@ -113,7 +118,7 @@ def _keep_common_rows(a: Observed, b: Observed) -> int:
         raise UserError(
             "The two models find different rows in these files. Give both the same way to read them with --set."
         )
-    return len(rejected)
+    return len(rejected) + len(a.skipped)
 
 
 def _share(name: str, a: Observed, b: Observed) -> None:

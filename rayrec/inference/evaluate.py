@@ -60,7 +60,7 @@ def evaluate_files(
     sample = Reservoir(importance_rows)
     on_table = sample.add if importance else None
     observed = observe_files(snapshot, inputs, data, run, group, by, on_table, weight, device)
-    num_rejected = len(observed.rejected)
+    num_rejected = len(observed.rejected) + len(observed.skipped)
     result = EvaluationResult(
         metrics=task.metrics(observed.rows),
         rows=EvaluatedRows(read=count_rows(observed.rows) + num_rejected, rejected=num_rejected),

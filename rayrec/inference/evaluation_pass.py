@@ -44,6 +44,8 @@ class Observed:
     by: dict[str, CodedColumn]
     rejected: np.ndarray
     """The numbers of the bad rows."""
+    skipped: frozenset[tuple[str, int]]
+    """See `ScoringInput.skipped`. Those bad rows have no number."""
     snapshot: Snapshot
     """The model, with the settings by which it read these files."""
     weight_column: str | None
@@ -83,7 +85,7 @@ def observe_files(
                 on_table(chunk.table)
     if not sum(map(count_rows, collector.rows)):
         raise UserError(f"{', '.join(inputs)} holds no usable rows.")
-    return collector.observed(snapshot, setup.weight)
+    return collector.observed(opened.skipped, snapshot, setup.weight)
 
 
 class _ObservedChunk(NamedTuple):
@@ -147,10 +149,10 @@ class _Collector:
                 raise UserError(f"--by {name}: the column has more than {MAX_VALUES:,} values. For users, try --group.")
             self._codes[name].append(np.array(codes, np.int16)[column.indices.to_numpy()][chunk.origins])
 
-    def observed(self, snapshot: Snapshot, weight_column: str | None) -> Observed:
+    def observed(self, skipped: frozenset[tuple[str, int]], snapshot: Snapshot, weight_column: str | None) -> Observed:
         by = {name: CodedColumn(list(self._code_of[name]), np.concatenate(self._codes[name])) for name in self._codes}
         origins, rejected = np.concatenate(self._origins), np.concatenate(self._rejected)
         rows = concat_rows(self.rows)
         return Observed(
-            rows, origins, self._expands_rows, by, rejected, snapshot, weight_column, self._unmatched.shares
+            rows, origins, self._expands_rows, by, rejected, skipped, snapshot, weight_column, self._unmatched.shares
         )

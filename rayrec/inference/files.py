@@ -95,7 +95,7 @@ def open_files(
         opened = task.inputs.open_for_scoring(
             absolute_inputs(inputs), data, purpose, list(further), Location.of(scratch)
         )
-        yield Opened(opened.source, opened.files, opened.columns, opened.regrouped)
+        yield Opened(**vars(opened))
 
 
 @contextmanager

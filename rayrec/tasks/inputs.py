@@ -37,6 +37,8 @@ class ScoringInput:
     """For each extra column that was asked for, its name in the tables that the source gives."""
     regrouped: list[str]
     """If the rows were regrouped into local files, as clicks are into sessions, the columns that name the new rows."""
+    skipped: frozenset[tuple[str, int]] = frozenset()
+    """The file and the place of each bad row that regrouping has left out."""
 
 
 class TaskInputs(ABC):

@@ -189,14 +189,15 @@ class RetrievalInputs(TaskInputs):
             return super().open_for_scoring(inputs, data, purpose, extra_columns, scratch)
         opened = super().open_for_scoring(inputs, data, purpose, extra_columns, scratch)
         shown = list(dict.fromkeys(opened.columns.values()))
-        log = read_log(opened.source, Rejects([opened.source], data.max_bad_rows), run_here, shown)
+        rejects = Rejects([opened.source], data.max_bad_rows)
+        log = read_log(opened.source, rejects, run_here, shown)
         queries, of_first_rows = queries_to_evaluate(log, self.users, self.items)
         # The user's own names may look like members of a struct, or clash in a file.
         names = {name: f"shown{place}" for place, name in enumerate(shown)}
         write_queries(scratch, queries, of_first_rows.rename_columns(list(names.values())))
         source = open_queries(scratch, queries, data, None, names.values())
         columns = {asked: names[name] for asked, name in opened.columns.items()}
-        return ScoringInput(source, opened.files, columns, regrouped=[self.features.user])
+        return ScoringInput(source, opened.files, columns, regrouped=[self.features.user], skipped=rejects.places())
 
 
 def _fit_fields(source: Source, earlier: Mapping[Tower, ClickEncoder], rejects: Rejects, run: RunWork) -> FittedState:

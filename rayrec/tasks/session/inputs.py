@@ -112,7 +112,7 @@ class SessionInputs(TaskInputs):
         as_parquet = data.model_copy(update={"format": None, "where": None})
         source = Source(list(map(str, parts.files)), encoder, as_parquet, columns=columns)
         files = [file for name in inputs for file in find_files(name)]
-        return ScoringInput(source, files, names, regrouped=[SESSION])
+        return ScoringInput(source, files, names, regrouped=[SESSION], skipped=rejects.places())
 
     def _can_hold_out(self, holdout: Holdout) -> bool:
         return holdout.is_latest or holdout.leaves_one_out

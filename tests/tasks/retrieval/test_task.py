@@ -408,6 +408,19 @@ def test_refusals(featured, tmp_path, changes, message):
         rayrec.train(featured[0], changes | {"run.dir": tmp_path}, local=True)
 
 
+def test_bad_rows_are_counted_and_compare_needs_them_to_be_the_same(plain, tmp_path):
+    settings, result = plain
+    run, lenient = result["run_dir"], ("--set", "data.max_bad_rows=5")
+    rows = pd.read_csv(settings["data"]["valid"], dtype=str).assign(other=lambda rows: rows["item"])
+    rows.loc[0, "user"] = rows.loc[1, "other"] = None
+    file = save(rows, tmp_path / "rows.csv")
+    assert cli_json("eval", run, file, *lenient)["rows"]["rejected"] == 1
+    assert cli_json("compare", run, run, file, *lenient)["rows"]["rejected"] == 1
+    other = rayrec.load(run, overrides=["features.item=other"])
+    with pytest.raises(UserError, match="Only one of the two models can read"):
+        rayrec.compare(run, other, file, overrides=["data.max_bad_rows=5"], local=True)
+
+
 def test_a_row_without_an_id_is_bad(plain, tmp_path):
     data = {"train": str(write(tmp_path / "a.csv", ["user,item", "1,a", "1,b", ",b", "2,", "2,a"]))}
     with pytest.raises(UserError, match="line 4, column user: the id is missing"):
