@@ -254,7 +254,9 @@ class Config(Settings):
         task.inputs.check_data(self.data)
         collections_of(task.tables())
         if self.train.accumulate > 1 and task.tables():
-            raise ValueError("train.accumulate is not for models with tables")
+            raise ValueError(
+                "train.accumulate is not for models with tables. A session model has none with model.item_storage=dense"
+            )
         return self
 
     @property
