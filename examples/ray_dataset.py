@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import ray
+from ray.data.expressions import col
 
 import rayrec
 
@@ -43,7 +44,8 @@ def impressions(batch):
 
 
 events = ray.data.range(34_000, override_num_blocks=4).map_batches(impressions, batch_size=None).materialize()
-earlier, latest = events.split_at_indices([30_000])
+earlier = events.filter(expr=col("request_id") < 30_000)
+latest = events.filter(expr=col("request_id") >= 30_000).materialize()
 
 # %% [markdown]
 # ## Train with and without the side tables
@@ -60,7 +62,8 @@ plain = {
     },
     "model": {"name": "dcn_v2", "mlp": [64]},
     "optimizer": {"lr": 0.01},
-    "train": {"batch_size": 256, "epochs": 2},
+    "schedule": {"decay_epochs": 1},
+    "train": {"batch_size": 128, "epochs": 1},
 }
 with_side_tables = {
     "data.joins.user": {"path": users, "key": "user_id"},

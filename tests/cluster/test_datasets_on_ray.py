@@ -1,6 +1,7 @@
 """A user's Ray Dataset as the data of a run, on a Ray that the user has started."""
 
 import runpy
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,6 @@ def test_the_notebook_goes_from_a_dataset_to_an_exported_model(users_ray, tmp_pa
     monkeypatch.chdir(tmp_path)
     cells = runpy.run_path(str(ROOT / "examples" / "ray_dataset.py"), run_name="__main__")  # so that tasks get its code
     assert cells["comparison"]["verdict"] == "better"
-    rows = cells["latest"].take(50)
+    rows, scored = (sorted(cells[name].take_all(), key=itemgetter("request_id")) for name in ("latest", "scores"))
     exported = onnxruntime.InferenceSession("serving/model.onnx").run(None, cells["model"].onnx_inputs(rows))[0]
-    np.testing.assert_allclose(exported, [row["score"] for row in cells["scores"].take(50)], atol=1e-5)
+    np.testing.assert_allclose(exported, [row["score"] for row in scored], atol=1e-5)
