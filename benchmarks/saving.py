@@ -92,7 +92,6 @@ def main(rounds: int, megabytes: int = 4000) -> None:
     with s3_server(delay=0.025) as server, computing(1, load_config("demo").train.kernels):
         config = config_for(megabytes, server.uri("run"))
         run = RunFolder.of(config)
-        copying = statistics.median(copy_seconds(megabytes * 10**6) for _ in range(3))
         train_step = TrainStep.fresh(config, ProcessGroup())
         for tables in train_step.network.tables.collections.values():
             for array in tables.shard.store.arrays.values():
@@ -106,10 +105,16 @@ def main(rounds: int, megabytes: int = 4000) -> None:
 
         step_alone = statistics.median(seconds_of(step) for _ in range(50))
         with lock.hold(run.root, lambda: None), closing(Saver(train_step, 0, lambda: None)) as saver:
-            saves = [save_while_training(saver, number + 1, step) for number in range(min(rounds, 2))]
+            copies, saves = [], []
+            for number in range(min(rounds, 2)):
+                # In turn, since a virtual machine's memory is several times slower if it was not in use just before.
+                copies += [copy_seconds(megabytes * 10**6) for _ in range(3)]
+                saves.append(save_while_training(saver, number + 1, step))
+                print(f"  copies: {copies[-3:]}, stall: {saves[-1].stall}", file=sys.stderr)
             stored = sum(info.size or 0 for info in run.checkpoint(len(saves)).children().values())
 
     stall, in_flight, mean_step = map(statistics.median, zip(*saves, strict=True))
+    copying = statistics.median(copies)
     what = f"{stored / 1e6:,.0f} MB checkpoint to S3"
     report(f"Stall for a {what}", 1000 * stall, "a copy in memory", 1000 * copying, "ms")
     report(f"Step during the {in_flight:.1f} s of a {what}", 1000 * mean_step, "no save", 1000 * step_alone, "ms")
