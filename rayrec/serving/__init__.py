@@ -1,0 +1,1 @@
+"""Answering live requests with a trained model: the application behind `rayrec serve`."""
