@@ -5,6 +5,8 @@ from rayrec.api.scoring import compare, embed, evaluate, export, index, load, pr
 from rayrec.api.training import train, tune
 from rayrec.errors import Interrupted, RunFailed, UserError
 
+__version__ = "0.3.0"
+
 __all__ = [
     "CheckFailed",
     "Interrupted",

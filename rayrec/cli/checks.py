@@ -22,12 +22,20 @@ if TYPE_CHECKING:
 def time_steps(
     config: ConfigName,
     overrides: Overrides = None,
-    steps: Annotated[int, Option(min=1, help="Timed steps, after ten to warm up.")] = 50,
+    steps: Annotated[int, Option(min=1, metavar="N", help="How many steps to time, after ten to warm up.")] = 50,
     feed_data: Annotated[bool, Option("--feed-data", help="Fetch a fresh batch for each step.")] = False,
     as_json: AsJson = False,
     address: Address = None,
 ) -> None:
-    """Time training steps, split into data wait, forward, backward, exchange and update."""
+    """Show where the time of a training step goes.
+
+    A step is split into waiting for data, the forward pass, the backward pass, exchanges between workers and the
+    update. Without data.train, the rows are generated.
+
+    Examples:
+      rayrec time criteo-light --steps 100
+      rayrec time criteo-light data.train=logs/train --feed-data
+    """
     from rayrec.training.timing import TimeSteps
 
     with _plan(config, overrides, {}) as plan:
@@ -44,10 +52,18 @@ def time_steps(
 def verify(
     config: ConfigName,
     overrides: Overrides = None,
-    steps: Annotated[int, Option(min=1, max=100, help="Steps to train.")] = 3,
+    steps: Annotated[int, Option(min=1, max=100, metavar="N", help="How many steps to train, up to 100.")] = 3,
     address: Address = None,
 ) -> None:
-    """Check a few steps on cluster.workers workers against torch.optim, and gradients by finite differences."""
+    """Check a few training steps against plain PyTorch.
+
+    The steps run on cluster.workers workers, and their updates are compared with those of torch.optim. The gradients
+    are compared with finite differences. It exits with 1 if any differ.
+
+    Examples:
+      rayrec verify demo
+      rayrec verify demo cluster.workers=2
+    """
     from rayrec.training.verify import TrainBriefly, compare_with_reference
 
     with _plan(config, overrides, {"train.precision": "fp32"}) as plan:

@@ -17,12 +17,20 @@ def init(
         list[str] | None,
         Option(metavar="COLUMN", help="The column to predict, or a test such as 'rating>=4'. Repeat it for several."),
     ] = None,
-    out: Annotated[str, Option("-o", "--output", metavar="CONFIG", help="The YAML file to write; - prints it.")] = "-",
+    out: Annotated[str, Option("-o", "--output", metavar="CONFIG", help="The file to write, or - to print.")] = "-",
     force: Annotated[bool, Option("--force", help="Replace CONFIG if it exists.")] = False,
     sets: Sets = None,
-    task: Annotated[str, Option(metavar="NAME", help="click, session (the next item) or retrieval.")] = "click",
+    task: Annotated[str, Option(metavar="NAME", help="What to predict: click, session or retrieval.")] = "click",
 ) -> None:
-    """Draft a commented config from a sample of your data."""
+    """Draft a config from a sample of your data.
+
+    It guesses the role of each column, and writes the reason for each guess as a comment. Read the comments before you
+    train.
+
+    Examples:
+      rayrec init clicks.csv --label click -o clicks.yaml
+      rayrec init events.csv --task session -o sessions.yaml
+    """
     from rayrec.config.drafting import draft_config
     from rayrec.inspection.wording import one_line
 
@@ -49,7 +57,14 @@ def check(
     overrides: Overrides = None,
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if there are warnings.")] = False,
 ) -> None:
-    """Try a config on a sample of its data, without training. Exits with 2 if a run would stop."""
+    """Try a config on a sample of its data, without training.
+
+    It shows what was found in each column and how much memory a worker will need. It exits with 2 if a run would stop.
+
+    Examples:
+      rayrec check clicks.yaml
+      rayrec check criteo-light data.train=logs/train --strict
+    """
     try:
         report = configs.check(config, overrides or [])
     except configs.CheckFailed as failure:

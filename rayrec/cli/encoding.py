@@ -22,12 +22,20 @@ def encode(
         list[str], Argument(metavar="DATA...", help="Files, folders, globs, URIs, or - for standard input.")
     ],
     out: Annotated[str, Option("-o", "--output", metavar="OUT", help="The file to write, or - for standard output.")],
-    kind: Annotated[OutputFormat, Option("--format", help="multislot is PaddleRec's text.")] = OutputFormat.parquet,
+    kind: Annotated[
+        OutputFormat, Option("--format", metavar="NAME", help="parquet, or multislot for PaddleRec's text.")
+    ] = OutputFormat.parquet,
     sets: Sets = None,
     local: Local = False,
     address: Address = None,
 ) -> None:
-    """Write rows as the model sees them: label, dense and ids."""
+    """Write rows as a click model sees them.
+
+    Each row becomes its label, its scaled numbers and its ids.
+
+    Examples:
+      rayrec encode clicks.yaml clicks.csv -o rows.parquet
+    """
     from rayrec.inference.encode import STANDARD, encode_files
 
     run = runner(local or STANDARD in data, address)

@@ -10,22 +10,33 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Exit, Option, Typer
 
+from rayrec.cli.help import Command as PlainCommand
+from rayrec.cli.help import Commands
 from rayrec.cli.options import Address, Local
 
 if TYPE_CHECKING:
     from rayrec.upstream.importers.job import Command, Job
 
-app = Typer(
-    help="Turn a OneFlow, PaddleRec or MindSpore job into configs.", no_args_is_help=True, rich_markup_mode=None
-)
+app = Typer(cls=Commands, no_args_is_help=True, rich_markup_mode=None)
 
 _FOLDER = Path("imported")
 Folder = Annotated[Path, Option("-o", "--output", metavar="FOLDER", file_okay=False, help="Where the configs go.")]
 Force = Annotated[bool, Option("--force", help="Write over configs that differ.")]
-Run = Annotated[bool, Option("--run", help="Also run the commands.")]
+Run = Annotated[bool, Option("--run", help="Run the commands after printing them.")]
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+@app.callback()
+def import_job() -> None:
+    """Turn a OneFlow, PaddleRec or MindSpore job into configs.
+
+    It writes the configs, and prints the rayrec commands that do the job's work.
+
+    Examples:
+      rayrec import paddlerec config.yaml --workspace diginetica
+    """
+
+
+@app.command(cls=PlainCommand, context_settings={"ignore_unknown_options": True})
 def oneflow(
     context: Context,
     words: Annotated[
@@ -37,13 +48,17 @@ def oneflow(
     local: Local = False,
     address: Address = None,
 ) -> None:
-    """Import the command line of OneFlow's DLRM."""
+    """Import the command line of OneFlow's DLRM.
+
+    Examples:
+      rayrec import oneflow --data_dir criteo --learning_rate 24
+    """
     from rayrec.upstream.importers.oneflow import import_oneflow
 
     _deliver(context, import_oneflow(words or [], folder), force, run, local, address)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def paddlerec(
     context: Context,
     config: Annotated[Path, Argument(metavar="YAML", help="A config of PaddleRec 1.8, for SR-GNN or the DNN.")],
@@ -57,13 +72,17 @@ def paddlerec(
     local: Local = False,
     address: Address = None,
 ) -> None:
-    """Import a PaddleRec YAML, as a config for each runner."""
+    """Import a PaddleRec YAML, as a config for each runner.
+
+    Examples:
+      rayrec import paddlerec config.yaml --workspace diginetica --run
+    """
     from rayrec.upstream.importers.paddlerec.runners import import_paddlerec
 
     _deliver(context, import_paddlerec(config, folder, workspace, stock_code), force, run, local, address)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def mindspore(
     context: Context,
     config: Annotated[Path, Argument(metavar="JSON", help="A config of MindSpore's ProphetNet or MASS.")],
@@ -73,7 +92,11 @@ def mindspore(
     local: Local = False,
     address: Address = None,
 ) -> None:
-    """Import a MindSpore Transformer JSON, as a config for each stage."""
+    """Import a MindSpore JSON, as a config for each stage.
+
+    Examples:
+      rayrec import mindspore finetune.json -o configs/gigaword
+    """
     from rayrec.upstream.importers.mindspore import import_mindspore
 
     _deliver(context, import_mindspore(config, folder), force, run, local, address)

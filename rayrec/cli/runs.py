@@ -13,7 +13,15 @@ def train(
     address: Address = None,
     as_json: AsJson = False,
 ) -> None:
-    """Train a model, or resume the run in run.dir."""
+    """Train a model, or resume a run.
+
+    The model, a report and the whole config are written to the folder run.dir, which is a new one under runs/ unless
+    you set it. Ctrl-C saves and stops. The same command with the same run.dir goes on from there.
+
+    Examples:
+      rayrec train demo --local
+      rayrec train clicks.yaml train.epochs=2 run.dir=runs/first
+    """
     result = training.train(config, overrides or [], local=local, address=address)
     if as_json:
         print(json.dumps(result))
@@ -32,7 +40,15 @@ def train(
 
 
 def tune(config: ConfigName, overrides: Overrides = None, address: Address = None) -> None:
-    """Search the space in the config's tune section, or resume the sweep in run.dir."""
+    """Search for better settings, or resume such a sweep.
+
+    The config's tune section says which values to try. The best settings are written to best.yaml in the folder
+    run.dir, beside their model. The same command with the same run.dir goes on where it stopped.
+
+    Examples:
+      rayrec tune criteo-sweep data.train=logs/train data.valid=logs/valid
+      rayrec tune sweep.yaml tune.trials=8 run.dir=runs/sweep
+    """
     result = training.tune(config, overrides or [], address=address)
     from rayrec.reports.page import as_text
     from rayrec.training.monitor import format_metrics

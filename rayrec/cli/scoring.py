@@ -16,13 +16,13 @@ from rayrec.api import scoring
 from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Sets
 from rayrec.cli.tables import comparison_lines, evaluation_lines, unmatched_lines
 
-TopK = Annotated[int | None, Option(metavar="K", help="Items for each session or user; by default 20.")]
+TopK = Annotated[int | None, Option(metavar="K", help="How many items each session or user gets. Default: 20.")]
 Out = Annotated[str, Option("-o", "--output", metavar="OUT", help="The file to write, or a folder for parts.")]
-Keep = Annotated[list[str] | None, Option(metavar="COLUMNS", help="Input columns to copy, with commas; '*' is all.")]
+Keep = Annotated[list[str] | None, Option(metavar="COLUMNS", help="Input columns to copy, as a,b,c or '*' for all.")]
 Queries = Annotated[list[str] | None, Argument(metavar="[DATA]...", help="Sessions or users, as predict takes them.")]
-Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to score; auto takes GPUs if there are any.")]
+Device = Annotated[str, Option(metavar="NAME", help="Where to score: auto, cpu or cuda. auto takes any GPUs.")]
 Weight = Annotated[
-    str | None, Option(metavar="COLUMN", help="How much each row counts; by default features.weight, if it is there.")
+    str | None, Option(metavar="COLUMN", help="How much each row counts. Default: features.weight, if DATA has it.")
 ]
 
 
@@ -33,10 +33,10 @@ def evaluate(
         str | None, Option(metavar="COLUMN", help="Add gauc, the AUC within this column's values.")
     ] = None,
     weight: Weight = None,
-    by: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Add metrics for each value of these.")] = None,
-    importance: Annotated[bool, Option("--importance", help="Add each feature's permutation loss.")] = False,
+    by: Annotated[list[str] | None, Option(metavar="COLUMNS", help="Add metrics for each value of a column.")] = None,
+    importance: Annotated[bool, Option("--importance", help="Show what shuffling each feature costs.")] = False,
     importance_rows: Annotated[
-        int, Option(min=2, metavar="N", help="The size of the sample for it.")
+        int, Option(min=2, metavar="N", help="How many rows --importance samples.")
     ] = scoring.IMPORTANCE_ROWS,
     as_json: AsJson = False,
     sets: Sets = None,
@@ -46,7 +46,12 @@ def evaluate(
     local: Local = False,
     address: Address = None,
 ) -> None:
-    """Print a model's metrics on labelled rows."""
+    """Print a model's metrics on labelled rows.
+
+    Examples:
+      rayrec eval runs/first logs/test
+      rayrec eval runs/first logs/test --by country,device --importance
+    """
     _import_torch()
     from rayrec.inference.load import overrides_in
 
@@ -72,12 +77,12 @@ def compare(
     model_b: Annotated[str, Argument(metavar="MODEL_B", help="The new model.")],
     data: Data,
     group: Annotated[
-        str | None, Option(metavar="COLUMN", help="Rows that share its value are resampled as one.")
+        str | None, Option(metavar="COLUMN", help="Treat rows with one value of this column, such as a user's, as one.")
     ] = None,
     weight: Weight = None,
     metric: Annotated[
         list[str] | None,
-        Option(metavar="NAMES", help="These give the verdict; by default those of the ranking and the probabilities."),
+        Option(metavar="NAMES", help="The metrics for the verdict. Default: those of ranking and of probabilities."),
     ] = None,
     gate: Annotated[bool, Option("--gate", help="Exit with 1 if B is worse than A in any of those metrics.")] = False,
     as_json: AsJson = False,
@@ -87,7 +92,14 @@ def compare(
     local: Local = False,
     address: Address = None,
 ) -> None:
-    """Say whether B is better than A, with a paired 95% interval for each metric."""
+    """Say whether a new model is better than an old one.
+
+    Both models score the same labelled rows. The difference in each metric is shown with a paired 95% interval.
+
+    Examples:
+      rayrec compare runs/old runs/new logs/test
+      rayrec compare runs/old runs/new logs/test --group user_id --gate
+    """
     _import_torch()
     from rayrec.tasks.jackknife import WORSE
 
@@ -124,7 +136,15 @@ def predict(
     local: Local = False,
     address: Address = None,
 ) -> None:
-    """Score rows into a .parquet, .csv or .txt file, or a folder of parts: one row for each input row, in order."""
+    """Write scores or recommendations for rows.
+
+    The output has one row for each input row, in the same order. It is a .parquet, .csv or .txt file, or a folder of
+    parts.
+
+    Examples:
+      rayrec predict runs/first logs/today -o scores.parquet --keep request_id
+      rayrec predict runs/shop sessions.csv -o next.parquet --top-k 10
+    """
     _import_torch()
     with _warnings_as_notes():
         result = scoring.predict(
@@ -150,7 +170,7 @@ def embed(
     model: ModelName,
     out: Out,
     data: Queries = None,
-    items: Annotated[bool, Option("--items", help="All items, or those that DATA describes.")] = False,
+    items: Annotated[bool, Option("--items", help="Embed all items, or those that DATA describes.")] = False,
     keep: Keep = None,
     sets: Sets = None,
     code: Code = None,
@@ -158,7 +178,14 @@ def embed(
     local: Local = False,
     address: Address = None,
 ) -> None:
-    """Write the vectors of a model's items, or of the sessions or users in DATA, as Parquet for a vector database."""
+    """Write the vectors of items, sessions or users.
+
+    The output is Parquet, for a vector database. This needs a session or a retrieval model.
+
+    Examples:
+      rayrec embed runs/shop --items -o items.parquet
+      rayrec embed runs/shop sessions.csv -o sessions.parquet
+    """
     _import_torch()
     result = scoring.embed(
         model,
@@ -178,7 +205,14 @@ def embed(
 def index(
     model: ModelName, data: Queries = None, as_json: AsJson = False, sets: Sets = None, code: Code = None
 ) -> None:
-    """Build the approximate index of a large catalogue, and measure its recall on DATA or on the run's own data."""
+    """Build the index that searches a large catalogue quickly.
+
+    The search is approximate, so its recall is measured, on DATA or else on the run's own data.
+
+    Examples:
+      rayrec index runs/shop
+      rayrec index runs/shop sessions.csv --json
+    """
     _import_torch()
     from rayrec.inference.index.stored import describe
 
@@ -193,7 +227,13 @@ def export(
     sets: Sets = None,
     code: Code = None,
 ) -> None:
-    """Write a model as ONNX, with the spec of its features, after checking it in onnxruntime."""
+    """Write a model as ONNX.
+
+    The spec of its features is written beside it. The exported model is first checked in onnxruntime.
+
+    Examples:
+      rayrec export runs/first -o serving/model.onnx
+    """
     _import_torch()
     print(*scoring.export(model, out, top_k=top_k, code=code or (), overrides=sets or ()), sep="\n")
 

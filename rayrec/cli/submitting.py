@@ -16,19 +16,32 @@ TRAINING_COMMANDS = ("train", "tune")
 SCORING_COMMANDS = ("eval", "predict", "compare", "embed", "index")
 """A command can join these if its parameters have the usual names: `model*`, `data`, `out`, `sets` and `code`."""
 Verb = StrEnum("Verb", [*TRAINING_COMMANDS, *SCORING_COMMANDS])  # type: ignore[misc]
-CONTEXT_SETTINGS = {"ignore_unknown_options": True}  # they are the submitted command's
+# Unknown options are the submitted command's. Its `-o/home/x` would be searched for an `-h`.
+CONTEXT_SETTINGS = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
 
 
 def submit(
     context: Context,
-    verb: Verb,
-    arguments: Annotated[list[str], Argument(metavar="ARGUMENTS...", help="As that command takes them.")],
-    address: Annotated[str | None, Option(metavar="ADDR", help="A Jobs API; by default http://127.0.0.1:8265.")] = None,
-    wait: Annotated[bool, Option(help="Follow the log, and exit with the job's status.")] = True,
+    verb: Annotated[Verb, Argument(metavar="COMMAND", help=f"One of {', '.join(Verb)}.")],
+    arguments: Annotated[list[str], Argument(metavar="ARGUMENTS...", help="Those of that command.")],
+    address: Annotated[
+        str | None, Option(metavar="ADDR", help="The cluster's Jobs API. Default: http://127.0.0.1:8265.")
+    ] = None,
+    wait: Annotated[bool, Option(help="Follow the log and exit as the job does, unless --no-wait.")] = True,
     code: Annotated[list[str] | None, Option(metavar="PATH", help="A Python file or package of yours to ship.")] = None,
-    runtime_env: Annotated[str | None, Option(help="A Ray runtime environment, as a YAML file or as JSON.")] = None,
+    runtime_env: Annotated[
+        str | None, Option(metavar="ENV", help="A Ray runtime environment, as a YAML file or as JSON.")
+    ] = None,
 ) -> None:
-    """Run a command as a Ray job. Ships rayrec, the config and your code, never data or models."""
+    """Run another command as a job on a Ray cluster.
+
+    rayrec, the config and your code are sent to the cluster. Data and models are not, so the cluster must be able to
+    read them.
+
+    Examples:
+      rayrec submit train clicks.yaml run.dir=s3://runs/first --address http://head:8265
+      rayrec submit eval s3://runs/first s3://logs/test --address http://head:8265
+    """
     root = context.find_root()
     command = root.command.commands[verb]  # type: ignore[attr-defined]
     values = command.make_context(verb, list(arguments), parent=root).params  # so a mistake shows before any upload
