@@ -1,4 +1,8 @@
-"""TorchRec's DLRM with fbgemm's fused embedding optimizer."""
+"""TorchRec's DLRM with fbgemm's fused embedding optimizer, in the quickest set-up that was found for it.
+
+On a CPU with bf16 instructions that is bf16 autocast, whose products go to oneDNN, with `torch.compile` on the dense
+part. It also gets rayrec's allocator settings. fp32 is slower there, even with oneDNN's products in place of MKL's.
+"""
 
 import numpy as np
 import torch
@@ -7,15 +11,28 @@ from torchrec.models.dlrm import DLRM
 from torchrec.modules.fused_embedding_modules import fuse_embedding_optimizer
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
+from rayrec.kernels.allocator import keep_freed_memory
+
 CPU = torch.device("cpu")
+CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
 class TorchRecDLRM:
     def __init__(
-        self, table_rows: list[int], dim: int, bottom: list[int], top: list[int], sgd: bool, device: torch.device = CPU
+        self,
+        table_rows: list[int],
+        dim: int,
+        bottom: list[int],
+        top: list[int],
+        sgd: bool,
+        device: torch.device = CPU,
+        compiled: bool = False,
     ) -> None:
+        """`compiled` makes the steps quicker, but the first one takes seconds, so a short script is better without."""
+        keep_freed_memory()
         self.device = device
-        self.in_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.in_bf16 = CPU_HAS_BF16 if device == CPU else torch.cuda.is_bf16_supported(including_emulation=False)
+        self.set_up = "TorchRec, fused, " + ("bf16" if self.in_bf16 else "fp32") + (", compiled" if compiled else "")
         self.names = [f"C{number + 1}" for number in range(len(table_rows))]
         tables = [
             EmbeddingBagConfig(name=name, embedding_dim=dim, num_embeddings=rows, feature_names=[name])
@@ -25,6 +42,11 @@ class TorchRecDLRM:
         self.model = fuse_embedding_optimizer(model, torch.optim.SGD if sgd else RowWiseAdagrad, {"lr": 0.02}, device)
         dense = [value for name, value in self.model.named_parameters() if "sparse_arch" not in name]
         self.optimizer = torch.optim.SGD(dense, 0.02) if sgd else torch.optim.Adam(dense, 0.001, fused=True)
+        self.dense_part = torch.compile(self._dense_part, dynamic=False) if compiled else self._dense_part
+
+    def _dense_part(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
+        """All of DLRM's forward pass but the tables, which stay with fbgemm's kernels."""
+        return self.model.over_arch(self.model.inter_arch(self.model.dense_arch(dense), embedded))
 
     def prepare(self, label: np.ndarray, dense: np.ndarray, ids: np.ndarray) -> tuple:
         values = torch.from_numpy(np.ascontiguousarray(ids.T)).flatten()
@@ -37,7 +59,7 @@ class TorchRecDLRM:
         if self.device != CPU:
             label, dense, sparse = (part.to(self.device, non_blocking=True) for part in (label, dense, sparse))
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.in_bf16):
-            logits = self.model(dense, sparse).squeeze(1)
+            logits = self.dense_part(dense, self.model.sparse_arch(sparse)).squeeze(1)
         loss = torch.nn.functional.binary_cross_entropy_with_logits(logits.float(), label)
         self.optimizer.zero_grad()
         loss.backward()
