@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from rayrec import __version__
-from rayrec.cli import checks, drafting, encoding, importing, runs, scoring, submitting
+from rayrec.cli import checks, drafting, encoding, importing, runs, scoring, serving, submitting
 from rayrec.cli.help import Command, Commands
 
 app = Typer(
@@ -53,6 +53,7 @@ to_judge()(scoring.compare)
 
 to_use = partial(app.command, cls=Command, rich_help_panel="Use a model")
 to_use()(scoring.predict)
+to_use()(serving.serve)
 to_use()(scoring.embed)
 to_use()(scoring.index)
 to_use()(scoring.export)

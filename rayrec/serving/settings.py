@@ -24,8 +24,8 @@ class ServeSettings:
     """What callers must send as `Authorization: Bearer TOKEN`."""
     trusted_network: bool = False
     """Whether everyone who can reach the port may call it without a token."""
-    name: str = "model"
-    """The model's name in the metadata of the Open Inference Protocol."""
+    name: str | None = None
+    """The model's name in the paths of the Open Inference Protocol. Without one, it answers to any name."""
     limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
@@ -35,6 +35,12 @@ class ServeSettings:
                 f"in {TOKEN_VARIABLE}, or in a file that --token-file names. If everyone who can reach the port may "
                 "call it, give --trusted-network."
             )
+
+    @property
+    def url(self) -> str:
+        """Where a program on the same machine reaches the server."""
+        host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
 
 def is_loopback(host: str) -> bool:
