@@ -29,45 +29,58 @@ def train(
     or a Ray Dataset. With `local` the loop runs in this process, without Ray.
     """
     started = time.time()
-    from rayrec.config.loading import validate
-    from rayrec.training.launch import launch
+    with _showing_status():
+        from rayrec.config.loading import validate
+        from rayrec.training.launch import launch
 
-    flags = ["--local"] if local else []
-    if address:
-        flags += ["--address", address]
-    execute = executor(local, address)
-    with _in_a_run_folder("train", config, overrides, flags, address) as (settings, command):
-        checked = validate(settings)
-        result = launch(checked, execute, started, command)
-        _index_model(checked, result["run_dir"])
-        return result
+        execute = executor(local, address)
+        with _in_a_run_folder("train", config, overrides, _flags(local, address), address) as (settings, command):
+            checked = validate(settings)
+            result = launch(checked, execute, started, command)
+            _index_model(checked, result["run_dir"])
+            return result
 
 
-def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None = None) -> dict[str, Any]:
-    """Run, or resume, the sweep in the config's `tune` section, and return the content of its result.json."""
+def tune(
+    config: ConfigSource, overrides: Overrides = (), *, local: bool = False, address: str | None = None
+) -> dict[str, Any]:
+    """Run, or resume, the sweep in the config's `tune` section, and return the content of its result.json.
+
+    The arguments are those of `train`. With `local` the trials run one after another in this process, without Ray.
+    """
     started = time.time()
-    from rayrec.checkpoints import lock
-    from rayrec.cluster.tuner import run_sweep
-    from rayrec.config.loading import to_yaml
-    from rayrec.sweeps.outputs import write_outputs
-    from rayrec.sweeps.sweep import Sweep
-    from rayrec.training.launch import Driver, announce, show_notes
-    from rayrec.training.monitor import say
-    from rayrec.training.tracking import tracked
+    _check_one_place(local, address)
+    with (
+        _showing_status(),
+        _in_a_run_folder("tune", config, overrides, _flags(local, address), address) as (settings, command),
+    ):
+        from rayrec.checkpoints import lock
+        from rayrec.sweeps.local import run_sweep_locally
+        from rayrec.sweeps.outputs import write_outputs
+        from rayrec.sweeps.sweep import Sweep
+        from rayrec.training import status
+        from rayrec.training.launch import Driver, announce, show_notes
+        from rayrec.training.summary import introduce
+        from rayrec.training.tracking import tracked
 
-    flags = ["--address", address] if address else []
-    with _in_a_run_folder("tune", config, overrides, flags, address) as (settings, command):
         sweep = Sweep(settings)
         driver = Driver(show_notes)
-        say(to_yaml(sweep.as_dict()))
         sweep.check_folder()
         with lock.hold(sweep.root, driver.lose_folder):
             sweep.claim()
+            introduce(sweep.plan, sweep.summary())
             announce(sweep.root, command)
             with tracked(sweep.base.run, sweep.as_dict(), resumed=bool(sweep.trials)) as tracker:
                 if tracker:  # trials hang under the sweep's run, and must not race to make a new store
                     tracker.wait_until_open()
-                run_sweep(sweep, driver, address)
+                if local:
+                    run_sweep_locally(sweep, driver)
+                else:
+                    status.waiting_for("Connecting to Ray" if address else "Starting Ray")
+                    from rayrec.cluster.tuner import run_sweep
+
+                    run_sweep(sweep, driver, address)
+                status.waiting_for("Writing the results")
                 result = write_outputs(sweep, time.time() - started)
                 if tracker:
                     tracker.add_result(result)
@@ -75,20 +88,46 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, address: str | None
             return result
 
 
+@contextmanager
+def _showing_status() -> Iterator[None]:
+    """Show what the command is waiting for, from before the slow imports to its end."""
+    from rayrec.training import status
+
+    with status.showing():
+        status.waiting_for("Loading PyTorch")
+        from rayrec.training.progress import telling_of_compilation
+
+        status.waiting_for("Looking at the inputs")
+        with telling_of_compilation(status.waiting_for):
+            yield
+
+
+def _flags(local: bool, address: str | None) -> list[str]:
+    """The options of the command that does the same."""
+    if local:
+        return ["--local"]
+    return ["--address", address] if address else []
+
+
+def _check_one_place(local: bool, address: str | None) -> None:
+    if local and address:
+        raise UserError("--local runs without Ray, so it cannot be combined with --address.")
+
+
 def _index_model(config: Config, run_dir: str) -> None:
     """Give the finished model an approximate index, if its catalogue is large."""
     if config.build_task().recommends:
         from rayrec.checkpoints.run_folder import find_model
         from rayrec.inference.index.building import index_after_training
-        from rayrec.training.monitor import say
+        from rayrec.training import status
 
-        index_after_training(find_model(run_dir), say)
+        status.draw("")
+        index_after_training(find_model(run_dir), status.say)
 
 
 def executor(local: bool, address: str | None) -> Executor:
     """What runs the training loop: this process if `local`, and otherwise the Ray cluster at `address`."""
-    if local and address:
-        raise UserError("--local runs without Ray, so it cannot be combined with --address.")
+    _check_one_place(local, address)
     if local:
         from rayrec.training.launch import execute_locally
 

@@ -37,9 +37,16 @@ def train(
         if metrics:
             print(f"{title:<12}{format_metrics(metrics)}")
     print(f"model       {result['run_dir']} (step {result['model_step']:,})")
+    print(f"report      {result['run_dir']}/report.html")
 
 
-def tune(config: ConfigName, overrides: Overrides = None, address: Address = None) -> None:
+def tune(
+    config: ConfigName,
+    overrides: Overrides = None,
+    local: Local = False,
+    address: Address = None,
+    as_json: AsJson = False,
+) -> None:
     """Search for better settings, or resume such a sweep.
 
     The config's tune section says which values to try. The best settings are written to best.yaml in the folder
@@ -47,9 +54,12 @@ def tune(config: ConfigName, overrides: Overrides = None, address: Address = Non
 
     Examples:
       rayrec tune criteo-sweep data.train=logs/train data.valid=logs/valid
-      rayrec tune sweep.yaml tune.trials=8 run.dir=runs/sweep
+      rayrec tune sweep.yaml tune.trials=8 run.dir=runs/sweep --local
     """
-    result = training.tune(config, overrides or [], address=address)
+    result = training.tune(config, overrides or [], local=local, address=address)
+    if as_json:
+        print(json.dumps(result))
+        return
     from rayrec.reports.page import as_text
     from rayrec.training.monitor import format_metrics
 
@@ -63,3 +73,4 @@ def tune(config: ConfigName, overrides: Overrides = None, address: Address = Non
     if result["reruns"]:
         print(f"reruns      {result['reruns']['verdict']}")
     print(f"config      {result['run_dir']}/best.yaml")
+    print(f"report      {result['run_dir']}/report.html")

@@ -18,11 +18,11 @@ from rayrec.runtime.gpu_faults import GpuFault, cuda_is_broken
 from rayrec.runtime.waiting import WaitMeter
 from rayrec.sweeps.attempts import run_to_verdict
 from rayrec.sweeps.outages import OutageGuard
+from rayrec.sweeps.preparing import prepare_in_sweep
 from rayrec.sweeps.trial import Trial
 from rayrec.training.caching import cache_root, caching
 from rayrec.training.launch import Driver, WorkerJob, run_alone
 from rayrec.training.plan import Plan
-from rayrec.training.preparation import prepare
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def trainable(parameters: dict[str, Assignment]) -> None:
         return
 
     def execute(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
-        plan = prepare(plan, run_here, assignment.guard.root / "prepared")
+        plan = prepare_in_sweep(plan, run_here, assignment.guard.root)
         with caching(plan, cache_root(plan.config, allocation.one_machine)) as plan:
             if assignment.nested:
                 return run_on_workers(job, plan, allocation, driver)

@@ -1,9 +1,8 @@
 """The searcher, scheduler and stopper through which Ray Tune asks a Sweep what to do. They run on the driver."""
 
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +15,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rayrec.cluster.heartbeats import BEAT_SECONDS, HeartbeatInbox, Watchdog
 from rayrec.cluster.resources import Allocation
 from rayrec.cluster.trial_worker import Assignment, TrialReport
-from rayrec.config.loading import load_config
-from rayrec.errors import Unavailable, UserError
-from rayrec.sweeps.sweep import Sweep
+from rayrec.sweeps.running import RunningSweep
 from rayrec.sweeps.trial import Trial
-from rayrec.sweeps.trial_table import TrialTable
 from rayrec.training.launch import Driver
 
 
@@ -50,56 +46,31 @@ class HeartbeatListener:
         self._asked_at = time.monotonic()
 
 
-@dataclass
-class RunningSweep:
-    """The state that the searcher, the scheduler and the stopper share."""
+@dataclass(kw_only=True)
+class SweepOnRay(RunningSweep):
+    """The state that the searcher, the scheduler and the stopper share.
 
-    sweep: Sweep
-    table: TrialTable
-    driver: Driver
+    They use the folder only within `using_storage`, since an error inside a hook would end in Tune's traceback.
+    """
+
     heartbeats: HeartbeatListener
-    trial_overrides: dict[str, Any]  # config keys that are set alike in every trial
     allocation: Allocation
     nested: bool  # see Assignment
-    storage_failed: bool = False  # so nothing more can be recorded
     trial_names: dict[str, str] = field(default_factory=dict)  # by Tune's trial id
 
     def assign(self, trial_id: str) -> Assignment | None:
         """The next trial that can start, which Tune will know as `trial_id`. None if there is none now."""
-        while trial := self.sweep.next_trial():
-            overrides = self.trial_overrides | {"run.dir": str(self.sweep.folder_of(trial)), "run.tensorboard": False}
-            try:
-                config = load_config(self.sweep.config_of(trial), overrides)
-            except UserError as error:  # each value was valid, but not this combination
-                self.record(trial.model_copy(update={"status": "failed", "reason": str(error)}))
-                continue
-            self.trial_names[trial_id] = trial.name
-            self.table.show(trial)
-            return Assignment(trial, config, self.allocation, self.sweep.guard, self.heartbeats.inbox, self.nested)
-        return None
-
-    def record(self, trial: Trial) -> None:
-        self.sweep.update(trial)
-        self.table.show(trial)
-
-    def give_up(self, outage: str) -> None:
-        """Start no more trials. Those that are running may finish."""
-        self.sweep.outage = self.sweep.outage or outage
-
-    @contextmanager
-    def using_storage(self) -> Iterator[None]:
-        """End the sweep cleanly if its folder fails. Inside a hook, the error would end in Tune's traceback."""
-        try:
-            yield
-        except Unavailable as outage:
-            self.storage_failed = True
-            self.give_up(f"Its folder cannot be used: {outage}")
+        if (started := self.start_next()) is None:
+            return None
+        trial, config = started
+        self.trial_names[trial_id] = trial.name
+        return Assignment(trial, config, self.allocation, self.sweep.guard, self.heartbeats.inbox, self.nested)
 
 
 class _Hook:
     """A base for Tune's hooks. Tune pickles them into a state of its own, which is never read, so they give it none."""
 
-    def __init__(self, running: RunningSweep) -> None:
+    def __init__(self, running: SweepOnRay) -> None:
         super().__init__()
         self._running = running
 
@@ -140,20 +111,13 @@ class SweepScheduler(_Hook, FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: TrialReport) -> str:
         if "note" in result:
-            self._running.driver.note(result["note"])
+            self._running.note(result["note"])
         elif "outage" in result:
             self._running.give_up(result["outage"])
         elif not self._running.storage_failed:
             with self._running.using_storage():
-                self._take(Trial.model_validate_json(result["trial"]))
+                self._running.take(Trial.model_validate_json(result["trial"]))
         return self.CONTINUE
-
-    def _take(self, reported: Trial) -> None:
-        sweep = self._running.sweep
-        if sweep.trials[reported.name].status != "running":  # it was restarted after its verdict
-            return
-        sweep.stop_if_due(reported)
-        self._running.record(reported)
 
 
 class SweepStopper(_Hook, Stopper):

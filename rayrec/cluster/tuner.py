@@ -4,8 +4,6 @@ import io
 import logging
 import tempfile
 from contextlib import closing, redirect_stdout
-from functools import partial
-from typing import Any
 
 from ray import tune
 
@@ -16,21 +14,18 @@ from rayrec.cluster.environment import environment_variables
 from rayrec.cluster.pipeline import ReaderPool
 from rayrec.cluster.resources import allocate_trials, can_grow, describe
 from rayrec.cluster.trial_worker import trainable
-from rayrec.cluster.tune_hooks import HeartbeatListener, RunningSweep, SweepScheduler, SweepSearcher, SweepStopper
+from rayrec.cluster.tune_hooks import HeartbeatListener, SweepOnRay, SweepScheduler, SweepSearcher, SweepStopper
 from rayrec.cluster.visibility import check_visible
-from rayrec.config.loading import load_config
-from rayrec.data.blocks import fill_cache
-from rayrec.data.preparation import run_here
-from rayrec.errors import Interrupted, RunFailed, UserError
+from rayrec.inspection.wording import counted
 from rayrec.signals import stopping_at_once
+from rayrec.sweeps.preparing import prepare_input
+from rayrec.sweeps.running import check_finished
 from rayrec.sweeps.sweep import Sweep
 from rayrec.sweeps.trial_table import TrialTable
-from rayrec.training.caching import cache_root, caching
+from rayrec.training import status
+from rayrec.training.caching import cache_root
 from rayrec.training.launch import Driver
-from rayrec.training.plan import Plan
-from rayrec.training.preparation import prepare
 
-_FILL_HERE_BYTES = 2**28  # less input than this is encoded sooner than Ray Data starts
 _TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -43,10 +38,7 @@ def run_sweep(sweep: Sweep, driver: Driver, address: str | None) -> None:
     """Run the trials that a claimed sweep still lacks. Raises Interrupted or RunFailed if some are left at the end."""
     with stopping_at_once("Stopped."), connected(address, sweep.root / "ray.log") as private:
         _run_trials(sweep, driver, private)
-    if sweep.outage and not driver.stopping:
-        raise RunFailed(_unfinished_message(sweep))
-    if sweep.outage or not sweep.is_over():
-        raise Interrupted(f"Stopped after {len(sweep.finished())} trials.")
+    check_finished(sweep, driver)
 
 
 def _run_trials(sweep: Sweep, driver: Driver, private: bool) -> None:
@@ -68,40 +60,25 @@ def _run_trials(sweep: Sweep, driver: Driver, private: bool) -> None:
         shared_folders.append(cache)
     check_visible(sweep.plan.files_to_see(), shared_folders)
 
-    note = f"{concurrency} trial(s) at a time, each on {workers} worker(s) with {describe(allocation.per_worker)}."
+    note = f"{counted(concurrency, 'trial')} at a time, each on {counted(workers, 'worker')}"
+    note += f" with {describe(allocation.per_worker)}."
     if not allocation.fits_now:
         note += " Waiting for the autoscaler."
     driver.note(note)
 
-    trial_overrides = {"cache.dir": str(cache), "cache.use": bool(sweep.base.cache.use)} | sweep.without_test
-    _prepare_input(sweep, trial_overrides)
+    trial_overrides = prepare_input(sweep, cache, ReaderPool.everywhere(sweep.base.data.block_bytes).results)
+    status.waiting_for("Starting the first trials")
     with TrialTable(sweep) as table, closing(HeartbeatListener(driver)) as heartbeats:
         sweep.start_clock()
         with driver.catching_signals():
             if not sweep.is_over():
-                running = RunningSweep(sweep, table, driver, heartbeats, trial_overrides, allocation, nested)
+                running = SweepOnRay(
+                    sweep, table, driver, trial_overrides, heartbeats=heartbeats, allocation=allocation, nested=nested
+                )
                 _run_tune(running, concurrency)
 
 
-def _prepare_input(sweep: Sweep, trial_overrides: dict[str, Any]) -> None:
-    """Prepare the input and encode it into the cache, once for all trials."""
-    readers = ReaderPool.everywhere(sweep.base.data.block_bytes)
-    plan = prepare(Plan.of(load_config(sweep.base, trial_overrides)), readers.results, sweep.root / "prepared")
-    if not plan.source_keys("valid"):
-        raise UserError(f"data.valid={sweep.base.data.holdout} needs times, which data.train lacks. Try last:10%.")
-    _fill_cache(plan, readers)
-
-
-def _fill_cache(plan: Plan, readers: ReaderPool) -> None:
-    with caching(plan, cache_root(plan.config, True)) as plan:
-        groups = [group for source in plan.sources.values() for group in source.groups(0) if group.is_to_be_cached()]
-        input_bytes = sum(split.size for group in groups for split in group.splits)
-        run = run_here if input_bytes <= _FILL_HERE_BYTES else readers.results
-        for _ in run([partial(fill_cache, group) for group in groups]):
-            pass  # the tasks write to the cache, and their results are of no use here
-
-
-def _run_tune(running: RunningSweep, concurrency: int) -> None:
+def _run_tune(running: SweepOnRay, concurrency: int) -> None:
     # The driver of a TorchTrainer takes no CPU: its workers may need every one.
     resources = {"memory": 2**20} if running.nested else running.allocation.per_worker
     logging.getLogger("ray.tune.analysis").setLevel(logging.ERROR)  # it misses the result files that are turned off
@@ -125,13 +102,3 @@ def _run_tune(running: RunningSweep, concurrency: int) -> None:
             storage_path=scratch,
             verbose=0,
         )
-
-
-def _unfinished_message(sweep: Sweep) -> str:
-    lines = [
-        f"The sweep is not finished. {sweep.outage}",
-        f"{len(sweep.finished())} trial(s) are done. Repeat the command to run the others.",
-    ]
-    if ranking := sweep.ranking():
-        lines.append(f"The best so far: {sweep.folder_of(ranking[0])}")
-    return "\n".join(lines)

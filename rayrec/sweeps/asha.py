@@ -19,6 +19,9 @@ class Asha:
         self._percentile = 100 * (1 - 1 / reduction)
         self._scores: dict[float, dict[str, float]] = {rung: {} for rung in sorted(rung_fractions, reverse=True)}
 
+    def rungs_reached(self, fraction_done: float) -> int:
+        return sum(fraction_done * (1 + _ROUNDING) >= rung for rung in self._scores)
+
     def passes(self, trial_name: str, fraction_done: float, signed_score: float) -> bool:
         """Record a validation, and say whether the trial may go on. A higher `signed_score` is better.
 

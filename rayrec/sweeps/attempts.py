@@ -49,7 +49,7 @@ def run_to_verdict(
     outage_told: str | None = None
     furthest_step = trial.steps
     while True:
-        trial, error = _attempt_if_folder_is_there(trial, config, execute_on_same_input, report, guard)
+        trial, error = _attempt_if_folder_is_there(trial, config, execute_on_same_input, report, guard, note)
         if error is None:
             return trial
         if isinstance(error, GpuFault):  # this process's GPU is of no more use
@@ -90,10 +90,15 @@ def _outage_behind(error: Exception, config: Config, guard: OutageGuard) -> str 
 
 
 def _attempt_if_folder_is_there(
-    trial: Trial, config: Config, execute: Executor, report: Callable[[Trial], bool], guard: OutageGuard
+    trial: Trial,
+    config: Config,
+    execute: Executor,
+    report: Callable[[Trial], bool],
+    guard: OutageGuard,
+    note: Callable[[str], None],
 ) -> Attempt:
     try:
         guard.check_folder()
     except (Unavailable, OSError) as error:
         return Attempt(trial, error)
-    return attempt_trial(trial, config, execute, report)
+    return attempt_trial(trial, config, execute, report, note)

@@ -30,7 +30,7 @@ class Reruns(TypedDict):
 
 def summarize_reruns(sweep: Sweep) -> Reruns | None:
     """The scores of the top trials on fresh seeds, and whether the winner's lead holds. None if nothing was rerun."""
-    by_trial = {trial.name: _rerun_scores(sweep, trial) for trial in sweep.ranking()[: sweep.tune.rerun_top]}
+    by_trial = {trial.name: _rerun_scores(sweep, trial) for trial in sweep.contenders()}
     by_trial = {name: scores for name, scores in by_trial.items() if len(scores) > 1}
     if not by_trial:
         return None
@@ -57,6 +57,8 @@ def _verdict(winner: str, by_trial: dict[str, _ScoresBySeed], sign: int) -> str:
     rivals = [name for name in by_trial if name != winner]
     if not rivals:
         return f"Only trial {winner} was rerun, so there is nothing to compare it with."
+    if ahead := [name for name in rivals if _clearly_leads(by_trial[name], by_trial[winner], sign)]:
+        return f"On fresh seeds, trial {winner} falls behind {', '.join(ahead)} (paired 95% intervals)."
     close = [name for name in rivals if not _clearly_leads(by_trial[winner], by_trial[name], sign)]
     if close:
         return f"On fresh seeds, trial {winner} is not clearly better than {', '.join(close)}: its lead may be noise."

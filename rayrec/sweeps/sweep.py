@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
+from textwrap import shorten
 from typing import Any
 
 from rayrec.checkpoints.run_folder import RunFolder, check_same_run
@@ -11,6 +12,7 @@ from rayrec.checkpoints.stored_format import FORMAT_VERSION
 from rayrec.config.loading import check_section, flatten, merge, to_yaml
 from rayrec.config.schema import Config
 from rayrec.errors import UserError
+from rayrec.inspection.wording import as_yaml
 from rayrec.settings import Settings
 from rayrec.storage import Location
 from rayrec.sweeps import outages
@@ -89,6 +91,17 @@ class Sweep:
         }
         return self.base.as_dict() | {"tune": tune}
 
+    def summary(self) -> dict[str, list[str]]:
+        """What the `tune` section says, as entries for the lines that introduce the sweep."""
+        tune = self.as_dict()["tune"]
+        space = [f"{key}={as_yaml(dimension)}" for key, dimension in tune.pop("space").items()]
+        sweep = [f"a {self.tune.search} search for the best {self.metric}"]
+        defaults = TuneConfig.model_fields
+        sweep += [f"tune.{key}={value}" for key, value in tune.items() if value != defaults[key].default]
+        if done := len(self.finished()):
+            sweep.append(f"({done:,} done earlier)")
+        return {"sweep": sweep, "space": [shorten(entry, 200, placeholder=" ...") for entry in space]}
+
     def check_folder(self) -> None:
         """Refuse a folder that holds anything other than a sweep, before a lock is put in it."""
         self.folder.read_identity()
@@ -115,6 +128,9 @@ class Sweep:
         self._search = self._new_search()
         for trial in self.finished():  # a resumed sweep searches and stops by the trials before it, too
             self._search.tell(trial, self.signed_score(trial))
+        for trial in self.trials.values():
+            if trial.rerun_seed is not None:
+                continue
             for fraction_done, score in trial.curve:
                 self._asha.passes(trial.name, fraction_done, self.sign * score)
 
@@ -123,9 +139,13 @@ class Sweep:
         self._clock_zero = time.time() - max((trial.sweep_seconds for trial in self.trials.values()), default=0)
         self._deadline = self._clock_zero + 60 * (self.tune.minutes or math.inf)
 
-    def next_trial(self) -> Trial | None:
-        """Record the next trial as running, and return it. None if no trial can start now."""
-        trial = None if self.outage else next(self._startable(), None)
+    def next_trial(self, unfinished_first: bool = False) -> Trial | None:
+        """Record the next trial as running, and return it. None if no trial can start now.
+
+        New trials come before those that an earlier start left, whose processes may still live, unless
+        `unfinished_first`.
+        """
+        trial = None if self.outage else next(self._startable(unfinished_first), None)
         if trial is None:
             return None
         if trial.number and not trial.values:
@@ -212,14 +232,34 @@ class Sweep:
         completed = [trial for trial in self.finished() if trial.status == "completed"]
         return sorted(completed, key=lambda trial: (-(self.signed_score(trial) or 0), trial.number))
 
-    def _startable(self) -> Iterator[Trial]:
-        """The trials that could start now: new ones, then those an earlier start left, then what follows the search."""
+    def contenders(self) -> list[Trial]:
+        """The trials that are rerun on fresh seeds, with the winner first.
+
+        If fewer than `tune.rerun_top` have completed, the stopped trials that came furthest and scored best fill up.
+        """
+        ranking = self.ranking()
+        if not ranking:
+            return []
+
+        def merit(trial: Trial) -> tuple[int, float, int]:
+            rungs = self._asha.rungs_reached(trial.curve[-1][0])
+            return rungs, self.sign * trial.curve[-1][1], -trial.number
+
+        stopped = [trial for trial in self.finished() if trial.status == "stopped" and trial.curve]
+        return [*ranking, *sorted(stopped, key=merit, reverse=True)][: self.tune.rerun_top]
+
+    def _startable(self, unfinished_first: bool = False) -> Iterator[Trial]:
+        """The trials that could start now: those of the search, and then what follows it."""
+        unfinished = [trial for trial in self.trials.values() if trial.status == "running"]
+        left = [trial for trial in unfinished if trial.name not in self._running]
+        if unfinished_first:
+            yield from left
         budget = self.space.num_trials if time.time() < self._deadline else 1  # trial 0 runs in any case
         for number in range(budget):
             if f"{number:03}" not in self.trials:
                 yield Trial(name=f"{number:03}", number=number)
-        unfinished = [trial for trial in self.trials.values() if trial.status == "running"]
-        yield from (trial for trial in unfinished if trial.name not in self._running)
+        if not unfinished_first:
+            yield from left
         if all(trial.rerun_seed is not None for trial in unfinished):
             yield from self._after_the_search()
 
@@ -228,7 +268,7 @@ class Sweep:
         ranking = self.ranking()
         if ranking and not self._has_weights(ranking[0]):
             yield ranking[0].model_copy(update={"status": "running", "trained_again": True})
-        for trial in ranking[: self.tune.rerun_top]:
+        for trial in self.contenders():
             for offset in range(1, self.tune.rerun_seeds + 1):
                 name = f"{trial.name}-rerun-{offset}"
                 if name not in self.trials:

@@ -14,8 +14,9 @@ from rayrec.sweeps.space import Draws
 from rayrec.tasks.base import Metrics
 from rayrec.training.events import Event
 from rayrec.training.launch import Driver, Executor, run_in_folder
-from rayrec.training.monitor import say
+from rayrec.training.monitor import size_text
 from rayrec.training.plan import Plan
+from rayrec.training.status import say, titled
 
 Status = Literal["running", "completed", "stopped", "diverged", "failed"]
 
@@ -63,7 +64,9 @@ class Attempt(NamedTuple):
     """What ended it early. The trial then has the status and reason that it keeps if the error is its own fault."""
 
 
-def attempt_trial(trial: Trial, config: Config, execute: Executor, report: Callable[[Trial], bool]) -> Attempt:
+def attempt_trial(
+    trial: Trial, config: Config, execute: Executor, report: Callable[[Trial], bool], note: Callable[[str], None] = say
+) -> Attempt:
     """Train a trial once, from its last checkpoint, and return its new record.
 
     `report` is called after each validation. If it says not to go on, Interrupted is raised.
@@ -75,7 +78,9 @@ def attempt_trial(trial: Trial, config: Config, execute: Executor, report: Calla
     def follow(event: Event) -> None:
         nonlocal done
         if event["kind"] == "note":
-            say(f"Trial {trial.name}: {event['text']}")
+            note(f"Trial {trial.name}: {event['text']}")
+        elif event["kind"] == "size" and trial.name == "000":
+            note(titled("model size", f"{size_text(event)} (trial 000)"))
         elif event["kind"] == "progress":
             done = event["done"]
         elif event["kind"] == "line" and config.metric in (line := event["line"]):

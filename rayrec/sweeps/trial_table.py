@@ -1,11 +1,8 @@
 """The table of trials, live on a terminal and as one line a trial elsewhere."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 from typing import Self
 
-from rich.console import Console
-from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
@@ -13,7 +10,8 @@ from rayrec.reports.numbers import metric_text
 from rayrec.reports.page import as_text
 from rayrec.sweeps.sweep import Sweep
 from rayrec.sweeps.trial import Trial
-from rayrec.training.monitor import say
+from rayrec.training import status
+from rayrec.training.status import say
 
 _LIVE_ROWS = 16
 _STYLES = {"running": "cyan", "stopped": "dim", "diverged": "red", "failed": "red"}
@@ -53,38 +51,48 @@ def short_reason(trial: Trial) -> str:
     return trial.reason.strip().rpartition("\n")[2]
 
 
-class TrialTable(ExitStack):
+class TrialTable:
     """Shows a sweep's progress on standard error, for the length of a `with` block."""
 
     def __init__(self, sweep: Sweep) -> None:
-        super().__init__()
         self._sweep = sweep
-        console = Console(stderr=True)
-        self._live = Live(console=console, auto_refresh=False, redirect_stdout=False) if console.is_terminal else None
+        self._done: dict[str, float] = {}  # the fraction of each running trial, where it is known
 
     def __enter__(self) -> Self:
-        if self._live:
-            self.enter_context(self._live)
         return self
+
+    def __exit__(self, *error: object) -> None:
+        """Leave the last table on the terminal."""
+        if status.is_live() and self._sweep.trials:
+            status.keep(self._table())
 
     def show(self, changed: Trial) -> None:
         """Bring the display up to date after a trial has started, validated or ended."""
         if changed.status in ("diverged", "failed"):
             say(f"trial {changed.name} {changed.status}: {short_reason(changed)}")
-        elif changed.status != "running" and not self._live:
+        elif changed.status != "running" and not status.is_live():
             header, row = table_rows(self._sweep, [changed])
             say("  ".join(f"{name} {cell}" for name, cell in zip(header, row, strict=True)).replace(" status", "", 1))
-        if self._live:
-            self._live.update(self._table(), refresh=True)
+        self.show_progress(changed.name, changed.curve[-1][0] if changed.curve else 0)
+
+    def show_progress(self, name: str, fraction_done: float) -> None:
+        self._done[name] = fraction_done
+        if status.is_live():
+            status.draw(self._table())
 
     def _table(self) -> Table:
         sweep = self._sweep
         trials = sorted(display_order(sweep), key=lambda trial: trial.status != "running")[:_LIVE_ROWS]
         header, *rows = table_rows(sweep, trials)
         budget = "" if sweep.tune.minutes else f" of {sweep.space.num_trials}"
-        table = Table(box=None, caption=f"{len(sweep.finished())}{budget} trials done", caption_justify="left")
+        caption = f"{len(sweep.finished())}{budget} trials done"
+        table = Table(box=None, caption=caption, caption_justify="left", padding=(0, 1, 0, 0))
         for name in header:
-            table.add_column(Text(name.replace(".", ".\n")), overflow="fold")
+            # A key takes a line for each of its parts, and only the searched values may be folded.
+            is_searched = name in sweep.tune.space
+            table.add_column(Text(name.replace(".", ".\n")), overflow="fold", no_wrap=not is_searched)
         for trial, row in zip(trials, rows, strict=True):
+            if trial.status == "running":
+                row[1] = f"{self._done.get(trial.name, 0):.0%} done"
             table.add_row(*map(Text, row), style=_STYLES.get(trial.status))
         return table

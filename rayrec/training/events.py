@@ -12,6 +12,23 @@ class NoteEvent(TypedDict):
     text: str
 
 
+class WaitEvent(TypedDict):
+    """What the workers are busy with while they make no steps."""
+
+    kind: Literal["wait"]
+    text: str
+
+
+class SizeEvent(TypedDict):
+    """The size of the model that the workers have built."""
+
+    kind: Literal["size"]
+    dense_weights: int
+    tables: int
+    table_weights: int  # without those of dynamic tables
+    dynamic_tables: int  # they are among `tables`, and grow with the ids that training meets
+
+
 class ProgressEvent(TypedDict):
     """How far training has come. It is sent a few times a second."""
 
@@ -31,4 +48,4 @@ class LineEvent(TypedDict):
     line: Line
 
 
-Event = NoteEvent | ProgressEvent | LineEvent
+Event = NoteEvent | WaitEvent | SizeEvent | ProgressEvent | LineEvent

@@ -1,34 +1,43 @@
 """Showing a run's events to the user: a progress bar or plain lines, and TensorBoard."""
 
-import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.console import Group
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
 
 from rayrec.checkpoints.history import Line
 from rayrec.errors import UserError
+from rayrec.inspection.wording import counted
 from rayrec.reports.numbers import metric_text
 from rayrec.retries import without_waiting
 from rayrec.storage import Location
-from rayrec.training.events import Event, ProgressEvent
+from rayrec.training import status
+from rayrec.training.events import Event, ProgressEvent, SizeEvent
+from rayrec.training.status import say, titled
 
 _SPEED_WINDOW = 40  # progress events, about ten seconds
-
-
-def say(text: str) -> None:
-    """Print a message to stderr, which leaves stdout to the command's result."""
-    print(text, file=sys.stderr, flush=True)
 
 
 def format_metrics(metrics: Mapping[str, float | None]) -> str:
     """Metrics on one line, such as `auc 0.7512  gauc undefined`."""
     return "  ".join(f"{name} {metric_text(value)}" for name, value in metrics.items())
+
+
+def size_text(size: SizeEvent) -> str:
+    """A model's size in words."""
+    parts = [counted(size["dense_weights"], "dense weight")]
+    if fixed := size["tables"] - size["dynamic_tables"]:
+        parts.append(f"{size['table_weights']:,} in {counted(fixed, 'embedding table')}")
+    if size["dynamic_tables"]:
+        parts.append(f"more in {counted(size['dynamic_tables'], 'growing table')}")
+    return ", and ".join(parts)
 
 
 def _upload(local: Path, remote: Location) -> None:
@@ -42,7 +51,7 @@ def _upload(local: Path, remote: Location) -> None:
 
 
 class Monitor(ExitStack):
-    """Shows the events of one run. Leaving it closes the progress bar and the TensorBoard writer."""
+    """Shows the events of one run. Leaving it closes the TensorBoard writer."""
 
     def __init__(self, board_folder: Location | None) -> None:
         """Without a `board_folder`, nothing is written for TensorBoard."""
@@ -50,32 +59,33 @@ class Monitor(ExitStack):
         self._board_folder = board_folder
         self._board: Any = None
         self._recent_progress: list[ProgressEvent] = []
-        console = Console(stderr=True)
-        columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
-        self._bar = Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4)
-        self._bar_task = self._bar.add_task("starting", total=1)
-
-    def __enter__(self) -> Self:
-        if not self._bar.disable:
-            self.enter_context(self._bar)
-        return self
 
     def emit(self, event: Event) -> None:
         if event["kind"] == "note":
             self._recent_progress.clear()
             say(event["text"])
+        elif event["kind"] == "wait":
+            status.waiting_for(event["text"])
+        elif event["kind"] == "size":
+            say(titled("model size", size_text(event)))
         elif event["kind"] == "progress":
             self._recent_progress = [*self._recent_progress[-_SPEED_WINDOW:], event]
-            self._bar.update(self._bar_task, completed=event["done"], description=self._status())
+            self._draw_bar(event["done"])
         else:
             self._show_line(event["line"])
+
+    def _draw_bar(self, done: float) -> None:
+        """The bar has a line to itself, since the figures fill one of 80 columns."""
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(ProgressBar(total=1, completed=done, width=60), f"{min(done, 1):.0%}")
+        status.draw(Group(bar, Text(self._status(), no_wrap=True, overflow="ellipsis")))
 
     def _show_line(self, line: Line) -> None:
         values = {name: value for name, value in line.items() if name not in ("step", "epoch")}
         is_validation = "loss" not in values
         if is_validation:
             say(f"step {line['step']}  validation  {format_metrics(values)}")
-        elif self._bar.disable:
+        elif not status.is_live():
             say(self._status(line["rows_per_second"]))
         if self._board_folder:
             self._board = self._board or self._open_board(self._board_folder, line["step"])

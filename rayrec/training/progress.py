@@ -1,16 +1,52 @@
 """What the loop tells the user: notes, progress, and the lines of metrics.jsonl."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+
+from numba.core import event as numba_events
+from torch import nn
 
 from rayrec.checkpoints.history import History
 from rayrec.checkpoints.state import RunState
+from rayrec.embeddings.spec import TableSpec
 from rayrec.storage import Location
-from rayrec.training.events import LineEvent, ProgressEvent
+from rayrec.training.events import LineEvent, ProgressEvent, SizeEvent, WaitEvent
 from rayrec.training.plan import Reporter
 
 _SECONDS_BETWEEN_PROGRESS_EVENTS = 0.25
+
+
+@contextmanager
+def telling_of_waits(reporter: Reporter, rank: int) -> Iterator[None]:
+    """A block in which a worker builds its model and trains it. Rank 0 says so, and also if it has to compile."""
+
+    def tell(text: str) -> None:
+        if rank == 0:
+            reporter.emit(WaitEvent(kind="wait", text=text))
+
+    tell("Building the model")
+    with telling_of_compilation(tell):
+        yield
+
+
+@contextmanager
+def telling_of_compilation(tell: Callable[[str], None]) -> Iterator[None]:
+    """Call `tell` with a text for the user whenever numba compiles a kernel that its cache lacks."""
+    with numba_events.install_listener("numba:compile", _CompilationListener(tell)):
+        yield
+
+
+class _CompilationListener(numba_events.Listener):
+    def __init__(self, tell: Callable[[str], None]) -> None:
+        self._tell = tell
+
+    def on_start(self, event: numba_events.Event) -> None:
+        if event.data["dispatcher"].py_func.__module__.startswith("rayrec."):
+            self._tell("Compiling kernels, which later runs will reuse")
+
+    def on_end(self, event: numba_events.Event) -> None:
+        """Tell nothing: whatever happens next does."""
 
 
 class ProgressLog:
@@ -25,6 +61,20 @@ class ProgressLog:
         # The speed is measured over an interval that begins at the last line with a loss.
         self._interval_started_at = time.monotonic()
         self._rows_before_interval = state.rows_trained
+
+    def show_start(self, model: nn.Module, tables: Sequence[TableSpec]) -> None:
+        """Send the size of the model, and say that only the rows are still missing."""
+        if self._history is None:
+            return
+        size = SizeEvent(
+            kind="size",
+            dense_weights=sum(parameter.numel() for parameter in model.parameters()),
+            tables=len(tables),
+            table_weights=sum((table.rows or 0) * table.dim for table in tables),
+            dynamic_tables=sum(table.rows is None for table in tables),
+        )
+        self._reporter.emit(size)
+        self._reporter.emit(WaitEvent(kind="wait", text="Reading the first rows"))
 
     def show_progress(self, fraction_done: float, force: bool = False) -> None:
         """Send a progress event, unless one was sent a moment ago."""

@@ -132,6 +132,8 @@ sys.modules["ray"] = None
 import rayrec, rayrec.cli.app
 assert "torch" not in sys.modules
 rayrec.train("{model}/config.yaml", ["run.dir={tmp_path}"], local=True)
+sweep = ["data.valid={logs}/valid.tsv", "tune.trials=1", "tune.space.seed={{grid: [1]}}", "run.dir={tmp_path}/sweep"]
+rayrec.tune("{model}/config.yaml", sweep, local=True)
 rayrec.load("{tmp_path}").predict([dict(I1=1)], keep="*")
 rayrec.cli.main(["eval", "{tmp_path}", "{logs}/valid.tsv"])"""
     assert "auc 0." in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

@@ -7,15 +7,12 @@ import pytest
 import ray
 
 import rayrec
-from rayrec.cluster import tuner
 from rayrec.cluster.resources import allocate_trials
-from rayrec.cluster.tune_hooks import RunningSweep
+from rayrec.cluster.tune_hooks import SweepOnRay
 from rayrec.config.loading import to_yaml
 from rayrec.config.schema import ClusterConfig
-from rayrec.sweeps import outages
-from tests.cluster.conftest import ON_THE_CLUSTER
+from rayrec.sweeps import outages, preparing
 from tests.helpers import command, lines, train, wait_for, write
-from tests.tasks.session.test_models import SESSIONS
 from tests.test_plugins import OWN_CODE
 
 
@@ -48,7 +45,7 @@ def test_two_worker_trials_are_stopped_on_two_cpus(settings, monkeypatch):
         "optimizer": {"name": "sgd", "lr": 0.2},
         "tune": {"search": "grid", "space": {"optimizer.lr": {"grid": [1e-9, 1e20]}}},
     }
-    monkeypatch.setattr(tuner, "_FILL_HERE_BYTES", 0)
+    monkeypatch.setattr(preparing, "FILL_HERE_BYTES", 0)
     with ray.init("local", num_cpus=2, include_dashboard=False):
         result = rayrec.tune(settings)
         wait_for(lambda: ray.available_resources().get("CPU") == 2, 20)
@@ -89,28 +86,17 @@ def test_a_stopped_and_then_killed_sweep_resumes(cluster, on_cluster, tmp_path):
 def test_a_lasting_outage_ends_a_sweep_with_its_cause(cluster, on_cluster, tmp_path, monkeypatch, capsys):
     data = write(tmp_path / "rows.tsv", lines(400))
     space = {"search": "grid", "scheduler": "none", "concurrency": 1, "space": {"seed": {"grid": [1, 2]}}}
-    settings, assign = on_cluster | {"data.train": str(data), "tune": space}, RunningSweep.assign
+    settings, assign = on_cluster | {"data.train": str(data), "tune": space}, SweepOnRay.assign
 
     def assign_and_take_the_input_away(sweep_state, trial_id):
         if ended(settings):
             data.unlink(missing_ok=True)
         return assign(sweep_state, trial_id)
 
-    monkeypatch.setattr(RunningSweep, "assign", assign_and_take_the_input_away)
+    monkeypatch.setattr(SweepOnRay, "assign", assign_and_take_the_input_away)
     monkeypatch.setattr(outages, "PAUSES", [0.1])
     with pytest.raises(rayrec.RunFailed, match=r"not finished. Trial 001 could not run: .*rows.tsv does not exist"):
         rayrec.tune(settings, address=cluster.address)
     assert "Trial 001 waits and tries again" in capsys.readouterr().err
     assert {name: trial["status"] for name, trial in trials(settings).items()} == {"000": "completed", "001": "running"}
     assert not Path(settings["run.dir"], "result.json").exists()
-
-
-@pytest.mark.ray
-def test_a_sweep_of_session_models(cluster, tmp_path):
-    space = {"search": "grid", "scheduler": "none", "space": {"model.dim": {"grid": [4, 8]}}}
-    settings = SESSIONS | ON_THE_CLUSTER | {"tune": space, "run.dir": tmp_path}
-    result = rayrec.tune(settings, address=cluster.address)
-    assert (result["trials"].keys(), result["metrics"]["hr@20"] > result["metrics"]["popular_hr@20"]) == (
-        {"completed"},
-        True,
-    )

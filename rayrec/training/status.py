@@ -1,0 +1,100 @@
+"""What a command is doing at the moment, on standard error.
+
+On a terminal that is a line at the bottom, which is drawn again as it changes and is gone at the end. Elsewhere, each
+thing that is waited for gets one plain line. A process has one standard error, and so one status.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from rayrec.inspection.wording import one_line
+
+TITLE_WIDTH = 12
+
+
+@dataclass
+class _Status:
+    """The state of the display."""
+
+    live: Live | None  # None without a terminal
+    writes_lines: bool = False
+    told: set[str] = field(default_factory=set)
+
+
+_status: _Status | None = None
+
+
+def say(text: str) -> None:
+    """Print a message to stderr, which leaves stdout to the command's result."""
+    if _status and _status.live:  # the terminal folds a long line, so that a command or a path can be copied whole
+        _status.live.console.out(text, highlight=False)
+    else:
+        print(text, file=sys.stderr, flush=True)
+
+
+def titled(title: str, text: str) -> str:
+    """A line of a summary or a result, with its text in the second column."""
+    return f"{title:<{TITLE_WIDTH - 1}} {one_line(text)}"
+
+
+@contextmanager
+def showing() -> Iterator[None]:
+    """Show the status for the length of the block. Outside such a block, the other functions here show none."""
+    global _status
+    if _status:
+        yield
+        return
+    console = Console(stderr=True)
+    live = None
+    with ExitStack() as stack:
+        if console.is_terminal and not console.is_dumb_terminal:
+            live = Live(console=console, refresh_per_second=4, transient=True, redirect_stdout=False)
+            stack.enter_context(live)
+        _status = _Status(live)
+        try:
+            yield
+        finally:
+            _status = None
+
+
+def is_live() -> bool:
+    """Whether the status is drawn on a terminal."""
+    return bool(_status and _status.live)
+
+
+def begin_lines() -> None:
+    """From now on, tell of waits without a terminal too. Until then a refusal is all that a script gets to read."""
+    if _status:
+        _status.writes_lines = True
+
+
+def waiting_for(text: str) -> None:
+    """Show what the command is busy with, such as `Starting Ray`."""
+    status = _status
+    if status is None:
+        return
+    if status.live:
+        status.live.update(Spinner("dots", Text(f"{text}...")))
+    elif status.writes_lines and text not in status.told:
+        status.told.add(text)
+        say(f"{text}...")
+
+
+def draw(picture: RenderableType) -> None:
+    """Show a bar or a table as the status, if there is a terminal."""
+    if _status and _status.live:
+        _status.live.update(picture)
+
+
+def keep(picture: RenderableType) -> None:
+    """Print the last state of a table above the status, where it stays, and empty the status."""
+    if _status and _status.live:
+        _status.live.update("", refresh=True)
+        _status.live.console.print(picture)

@@ -1,0 +1,95 @@
+"""The lines with which a run introduces itself: which inputs were found, and what was set."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from shutil import get_terminal_size
+from typing import Any
+
+from rayrec.config.schema import Config
+from rayrec.data.source import Source
+from rayrec.inspection.wording import as_yaml, counted
+from rayrec.settings import Settings
+from rayrec.training import status
+from rayrec.training.plan import Plan
+from rayrec.training.status import titled
+
+_LONGEST_VALUE = 60
+_MOST_SETTINGS = 40
+_SHOWN_APART = ("task", "model.name", "run.dir", "data.train", "data.valid", "data.test")
+
+
+def introduce(plan: Plan, more: Mapping[str, Iterable[str]] = {}) -> None:
+    """Tell the user what is about to run. `more` has further lists of entries by their titles."""
+    config = plan.config
+    status.say(titled("task", f"{config.task}, with the model {config.as_dict()['model'].get('name')}"))
+    for source in plan.inputs.values():
+        status.say(titled(source.key, _describe_input(source)))
+    if not plan.source_keys("valid") and config.data.holdout:  # it is split off when the data is prepared
+        status.say(titled("valid", f"{config.data.holdout.text} of the training input"))
+    for title, entries in {"settings": [*changed_settings(config), "(all are in config.yaml)"], **more}.items():
+        for line in _packed(title, entries):
+            status.say(line)
+    status.begin_lines()
+
+
+def assignment(key: str, value: Any) -> str:
+    """A setting as `KEY=VALUE`. A long value is cut short."""
+    text = value if isinstance(value, str) else as_yaml(value)
+    return f"{key}={text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + '...'}"
+
+
+def changed_settings(config: Config) -> list[str]:
+    """The settings that the user gave and that differ from their defaults."""
+    changed = [
+        assignment(key, value) for key, value in _changes(config, config.as_dict(), None) if key not in _SHOWN_APART
+    ]
+    if len(changed) > _MOST_SETTINGS:
+        return [*changed[:_MOST_SETTINGS], f"and {len(changed) - _MOST_SETTINGS:,} more"]
+    return changed
+
+
+def _changes(section: Settings, dumped: Mapping[str, Any], default: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The keys of a section that were changed, each with its value in `dumped`.
+
+    `default` is what the section's parent would have held. It can differ from the defaults of the section's class.
+    """
+    for name, field in type(section).model_fields.items():
+        if name not in section.model_fields_set or name not in dumped:
+            continue
+        value = getattr(section, name)
+        usual = getattr(default, name) if type(default) is type(section) else field.default
+        if isinstance(value, Settings) and isinstance(dumped[name], dict):
+            yield from _changes(value, dumped[name], usual, f"{prefix}{name}.")
+        elif isinstance(value, dict) and value and all(isinstance(entry, Settings) for entry in value.values()):
+            yield f"{prefix}{name}", list(value)  # such as the fields, whose own settings would fill the screen
+        elif usual not in (value, dumped[name]):
+            yield f"{prefix}{name}", dumped[name]
+
+
+def _describe_input(source: Source) -> str:
+    parts = []
+    if source.files:
+        parts.append(f"{counted(len(source.files), 'file')}, {_size_text(sum(file.size for file in source.files))}")
+    if source.selection.holdout:
+        parts.append(f"{'its' if source.selection.held_out else 'without its'} {source.selection.holdout.text}")
+    name = source.name if len(source.name) <= 200 else f"{source.name[:200]}..."
+    return f"{name} ({'; '.join(parts)})" if parts else name
+
+
+def _size_text(nbytes: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if nbytes >= size:
+            return f"{nbytes / size:,.1f} {unit}"
+    return counted(nbytes, "byte")
+
+
+def _packed(title: str, entries: Iterable[str]) -> Iterator[str]:
+    """Lines that each hold as many whole entries as fit the terminal."""
+    width = min(get_terminal_size().columns, 120) - status.TITLE_WIDTH
+    line = ""
+    for entry in entries:
+        if line and len(line) + 2 + len(entry) > width:
+            yield titled(title, line)
+            title = line = ""
+        line = f"{line}  {entry}" if line else entry
+    if line:
+        yield titled(title, line)
