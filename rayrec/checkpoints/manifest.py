@@ -12,8 +12,8 @@ from rayrec.storage import Location
 from rayrec.tasks.base import Curves, Metrics
 
 MANIFEST = "manifest.json"
-Role = Literal["weights", "state"]
-"""Scoring needs the files of weights. Only further training needs those of state."""
+Role = Literal["weights", "state", "profile"]
+"""Scoring needs the files of weights. Only further training needs those of state. A model may have a profile."""
 
 
 class Damaged(UserError):
@@ -21,10 +21,10 @@ class Damaged(UserError):
 
 
 class FileEntry(TypedDict):
-    """What the manifest says about one safetensors file."""
+    """What the manifest says about one file."""
 
     of: str
-    """Whose tensors it holds: `dense`, `learned` for the fitted state, or the name of a collection of tables."""
+    """Whose data it holds: `dense`, `learned` for the fitted state, `profile`, or the name of a collection of tables."""
     role: Role
     rank: int
     """The rank that wrote it."""

@@ -41,6 +41,7 @@ from rayrec.tasks.network import Network
 from rayrec.tasks.warm_start import CarryOver, fill_exactly
 
 _VERSION = re.compile(r"version-(?P<generation>\d+)-\d+")
+PROFILE = "profile.json"
 _COPYING_THREADS = 16  # the store does the copying, so they hold no data
 
 
@@ -88,6 +89,10 @@ class Snapshot:
     def fitted_state(self) -> Arrays:
         """What the task fitted on its training data, such as vocabularies."""
         return self._only_file(FITTED_STATE, "weights") | self.replaced_state
+
+    def read_profile(self) -> bytes | None:
+        """The stored profile of a model's features and scores. A checkpoint has none. Raises Damaged."""
+        return self.read_file(PROFILE) if PROFILE in self.manifest["files"] else None
 
     def with_config(self, config: Config) -> "Snapshot":
         """The same weights under another config, for this process alone. Nothing is written."""
@@ -157,38 +162,41 @@ class Snapshot:
     def has_all_files(self) -> bool:
         return {file.name for file in self.folder.children()} >= self.manifest["files"].keys()
 
-    def copy_weights(self, target: Location, group: ProcessGroup | None = None) -> None:
+    def copy_weights(self, target: Location, group: ProcessGroup | None = None, profile: bytes | None = None) -> None:
         """Make `target` a model of these weights. At every moment, it opens as the model it was or as the new one.
 
         The new one is first written whole to a folder of its own within `target`. On an object store it stays there.
-        With a `group`, all its ranks call this and each copies a share of the files.
+        With a `group`, all its ranks call this and each copies a share of the files. The model gets rank 0's
+        `profile`, or else any that this one has.
         """
         group = group or ProcessGroup()
+        profile = profile or on_rank_zero(group, self.read_profile)
         before = on_rank_zero(group, lambda: list(target.children()))
         term = target.fence.term if target.fence else ""
         if not before and not term:
-            return self._write_model(target, group)
+            return self._write_model(target, group, profile)
         version = target / f"version-{term or _next_version(before)}"
 
         def delete_earlier_model() -> None:
             version.sync()
             (target / MANIFEST).delete()
             for old in before:
-                if old != version and (_VERSION.fullmatch(old.name) or old.name.endswith(".weights.safetensors")):
+                is_file_of_model = old.name == PROFILE or old.name.endswith(".weights.safetensors")
+                if old != version and (_VERSION.fullmatch(old.name) or is_file_of_model):
                     old.delete_at_once()
 
         def delete_version() -> None:
             target.sync()
             version.delete()
 
-        self._write_model(version, group)
+        self._write_model(version, group, profile)
         on_rank_zero(group, delete_earlier_model)
         if not term:
-            self._write_model(target, group)
+            self._write_model(target, group, profile)
             on_rank_zero(group, delete_version)
 
-    def _write_model(self, target: Location, group: ProcessGroup) -> None:
-        """Copy the weight files to `target`, and then write a manifest with just the state that describes them."""
+    def _write_model(self, target: Location, group: ProcessGroup, profile: bytes | None) -> None:
+        """Copy the weight files and the profile to `target`, and then write a manifest with just the state that describes them."""
         state = StoredState(step=self.state["step"])
         if self.state.get("evaluated_step") == self.state["step"]:
             state["evaluated_step"] = self.state["step"]
@@ -201,8 +209,14 @@ class Snapshot:
         def copy(name: str) -> None:
             (self.folder / name).copy(target / name)
 
+        def commit() -> None:
+            if profile:
+                (target / PROFILE).write(profile)
+                files[PROFILE] = FileEntry(of="profile", role="profile", rank=0, checksum=checksum(profile))
+            write_manifest(target, self.manifest | {"files": files, "state": state})
+
         on_every_rank(group, lambda: list(map_in_threads(copy, own_share, threads)))
-        on_rank_zero(group, lambda: write_manifest(target, self.manifest | {"files": files, "state": state}))
+        on_rank_zero(group, commit)
 
     def _weight_files(self) -> dict[str, FileEntry]:
         return {name: entry for name, entry in self.manifest["files"].items() if entry["role"] == "weights"}

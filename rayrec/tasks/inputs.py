@@ -13,6 +13,7 @@ from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Columns, Encoder, Purpose
 from rayrec.data.source import Source
 from rayrec.storage import Location
+from rayrec.tasks.watched import ProfiledSources, Watched
 
 ROLES: tuple[Role, ...] = ("train", "valid", "test")
 
@@ -124,6 +125,19 @@ class TaskInputs(ABC):
     ) -> ScoringInput:
         """Open files for a trained model, with `extra_columns` beside the encoder's. `scratch` is a local folder."""
         return self._open_with_extras(inputs, self.encoder(purpose), data, extra_columns)
+
+    def watched(self, purpose: Purpose = "predict") -> list[Watched]:
+        """The features to check for drift, in the rows that `open_for_scoring` gives. Without any, there is no profile."""
+        return []
+
+    def profiled_sources(self, inputs: Mapping[str, Source], sources: Mapping[str, Source]) -> ProfiledSources:
+        """The rows that a run's profile is made of, given the user's `inputs` and the `sources` that its loop reads.
+
+        Both are by role, and in a mix they are those of the main source.
+        """
+        encoder = self.encoder("predict")
+        valid = inputs["valid"].replace(encoder=encoder) if "valid" in inputs else None
+        return ProfiledSources(inputs["train"].replace(encoder=encoder), valid)
 
     def open_items(self, inputs: Sequence[str], data: DataConfig, extra_columns: Sequence[str]) -> ScoringInput:
         """As `open_for_scoring`, for files that `item_encoder` reads."""
