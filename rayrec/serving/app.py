@@ -68,7 +68,13 @@ def make_app(live: LiveService, settings: ServeSettings, labels: Mapping[str, st
         Route("/metrics", endpoint("metrics", handlers.prometheus)),
         Route("/openapi.json", endpoint("metadata", handlers.openapi)),
     ]
-    return Router(routes, redirect_slashes=False, default=endpoint("unknown", handlers.not_found, ()))
+    router = Router(routes, redirect_slashes=False, default=endpoint("unknown", handlers.not_found, ()))
+    by_fixed_path = {route.path: route.app for route in routes if not route.param_convertors}
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await by_fixed_path.get(scope.get("path", ""), router)(scope, receive, send)
+
+    return app
 
 
 class Endpoint:

@@ -1,6 +1,5 @@
 """Receiving a request's body and decoding its JSON, within the limits."""
 
-import asyncio
 import json
 import zlib
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ import numpy as np
 from starlette.types import Receive
 
 from rayrec.serving.access import Headers
+from rayrec.serving.deadlines import SharedTimeout
 from rayrec.serving.limits import MIB, Limits
 from rayrec.serving.replies import ClientGone, Overloaded, Refusal, to_json
 from rayrec.serving.requests import OverLimit, RequestError
@@ -26,6 +26,7 @@ class BodyReader:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
+        self._timeout = SharedTimeout(limits.client_seconds)
         self.held_bytes = 0
 
     async def read(self, headers: Headers, receive: Receive) -> bytes:
@@ -37,7 +38,7 @@ class BodyReader:
         num_sent = size = 0
         has_more = True
         try:
-            async with asyncio.timeout(self._limits.client_seconds):
+            with self._timeout:
                 while has_more:
                     message = await receive()
                     if message["type"] != "http.request":
