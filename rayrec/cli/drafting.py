@@ -9,6 +9,7 @@ from typer import Exit, Option
 
 from rayrec.api import configs
 from rayrec.cli.options import ConfigName, Data, Overrides, Sets
+from rayrec.cli.tables import print_entry
 
 
 def init(
@@ -41,7 +42,7 @@ def init(
         print(draft.text, end="")
         return
     for title, text in (draft.summary | {"config": out}).items():
-        print(f"{title:<12}{one_line(text)}")
+        print_entry(title, text)
     config = shlex.quote(out)
     run = shlex.quote(f"runs/{Path(out).stem}")
     print(

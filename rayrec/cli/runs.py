@@ -1,9 +1,11 @@
 """Commands that start a run."""
 
 import json
+from collections.abc import Mapping
 
 from rayrec.api import training
 from rayrec.cli.options import Address, AsJson, ConfigName, Local, Overrides
+from rayrec.cli.tables import print_entry
 
 
 def train(
@@ -26,16 +28,14 @@ def train(
     if as_json:
         print(json.dumps(result))
         return
-    from rayrec.training.monitor import format_metrics
+    from rayrec.inspection.wording import counted
 
     rows = result["rows"]
     seconds = result["timings"]["total"]
-    print(f"trained     {result['steps']:,} steps, {rows['trained']:,} rows, {seconds:,.1f} s")
+    print_entry("trained", f"{counted(result['steps'], 'step')}, {counted(rows['trained'], 'row')}, {seconds:,.1f} s")
     if rows["rejected"]:
         print(f"rejected    {rows['rejected']:,} rows, listed in {result['run_dir']}/rejected.jsonl")
-    for title, metrics in (("validation", result["metrics"]), ("test", result.get("test_metrics"))):
-        if metrics:
-            print(f"{title:<12}{format_metrics(metrics)}")
+    _print_metrics({"validation": result["metrics"], "test": result.get("test_metrics")})
     print(f"model       {result['run_dir']} (step {result['model_step']:,})")
     print(f"report      {result['run_dir']}/report.html")
 
@@ -60,17 +60,25 @@ def tune(
     if as_json:
         print(json.dumps(result))
         return
-    from rayrec.reports.page import as_text
-    from rayrec.training.monitor import format_metrics
+    from rayrec.training.summary import assignment
 
     counts = ", ".join(f"{count} {status}" for status, count in result["trials"].items())
-    values = "  ".join(f"{key}={as_text(value)}" for key, value in result["best"]["values"].items())
-    print(f"trials      {counts}, {result['timings']['total']:,.1f} s")
-    print(f"best        trial {result['best']['trial']}: {values}")
-    for title, key in (("validation", "metrics"), ("at first", "start"), ("test", "test_metrics")):
-        if result.get(key):
-            print(f"{title:<12}{format_metrics(result[key])}")
+    values = "  ".join(
+        assignment(key, f"{value:.4g}" if isinstance(value, float) else value)
+        for key, value in result["best"]["values"].items()
+    )
+    print_entry("trials", f"{counts}, {result['timings']['total']:,.1f} s")
+    print_entry("best", f"trial {result['best']['trial']}: {values}")
+    _print_metrics({"validation": result["metrics"], "untuned": result["start"], "test": result.get("test_metrics")})
     if result["reruns"]:
-        print(f"reruns      {result['reruns']['verdict']}")
+        print_entry("reruns", result["reruns"]["verdict"])
     print(f"config      {result['run_dir']}/best.yaml")
     print(f"report      {result['run_dir']}/report.html")
+
+
+def _print_metrics(by_title: Mapping[str, Mapping[str, float | None] | None]) -> None:
+    from rayrec.training.monitor import format_metrics
+
+    for title, metrics in by_title.items():
+        if metrics:
+            print_entry(title, format_metrics(metrics))

@@ -1,12 +1,26 @@
-"""The results of eval and compare, as plain text."""
+"""The results of commands, as plain text."""
 
 import json
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rayrec.reports.numbers import metric_text
 
 _LONGEST_CELL = 60
+
+
+def print_entry(title: str, text: str) -> None:
+    """Print a part of a result under its title, broken into lines if a terminal is too narrow for it."""
+    from rayrec.training.status import folded, titled
+
+    print(folded(titled(title, text), sys.stdout))
+
+
+def _fitted(line: str) -> str:
+    from rayrec.training.status import folded
+
+    return folded(line, sys.stdout, indent=0)
 
 
 def unmatched_lines(result: Mapping[str, Any]) -> list[str]:
@@ -22,7 +36,7 @@ def evaluation_lines(result: Mapping[str, Any]) -> Iterator[str]:
 
     rejected = f"  rejected {count:,}" if (count := result["rows"]["rejected"]) else ""
     weighted = f"  weighted by {result['weight']}" if "weight" in result else ""
-    yield f"{format_metrics(result['metrics'])}  rows {result['rows']['read']:,}{rejected}{weighted}"
+    yield _fitted(f"{format_metrics(result['metrics'])}  rows {result['rows']['read']:,}{rejected}{weighted}")
     yield from unmatched_lines(result)
     for column, by_value in result.get("by", {}).items():
         rows = [
@@ -58,8 +72,7 @@ def comparison_lines(result: Mapping[str, Any]) -> Iterator[str]:
         for name, entry in result["metrics"].items()
     ]
     yield from ["", *_aligned([["metric", "A", "B", "B - A", "95% interval", "B is"], *rows], "<>>><<"), ""]
-    yield _verdict_sentence(result)
-    yield from _gate_sentences(result["gate"])
+    yield from map(_fitted, [_verdict_sentence(result), *_gate_sentences(result["gate"])])
 
 
 def _verdict_sentence(result: Mapping[str, Any]) -> str:

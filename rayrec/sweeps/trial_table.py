@@ -84,15 +84,18 @@ class TrialTable:
         sweep = self._sweep
         trials = sorted(display_order(sweep), key=lambda trial: trial.status != "running")[:_LIVE_ROWS]
         header, *rows = table_rows(sweep, trials)
-        budget = "" if sweep.tune.minutes else f" of {sweep.space.num_trials}"
-        caption = f"{len(sweep.finished())}{budget} trials done"
-        table = Table(box=None, caption=caption, caption_justify="left", padding=(0, 1, 0, 0))
-        for name in header:
-            # A key takes a line for each of its parts, and only the searched values may be folded.
-            is_searched = name in sweep.tune.space
-            table.add_column(Text(name.replace(".", ".\n")), overflow="fold", no_wrap=not is_searched)
         for trial, row in zip(trials, rows, strict=True):
             if trial.status == "running":
                 row[1] = f"{self._done.get(trial.name, 0):.0%} done"
-            table.add_row(*map(Text, row), style=_STYLES.get(trial.status))
+        header = [name.replace(".", ".\n") for name in header]  # a key takes a line for each of its parts
+        widths = [max(map(len, "\n".join(column).split("\n"))) + 2 for column in zip(header, *rows, strict=True)]
+        # A narrow terminal does without the steps and the seconds, before any value is folded.
+        shown = len(header) if sum(widths) <= status.width() else len(header) - 2
+        budget = "" if sweep.tune.minutes else f" of {sweep.space.num_trials}"
+        caption = f"{len(sweep.finished())}{budget} trials done"
+        table = Table(box=None, caption=caption, caption_justify="left", pad_edge=False)
+        for place, name in enumerate(header[:shown]):
+            table.add_column(Text(name), overflow="fold", no_wrap=place < 3)
+        for trial, row in zip(trials, rows, strict=True):
+            table.add_row(*map(Text, row[:shown]), style=_STYLES.get(trial.status))
         return table

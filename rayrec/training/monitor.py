@@ -32,12 +32,13 @@ def format_metrics(metrics: Mapping[str, float | None]) -> str:
 
 def size_text(size: SizeEvent) -> str:
     """A model's size in words."""
-    parts = [counted(size["dense_weights"], "dense weight")]
+    text = counted(size["dense_weights"] + size["table_weights"], "weight")
     if fixed := size["tables"] - size["dynamic_tables"]:
-        parts.append(f"{size['table_weights']:,} in {counted(fixed, 'embedding table')}")
+        share = f"{size['table_weights']:,}" if size["dense_weights"] else "all"
+        text += f", {share} in {counted(fixed, 'embedding table')}"
     if size["dynamic_tables"]:
-        parts.append(f"more in {counted(size['dynamic_tables'], 'growing table')}")
-    return ", and ".join(parts)
+        text += f", and {counted(size['dynamic_tables'], 'table')} that will grow with the ids"
+    return text
 
 
 def _upload(local: Path, remote: Location) -> None:
@@ -67,7 +68,7 @@ class Monitor(ExitStack):
         elif event["kind"] == "wait":
             status.waiting_for(event["text"])
         elif event["kind"] == "size":
-            say(titled("model size", size_text(event)))
+            status.say_folded(titled("model size", size_text(event)))
         elif event["kind"] == "progress":
             self._recent_progress = [*self._recent_progress[-_SPEED_WINDOW:], event]
             self._draw_bar(event["done"])
@@ -84,7 +85,8 @@ class Monitor(ExitStack):
         values = {name: value for name, value in line.items() if name not in ("step", "epoch")}
         is_validation = "loss" not in values
         if is_validation:
-            say(f"step {line['step']}  validation  {format_metrics(values)}")
+            title = f"step {line['step']}  validation  "
+            status.say_folded(title + format_metrics(values), len(title))
         elif not status.is_live():
             say(self._status(line["rows_per_second"]))
         if self._board_folder:

@@ -5,9 +5,11 @@ thing that is waited for gets one plain line. A process has one standard error, 
 """
 
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import IO
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -17,6 +19,7 @@ from rich.text import Text
 from rayrec.inspection.wording import one_line
 
 TITLE_WIDTH = 12
+_WIDEST = 120
 
 
 @dataclass
@@ -44,6 +47,29 @@ def titled(title: str, text: str) -> str:
     return f"{title:<{TITLE_WIDTH - 1}} {one_line(text)}"
 
 
+def folded(line: str, stream: IO[str], indent: int = TITLE_WIDTH) -> str:
+    """A line that is too long for the terminal of `stream`, broken into several. In a file or a pipe it stays one.
+
+    The part after `indent` is broken between its entries, which two spaces separate, or else between its words.
+    """
+    if not stream.isatty():
+        return line
+    width = max(20, min(Console(file=stream).width, _WIDEST) - indent)
+    gap = "  " if "  " in line[indent:] else " "
+    rows: list[str] = []
+    for entry in line[indent:].split(gap):
+        if rows and len(rows[-1] + gap + entry) <= width:
+            rows[-1] += gap + entry
+        else:
+            rows += textwrap.wrap(entry, width, break_long_words=False, break_on_hyphens=False)
+    return line[:indent] + f"\n{' ' * indent}".join(rows)
+
+
+def say_folded(line: str, indent: int = TITLE_WIDTH) -> None:
+    """As `say`, for a line that may be broken to fit a terminal."""
+    say(folded(line, _status.live.console.file if _status and _status.live else sys.stderr, indent))
+
+
 @contextmanager
 def showing() -> Iterator[None]:
     """Show the status for the length of the block. Outside such a block, the other functions here show none."""
@@ -67,6 +93,11 @@ def showing() -> Iterator[None]:
 def is_live() -> bool:
     """Whether the status is drawn on a terminal."""
     return bool(_status and _status.live)
+
+
+def width() -> int:
+    """The columns of the terminal."""
+    return _status.live.console.width if _status and _status.live else _WIDEST
 
 
 def begin_lines() -> None:

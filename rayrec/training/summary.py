@@ -1,7 +1,6 @@
 """The lines with which a run introduces itself: which inputs were found, and what was set."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from shutil import get_terminal_size
 from typing import Any
 
 from rayrec.config.schema import Config
@@ -25,9 +24,8 @@ def introduce(plan: Plan, more: Mapping[str, Iterable[str]] = {}) -> None:
         status.say(titled(source.key, _describe_input(source)))
     if not plan.source_keys("valid") and config.data.holdout:  # it is split off when the data is prepared
         status.say(titled("valid", f"{config.data.holdout.text} of the training input"))
-    for title, entries in {"settings": [*changed_settings(config), "(all are in config.yaml)"], **more}.items():
-        for line in _packed(title, entries):
-            status.say(line)
+    for title, entries in {"settings": [*changed_settings(config), "(the rest is in config.yaml)"], **more}.items():
+        status.say_folded(titled(title, "  ".join(entries)))
     status.begin_lines()
 
 
@@ -80,16 +78,3 @@ def _size_text(nbytes: int) -> str:
         if nbytes >= size:
             return f"{nbytes / size:,.1f} {unit}"
     return counted(nbytes, "byte")
-
-
-def _packed(title: str, entries: Iterable[str]) -> Iterator[str]:
-    """Lines that each hold as many whole entries as fit the terminal."""
-    width = min(get_terminal_size().columns, 120) - status.TITLE_WIDTH
-    line = ""
-    for entry in entries:
-        if line and len(line) + 2 + len(entry) > width:
-            yield titled(title, line)
-            title = line = ""
-        line = f"{line}  {entry}" if line else entry
-    if line:
-        yield titled(title, line)
