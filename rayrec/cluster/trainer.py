@@ -27,6 +27,7 @@ from rayrec.cluster.visibility import check_visible
 from rayrec.errors import Interrupted, WorkersLost
 from rayrec.signals import stopping_at_once
 from rayrec.storage import Location
+from rayrec.training import status
 from rayrec.training.caching import cache_root, caching
 from rayrec.training.launch import Driver, WorkerJob
 from rayrec.training.plan import Plan
@@ -47,6 +48,7 @@ class RayExecutor:
         config = plan.config
         run_dir = Location.of(config.run.dir) if driver.has_folder and config.run.dir else None
         log = run_dir / "ray.log" if run_dir else None
+        status.waiting_for("Connecting to Ray" if self.address else "Starting Ray")
         with stopping_at_once("Stopped."), connected(self.address, log) as private:
             nodes = usable_nodes(config.cluster, private, driver.note)
             allocation = allocate(config.cluster, nodes, can_grow(config.cluster), len(plan.ratios))
@@ -63,6 +65,7 @@ class RayExecutor:
 
 def run_on_workers(job: WorkerJob, plan: Plan, allocation: Allocation, driver: Driver, private: bool = False) -> Any:
     """Run `job` on the workers of a TorchTrainer, and return rank 0's result. Ray must be connected."""
+    status.waiting_for("Starting the workers")
     coordinator = _start_coordinator(plan, allocation)
     # Ray Train takes over a second to import, which now overlaps with the start of the readers.
     from rayrec.cluster.torch_trainer import build_trainer

@@ -36,6 +36,7 @@ from rayrec.training.monitor import Monitor, say
 from rayrec.training.plan import Plan, Reporter
 from rayrec.training.preparation import prepare
 from rayrec.training.result import Outcome, Result
+from rayrec.training.summary import introduce
 from rayrec.training.tracking import Tracker, tracked
 
 WorkerJob = Callable[[Plan, ProcessGroup, Loader, Reporter], Any]
@@ -99,9 +100,9 @@ def launch(config: Config, execute: Executor, started: float, resume_command: st
     plan = Plan.of(config)
     folder = RunFolder.of(config).root
     monitor = Monitor(folder / "tensorboard" if config.run.tensorboard else None)
-    say(to_yaml(config.as_dict()))
 
     def execute_with_monitor(job: WorkerJob, plan: Plan, driver: Driver) -> Any:
+        introduce(plan)
         announce(folder, resume_command)
         with monitor:
             return execute(job, plan, driver)

@@ -30,7 +30,7 @@ from rayrec.tasks.base import Metrics
 from rayrec.training.evaluation import Evaluation, evaluate
 from rayrec.training.events import NoteEvent
 from rayrec.training.plan import Plan, Reporter
-from rayrec.training.progress import ProgressLog
+from rayrec.training.progress import ProgressLog, telling_of_waits
 from rayrec.training.restore import restore
 from rayrec.training.result import Outcome, Result, Timings
 from rayrec.training.step import PendingTotals
@@ -47,7 +47,7 @@ def train(fence: RunFence, plan: Plan, group: ProcessGroup, loader: Loader, repo
     if not all(group.all_gather(folder.identity.exists())):
         raise UserError(f"A worker cannot see {folder.root}. On several nodes, run.dir must be on shared storage.")
     workers_fence: RunFence = on_rank_zero(group, lambda: fence.for_new_workers())
-    with behind(workers_fence):
+    with behind(workers_fence), telling_of_waits(reporter, group.rank):
         loop = TrainingLoop(plan, group, loader, reporter)
         try:
             with loop.ending_saves():
@@ -74,6 +74,7 @@ class TrainingLoop:
         self.rejects = Rejects([*plan.inputs.values(), *plan.sources.values()], self.config.data.max_bad_rows)
         self.rejects.restore([*self.state.bad_rows, *plan.bad_rows])
         self.log = ProgressLog(self.folder.root / "metrics.jsonl", self.state, reporter, group.rank)
+        self.log.show_start(self.train_step.network.model, plan.task.tables())
         self.saver = Saver(self.train_step, self.state.step, self.log.flush)
 
         self._start_step = self.state.step

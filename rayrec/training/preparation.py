@@ -18,7 +18,7 @@ from rayrec.data.rejects import Rejects
 from rayrec.data.rows import BadRow
 from rayrec.data.stored_rows import make_private
 from rayrec.storage import Location
-from rayrec.training import ordering
+from rayrec.training import ordering, status
 from rayrec.training.caching import uses_plugin_code
 from rayrec.training.monitor import say
 from rayrec.training.plan import Plan
@@ -47,6 +47,8 @@ def prepare(plan: Plan, run: RunWork, root: Location | None = None) -> Plan:
     # A run or a sweep holds the lock of its folder. A trial shares `root` with others that are at work.
     holds_lock = run_folder is not None and run_folder.root == root.parent
     note = say if holds_lock else lambda text: None
+    if holds_lock:
+        status.waiting_for("Preparing the data")
     if root.exists():
         make_private(root)
         if holds_lock:

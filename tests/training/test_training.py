@@ -129,7 +129,7 @@ def test_the_run_folder(settings, capsys):
     board = EventAccumulator(str(folder / "tensorboard")).Reload()
     assert [event.step for event in board.Scalars("train/loss")] == [20, 40, 47]
     assert board.Scalars("valid/auc")[0].value == pytest.approx(result["metrics"]["auc"])
-    assert (shown.out, shown.err.count("rows/s"), "log_every: 20" in shown.err) == ("", 3, True)
+    assert (shown.out, shown.err.count("rows/s"), "train.log_every=20" in shown.err) == ("", 3, True)
 
 
 def test_without_a_folder_each_start_makes_its_own(settings, tmp_path, monkeypatch, capsys):
