@@ -81,7 +81,8 @@ class TrainConfig(Settings):
     kernels: Annotated[Literal["auto", "torch"], FREE_ON_RESUME] = "auto"
     """With `torch`, plain torch operations take the place of a CPU's fused kernels and of a GPU's fast path."""
     log_every: Annotated[PositiveInt, FREE_ON_RESUME] = 100
-    """The steps between lines of `metrics.jsonl`, and between lines of progress where there is no terminal."""
+    """The number of steps between lines of `metrics.jsonl`, and between lines of progress where there is no
+    terminal."""
 
     @field_validator("init_from", mode="before")
     @classmethod
@@ -98,7 +99,7 @@ class EvalConfig(Settings):
     """The `eval` section."""
 
     every: Annotated[PositiveInt | None, FREE_ON_RESUME] = None
-    """The steps between validations. The end of a run always validates."""
+    """The number of steps between validations. A run always validates at its end."""
     at: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], FREE_ON_RESUME, NOT_SEARCHABLE] = []
     """The run validates when these fractions of it are done, as in `[0.25, 0.5]`."""
     each_epoch: Annotated[bool, FREE_ON_RESUME] = True
@@ -122,11 +123,12 @@ class CheckpointConfig(Settings):
     """The `checkpoint` section."""
 
     every: PositiveInt | None = None
-    """The steps between checkpoints. The end of a run, an interruption and a new best always save."""
+    """The number of steps between checkpoints. A run also saves at its end, when it is interrupted and at each new best
+    validation."""
     every_epochs: PositiveInt | None = 1
-    """The epochs between checkpoints."""
+    """The number of epochs between checkpoints."""
     every_minutes: PositiveFloat | None = 10
-    """The longest time without a checkpoint."""
+    """The longest time between checkpoints, in minutes."""
     after_eval: bool = False
     """Whether a checkpoint is saved after each validation."""
     at_start: bool = False
@@ -212,11 +214,13 @@ class Config(Settings):
     """All the settings of a run, checked against each other."""
 
     task: Annotated[str, NOT_SEARCHABLE] = "click"
-    """What is predicted. It decides what `features` and `model` hold."""
+    """The kind of prediction: `click`, `session`, `retrieval`, `seq2seq` or a task of your own. It decides which keys
+    `features` and `model` have."""
     seed: Annotated[NonNegativeInt, Field(lt=2**63), FREE_ON_WARM_START] = 0
-    """The seed of the first weights, the order of the rows and dropout."""
+    """The random seed of the initial weights, the order of the rows and dropout."""
     code: Annotated[list[str], BeforeValidator(as_list), FREE_ON_RESUME, FREE_ON_WARM_START] = []
-    """Python files or modules with your own models, readers or transforms. A stored model never runs them unasked."""
+    """Python files or modules that define your [plug-ins](plugins.md). A stored model never runs them unless you name
+    them again."""
     data: Annotated[DataConfig, FREE_ON_WARM_START, FREE_WHEN_SCORING] = DataConfig()
     features: SerializeAsAny[Settings] = Field(default={}, validate_default=True)
     model: SerializeAsAny[Settings] = Field(default={}, validate_default=True)

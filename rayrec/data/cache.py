@@ -35,11 +35,13 @@ _ABANDONED_SECONDS = 86_400  # for a draft in a store that has no locks
 
 class CacheConfig(Settings):
     use: Literal["auto"] | bool = "auto"
-    """`auto` always reads the cache, and fills it in sweeps and in runs of several epochs."""
+    """Whether the cache is used. `auto` always reads it, and writes to it in sweeps and in runs of several epochs."""
     dir: str | None = None
-    """By default `~/.cache/rayrec/rows`; on several nodes, `.rayrec-cache` beside the run folder."""
+    """The cache's folder. By default it is `~/.cache/rayrec/rows` or, on several nodes, `.rayrec-cache` beside the run
+    folder."""
     max_gb: NonNegativeFloat = 20
-    """The files used least recently make room. Data that would not fit is not cached."""
+    """The largest size of the cache, in gigabytes. The files that were used least recently are dropped first, and data
+    that would not fit is not cached."""
 
     @field_validator("dir")
     @classmethod

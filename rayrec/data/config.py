@@ -149,8 +149,8 @@ class JoinConfig(ReadingConfig):
     """An entry of `data.joins`."""
 
     path: Annotated[Inputs, INPUT_PATH]
-    """The side table, given as `train` is. It is read by the keys above, and takes none of them from `data`. A
-    trained model has a copy of it, and reads it again only if this key is set on it."""
+    """The side table, given as `train` is. A trained model has a copy of it, and reads it again only if this
+    key is set on it."""
     key: str
     """The column of the rows that names a row of the side table."""
     side_key: str | None = None

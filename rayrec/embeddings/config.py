@@ -14,9 +14,9 @@ class EmbeddingsConfig(Settings):
     """The width, the optimizer and the placement of the embedding tables."""
 
     dim: Annotated[PositiveInt, Field(le=4096)] = 16
-    """The width of a table's rows."""
+    """The width of the embedding vectors."""
     init_range: Annotated[NonNegativeFloat, FREE_ON_WARM_START] = 0.05
-    """The values of a row start uniform between minus and plus this."""
+    """A table row's initial values are drawn uniformly between minus and plus this number."""
     optimizer: Annotated[TableOptimizerConfig, FREE_ON_WARM_START] = TableOptimizerConfig()
     placement: Annotated[Literal["device", "host", "disk"], FREE_ON_RESUME, FREE_ON_WARM_START] = "device"
     """Where the tables are kept: on the device of the dense part, in host memory, or in a memory-mapped file."""

@@ -17,10 +17,10 @@ class OptimizerConfig(Settings):
     lr: Annotated[PositiveFloat, Field(le=1e30)] = 1e-3
     """The peak learning rate."""
     weight_decay: NonNegativeFloat = 0
-    """Adds this multiple of a weight to its gradient. AdamW and LAMB add it to the update instead, and LAMB spares
-    biases and norms."""
+    """This multiple of each weight is added to its gradient. AdamW and LAMB add it to the update instead, and LAMB
+    leaves out biases and norms."""
     eps: Annotated[float, Field(ge=1e-30)] = 1e-8
-    """Added to the root in the divisor of Adagrad, Adam, AdamW and LAMB."""
+    """The small constant that adaptive optimizers add to the square root by which they divide."""
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
     """The decay rates of Adam, AdamW and LAMB. The first is also `momentum`'s."""
 

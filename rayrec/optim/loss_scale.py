@@ -19,7 +19,7 @@ class LossScaleConfig(Settings):
     initial: Annotated[float, Field(ge=1, le=2**64)] = 65536
     """With `fp16`, the loss is multiplied by this before the backward pass. An overflow skips the step."""
     dynamic: bool = True
-    """Whether the scale follows the overflows."""
+    """Whether the scale falls after an overflow and rises again later. Otherwise it is fixed."""
     factor: Annotated[float, Field(gt=1)] = 2
     """An overflow divides the scale by this, down to 1."""
     window: PositiveInt = 2000

@@ -15,24 +15,26 @@ class ScheduleConfig(Settings):
     """The `schedule` section: a warm-up, a hold at the peak, and a decay."""
 
     warmup_steps: NonNegativeInt = 0
-    """The rate rises in a line from zero over these steps."""
+    """The learning rate rises linearly from zero over this many steps."""
     decay: Literal["polynomial", "cosine", "exponential", "step", "inverse_sqrt"] = "polynomial"
-    """Polynomial and cosine reach `floor` after one period. Exponential and step multiply by `factor` each period,
-    smoothly or at once. `inverse_sqrt` is the root of `warmup_steps` over the step, and has no period."""
+    """How the learning rate decays. `polynomial` and `cosine` reach `floor` after one period. `exponential` and `step`
+    multiply the rate by `factor` in each period, smoothly or at once. `inverse_sqrt` multiplies it by
+    sqrt(`warmup_steps` / step), and has no period."""
     decay_start: NonNegativeInt = 0
-    """The step until which the peak is held, if that is after the warm-up. It does not count for `decay_epochs`."""
+    """The step at which the decay begins, if that is after the warm-up. It has no effect with `decay_epochs`."""
     decay_steps: PositiveInt | None = None
-    """The period of the decay. With neither this nor `decay_epochs`, the peak is held to the end."""
+    """The period of the decay, in steps. With neither this nor `decay_epochs`, the rate stays at its peak."""
     decay_epochs: PositiveFloat | None = None
-    """The period in epochs, from the start of the run. Within an epoch it goes by the share of the input read."""
+    """The period of the decay in epochs, counted from the start of the run. Within an epoch, progress is the share of
+    the input that has been read."""
     power: PositiveFloat = 2
     """The exponent of polynomial decay; 1 is a straight line."""
     cycle: bool = False
-    """Polynomial or cosine decay rises again after each period, and decays towards the end of the next."""
+    """Whether a polynomial or cosine schedule rises again after each period, and decays towards the end of the next."""
     factor: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """What exponential and step decay multiply the rate by in each period."""
+    """The factor by which exponential and step decay multiply the rate in each period."""
     floor: Annotated[float, Field(ge=0, le=1)] = 0
-    """The fraction of the peak at which the decay ends and stays."""
+    """The lowest learning rate, as a fraction of the peak."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -61,25 +61,28 @@ class TuneConfig(Settings):
     """The settings of a sweep."""
 
     space: Annotated[dict[str, Dimension], Field(min_length=1)]
-    """For each dotted key, how it is searched."""
+    """The keys to search, each with its range or its choices. See [Sweeps](sweeps.md)."""
     search: Literal["random", "grid", "optuna"] = "random"
-    """`grid` tries every combination; `optuna` learns from the trials so far, and needs the `optuna` extra."""
+    """How the trials' values are chosen. `random` draws them, and `grid` tries every combination. `optuna` learns from
+    the trials so far, and needs the `optuna` extra."""
     trials: Annotated[PositiveInt, Field(le=MAX_TRIALS)] | None = None
-    """How many, the config's own values included. By default the whole grid, or 20, or as many as `minutes` allows."""
+    """The number of trials, including one with the config's own values. By default it is the whole grid, or 20, or as
+    many as `minutes` allows."""
     minutes: PositiveFloat | None = None
-    """After this long no trial starts, and running ones stop at their next validation."""
+    """A time limit. After it no trial starts, and running ones stop at their next validation."""
     scheduler: Literal["asha", "none"] = "asha"
-    """ASHA validates each trial part of the way through, and stops the weaker ones."""
+    """`asha` validates each trial part of the way through, and stops the weaker ones. `none` runs all to their end."""
     rungs: Annotated[PositiveInt, Field(le=6)] = 2
-    """How many times ASHA compares: with 2 and a reduction of 2, after a quarter and after half of a trial."""
+    """How many times ASHA compares the trials. With 2 rungs and a reduction of 2, it does so after a quarter and after
+    half of each trial."""
     reduction: Annotated[int, Field(ge=2, le=10)] = 2
     """One trial in this many passes each rung."""
     concurrency: PositiveInt | None = None
-    """Trials at once. By default as many as fit."""
+    """The number of trials that run at once. By default it is as many as fit."""
     rerun_top: NonNegativeInt = 0
-    """Train the best so many again on fresh seeds, to show whether the winner is noise."""
+    """This many of the best trials are trained again with fresh seeds, to show whether the winner was just lucky."""
     rerun_seeds: Annotated[int, Field(ge=2, le=100)] = 3
-    """Seeds for each of them."""
+    """The number of seeds for each trial that `rerun_top` trains again."""
 
     @field_validator("space", mode="before")
     @classmethod

@@ -19,10 +19,40 @@ def test_the_config_reference_is_current():
     assert script["PAGE"].read_text() == script["reference"]()
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_of(page):
+    """The file and the anchor of each link within the repository. The anchor may be empty."""
+    links = re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in links]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    broken = [
+        f"{target.name}#{anchor}"
+        for target, anchor in links_of(page)
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *manual = PAGES
+    assert set(manual) - {target for target, _ in links_of(readme)} == set()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_configs_and_overrides_are_real(page):
+def test_configs_and_overrides_are_real(page):
     text = page.read_text().replace("\\\n", "")
-    assert [link for link in re.findall(r"]\(([^)#]+)", text) if not (page.parent / link).exists()] == []
     for block in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL):
         settings = read_settings(yaml.safe_load(block))
         assert read_space(settings) if "tune" in settings else load_config(settings)

@@ -16,8 +16,8 @@ class ReadingConfig(Settings):
     format: str | None = None
     """One of the [formats](formats.md). By default each file's first bytes decide."""
     separator: Annotated[str, Field(pattern=r"^[\x01-\x09\x1f-!#-~]{1,8}$")] | None = None
-    """What stands between cells: a character, or up to eight. By default it is a tab, comma, semicolon, bar, space,
-    `::` or Hive's `\\x01`, whichever fits the file."""
+    """The separator between the cells of a text file, of up to eight characters. By default it is a tab, comma,
+    semicolon, bar, space, `::` or Hive's `\\x01`, whichever fits the file."""
     header: bool | None = None
     """Whether text files start with a header. By default a line that names the needed columns is one. With true, an
     unrecognised first line is skipped."""
@@ -30,8 +30,8 @@ class ReadingConfig(Settings):
     quotes: bool = True
     """Whether a cell may be in double quotes."""
     escape: Literal["auto", "quote", "backslash"] = "auto"
-    """What stands before a quote inside a quoted cell: a second quote, or a backslash as Spark writes it. By default
-    each file's cells show it."""
+    """How a quote is escaped inside a quoted cell: by a second quote, or by a backslash as Spark writes it. By default
+    rayrec tells which from each file's cells."""
     pad_short_rows: bool = False
     """Whether cells that are missing from the end of a line are read as empty."""
     join_sequences: bool = False

@@ -23,8 +23,9 @@ class IdSettings(Settings):
     """The base of the `features` sections of tasks that read ids."""
 
     spelling: Spelling = "canonical"
-    """`canonical` makes one value one id, however it was stored. `verbatim` keeps `1.10` and `1.1`, or `NULL` and a
-    missing value, apart."""
+    """How values become ids. With `canonical`, a value gives the same id [however it was
+    stored](features.md#one-value-is-one-id). `verbatim` keeps `1.10` and `1.1`, or `NULL` and a missing value,
+    apart."""
     padding: Annotated[Padding, FREE_ON_WARM_START, FREE_WHEN_SCORING] = AUTO
-    """The id that fills lists up to one length, and is left out of them, or null if there is none. `auto` refuses
-    lists that look padded."""
+    """The id with which your lists are padded to one length, so that it is dropped. null says that there is none, and
+    `auto` refuses lists that look padded."""

@@ -30,9 +30,9 @@ class TwoTowerConfig(NegativesConfig):
     user_ids: bool = False
     """Whether each user has a vector of their own. Otherwise a user is known by history and features alone."""
     scale: Annotated[PositiveFloat, FREE_ON_WARM_START] = 9
-    """A logit is the cosine of the towers' outputs times this, plus the term for popularity."""
+    """The factor by which the cosine of the towers' outputs is multiplied in a score."""
     popularity: Annotated[NonNegativeFloat, FREE_ON_WARM_START] = 0.5
-    """That term is this times the logarithm of the number of users who had the item in training."""
+    """A score also includes this factor times the logarithm of the number of users who had the item in training."""
     history_share: Annotated[float, Field(ge=0, lt=1), FREE_ON_WARM_START] = 0.4
     """In each step, this share of a user's items is drawn as their history. The others are the targets."""
     id_dropout: Dropout = 0.2

@@ -122,8 +122,8 @@ class NextItemConfig(NegativesConfig):
     dim: Annotated[PositiveInt, Field(le=4096)] = 100
     """The width of item and session vectors."""
     look_ahead: Annotated[float, Field(ge=0, le=1), FREE_ON_WARM_START] = 0
-    """For a causal model: the chance that training's target is not the next click but a later one, each half as likely
-    as the one before. It helps where the order of close clicks means little."""
+    """For every model but SR-GNN, the chance that a training target is a later click rather than the next one, with
+    each further click half as likely. It helps where the order of close clicks means little."""
 
     @model_validator(mode="after")
     def _check_look_ahead(self) -> Self:

@@ -18,7 +18,7 @@ class CosineConfig(SequenceModelConfig):
     heads: PositiveInt = 2
     """The number of attention heads. Each weighs the clicks for its own part of the vector."""
     scale: PositiveFloat = 12
-    """Logits are cosines times this."""
+    """The factor by which a cosine is multiplied to give a logit."""
     dropout: Dropout = 0.2
     """The dropout rate on the vectors of a session's items."""
     init_std: PositiveFloat = 0.02

@@ -35,7 +35,7 @@ class DenseFeatures(Settings):
     """The `features.dense` section: numeric columns and their scaling."""
 
     columns: Annotated[ColumnNames, FREE_ON_WARM_START] = expand_ranges("I1..I13")
-    """The numeric columns. `I1..I13` stands for thirteen names, and `v[0..12]` for thirteen places of the vector
+    """The numeric columns. `I1..I13` stands for thirteen names, and `v[0..12]` for thirteen elements of the vector
     `v`."""
     scale: Literal["log", "minmax", "none"] = "log"
     """How values are scaled. `log` is sign(x) ln(1 + abs(x)), and `minmax` is (x - min) / (max - min), unclipped. A
@@ -186,28 +186,30 @@ class ClickFeatures(IdSettings):
     """Whether a label is true or false (`binary`) or a number of any scale (`regression`). Give one, or one for each
     label."""
     loss: Annotated[list[str | None], _PerColumn, FREE_ON_WARM_START] = [None]
-    """A loss of yours, from `code`, in place of the objective's. Give one, or one for each label; null keeps the
-    objective's."""
+    """The name of [your own loss](plugins.md#a-loss), in place of the objective's. Give one, or one for each label,
+    where null keeps the objective's."""
     label_weights: Annotated[list[_LabelWeight], _PerColumn, FREE_ON_WARM_START] = []
     """The factor on each label's loss. By default it is 1, but regressions beside a binary label share 0.25."""
     metrics: Annotated[list[str], _PerColumn, FREE_ON_RESUME, FREE_ON_WARM_START, FREE_WHEN_SCORING] = []
-    """Metrics of yours, from `code`, that are measured beside rayrec's. `eval.metric` may name one."""
+    """The names of [your own metrics](plugins.md#a-metric), which are measured beside rayrec's. `eval.metric` may name
+    one."""
     dense: DenseFeatures = DenseFeatures()
     sparse: SparseFeatures = SparseFeatures()
     fields: Annotated[dict[Annotated[str, Field(pattern=r"^[^.]+$")], FieldConfig], FREE_ON_WARM_START] = {}
     """Further id features, by name. With these, `dense` and `sparse` have no columns but those that you name."""
     weight: Annotated[str | None, FREE_ON_WARM_START] = None
-    """A column that multiplies each row's loss in training."""
+    """A column of weights, which multiply each row's loss and its share of every metric."""
     group: Annotated[str | None, FREE_ON_WARM_START, FREE_WHEN_SCORING] = None
     """A column, such as the user, within which `gauc` is measured."""
     time: Annotated[str | None, FREE_ON_WARM_START] = None
-    """The column of dates or Unix times for `data.valid=after:TIME`."""
+    """The column of dates or Unix times by which `data.valid=last:` and `after:` hold out the latest rows."""
     constants: Annotated[Constants, FREE_ON_WARM_START, FREE_WHEN_SCORING] = {}
     """Columns that are not read but have this value in every row."""
     vectors: Annotated[ColumnNames, FREE_ON_WARM_START] = []
-    """Columns of which `NAME[3]` is one place. A range, as in `NAME[0..3]`, adds its column by itself."""
+    """The columns that hold vectors, so that `NAME[3]` means one element. A column that is used with a range, as in
+    `NAME[0..3]`, need not be listed."""
     transforms: Annotated[list[str], _PerColumn, FREE_ON_WARM_START] = []
-    """Functions of yours, from `code`, that make columns from others."""
+    """The names of [your own transforms](plugins.md#a-transform), which compute columns from others."""
 
     @model_validator(mode="before")
     @classmethod

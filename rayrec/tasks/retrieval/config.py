@@ -20,9 +20,10 @@ class TowerFeatures(Settings):
     fields: dict[Annotated[str, Field(pattern=r"^[^.]+$")], FieldConfig] = {}
     """Id features, bags and histories, by name."""
     vectors: ColumnNames = []
-    """Columns of which `NAME[3]` is one place. A range, as in `NAME[0..3]`, adds its column by itself."""
+    """The columns that hold vectors, so that `NAME[3]` means one element. A column that is used with a range, as in
+    `NAME[0..3]`, need not be listed."""
     transforms: Annotated[list[str], BeforeValidator(as_list)] = []
-    """Functions of yours, from `code`, that make columns from others."""
+    """The names of [your own transforms](plugins.md#a-transform), which compute columns from others."""
 
     @model_validator(mode="before")
     @classmethod

@@ -50,7 +50,8 @@ class TextFeatures(Settings):
     """Where the two sides of an example are read from, and how they become tokens."""
 
     source: Annotated[_Name, FREE_ON_WARM_START, FREE_WHEN_SCORING] = "source"
-    """The column that is read, or the ending of its file: with `en`, the input `data/train` is `data/train.en`."""
+    """The column that the model reads, or the ending of its file. With `en`, the input `data/train` means
+    `data/train.en`."""
     target: Annotated[_Name, FREE_ON_WARM_START, FREE_WHEN_SCORING] = "target"
     """The column that the model learns to write, or the ending of its file."""
     max_length: Annotated[int, Field(ge=2, le=MAX_TOKENS), FREE_ON_WARM_START] = 128
