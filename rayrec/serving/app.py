@@ -1,8 +1,9 @@
 """The one ASGI application, which runs in the command's process or in each replica on Ray Serve."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from time import perf_counter
-from typing import NamedTuple
 
 from starlette.requests import Request
 from starlette.routing import Route, Router
@@ -25,7 +26,8 @@ _VERSION_HEADER = VERSION_HEADER.encode()
 _GET, _POST = ("GET", "HEAD"), ("POST",)
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """One HTTP request, with the service that was current when it arrived."""
 
     service: Service
@@ -141,13 +143,13 @@ class Handlers:
         self.metrics = ServerMetrics(live, labels, lambda: self._batcher.num_waiting)
         self._batcher: RequestBatcher = RequestBatcher(settings.limits, self.metrics.count_batch)
 
-    async def predict(self, call: Call) -> Reply:
-        return await self._answer_json(call, call.service.predict)
+    def predict(self, call: Call) -> Awaitable[Reply]:
+        return self._answer_json(call, call.service.predict)
 
-    async def recommend(self, call: Call) -> Reply:
+    def recommend(self, call: Call) -> Awaitable[Reply]:
         if not call.service.recommends:
             raise Refusal(404, "/recommend is for session and retrieval models. This model answers /predict.")
-        return await self._answer_json(call, call.service.recommend)
+        return self._answer_json(call, call.service.recommend)
 
     async def infer(self, call: Call) -> Reply:
         name = self._model_name(call)
@@ -179,7 +181,7 @@ class Handlers:
         return Reply(to_json(openapi_document(call.service, self._settings)))
 
     async def prometheus(self, call: Call) -> Reply:
-        return self.metrics.reply()
+        return await asyncio.to_thread(self.metrics.reply)  # the figures of drift take longer than a batch
 
     async def not_found(self, call: Call) -> Reply:
         raise Refusal(404, "There is no such path. /openapi.json lists them all.")
@@ -193,7 +195,7 @@ class Handlers:
             self._bodies.release(body)
 
     async def _score(self, call: Call, score: Score, request: object, num_bytes: int) -> Answer:
-        outcome = await self._batcher.submit(score, call.service.version, request, num_bytes, call.has_client_left)
+        outcome = await self._batcher.submit(score, request, num_bytes, call.has_client_left)
         if isinstance(outcome, RequestError):
             raise outcome
         return outcome

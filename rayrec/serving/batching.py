@@ -1,17 +1,19 @@
 """Scoring concurrent requests together, without making a lone one wait."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from rayrec.serving.failures import internal_error
 from rayrec.serving.limits import Limits
 from rayrec.serving.replies import ClientGone, Overloaded
-from rayrec.serving.requests import Answer, RequestError
+from rayrec.serving.requests import Answer, OverLimit, RequestError
 
 Outcome = Answer | RequestError
 Score = Callable[[Sequence[Any]], list[Outcome]]
@@ -19,13 +21,17 @@ Score = Callable[[Sequence[Any]], list[Outcome]]
 
 BATCH_ROWS = 2048
 """Requests are added to a batch up to this many rows. A larger request is a batch by itself."""
+BATCH_SECONDS = 0.5
+"""The batches of a slow model are cut to take about this long, so that a queue shows and can be shed."""
 INLINE_SECONDS = 0.025
 """A batch that is expected to end within this time runs on the event loop."""
+_MIN_BATCH_ROWS = 16  # or a model whose every call is slow would never show what batching saves
 _MAX_GROWTH = 16  # how many times larger than a timed batch another may be, and still be judged by it
 _STALE_SECONDS = 0.25  # after this wait, a request is scored only if its client is still there
 
 
-class Job(NamedTuple):
+@dataclass(slots=True)
+class Job:
     """A request that waits to be scored."""
 
     request: Any
@@ -38,20 +44,50 @@ class Job(NamedTuple):
 
 @dataclass
 class Pace:
-    """How large a batch of one kind can be scored within `INLINE_SECONDS`, as far as earlier batches show."""
+    """How quickly one kind of request is scored, as far as earlier batches show."""
 
-    rows: float = 0
-    size: float = 0
+    batch_rows: int = _MIN_BATCH_ROWS
+    """The rows up to which requests are added to a batch."""
+    inline_rows: float = 0
+    inline_bytes: float = 0
+    last_rows: int = 0
+    last_seconds: float = 0
 
     def is_quick(self, num_rows: int, num_bytes: int) -> bool:
-        return num_rows <= self.rows and num_bytes <= self.size
+        """Whether a batch of this size can be scored within `INLINE_SECONDS`."""
+        return num_rows <= self.inline_rows and num_bytes <= self.inline_bytes
+
+    def least_seconds_for(self, num_rows: int) -> float:
+        """A low estimate of the time to score so many rows: each full batch takes as long as the last one."""
+        return num_rows // max(self.last_rows, self.batch_rows) * self.last_seconds
 
     def learn(self, num_rows: int, num_bytes: int, seconds: float, was_scored: bool) -> None:
-        """Take in a batch's time. One that was refused or empty is quick for reasons that say nothing of the model."""
-        factor = INLINE_SECONDS / max(seconds, 1e-9)
-        if factor < 1 or was_scored:
-            self.rows = min(num_rows * factor, max(self.rows, num_rows * _MAX_GROWTH))
-            self.size = min(num_bytes * factor, max(self.size, num_bytes * _MAX_GROWTH))
+        """Take in a batch's time. One that was empty or mostly refused is quick whatever the model."""
+        if seconds < INLINE_SECONDS and not was_scored:
+            return
+        self.last_rows, self.last_seconds = num_rows, seconds
+        rows_per_second, bytes_per_second = num_rows / seconds, num_bytes / seconds
+        self.batch_rows = min(max(int(rows_per_second * BATCH_SECONDS), _MIN_BATCH_ROWS), BATCH_ROWS)
+        self.inline_rows = min(rows_per_second * INLINE_SECONDS, max(self.inline_rows, num_rows * _MAX_GROWTH))
+        self.inline_bytes = min(bytes_per_second * INLINE_SECONDS, max(self.inline_bytes, num_bytes * _MAX_GROWTH))
+
+
+@dataclass
+class Queue:
+    """The waiting requests of one kind, oldest first."""
+
+    pace: Pace
+    jobs: deque[Job] = field(default_factory=deque)
+    num_rows: int = 0
+
+    def take_batch(self) -> list[Job]:
+        batch = [self.jobs.popleft()]
+        num_rows = batch[0].num_rows
+        while self.jobs and num_rows + self.jobs[0].num_rows <= self.pace.batch_rows:
+            batch.append(self.jobs.popleft())
+            num_rows += batch[-1].num_rows
+        self.num_rows -= num_rows
+        return batch
 
 
 class RequestBatcher:
@@ -66,42 +102,35 @@ class RequestBatcher:
         """`on_batch` is told each batch's requests, rows and seconds."""
         self._limits = limits
         self._on_batch = on_batch
-        self._queues: dict[Score, deque[Job]] = {}  # which take turns, and go when empty so as not to hold a model
-        self._version = ""
-        self._paces: dict[str, Pace] = {}
+        self._queues: dict[Score, Queue] = {}  # which take turns, and go when empty so as not to hold a model
+        self._paces: defaultdict[str, Pace] = defaultdict(Pace)  # by the name of the `Score`, so they outlast a swap
         self._thread = ThreadPoolExecutor(1, "rayrec-scoring")
         self._draining: asyncio.Task[None] | None = None
-        self._waiting_rows = 0
-        self._last_rows, self._last_seconds = 0, 0.0
         self.num_waiting = 0
 
     def check_room(self) -> None:
         """Raise Overloaded if too many requests wait, or a new one is sure to wait too long."""
         if self.num_waiting >= self._limits.waiting_requests:
             raise Overloaded
-        longest = self._limits.waiting_seconds
-        if self._waiting_rows >= BATCH_ROWS:
-            batches_ahead = self._waiting_rows // max(self._last_rows, BATCH_ROWS)
-            if batches_ahead * self._last_seconds > longest:
-                raise Overloaded
         for queue in self._queues.values():
-            if perf_counter() - queue[0].arrived > longest:
+            waited, ahead = perf_counter() - queue.jobs[0].arrived, queue.pace.least_seconds_for(queue.num_rows)
+            if max(waited, ahead) > self._limits.waiting_seconds:
                 raise Overloaded
 
     def submit(
-        self, score: Score, version: str, request: Any, num_bytes: int, has_client_left: Callable[[], Awaitable[bool]]
+        self, score: Score, request: Any, num_bytes: int, has_client_left: Callable[[], Awaitable[bool]]
     ) -> "asyncio.Future[Outcome]":
-        """Queue a decoded request for the model of this `version`, or raise Overloaded."""
+        """Queue a decoded request, or raise Overloaded."""
         self.check_room()
-        if version != self._version:
-            self._version, self._paces = version, {}
+        if (num_rows := _count_rows(request)) > self._limits.rows:  # which must not count as load
+            raise OverLimit(f"The request has {num_rows:,} rows, and the limit is {self._limits.rows:,} (--max-rows).")
         loop = asyncio.get_running_loop()
-        job = Job(request, _count_rows(request), num_bytes, has_client_left, perf_counter(), loop.create_future())
+        job = Job(request, num_rows, num_bytes, has_client_left, perf_counter(), loop.create_future())
         if (queue := self._queues.get(score)) is None:
-            queue = self._queues[score] = deque()
-        queue.append(job)
+            queue = self._queues[score] = Queue(self._paces[score.__name__])
+        queue.jobs.append(job)
+        queue.num_rows += num_rows
         self.num_waiting += 1
-        self._waiting_rows += job.num_rows
         if self._draining is None:
             self._draining = loop.create_task(self._drain())
         return job.outcome
@@ -116,45 +145,34 @@ class RequestBatcher:
             self._draining = None
 
     async def _score_next_batch(self) -> None:
-        score, jobs = self._take_batch()
+        score = next(iter(self._queues))
+        queue = self._queues.pop(score)
+        jobs = queue.take_batch()
+        self.num_waiting -= len(jobs)
+        if queue.jobs:
+            self._queues[score] = queue
         if perf_counter() - jobs[0].arrived > _STALE_SECONDS:
             jobs = [job for job in jobs if await _is_still_wanted(job)]
             if not jobs:
                 return
         requests = [job.request for job in jobs]
         num_rows, num_bytes = sum([job.num_rows for job in jobs]), sum([job.num_bytes for job in jobs])
-        pace = self._paces.get(score.__name__) or self._paces.setdefault(score.__name__, Pace())
 
         started = perf_counter()
-        if pace.is_quick(num_rows, num_bytes):
+        if queue.pace.is_quick(num_rows, num_bytes):
             outcomes = _outcomes_of(score, requests)
         else:
             outcomes = await asyncio.get_running_loop().run_in_executor(self._thread, _outcomes_of, score, requests)
         seconds = perf_counter() - started
 
-        was_scored = num_rows > 0
+        num_scored = 0
         for job, outcome in zip(jobs, outcomes, strict=True):
-            if isinstance(outcome, RequestError):
-                was_scored = False
+            if not isinstance(outcome, RequestError):
+                num_scored += job.num_rows
             if not job.outcome.cancelled():
                 job.outcome.set_result(outcome)
-        pace.learn(num_rows, num_bytes, seconds, was_scored)
-        self._last_rows, self._last_seconds = num_rows, seconds
+        queue.pace.learn(num_rows, num_bytes, seconds, was_scored=2 * num_scored > num_rows)
         self._on_batch(len(jobs), num_rows, seconds)
-
-    def _take_batch(self) -> tuple[Score, list[Job]]:
-        score = next(iter(self._queues))
-        queue = self._queues.pop(score)
-        jobs = [queue.popleft()]
-        num_rows = jobs[0].num_rows
-        while queue and num_rows + queue[0].num_rows <= BATCH_ROWS:
-            jobs.append(queue.popleft())
-            num_rows += jobs[-1].num_rows
-        if queue:
-            self._queues[score] = queue
-        self.num_waiting -= len(jobs)
-        self._waiting_rows -= num_rows
-        return score, jobs
 
 
 def _count_rows(request: Any) -> int:
@@ -164,7 +182,7 @@ def _count_rows(request: Any) -> int:
     rows = request.get("rows")
     if type(columns := request.get("columns")) is dict:
         rows = next(iter(columns.values()), None)
-    return len(rows) if hasattr(rows, "__len__") else 1  # type: ignore[arg-type]
+    return len(rows) if isinstance(rows, (list, np.ndarray)) else 1
 
 
 async def _is_still_wanted(job: Job) -> bool:

@@ -7,7 +7,6 @@ from itertools import chain
 from typing import Any
 
 import msgspec
-import numpy as np
 from starlette.types import Receive
 
 from rayrec.serving.access import Headers
@@ -17,7 +16,7 @@ from rayrec.serving.replies import ClientGone, Overloaded, Refusal, to_json
 from rayrec.serving.requests import OverLimit, RequestError
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_NUMPY_FROM_BYTES = 8192  # below this, bytes.count is quicker
+_MAX_DIGITS = 18
 _decode = msgspec.json.Decoder().decode
 
 
@@ -31,8 +30,8 @@ class BodyReader:
 
     async def read(self, headers: Headers, receive: Receive) -> bytes:
         """The whole body, decompressed. The caller must `release` it."""
-        if (length := headers.get(b"content-length", b"")).isdigit():
-            self._check_room(int(length), int(length))
+        if length := parse_length(headers.get(b"content-length", b"")):
+            self._check_room(length, length)
         decompressor = _decompressor_for(headers[b"content-encoding"]) if b"content-encoding" in headers else None
         pieces: list[bytes] = []
         num_sent = size = 0
@@ -60,6 +59,8 @@ class BodyReader:
             raise RequestError("The body is not one whole stream of the kind that Content-Encoding names.") from None
         finally:
             self.held_bytes -= size
+        if not num_sent and b"upgrade" in headers:  # the parser takes what follows such headers for another protocol
+            raise RequestError("The body cannot be read after the header Upgrade. Set your client to use HTTP/1.1.")
         self.held_bytes += size
         return b"".join(pieces)
 
@@ -71,6 +72,11 @@ class BodyReader:
             raise OverLimit(f"The body is over the limit of {self._limits.body_bytes / MIB:g} MiB (--max-body-mb).")
         if self.held_bytes + new_bytes > max(self._limits.held_bytes, self._limits.body_bytes):
             raise Overloaded
+
+
+def parse_length(text: bytes) -> int | None:
+    """The number of bytes that a header gives, or None if it is no such number."""
+    return int(text) if text.isdigit() and len(text) <= _MAX_DIGITS else None
 
 
 def _decompressor_for(encoding: bytes) -> "zlib._Decompress | None":
@@ -111,10 +117,8 @@ def _decode_leniently(text: bytes) -> Any:
 
 
 def _count_opening_brackets(text: bytes) -> int:
-    """At least the number of lists and objects in JSON text."""
-    if len(text) < _NUMPY_FROM_BYTES:
-        return text.count(b"[") + text.count(b"{")
-    return int(np.count_nonzero((np.frombuffer(text, np.uint8) | 0x20) == ord("{")))  # the two differ in one bit
+    """At least the number of lists and objects in JSON text. `replace` finds rare bytes far sooner than `count`."""
+    return len(text) - len(text.replace(b"[", b"").replace(b"{", b""))
 
 
 def _is_deeper(value: Any, max_depth: int, num_containers: float = float("inf")) -> bool:

@@ -8,7 +8,7 @@ from types import TracebackType
 class SharedTimeout:
     """A `with` block that raises TimeoutError in a task that stays in it too long. Many tasks may be in it at once.
 
-    `asyncio.timeout` makes and cancels a timer for each use, which costs a tenth of a one-row request.
+    `asyncio.timeout` makes and cancels a timer for each use, which costs four times as much.
     """
 
     def __init__(self, seconds: float) -> None:

@@ -15,7 +15,7 @@ import rayrec
 from rayrec.data.columns.lists import is_list_type
 from rayrec.serving import tensors
 from rayrec.serving.access import Headers
-from rayrec.serving.bodies import decode_json
+from rayrec.serving.bodies import decode_json, parse_length
 from rayrec.serving.limits import Limits
 from rayrec.serving.replies import Reply, to_json
 from rayrec.serving.requests import Answer, OverLimit, RequestError
@@ -89,18 +89,18 @@ class Inference:
     """One call of `infer`: its `request` for the service, and the `reply` to that request's answer."""
 
     def __init__(self, body: bytes, headers: Headers, service: Service, limits: Limits) -> None:
-        json_length = headers.get(_JSON_LENGTH, b"%d" % len(body))
-        if not json_length.isdigit() or len(json_length) > 18 or int(json_length) > len(body):
+        json_length = parse_length(headers[_JSON_LENGTH]) if _JSON_LENGTH in headers else len(body)
+        if json_length is None or json_length > len(body):
             raise RequestError("Inference-Header-Content-Length should be the number of bytes of JSON in the body.")
         try:
-            self._message = msgspec.convert(decode_json(body[: int(json_length)], limits.depth), InferRequest)
+            self._message = msgspec.convert(decode_json(body[:json_length], limits.depth), InferRequest)
         except msgspec.ValidationError as error:
             raise RequestError(f"The body is not an inference request: {error}.") from None
         self._service = service
         self._limits = limits
         self._parameters = parameters = self._message.parameters or InferParameters()
         self._is_binary_by_output = self._wanted_outputs()
-        self.request: dict[str, Any] = {"columns": self._columns(memoryview(body)[int(json_length) :])}
+        self.request: dict[str, Any] = {"columns": self._columns(memoryview(body)[json_length:])}
         if parameters.k is not None:
             self.request["k"] = parameters.k
         if parameters.exclude_seen is not None:

@@ -41,9 +41,7 @@ def openapi_document(service: Service, settings: ServeSettings) -> Json:
     paths = {"/predict": _post("predict", "Score rows of raw values.", _predict_request(service, limits), answer)}
     if service.recommends:
         best = _object({"items": _array(_ID), "scores": _array(_output(pa.float32()))}, required=True)
-        paths["/recommend"] = _post(
-            "recommend", "A user's best items.", _recommend_request(service, limits), best
-        )
+        paths["/recommend"] = _post("recommend", "A user's best items.", _recommend_request(service, limits), best)
     paths |= _protocol_paths(infer_request, settings.name or "model", service.version)
     paths["/metrics"] = _get("metrics", "Metrics for Prometheus.", "text/plain")
     paths["/openapi.json"] = _get("openapi", "This document.")

@@ -1,7 +1,8 @@
 """What the application sends back: answers, and refusals with their status."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,7 +18,8 @@ to_json = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
 """JSON in which integers of any size and floats are exact, and NaN and the infinities are null."""
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     """One HTTP response."""
 
     body: bytes

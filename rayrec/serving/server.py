@@ -4,9 +4,11 @@ import asyncio
 import errno
 import gc
 import os
+import resource
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -47,21 +49,11 @@ def run_server(app: ASGIApp, bound: socket.socket, limits: Limits, on_ready: Cal
     except OSError as error:  # another server took the port while the model was loading
         host, port, *_ = bound.getsockname()
         raise _cannot_listen(host, port, error) from None
-    config = uvicorn.Config(
-        app,
-        loop="uvloop",
-        http=type("Connection", (Connection,), {"limits": limits}),
-        ws="none",
-        lifespan="off",
-        interface="asgi3",
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_IDLE_SECONDS,
-    )
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    _Server(config, on_ready).run([bound])
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 are less than a queue
+    Server(app, limits, on_ready).run([bound])
 
 
 def _cannot_listen(host: str, port: int, error: OSError) -> UserError:
@@ -70,8 +62,23 @@ def _cannot_listen(host: str, port: int, error: OSError) -> UserError:
     return UserError(f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port.")
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
+class Server(uvicorn.Server):
+    """uvicorn without an access log, which calls `on_ready` once it takes requests."""
+
+    def __init__(self, app: ASGIApp, limits: Limits, on_ready: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            loop="uvloop",
+            http=type("Connection", (Connection,), {"limits": limits}),
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+        )
         super().__init__(config)
         self._on_ready = on_ready
 
