@@ -21,11 +21,17 @@ def runner(local: bool, address: str | None, model: Snapshot | None = None, devi
     def run(work: Sequence[Work], source: Source) -> Iterator[Any]:
         large = source.nbytes > LARGE_INPUT_BYTES and len(work) > 1
         if local or not (address or os.environ.get("RAY_ADDRESS") or large):
-            from rayrec.data.preparation import run_here
-
-            return run_here(work)
+            return _run_here_with_progress(work)
         from rayrec.cluster.scoring import run_on_ray
 
         return run_on_ray(address, work, source, model, device)
 
     return run
+
+
+def _run_here_with_progress(work: Sequence[Work]) -> Iterator[Any]:
+    from rayrec.training import status
+
+    for number, task in enumerate(work, 1):
+        yield from task()
+        status.show_fraction(number / len(work))

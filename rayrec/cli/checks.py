@@ -13,6 +13,7 @@ from typer import Exit, Option
 
 from rayrec.api.training import executor
 from rayrec.cli.options import Address, AsJson, ConfigName, Overrides
+from rayrec.cli.waiting import working_on
 
 if TYPE_CHECKING:
     from rayrec.training.launch import WorkerJob
@@ -36,14 +37,17 @@ def time_steps(
       rayrec time criteo-light --steps 100
       rayrec time criteo-light data.train=logs/train --feed-data
     """
-    from rayrec.training.timing import TimeSteps
+    with working_on("Timing the steps"), _plan(config, overrides, {}) as plan:
+        from rayrec.training.timing import TimeSteps
 
-    with _plan(config, overrides, {}) as plan:
         timed = _run(TimeSteps(steps, feed_data), plan, address)
     if as_json:
         print(json.dumps(timed))
         return
-    print("{workers} worker(s) on {device}, {threads} thread(s) each, batch {batch_size:,}".format(**timed))
+    from rayrec.inspection.wording import counted
+
+    workers, threads = counted(timed["workers"], "worker"), counted(timed["threads"], "thread")
+    print(f"{workers} on {timed['device']}, {threads} each, batch {timed['batch_size']:,}")
     for phase, ms in timed["ms"].items():
         print(f"{'data wait' if phase == 'data' else phase:<10}{ms:9.2f} ms {ms / timed['ms_per_step']:5.0%}")
     print(f"{'step':<10}{timed['ms_per_step']:9.2f} ms  {timed['rows_per_second']:,.0f} rows/s")
@@ -64,9 +68,9 @@ def verify(
       rayrec verify demo
       rayrec verify demo cluster.workers=2
     """
-    from rayrec.training.verify import TrainBriefly, compare_with_reference
+    with working_on("Training and comparing"), _plan(config, overrides, {"train.precision": "fp32"}) as plan:
+        from rayrec.training.verify import TrainBriefly, compare_with_reference
 
-    with _plan(config, overrides, {"train.precision": "fp32"}) as plan:
         trained = _run(TrainBriefly(steps), plan, address)
         checks = list(compare_with_reference(plan, steps, trained))
     titles = {

@@ -10,6 +10,7 @@ from typer import Exit, Option
 from rayrec.api import configs
 from rayrec.cli.options import ConfigName, Data, Overrides, Sets
 from rayrec.cli.tables import print_entry
+from rayrec.cli.waiting import working_on
 
 
 def init(
@@ -32,12 +33,15 @@ def init(
       rayrec init clicks.csv --label click -o clicks.yaml
       rayrec init events.csv --task session -o sessions.yaml
     """
-    from rayrec.config.drafting import draft_config
     from rayrec.inspection.wording import one_line
+    from rayrec.training.status import say_folded
 
-    draft = draft_config(data, label, task, sets or [], None if out == "-" else out, force)
+    with working_on("Reading a sample"):
+        from rayrec.config.drafting import draft_config
+
+        draft = draft_config(data, label, task, sets or [], None if out == "-" else out, force)
     for warning in draft.warnings:
-        print(f"Warning: {one_line(warning)}", file=sys.stderr)
+        say_folded(f"Warning: {one_line(warning)}", indent=len("Warning: "))
     if out == "-":
         print(draft.text, end="")
         return
@@ -66,11 +70,15 @@ def check(
       rayrec check clicks.yaml
       rayrec check criteo-light data.train=logs/train --strict
     """
+    from rayrec.training.status import columns_of
+
+    width = columns_of(sys.stdout)
     try:
-        report = configs.check(config, overrides or [])
+        with working_on("Reading a sample"):
+            report = configs.check(config, overrides or [])
     except configs.CheckFailed as failure:
-        print(failure.report)
+        print(failure.report.text(width))
         raise
-    print(report)
+    print(report.text(width))
     if strict and report.warnings:
         raise Exit(1)

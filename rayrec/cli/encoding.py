@@ -1,5 +1,6 @@
 """The command that writes rows as a click model sees them."""
 
+from contextlib import nullcontext
 from enum import StrEnum
 from typing import Annotated
 
@@ -7,6 +8,7 @@ from typer import Argument, Option
 
 from rayrec.api.runners import runner
 from rayrec.cli.options import Address, ConfigName, Local, Sets
+from rayrec.cli.waiting import working_on
 
 
 class OutputFormat(StrEnum):
@@ -36,9 +38,11 @@ def encode(
     Examples:
       rayrec encode clicks.yaml clicks.csv -o rows.parquet
     """
-    from rayrec.inference.encode import STANDARD, encode_files
+    # Rows that go to standard output may be on the terminal, where a status would be drawn over them.
+    with nullcontext() if out == "-" else working_on("Encoding"):
+        from rayrec.inference.encode import STANDARD, encode_files
 
-    run = runner(local or STANDARD in data, address)
-    num_rows, where = encode_files(config, sets or [], data, out, kind == OutputFormat.multislot, run)
+        run = runner(local or STANDARD in data, address)
+        num_rows, where = encode_files(config, sets or [], data, out, kind == OutputFormat.multislot, run)
     if where != STANDARD:
         print(f"{num_rows:,} rows in {where}")

@@ -17,3 +17,8 @@ Sets = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting, such as data.separator=';'.")
 ]
 Code = Annotated[list[str] | None, Option(metavar="FILE_OR_MODULE", help="Your code that the model needs.")]
+
+
+def split_names(options: list[str] | None) -> list[str]:
+    """The distinct names in an option that may be repeated and may hold commas."""
+    return list(dict.fromkeys(name.strip() for names in options or [] for name in names.split(",") if name.strip()))

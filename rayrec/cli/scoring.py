@@ -1,20 +1,14 @@
 """Commands that use a trained model."""
 
-import atexit
-import gc
 import json
-import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import import_module
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from rayrec.api import scoring
-from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Sets
+from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Sets, split_names
 from rayrec.cli.tables import comparison_lines, evaluation_lines, unmatched_lines
+from rayrec.cli.waiting import working_on
 
 TopK = Annotated[int | None, Option(metavar="K", help="How many items each session or user gets. Default: 20.")]
 Out = Annotated[str, Option("-o", "--output", metavar="OUT", help="The file to write, or a folder for parts.")]
@@ -52,23 +46,23 @@ def evaluate(
       rayrec eval runs/first logs/test
       rayrec eval runs/first logs/test --by country,device --importance
     """
-    _import_torch()
-    from rayrec.inference.load import overrides_in
+    with working_on("Scoring"):
+        from rayrec.inference.load import overrides_in
 
-    result = scoring.evaluate(
-        model,
-        data,
-        group=group,
-        weight=weight,
-        by=_split_names(by),
-        importance=importance,
-        importance_rows=importance_rows,
-        device=device,
-        code=code or (),
-        overrides=(overrides_in(config) if config else []) + (sets or []),
-        local=local,
-        address=address,
-    )
+        result = scoring.evaluate(
+            model,
+            data,
+            group=group,
+            weight=weight,
+            by=split_names(by),
+            importance=importance,
+            importance_rows=importance_rows,
+            device=device,
+            code=code or (),
+            overrides=(overrides_in(config) if config else []) + (sets or []),
+            local=local,
+            address=address,
+        )
     print(json.dumps(result) if as_json else "\n".join(evaluation_lines(result)))
 
 
@@ -100,22 +94,22 @@ def compare(
       rayrec compare runs/old runs/new logs/test
       rayrec compare runs/old runs/new logs/test --group user_id --gate
     """
-    _import_torch()
+    with working_on("Scoring with both models"):
+        result = scoring.compare(
+            model_a,
+            model_b,
+            data,
+            group=group,
+            metric=metric,
+            weight=weight,
+            device=device,
+            code=code or (),
+            overrides=sets or (),
+            local=local,
+            address=address,
+        )
     from rayrec.tasks.jackknife import WORSE
 
-    result = scoring.compare(
-        model_a,
-        model_b,
-        data,
-        group=group,
-        metric=metric,
-        weight=weight,
-        device=device,
-        code=code or (),
-        overrides=sets or (),
-        local=local,
-        address=address,
-    )
     print(json.dumps(result) if as_json else "\n".join(comparison_lines(result)))
     raise Exit(1 if gate and result["verdict"] == WORSE else 0)
 
@@ -145,13 +139,12 @@ def predict(
       rayrec predict runs/first logs/today -o scores.parquet --keep request_id
       rayrec predict runs/shop sessions.csv -o next.parquet --top-k 10
     """
-    _import_torch()
-    with _warnings_as_notes():
+    with working_on("Scoring"):
         result = scoring.predict(
             model,
             data,
             out,
-            keep=_split_names(keep),
+            keep=split_names(keep),
             top_k=top_k,
             exclude_seen=exclude_seen,
             allow_items=allow_items,
@@ -186,19 +179,19 @@ def embed(
       rayrec embed runs/shop --items -o items.parquet
       rayrec embed runs/shop sessions.csv -o sessions.parquet
     """
-    _import_torch()
-    result = scoring.embed(
-        model,
-        data or None,
-        out,
-        items=items,
-        keep=_split_names(keep),
-        device=device,
-        code=code or (),
-        overrides=sets or (),
-        local=local,
-        address=address,
-    )
+    with working_on("Computing the vectors"):
+        result = scoring.embed(
+            model,
+            data or None,
+            out,
+            items=items,
+            keep=split_names(keep),
+            device=device,
+            code=code or (),
+            overrides=sets or (),
+            local=local,
+            address=address,
+        )
     print(f"{result['rows']:,} vectors in {result['output']}", *unmatched_lines(result), sep="\n")
 
 
@@ -213,10 +206,10 @@ def index(
       rayrec index runs/shop
       rayrec index runs/shop sessions.csv --json
     """
-    _import_torch()
-    from rayrec.inference.index.stored import describe
+    with working_on("Building the index"):
+        from rayrec.inference.index.stored import describe
 
-    report = scoring.index(model, data or None, code=code or (), overrides=sets or ())
+        report = scoring.index(model, data or None, code=code or (), overrides=sets or ())
     print(json.dumps(report) if as_json else describe(report))
 
 
@@ -234,29 +227,6 @@ def export(
     Examples:
       rayrec export runs/first -o serving/model.onnx
     """
-    _import_torch()
-    print(*scoring.export(model, out, top_k=top_k, code=code or (), overrides=sets or ()), sep="\n")
-
-
-def _import_torch() -> None:
-    """Import torch with the garbage collector off. Looking among its objects now and at exit takes half a second."""
-    gc.disable()
-    try:
-        import_module("rayrec.inference.load")
-    finally:
-        gc.freeze()
-        gc.enable()
-    atexit.register(gc.freeze)
-
-
-@contextmanager
-def _warnings_as_notes() -> Iterator[None]:
-    """Print the warnings of a block as plain lines, without the place in the code that they come from."""
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *place: print(message, file=sys.stderr)
-        yield
-
-
-def _split_names(options: list[str] | None) -> list[str]:
-    """The distinct names in an option that may be repeated and may hold commas."""
-    return list(dict.fromkeys(name.strip() for names in options or [] for name in names.split(",") if name.strip()))
+    with working_on("Exporting and checking the model"):
+        files = scoring.export(model, out, top_k=top_k, code=code or (), overrides=sets or ())
+    print(*files, sep="\n")

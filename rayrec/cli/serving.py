@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from rayrec.cli.options import Code, Sets
-from rayrec.cli.scoring import _import_torch
+from rayrec.cli.waiting import import_torch
 from rayrec.errors import UserError, import_extra
 from rayrec.serving.limits import MIB, Limits
 
@@ -125,7 +125,7 @@ def _serve_here(model: str, ranker: str | None, settings: ServeSettings, threads
     from rayrec.serving.server import bound_socket, run_server
 
     with bound_socket(settings.host, settings.port) as bound:
-        _import_torch()
+        import_torch()
         from rayrec.runtime.process import computing
         from rayrec.serving.announcement import announcement
         from rayrec.serving.app import make_app

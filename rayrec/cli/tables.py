@@ -17,7 +17,8 @@ def print_entry(title: str, text: str) -> None:
     print(folded(titled(title, text), sys.stdout))
 
 
-def _fitted(line: str) -> str:
+def fitted(line: str) -> str:
+    """A line of a result, broken into several if a terminal is too narrow for it."""
     from rayrec.training.status import folded
 
     return folded(line, sys.stdout, indent=0)
@@ -36,7 +37,7 @@ def evaluation_lines(result: Mapping[str, Any]) -> Iterator[str]:
 
     rejected = f"  rejected {count:,}" if (count := result["rows"]["rejected"]) else ""
     weighted = f"  weighted by {result['weight']}" if "weight" in result else ""
-    yield _fitted(f"{format_metrics(result['metrics'])}  rows {result['rows']['read']:,}{rejected}{weighted}")
+    yield fitted(f"{format_metrics(result['metrics'])}  rows {result['rows']['read']:,}{rejected}{weighted}")
     yield from unmatched_lines(result)
     for column, by_value in result.get("by", {}).items():
         rows = [
@@ -47,14 +48,14 @@ def evaluation_lines(result: Mapping[str, Any]) -> Iterator[str]:
             ]
             for value, entry in by_value.items()
         ]
-        yield from ["", *_aligned([[column, "rows", *result["metrics"]], *rows])]
+        yield from ["", *aligned([[column, "rows", *result["metrics"]], *rows])]
     if losses := result.get("importance"):
         rows = [
             [name, *(metric_text(loss, 5, "+", like=result["metrics"].get(metric)) for metric, loss in entry.items())]
             for name, entry in losses.items()
         ]
         yield from ["", "How much worse each metric gets when a column is shuffled"]
-        yield from _aligned([["column", *next(iter(losses.values()))], *rows])
+        yield from aligned([["column", *next(iter(losses.values()))], *rows])
 
 
 def comparison_lines(result: Mapping[str, Any]) -> Iterator[str]:
@@ -64,15 +65,15 @@ def comparison_lines(result: Mapping[str, Any]) -> Iterator[str]:
     changed = [[key, *map(_setting, values.values())] for key, values in result["config"].items()]
     yield ""
     if changed:
-        yield from _aligned([["setting", "A", "B"], *changed], "<<<")
+        yield from aligned([["setting", "A", "B"], *changed], "<<<")
     else:
         yield "The configs are the same."
     rows = [
         [name, metric_text(entry["a"], 5), metric_text(entry["b"], 5), *_difference(entry), entry["verdict"]]
         for name, entry in result["metrics"].items()
     ]
-    yield from ["", *_aligned([["metric", "A", "B", "B - A", "95% interval", "B is"], *rows], "<>>><<"), ""]
-    yield from map(_fitted, [_verdict_sentence(result), *_gate_sentences(result["gate"])])
+    yield from ["", *aligned([["metric", "A", "B", "B - A", "95% interval", "B is"], *rows], "<>>><<"), ""]
+    yield from map(fitted, [_verdict_sentence(result), *_gate_sentences(result["gate"])])
 
 
 def _verdict_sentence(result: Mapping[str, Any]) -> str:
@@ -118,7 +119,7 @@ def _setting(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _aligned(rows: Sequence[Sequence[str]], sides: str = "<") -> Iterator[str]:
+def aligned(rows: Sequence[Sequence[str]], sides: str = "<") -> Iterator[str]:
     """Rows as lines with aligned columns. `sides` has < or > for the first columns; the rest align right."""
     shown = [list(map(_printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]

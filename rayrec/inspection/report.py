@@ -1,11 +1,13 @@
 """The report that `rayrec check` prints."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rayrec.inspection.wording import counted, one_line
 
 _MOST_SHOWN = 10
+_NARROWEST = 20  # columns for a broken text, however little room the terminal leaves
 
 
 @dataclass
@@ -31,17 +33,30 @@ class Report:
             lines.append(f"And {len(errors) - _MOST_SHOWN} more.")
         return lines
 
-    def __str__(self) -> str:
+    def text(self, width: int | None = None) -> str:
+        """The whole report. With a `width`, longer notes and warnings are broken into several lines."""
         lines = []
         for title, rows in self.sections.items():
-            lines += [title, *_aligned(rows), ""]
+            lines += [title, *_aligned(rows, width), ""]
         warnings = list(dict.fromkeys(self.warnings))
-        lines += [f"Warning: {one_line(warning)}" for warning in warnings]
+        lines += [_hanging("Warning: ", one_line(warning), width) for warning in warnings]
         verdict = "A run would stop." if self.errors else "Nothing in the sample would stop a run."
         return "\n".join([*lines, f"{counted(len(warnings), 'warning')}. {verdict}"])
 
+    def __str__(self) -> str:
+        return self.text()
 
-def _aligned(rows: list[Sequence[str]]) -> list[str]:
+
+def _aligned(rows: list[Sequence[str]], width: int | None) -> Iterator[str]:
     """The lines of a table. A row's last cell may be long, so it widens no column."""
     widths = [max(len(row[at]) for row in rows if at < len(row) - 1) for at in range(max(map(len, rows)) - 1)]
-    return ["  " + "  ".join([*map(str.ljust, row[:-1], widths), row[-1]]).rstrip() for row in rows]
+    for row in rows:
+        yield _hanging("  ".join(["", *map(str.ljust, row[:-1], widths), ""]), row[-1], width).rstrip()
+
+
+def _hanging(head: str, text: str, width: int | None) -> str:
+    """`head` followed by `text`, which goes on below its own start if it is too long for the `width`."""
+    if width is None:
+        return head + text
+    lines = textwrap.wrap(text, max(width - len(head), _NARROWEST), break_long_words=False, break_on_hyphens=False)
+    return head + f"\n{' ' * len(head)}".join(lines)

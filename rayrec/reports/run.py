@@ -50,5 +50,5 @@ def run_report(
             charts=[against_ideal(title, curve) for title, curve in curves.items()],
         ),
     ]
-    where = f"{result['workers']} worker(s) on {result['device']}"
+    where = f"{result['workers']} worker{'' if result['workers'] == 1 else 's'} on {result['device']}"
     return render(name, f"{where}. The model of step {result['model_step']:,} is kept.", facts, sections, config)

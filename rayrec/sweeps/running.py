@@ -8,6 +8,7 @@ from typing import Any
 from rayrec.config.loading import load_config
 from rayrec.config.schema import Config
 from rayrec.errors import Interrupted, RunFailed, Unavailable, UserError
+from rayrec.inspection.wording import counted
 from rayrec.sweeps.sweep import Sweep
 from rayrec.sweeps.trial import Trial
 from rayrec.sweeps.trial_table import TrialTable
@@ -75,10 +76,10 @@ def check_finished(sweep: Sweep, driver: Driver) -> None:
     if sweep.outage and not driver.stopping:
         lines = [
             f"The sweep is not finished. {sweep.outage}",
-            f"{len(sweep.finished())} trial(s) are done. Repeat the command to run the others.",
+            f"It has finished {counted(len(sweep.finished()), 'trial')}. Repeat the command to run the others.",
         ]
         if ranking := sweep.ranking():
             lines.append(f"The best so far: {sweep.folder_of(ranking[0])}")
         raise RunFailed("\n".join(lines))
     if sweep.outage or not sweep.is_over():
-        raise Interrupted(f"Stopped after {len(sweep.finished())} trials.")
+        raise Interrupted(f"Stopped after {counted(len(sweep.finished()), 'trial')}.")

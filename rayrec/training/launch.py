@@ -36,6 +36,7 @@ from rayrec.training.monitor import Monitor, say
 from rayrec.training.plan import Plan, Reporter
 from rayrec.training.preparation import prepare
 from rayrec.training.result import Outcome, Result
+from rayrec.training.status import titled
 from rayrec.training.summary import introduce
 from rayrec.training.tracking import Tracker, tracked
 
@@ -112,9 +113,9 @@ def launch(config: Config, execute: Executor, started: float, resume_command: st
 
 def announce(folder: Location, resume_command: str) -> None:
     """Tell the user where the run is written, and how to resume it."""
-    say(f"Run folder: {folder}")
+    say(titled("run folder", str(folder)))
     if resume_command:
-        say(f"To resume: {resume_command}")
+        say(titled("to resume", resume_command))
 
 
 def run_in_folder(plan: Plan, execute: Executor, driver: Driver, started: float) -> Result:

@@ -31,22 +31,30 @@ def telling_of_waits(reporter: Reporter, rank: int) -> Iterator[None]:
 
 
 @contextmanager
-def telling_of_compilation(tell: Callable[[str], None]) -> Iterator[None]:
-    """Call `tell` with a text for the user whenever numba compiles a kernel that its cache lacks."""
-    with numba_events.install_listener("numba:compile", _CompilationListener(tell)):
+def telling_of_compilation(tell: Callable[[str], None], afterwards: str | None = None) -> Iterator[None]:
+    """Call `tell` with a text for the user whenever numba compiles a kernel that its cache lacks.
+
+    When the kernel is ready, it is called with `afterwards`, if there is such a text.
+    """
+    with numba_events.install_listener("numba:compile", _CompilationListener(tell, afterwards)):
         yield
 
 
 class _CompilationListener(numba_events.Listener):
-    def __init__(self, tell: Callable[[str], None]) -> None:
+    def __init__(self, tell: Callable[[str], None], afterwards: str | None) -> None:
         self._tell = tell
+        self._afterwards = afterwards
+        self._depth = 0  # a kernel's helpers are compiled within its own compilation
 
     def on_start(self, event: numba_events.Event) -> None:
+        self._depth += 1
         if event.data["dispatcher"].py_func.__module__.startswith("rayrec."):
             self._tell("Compiling kernels, which later runs will reuse")
 
     def on_end(self, event: numba_events.Event) -> None:
-        """Tell nothing: whatever happens next does."""
+        self._depth -= 1
+        if self._afterwards and not self._depth:
+            self._tell(self._afterwards)
 
 
 class ProgressLog:

@@ -28,6 +28,7 @@ class _Status:
 
     live: Live | None  # None without a terminal
     writes_lines: bool = False
+    waiting_for: str = ""
     told: set[str] = field(default_factory=set)
 
 
@@ -47,14 +48,20 @@ def titled(title: str, text: str) -> str:
     return f"{title:<{TITLE_WIDTH - 1}} {one_line(text)}"
 
 
+def columns_of(stream: IO[str]) -> int | None:
+    """How long the lines on `stream` may be. None for a file or a pipe, in which no line is broken."""
+    return min(Console(file=stream).width, _WIDEST) if stream.isatty() else None
+
+
 def folded(line: str, stream: IO[str], indent: int = TITLE_WIDTH) -> str:
     """A line that is too long for the terminal of `stream`, broken into several. In a file or a pipe it stays one.
 
     The part after `indent` is broken between its entries, which two spaces separate, or else between its words.
     """
-    if not stream.isatty():
+    columns = columns_of(stream)
+    if columns is None:
         return line
-    width = max(20, min(Console(file=stream).width, _WIDEST) - indent)
+    width = max(20, columns - indent)
     gap = "  " if "  " in line[indent:] else " "
     rows: list[str] = []
     for entry in line[indent:].split(gap):
@@ -111,11 +118,18 @@ def waiting_for(text: str) -> None:
     status = _status
     if status is None:
         return
+    status.waiting_for = text
     if status.live:
         status.live.update(Spinner("dots", Text(f"{text}...")))
     elif status.writes_lines and text not in status.told:
         status.told.add(text)
         say(f"{text}...")
+
+
+def show_fraction(fraction_done: float) -> None:
+    """Add to what the command is busy with how far it has come, if there is a terminal."""
+    if _status:
+        draw(Spinner("dots", Text(f"{_status.waiting_for}... {fraction_done:.0%}")))
 
 
 def draw(picture: RenderableType) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rayrec.config.schema import Config
+from rayrec.data.config import Holdout
 from rayrec.data.source import Source
-from rayrec.inspection.wording import as_yaml, counted
+from rayrec.inspection.wording import as_yaml, counted, listed
 from rayrec.settings import Settings
 from rayrec.training import status
 from rayrec.training.plan import Plan
@@ -23,7 +24,7 @@ def introduce(plan: Plan, more: Mapping[str, Iterable[str]] = {}) -> None:
     for source in plan.inputs.values():
         status.say(titled(source.key, _describe_input(source)))
     if not plan.source_keys("valid") and config.data.holdout:  # it is split off when the data is prepared
-        status.say(titled("valid", f"{config.data.holdout.text} of the training input"))
+        status.say(titled("valid", _describe_holdout(config.data.holdout)))
     for title, entries in {"settings": [*changed_settings(config), "(the rest is in config.yaml)"], **more}.items():
         status.say_folded(titled(title, "  ".join(entries)))
     status.begin_lines()
@@ -58,19 +59,23 @@ def _changes(section: Settings, dumped: Mapping[str, Any], default: Any, prefix:
         if isinstance(value, Settings) and isinstance(dumped[name], dict):
             yield from _changes(value, dumped[name], usual, f"{prefix}{name}.")
         elif isinstance(value, dict) and value and all(isinstance(entry, Settings) for entry in value.values()):
-            yield f"{prefix}{name}", list(value)  # such as the fields, whose own settings would fill the screen
+            # Such as the fields, whose own settings would fill the screen.
+            yield f"{prefix}{name}", f"[{listed(value, most=3)}]"
         elif usual not in (value, dumped[name]):
             yield f"{prefix}{name}", dumped[name]
 
 
 def _describe_input(source: Source) -> str:
-    parts = []
-    if source.files:
-        parts.append(f"{counted(len(source.files), 'file')}, {_size_text(sum(file.size for file in source.files))}")
-    if source.selection.holdout:
-        parts.append(f"{'its' if source.selection.held_out else 'without its'} {source.selection.holdout.text}")
+    if source.selection.holdout and source.selection.held_out:
+        return _describe_holdout(source.selection.holdout)
     name = source.name if len(source.name) <= 200 else f"{source.name[:200]}..."
-    return f"{name} ({'; '.join(parts)})" if parts else name
+    if not source.files:
+        return name
+    return f"{name} ({counted(len(source.files), 'file')}, {_size_text(sum(file.size for file in source.files))})"
+
+
+def _describe_holdout(holdout: Holdout) -> str:
+    return f"{holdout.text}, held out of the training input"
 
 
 def _size_text(nbytes: int) -> str:

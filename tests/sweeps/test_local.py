@@ -65,7 +65,7 @@ def test_an_interrupted_sweep_ends_as_an_unbroken_one(lopsided, tmp_path, monkey
 
     with monkeypatch.context() as patch:
         patch.setattr(RunningSweep, "take", take_and_signal)
-        with pytest.raises(rayrec.Interrupted, match="Stopped after . trials. To resume"):
+        with pytest.raises(rayrec.Interrupted, match=r"Stopped after . trials?\. To resume"):
             rayrec.tune(lopsided, local=True)
     assert max(records(lopsided)) == name
     rayrec.tune(lopsided, local=True)

@@ -136,7 +136,7 @@ def test_without_a_folder_each_start_makes_its_own(settings, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     folders = {train(settings, run__dir=None, train__max_steps=1)["run_dir"] for _ in range(2)}
     assert folders == set(map(str, (tmp_path / "runs").iterdir()))
-    assert len(folders) == capsys.readouterr().err.count("To resume: rayrec train") == 2
+    assert len(folders) == capsys.readouterr().err.count("to resume   rayrec train") == 2
 
 
 def test_early_stopping_keeps_and_tests_the_best(settings):
