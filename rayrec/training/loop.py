@@ -286,6 +286,7 @@ class TrainingLoop:
 
     def _evaluate(self, role: str, max_batches: int | None = None) -> Evaluation:
         """Score the `valid` or the `test` sources."""
+        self.log.show_wait("Validating" if role == "valid" else "Scoring the test rows")
         with self.log.paused(), self.group.watch.phase("evaluation", whole=True):
             sources = {name: self.streams.scoring(key) for name, key in self.plan.source_keys(role).items()}
             return evaluate(self.plan.task, self.train_step.network, sources, self.rejects, max_batches)
@@ -299,6 +300,8 @@ class TrainingLoop:
             state.digest = (state.digest + sum(self.group.all_gather(self._unsaved_digest))) % 2**64
             self._unsaved_digest = 0
             goes_on = not (self._stop_agreed or self._is_finished())
+            if not goes_on:
+                self.log.show_wait("Saving a checkpoint")
             self.saver.save(state.model_dump(mode="json"), may_overlap=goes_on)
         self._saved_step = state.step
         self._saved_at = time.monotonic()
@@ -321,6 +324,7 @@ class TrainingLoop:
     def _finish(self) -> Outcome:
         """Make the best or the last weights the run's model, test them, and sum the run up."""
         state = self.state
+        self.log.show_wait("Saving the model")
         self._finish_saving()
         kept = choose_model(self.config, self.plan.task, state, self.group)
         if not kept.snapshot.is_model:

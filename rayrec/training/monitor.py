@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -65,21 +65,24 @@ class Monitor(ExitStack):
         if event["kind"] == "note":
             self._recent_progress.clear()
             say(event["text"])
+        elif event["kind"] == "wait" and self._recent_progress:
+            self._draw_bar(status.spinner(event["text"]))
         elif event["kind"] == "wait":
             status.waiting_for(event["text"])
         elif event["kind"] == "size":
             status.say_folded(titled("model size", size_text(event)))
         elif event["kind"] == "progress":
             self._recent_progress = [*self._recent_progress[-_SPEED_WINDOW:], event]
-            self._draw_bar(event["done"])
+            self._draw_bar(Text(self._status(), no_wrap=True, overflow="ellipsis"))
         else:
             self._show_line(event["line"])
 
-    def _draw_bar(self, done: float) -> None:
-        """The bar has a line to itself, since the figures fill one of 80 columns."""
+    def _draw_bar(self, below: RenderableType) -> None:
+        """The bar has a line to itself, since the figures `below` it fill one of 80 columns."""
+        done = self._recent_progress[-1]["done"]
         bar = Table.grid(padding=(0, 1))
         bar.add_row(ProgressBar(total=1, completed=done, width=60), f"{min(done, 1):.0%}")
-        status.draw(Group(bar, Text(self._status(), no_wrap=True, overflow="ellipsis")))
+        status.draw(Group(bar, below))
 
     def _show_line(self, line: Line) -> None:
         values = {name: value for name, value in line.items() if name not in ("step", "epoch")}

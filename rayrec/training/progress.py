@@ -82,7 +82,12 @@ class ProgressLog:
             dynamic_tables=sum(table.rows is None for table in tables),
         )
         self._reporter.emit(size)
-        self._reporter.emit(WaitEvent(kind="wait", text="Reading the first rows"))
+        self.show_wait("Reading the first rows")
+
+    def show_wait(self, text: str) -> None:
+        """Say what is done instead of steps, until the next progress event."""
+        if self._history is not None:
+            self._reporter.emit(WaitEvent(kind="wait", text=text))
 
     def show_progress(self, fraction_done: float, force: bool = False) -> None:
         """Send a progress event, unless one was sent a moment ago."""

@@ -113,6 +113,11 @@ def begin_lines() -> None:
         _status.writes_lines = True
 
 
+def spinner(text: str, suffix: str = "") -> RenderableType:
+    """The line that stands for a wait."""
+    return Spinner("dots", Text(f"{text}...{suffix}"))
+
+
 def waiting_for(text: str) -> None:
     """Show what the command is busy with, such as `Starting Ray`."""
     status = _status
@@ -120,7 +125,7 @@ def waiting_for(text: str) -> None:
         return
     status.waiting_for = text
     if status.live:
-        status.live.update(Spinner("dots", Text(f"{text}...")))
+        status.live.update(spinner(text))
     elif status.writes_lines and text not in status.told:
         status.told.add(text)
         say(f"{text}...")
@@ -129,7 +134,7 @@ def waiting_for(text: str) -> None:
 def show_fraction(fraction_done: float) -> None:
     """Add to what the command is busy with how far it has come, if there is a terminal."""
     if _status:
-        draw(Spinner("dots", Text(f"{_status.waiting_for}... {fraction_done:.0%}")))
+        draw(spinner(_status.waiting_for, f" {fraction_done:.0%}"))
 
 
 def draw(picture: RenderableType) -> None:

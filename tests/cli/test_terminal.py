@@ -86,7 +86,7 @@ def test_only_settings_that_differ_from_their_defaults_are_shown():
 
 def test_on_a_terminal_the_status_leaves_nothing_behind(config, settings, logs, drawn):
     out, err = shown_by("train", config, "--local", stream=Terminal)
-    assert {"Loading PyTorch...", "Building the model..."} <= set(drawn)
+    assert {"Loading PyTorch...", "Building the model...", "Validating...", "Saving the model..."} <= set(drawn)
     left = lasting_lines(err)
     assert left[0].startswith("task")
     assert [line for line in left if line.endswith("...") or "rows/s" in line] == []

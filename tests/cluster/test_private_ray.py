@@ -72,6 +72,7 @@ def test_three_workers_on_loopback_until_ctrl_c(settings, tmp_path):
     assert answers == [grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED]
     assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
     assert (driver.returncode, "Traceback" in shown, "pid=" in shown) == (130, False, False), shown
+    assert ("Starting Ray..." in shown, "authentication" in shown) == (True, False), shown
 
     def is_alive(process):
         with suppress(psutil.NoSuchProcess):
