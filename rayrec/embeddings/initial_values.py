@@ -1,10 +1,26 @@
 """The values that a table's rows start with, which do not depend on the rank that holds them."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from rayrec.kernels.jit import mix64, serial
 
 _BLOCK_ROWS = 256
+
+
+class GivenRows(NamedTuple):
+    """First vectors that a task has worked out for some ids of a table, to be used in place of random ones."""
+
+    ids: np.ndarray
+    """Ascending, and at least one."""
+    vectors: np.ndarray
+
+    def overwrite(self, ids: np.ndarray, values: np.ndarray) -> None:
+        """Put the given vectors among the `values` of these `ids`."""
+        places = self.ids.searchsorted(ids).clip(max=len(self.ids) - 1)
+        is_given = self.ids[places] == ids
+        values[is_given] = self.vectors[places[is_given]]
 
 
 def initial_values(seed: int, table: int, ids: np.ndarray, width: int, bound: float) -> np.ndarray:

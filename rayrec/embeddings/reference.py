@@ -70,7 +70,10 @@ class ReferenceCollection:
             ids = keys[tables == table] - collection.offsets[table]
             number = collection.first_number + table
             bound = collection.init_range(table, self._config.init_range)
-            values[1:][tables == table] = initial_values(self._seed, number, ids, collection.dim, bound)
+            of_table = initial_values(self._seed, number, ids, collection.dim, bound)
+            if given_rows := collection.tables[table].given_rows:
+                given_rows(self._seed).overwrite(ids, of_table)
+            values[1:][tables == table] = of_table
         self.weight = nn.Parameter(torch.from_numpy(values))
         self._is_collecting = False
 

@@ -167,10 +167,14 @@ class FixedShard(Shard):
         first_rows = (self.offsets - self.group.rank + self.group.size - 1) // self.group.size
         block_rows = max(1, self.part_rows // 16)  # small enough to stay in the cache
         for table, offset in enumerate(self.offsets[:-1]):
+            spec = self.collection.tables[table]
+            given = spec.given_rows(self.seed) if spec.given_rows else None
             for start in range(first_rows[table], first_rows[table + 1], block_rows):
                 stop = min(start + block_rows, first_rows[table + 1])
                 ids = _as_array(self._keys[start:stop]) - offset
                 values = self.initial_values(table, ids)
+                if given:
+                    given.overwrite(ids, values)
                 self.home.weights[start:stop] = torch.from_numpy(values)
 
     def key_parts(self) -> Iterator[np.ndarray]:

@@ -1,12 +1,13 @@
 """How a task declares its embedding tables."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
+from rayrec.embeddings.initial_values import GivenRows
 from rayrec.optim.config import TableOptimizerConfig
 
 _RESERVED_NAMES = ("dense", "learned")  # of a checkpoint's other files
@@ -30,6 +31,9 @@ class TableSpec:
     """The row that a leading id reads while it is still rare. By default it reads zeros."""
     init_range: float | None = None
     """Its values start uniform between minus and plus this. By default that is `embeddings.init_range`."""
+    given_rows: Callable[[int], GivenRows] | None = field(default=None, compare=False)
+    """Works out, from the seed, the first values of some rows of a table that is not dynamic. Every rank calls it when
+    a run begins, and must get the same result."""
 
 
 @dataclass(frozen=True)

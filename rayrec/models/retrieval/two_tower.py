@@ -27,6 +27,9 @@ class TwoTowerConfig(NegativesConfig):
     """The width of the towers' outputs, and of the vectors of ids. Those of features are `embeddings.dim` wide."""
     mlp: Widths = [128]
     """The hidden layers through which a tower's features pass. With none, a tower is linear in them."""
+    init: Annotated[Literal["random", "cooccurrence"], FREE_ON_WARM_START] = "random"
+    """How the items' own vectors start. With `cooccurrence`, items that share users start out alike, so that a short
+    run gets much further."""
     user_ids: bool = False
     """Whether each user has a vector of their own. Otherwise a user is known by history and features alone."""
     scale: Annotated[PositiveFloat, FREE_ON_WARM_START] = 9

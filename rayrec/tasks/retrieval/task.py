@@ -1,6 +1,7 @@
 """Finding a user's items among all items."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
@@ -31,6 +32,7 @@ from rayrec.tasks.catalogue.softmax import CatalogueSoftmax
 from rayrec.tasks.catalogue.vocabulary import item_text
 from rayrec.tasks.network import Network
 from rayrec.tasks.retrieval.config import RetrievalFeatures
+from rayrec.tasks.retrieval.cooccurrence import cooccurrence_vectors
 from rayrec.tasks.retrieval.inputs import RetrievalInputs
 from rayrec.tasks.retrieval.known import filtered, no_items, united
 from rayrec.tasks.retrieval.queries import HISTORY, ITEM, TARGETS, USER
@@ -117,7 +119,10 @@ class RetrievalTask(Task[RetrievalBatch]):
             raise ValueError("model.history_share=0 needs model.user_ids=true or features.user_features")
 
     def tables(self) -> list[TableSpec]:
-        return [*self.item_tables.specs, *self.user_tables.specs]
+        of_ids, *of_fields = self.item_tables.specs
+        if self.model.init == "cooccurrence" and self.items.num_trained:
+            of_ids = replace(of_ids, given_rows=partial(cooccurrence_vectors, self.users.trained, self.model.dim))
+        return [of_ids, *of_fields, *self.user_tables.specs]
 
     def build_model(self) -> nn.Module:
         return self.model.build(self.user_tables.width, self.item_tables.width)
