@@ -24,7 +24,9 @@ from tests.docs.test_pages import PAGES
 from tests.helpers import ROOT, train, write
 
 CRITEO = load_config("criteo-light").build_task().inputs.encoder().columns
-WAREHOUSE = ROOT / "docs" / "warehouse.md"  # which has a test of its own
+WAREHOUSE = ROOT / "docs" / "warehouse.md"
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+WITH_THEIR_OWN_TESTS = (WAREHOUSE, TUTORIAL)
 SHORT = {"train.max_steps": 3, "run.tensorboard": False}
 SMALLER = {
     "criteo-": ["features.sparse.rows=101"],
@@ -32,11 +34,15 @@ SMALLER = {
 }
 
 
-def commands_of(page):
+def lines_of(page):
+    """The lines of a page's shell blocks, with continued ones joined."""
     blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    return "".join(blocks).replace("\\\n", "").splitlines()
+
+
+def commands_of(page):
     text = (
-        "".join(blocks)
-        .replace("\\\n", "")
+        "\n".join(lines_of(page))
         .replace("$day", "today")
         .replace("$before", "today")
         .replace("$(readlink -f production)", "production")
@@ -125,11 +131,16 @@ def at_home(users_files, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands_of(page) and page != WAREHOUSE], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if commands_of(page) and page not in WITH_THEIR_OWN_TESTS],
+    ids=lambda page: page.name,
 )
 def test_commands_that_need_no_ray(page, at_home, monkeypatch, capfd):
+    for line in lines_of(page):
+        if line.startswith("python examples/shop_logs.py"):
+            subprocess.run([sys.executable, *line.split()[1:]], check=True)
     for words in commands_of(page):
-        if needs_ray(words):
+        if needs_ray(words) or words[0] == "serve":  # a server would never return
             get_command(app).commands[words[0]].make_context(words[0], words[1:])
             continue
         for earlier in words[1:3] if words[0] != "train" else ():
