@@ -4,8 +4,7 @@ from rayrec.api.configs import CheckFailed, check, init
 from rayrec.api.scoring import compare, embed, evaluate, export, index, load, predict
 from rayrec.api.training import train, tune
 from rayrec.errors import Interrupted, RunFailed, UserError
-
-__version__ = "0.3.0"
+from rayrec.version import __version__ as __version__
 
 __all__ = [
     "CheckFailed",

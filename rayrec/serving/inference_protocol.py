@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-import rayrec
 from rayrec.data.columns.lists import is_list_type
 from rayrec.serving import tensors
 from rayrec.serving.access import Headers
@@ -20,6 +19,7 @@ from rayrec.serving.limits import Limits
 from rayrec.serving.replies import Reply, to_json
 from rayrec.serving.requests import Answer, OverLimit, RequestError
 from rayrec.serving.service import Service
+from rayrec.version import __version__
 
 LIST_KINDS = ("numbers", "ids", "list")
 """The kinds of input column that hold several values in a row."""
@@ -57,14 +57,14 @@ class InferParameters(msgspec.Struct, frozen=True):
 
 
 class InferRequest(msgspec.Struct):
-    inputs: Annotated[list[InputTensor], msgspec.Meta(min_length=1)]
+    inputs: Annotated[list[InputTensor], msgspec.Meta(min_length=1, max_length=10_000)]
     outputs: list[RequestedOutput] | None = None
     id: str | None = None
     parameters: InferParameters | None = None
 
 
 def server_metadata() -> dict[str, Any]:
-    return {"name": "rayrec", "version": rayrec.__version__, "extensions": ["binary_tensor_data"]}
+    return {"name": "rayrec", "version": __version__, "extensions": ["binary_tensor_data"]}
 
 
 def model_metadata(service: Service, name: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import msgspec
 import pyarrow as pa
 
 from rayrec.data.columns.lists import is_list_type
+from rayrec.serving.examples import predict_example, recommend_example, takes_history
 from rayrec.serving.inference_protocol import InferRequest
 from rayrec.serving.limits import Limits
 from rayrec.serving.replies import VERSION_HEADER
@@ -55,22 +56,30 @@ def openapi_document(service: Service, settings: ServeSettings) -> Json:
 
 def _predict_request(service: Service, limits: Limits) -> Json:
     row = {"$ref": _SCHEMAS.format(name="Row")}
+    columns = {name: _array(cell, limits.rows) for name, cell in _row(service.inputs, limits)["properties"].items()}
     properties = {
         "rows": _array(row, limits.rows),
+        "columns": _object(columns) | {"description": "In place of rows, an equally long list for each column."},
         "user": row | {"description": "The columns that all rows share, which are then encoded only once."},
     }
     if service.recommends:
         properties |= _search_options(limits)
-    return _object(properties) | {"required": ["rows"]}
+    return _request(properties, predict_example(service)) | {
+        "oneOf": [{"required": ["rows"]}, {"required": ["columns"]}]
+    }
 
 
 def _recommend_request(service: Service, limits: Limits) -> Json:
-    properties = {
-        "user": _row(service.user_inputs, limits),
-        "items": _array(_ID, limits.list_length) | {"description": "The history, oldest first."},
-        "exclude": _array(_ID, limits.list_length) | {"description": "Items that must not be offered."},
-    }
-    return _object(properties | _search_options(limits))
+    ids = _array(_ID, limits.list_length)
+    properties = {"user": _row(service.user_inputs, limits)}
+    if takes_history(service):
+        properties["items"] = ids | {"description": "The history, oldest first."}
+    properties["exclude"] = ids | {"description": "Items that must not be offered."}
+    return _request(properties | _search_options(limits), recommend_example(service))
+
+
+def _request(properties: Json, example: Json) -> Json:
+    return _object(properties) | {"additionalProperties": False, "examples": [example]}
 
 
 def _search_options(limits: Limits) -> Json:
@@ -128,7 +137,8 @@ def _protocol_paths(infer_request: Json, name: str, version: str) -> Json:
 
 
 def _get(operation_id: str, summary: str, media_type: str = "application/json") -> Json:
-    responses = {"200": {"description": summary, "content": {media_type: {}}}}
+    responses: Json = {"200": {"description": summary, "content": {media_type: {}}}}
+    responses["default"] = _refusal("A refusal.")
     return {"get": {"operationId": operation_id, "summary": summary, "responses": responses}}
 
 
@@ -136,9 +146,13 @@ def _post(operation_id: str, summary: str, request: Json, answer: Json) -> Json:
     headers = {VERSION_HEADER: {"description": "The model that gave the answer.", "schema": {"type": "string"}}}
     responses = {"200": {"description": "The answer.", "headers": headers, "content": _as_json(answer)}}
     for status, meaning in (_REFUSALS | {"default": "Another refusal."}).items():
-        responses[status] = {"description": meaning, "content": _as_json({"$ref": _SCHEMAS.format(name="Error")})}
+        responses[status] = _refusal(meaning)
     body = {"required": True, "content": _as_json(request)}
     return {"post": {"operationId": operation_id, "summary": summary, "requestBody": body, "responses": responses}}
+
+
+def _refusal(meaning: str) -> Json:
+    return {"description": meaning, "content": _as_json({"$ref": _SCHEMAS.format(name="Error")})}
 
 
 def _as_json(schema: Json) -> Json:

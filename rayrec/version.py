@@ -1,0 +1,3 @@
+"""The release of rayrec."""
+
+__version__ = "0.3.0"
