@@ -38,6 +38,7 @@ def train(
             checked = validate(settings)
             result = launch(checked, execute, started, command)
             _index_model(checked, result["run_dir"])
+            _log_model(checked)
             return result
 
 
@@ -85,6 +86,7 @@ def tune(
                 if tracker:
                     tracker.add_result(result)
             _index_model(sweep.base, result["run_dir"])
+            _log_model(sweep.base)
             return result
 
 
@@ -123,6 +125,14 @@ def _index_model(config: Config, run_dir: str) -> None:
 
         status.draw("")
         index_after_training(find_model(run_dir), status.say)
+
+
+def _log_model(config: Config) -> None:
+    """Log the finished model, with its index, to MLflow if the run asks for that."""
+    if config.run.mlflow and config.run.mlflow_model:
+        from rayrec.serving.mlflow_upload import upload_model
+
+        upload_model(config.run)
 
 
 def executor(local: bool, address: str | None) -> Executor:

@@ -192,6 +192,8 @@ class RunConfig(Settings):
     MLFLOW_TRACKING_URI."""
     mlflow_experiment: str = "rayrec"
     """The MLflow experiment that holds the run."""
+    mlflow_model: bool = True
+    """Whether the kept model is logged to MLflow too, when `mlflow` is set."""
     accept_code: Annotated[list[str], BeforeValidator(as_list), FREE_WHEN_SCORING] = []
     """Digests of edited `code` that may resume this run, or score with its model. The refusal gives the digest."""
 

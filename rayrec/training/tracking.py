@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rayrec.checkpoints.history import Line, read_lines
@@ -22,7 +23,7 @@ from rayrec.errors import Interrupted, UserError, import_extra
 from rayrec.storage import Location
 from rayrec.training.monitor import say
 
-_RUN_ID_FILE = "mlflow.json"
+RUN_ID_FILE = "mlflow.json"
 _SEND_EVERY_SECONDS = 5
 _LONGEST_WAIT_SECONDS = 30
 # Within MLflow's limits.
@@ -42,6 +43,20 @@ class _MetricPoint(NamedTuple):
     value: float
     milliseconds: int
     step: int
+
+
+def tracking_uri(run: RunConfig) -> str:
+    """The URI that `run.mlflow` stands for."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI") if run.mlflow == "env" else run.mlflow
+    if not uri:
+        raise UserError("run.mlflow is env, but MLFLOW_TRACKING_URI is not set.")
+    return uri
+
+
+def import_mlflow() -> Any:
+    """The mlflow module, with its telemetry off."""
+    os.environ.update(_DEFAULT_ENVIRONMENT | dict(os.environ) | _FORCED_ENVIRONMENT)
+    return import_extra("mlflow", "mlflow")
 
 
 @contextmanager
@@ -67,17 +82,14 @@ class Tracker:
 
     def __init__(self, run: RunConfig, settings: Mapping[str, Any], resumed: bool) -> None:
         assert run.dir
-        uri = os.environ.get("MLFLOW_TRACKING_URI") if run.mlflow == "env" else run.mlflow
-        if not uri:
-            raise UserError("run.mlflow is env, but MLFLOW_TRACKING_URI is not set.")
         folder = Location.of(run.dir)
-        self._run = _MlflowRun(uri, run.mlflow_experiment, folder, settings)
+        self._run = _MlflowRun(tracking_uri(run), run.mlflow_experiment, folder, settings)
         self._queue: deque[_MetricPoint] = deque()
         if resumed:  # an earlier start may have failed to send some of its lines
             for line in read_lines(folder / "metrics.jsonl"):
                 self.add_line(line)
         else:
-            (folder / _RUN_ID_FILE).delete()
+            (folder / RUN_ID_FILE).delete()
         self._final_status: str | None = None
         self._failing = False
         self._ending = threading.Event()
@@ -121,7 +133,7 @@ class Tracker:
                 self._failing = False
             except Exception as error:  # whatever a store or its driver raises, training goes on
                 if not self._failing:
-                    say(f"MLflow cannot be written to, and the run goes on without it: {_without_secrets(error)}")
+                    say(f"MLflow cannot be written to, and the run goes on without it: {without_secrets(error)}")
                 self._failing = True
             self._tried_once.set()
             if final_status:
@@ -144,8 +156,7 @@ class _MlflowRun:
     """The run in MLflow that belongs to a run folder. Every method but the constructor may block or raise."""
 
     def __init__(self, uri: str, experiment: str, folder: Location, settings: Mapping[str, Any]) -> None:
-        os.environ.update(_DEFAULT_ENVIRONMENT | dict(os.environ) | _FORCED_ENVIRONMENT)
-        self._mlflow = import_extra("mlflow", "mlflow")
+        self._mlflow = import_mlflow()
         self._uri = uri
         self._experiment = experiment
         self._folder = folder
@@ -191,7 +202,7 @@ class _MlflowRun:
     def _recorded_run(self, folder: Location) -> Any:
         """The run whose id `folder` holds. None if it holds none, or if that run has been deleted."""
         try:
-            run = self._client.get_run((folder / _RUN_ID_FILE).read_json()["run_id"])
+            run = self._client.get_run((folder / RUN_ID_FILE).read_json()["run_id"])
         except (FileNotFoundError, ValueError, KeyError):
             return None
         except self._mlflow.MlflowException as error:
@@ -205,18 +216,27 @@ class _MlflowRun:
         client = self._client
         if client.get_experiment_by_name(self._experiment) is None:
             with suppress(self._mlflow.MlflowException):  # another run made it meanwhile
-                client.create_experiment(self._experiment)
+                client.create_experiment(self._experiment, _artifact_folder(self._uri))
         tags = {"rayrec.run_dir": str(self._folder)}
         if (self._folder / "trial.json").exists() and (sweep := self._recorded_run(self._folder.parent.parent)):
             tags["mlflow.parentRunId"] = sweep.info.run_id
         if (experiment := client.get_experiment_by_name(self._experiment)) is None:
             raise UserError(f"the experiment {self._experiment} cannot be made")
         run = client.create_run(experiment.experiment_id, tags=tags, run_name=self._folder.name)
-        (self._folder / _RUN_ID_FILE).write_json({"run_id": run.info.run_id})
+        (self._folder / RUN_ID_FILE).write_json({"run_id": run.info.run_id})
         return run
 
 
-def _without_secrets(error: Exception) -> str:
+def _artifact_folder(uri: str) -> str | None:
+    """Where a new experiment keeps its models: beside a SQLite file, and otherwise where MLflow chooses.
+
+    MLflow would choose the working directory, which Ray deletes after a job.
+    """
+    match = re.match(r"sqlite:///([^?]+)", uri)
+    return str(Path(match[1]).absolute().with_name("mlruns")) if match else None
+
+
+def without_secrets(error: Exception) -> str:
     """The start of an error's message, without the credentials and the options of any URI in it."""
     first_line = str(error).partition("\n")[0]
     return re.sub(r"(?<=://)\S*@|\?\S*", "", first_line)[:200]
