@@ -19,9 +19,9 @@ COPY pyproject.toml README.md ./
 COPY configs configs
 COPY jobs jobs
 COPY rayrec rayrec
-# Keep RAY_VERSION equal to rayVersion in rayjob.yaml. boto3 is for the cluster launcher's autoscaler on AWS.
+# Keep RAY_VERSION equal to rayVersion in the KubeRay files. boto3 is for the cluster launcher's autoscaler on AWS.
 ARG RAY_VERSION=2.61.0
-RUN pip install --no-cache-dir '.[mlflow,onnx,optuna,text]' "ray==${RAY_VERSION}" "torch==${TORCH_VERSION}" boto3
+RUN pip install --no-cache-dir '.[index,mlflow,onnx,optuna,serve,text]' "ray==${RAY_VERSION}" "torch==${TORCH_VERSION}" boto3
 
 # The cluster launcher starts containers with --runtime=nvidia, which shows a GPU only to an image that asks for it.
 # On Kubernetes, the device plug-in replaces NVIDIA_VISIBLE_DEVICES with the GPUs of the pod.

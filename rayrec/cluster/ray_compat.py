@@ -7,6 +7,7 @@ Ray Data and Ray Train are imported inside the functions that need them. Each ta
 Train's controller, which loads this module, should not wait for more than it uses.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -24,7 +25,7 @@ from rayrec.retries import relay
 
 TESTED_RELEASES = ("2.59", "2.60", "2.61")
 
-Library = Literal["core", "data", "train"]
+Library = Literal["core", "data", "train", "serve"]
 
 PRIVATE_NAMES: dict[Library, tuple[str, ...]] = {
     "core": (
@@ -64,6 +65,11 @@ PRIVATE_NAMES: dict[Library, tuple[str, ...]] = {
         "ray.train.v2._internal.execution.callback:WorkerGroupCallback.before_init_train_context",
         "ray.train.v2._internal.execution.context:TrainContext.dataset_shard_provider",
         "ray.train.v2._internal.execution.controller.controller:TrainController.abort",
+    ),
+    "serve": (
+        "ray._private.ray_constants:WORKER_PROCESS_SETUP_HOOK_ENV_VAR",
+        "ray.serve._private.haproxy:HAPROXY_CONFIG_TEMPLATE",
+        "ray.serve._private.replica:add_port_to_grpc_server",
     ),
 }
 """What this module relies on, as `module:attribute.attribute`."""
@@ -381,3 +387,32 @@ def abort_training(controller: Any) -> None:
     would then be granted to nobody, and be held until the driver disconnects.
     """
     controller.abort.remote()
+
+
+# Ray Serve
+
+
+def variables_for_serve_on_loopback() -> dict[str, str]:
+    """The environment in which a process of Serve's runs `keep_serve_on_loopback` first.
+
+    The public way is `worker_process_setup_hook`, but Serve's controller accepts only variables.
+    """
+    from ray._private import ray_constants
+
+    return {ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{__name__}.keep_serve_on_loopback"}
+
+
+def keep_serve_on_loopback() -> None:
+    """Move the ports that Serve opens on all interfaces, whatever its host, to 127.0.0.1. It has no option for them.
+
+    They are HAProxy's statistics and metrics, and each replica's gRPC server, which rayrec does not use. HAProxy's
+    control socket, which every user of the machine could write to, becomes its owner's alone.
+    """
+    from ray.serve._private import haproxy, replica
+
+    template = re.sub(r"bind \*?:", "bind 127.0.0.1:", haproxy.HAPROXY_CONFIG_TEMPLATE)
+    haproxy.HAPROXY_CONFIG_TEMPLATE = template.replace("mode 666", "mode 600")
+    if hasattr(haproxy, "start_metrics_wsgi_server"):  # the releases that guard the metrics with Ray's token
+        haproxy.start_metrics_wsgi_server = partial(haproxy.start_metrics_wsgi_server, addr="127.0.0.1")
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
