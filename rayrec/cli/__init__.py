@@ -34,12 +34,19 @@ def _run(arguments: Sequence[str] | None) -> int | str | None:
     except KeyboardInterrupt:
         return _STOPPED
     except (UserError, OSError) as error:
-        return _explain(f"Error: {error}", 2)
+        return _explain(_fitted(f"Error: {error}"), 2)
     except Interrupted as stop:
         return _explain(str(stop), _STOPPED)
     except RunFailed as failure:
         return _explain(str(failure), 1)
     return 0
+
+
+def _fitted(error: str) -> str:
+    """An error broken between its words to fit a terminal, unless it has a layout of its own."""
+    from rayrec.training.status import folded
+
+    return error if "\n" in error or "  " in error else folded(error, sys.stderr, indent=len("Error: "))
 
 
 def _explain(message: str, code: int) -> int:

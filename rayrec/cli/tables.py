@@ -7,7 +7,7 @@ from typing import Any
 
 from rayrec.reports.numbers import metric_text
 
-_LONGEST_CELL = 60
+_SHORTEST_CELL, _LONGEST_CELL = 16, 60
 
 
 def print_entry(title: str, text: str) -> None:
@@ -62,10 +62,10 @@ def comparison_lines(result: Mapping[str, Any]) -> Iterator[str]:
     """The lines that `compare` prints: the models, the settings that differ, the metrics and the verdict."""
     for name, model in result["models"].items():
         yield f"{name.upper()}  {model['path']}, step {model['step']:,}"
-    changed = [[key, *map(_setting, values.values())] for key, values in result["config"].items()]
+    changed = [[key, *_settings_apart(*values.values())] for key, values in result["config"].items()]
     yield ""
     if changed:
-        yield from aligned([["setting", "A", "B"], *changed], "<<<")
+        yield from aligned([["setting", "A", "B"], *_within_terminal(changed)], "<<<")
     else:
         yield "The configs are the same."
     rows = [
@@ -115,8 +115,28 @@ def _difference(entry: Mapping[str, Any]) -> list[str]:
     return [difference, "undefined" if entry["low"] is None else f"{low} to {high}"]
 
 
+def _settings_apart(a: Any, b: Any) -> list[str]:
+    """Two values of a setting. The long numbers that a sweep draws are rounded, as long as they still differ."""
+    texts = [_setting(a), _setting(b)]
+    rounded = [_setting(float(f"{value:.4g}") if isinstance(value, float) else value) for value in (a, b)]
+    return rounded if rounded[0] != rounded[1] else texts
+
+
 def _setting(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):  # an input, as it was typed
+        return value[0]
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _within_terminal(settings: list[list[str]]) -> list[list[str]]:
+    """Rows of a key and two values, with the values shortened if a terminal is too narrow for them."""
+    from rayrec.training.status import columns_of
+
+    columns = columns_of(sys.stdout)
+    if columns is None:
+        return settings
+    longest = max(_SHORTEST_CELL, (columns - max(len(key) for key, *_ in settings)) // 2 - 2)
+    return [[key, *(_printable(value, longest) for value in values)] for key, *values in settings]
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str = "<") -> Iterator[str]:
@@ -128,8 +148,8 @@ def aligned(rows: Sequence[Sequence[str]], sides: str = "<") -> Iterator[str]:
         yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
 
 
-def _printable(cell: str) -> str:
+def _printable(cell: str, longest: int = _LONGEST_CELL) -> str:
     """A cell, shortened and with control characters escaped: it comes from a user's file."""
     text = cell if cell.isprintable() else repr(cell)
-    half = _LONGEST_CELL // 2
-    return text if len(text) <= _LONGEST_CELL else f"{text[: half - 3]}...{text[-half:]}"
+    half = longest // 2
+    return text if len(text) <= longest else f"{text[: half - 3]}...{text[-half:]}"

@@ -34,6 +34,7 @@ class Axis:
     label: str
     log: bool = False
     categories: Sequence[str] = ()  # the names of the values 0, 1, ...
+    from_zero: bool = False  # so that a small change looks small
 
 
 @dataclass
@@ -69,6 +70,8 @@ class _Scale:
         self.stop = stop
         self.origin = 0.0
         low, high = self._linear(min(values)), self._linear(max(values))
+        if axis.from_zero:
+            low = min(low, 0)
         if axis.categories:
             self.low, self.high = -0.5, len(axis.categories) - 0.5
         else:

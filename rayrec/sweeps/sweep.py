@@ -95,7 +95,7 @@ class Sweep:
         """What the `tune` section says, as entries for the lines that introduce the sweep."""
         tune = self.as_dict()["tune"]
         space = [f"{key}={as_yaml(dimension)}" for key, dimension in tune.pop("space").items()]
-        sweep = [f"a {self.tune.search} search for the best {self.metric}"]
+        sweep = [f"{self.tune.search} search for the best {self.metric}"]
         defaults = TuneConfig.model_fields
         sweep += [f"tune.{key}={value}" for key, value in tune.items() if value != defaults[key].default]
         if done := len(self.finished()):

@@ -91,11 +91,20 @@ class TrialTable:
         widths = [max(map(len, "\n".join(column).split("\n"))) + 2 for column in zip(header, *rows, strict=True)]
         # A narrow terminal does without the steps and the seconds, before any value is folded.
         shown = len(header) if sum(widths) <= status.width() else len(header) - 2
-        budget = "" if sweep.tune.minutes else f" of {sweep.space.num_trials}"
-        caption = f"{len(sweep.finished())}{budget} trials done"
-        table = Table(box=None, caption=caption, caption_justify="left", pad_edge=False)
+        table = Table(box=None, caption=self._caption(), caption_justify="left", pad_edge=False)
         for place, name in enumerate(header[:shown]):
             table.add_column(Text(name), overflow="fold", no_wrap=place < 3)
         for trial, row in zip(trials, rows, strict=True):
             table.add_row(*map(Text, row[:shown]), style=_STYLES.get(trial.status))
         return table
+
+    def _caption(self) -> str:
+        sweep = self._sweep
+        budget = "" if sweep.tune.minutes else f" of {sweep.space.num_trials}"
+        caption = f"{len(sweep.finished())}{budget} trials done"
+        if reruns := [trial for trial in sweep.trials.values() if trial.rerun_seed is not None]:
+            done = sum(trial.status != "running" for trial in reruns)
+            caption += f", and {done} of {len(sweep.contenders()) * sweep.tune.rerun_seeds} reruns"
+        if len(sweep.trials) > _LIVE_ROWS:
+            caption += f" ({_LIVE_ROWS} are shown)"
+        return caption

@@ -12,7 +12,7 @@ from rayrec.config.loading import load_config, to_yaml
 from rayrec.training import status
 from rayrec.training.progress import telling_of_compilation
 from rayrec.training.summary import changed_settings
-from tests.helpers import write
+from tests.helpers import train, write
 
 
 class Terminal(io.StringIO):
@@ -20,11 +20,12 @@ class Terminal(io.StringIO):
         return True
 
 
-def shown_by(*arguments, stream=io.StringIO):
-    """Standard output and standard error of a command that succeeds."""
+def shown_by(*arguments, stream=io.StringIO, code=0):
+    """Standard output and standard error of a command that exits with `code`."""
     out, err = stream(), stream()
-    with pytest.raises(SystemExit, match="0"), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    with pytest.raises(SystemExit) as end, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         main(list(map(str, arguments)))
+    assert end.value.code == code, err.getvalue()
     return out.getvalue(), err.getvalue()
 
 
@@ -106,9 +107,29 @@ def test_a_check_fits_a_terminal_and_keeps_its_words(config, drawn):
 
 def test_a_sweep_leaves_its_table_on_a_terminal(config, drawn):
     grid = ["tune.search=grid", "tune.space.optimizer.lr={grid: [0.5]}", "train.max_steps=8"]
+    grid += ["tune.rerun_top=1", "tune.rerun_seeds=2"]
     left = lasting_lines(shown_by("tune", config, *grid, "--local", stream=Terminal)[1])
-    assert sorted(line[:3] for line in left[-3:-1]) == ["000", "001"]
-    assert [line.strip() for line in left if "trials done" in line] == ["2 of 2 trials done"]
+    assert sorted(line[:3] for line in left[-5:-3]) == ["000", "001"]
+    assert [line.strip() for line in left if "trials done" in line] == ["2 of 2 trials done, and 2 of 2 reruns"]
+
+
+def test_an_error_is_broken_between_words_on_a_terminal_only(drawn):
+    arguments = ["train", "demo", "--local", "--address", "127.0.0.1:1"]
+    narrow, piped = (lasting_lines(shown_by(*arguments, stream=each, code=2)[1]) for each in (Terminal, io.StringIO))
+    assert (len(narrow), max(map(len, narrow)) <= 60) == (2, True)
+    assert [" ".join(map(str.strip, narrow))] == piped
+
+
+def test_a_comparison_shortens_settings_but_keeps_them_apart(settings, logs, tmp_path, drawn):
+    settings["train.max_steps"] = 1
+    a = train(settings, optimizer__lr=0.00123456789, optimizer__eps=1.00001e-8)["run_dir"]
+    b = train(settings, optimizer__lr=0.5, data__train=logs / "valid.tsv", data__valid=None, run__dir=tmp_path / "b")
+    out, _ = shown_by("compare", a, b["run_dir"], logs / "valid.tsv", stream=Terminal)
+    table = out.split("\n\n")[1].splitlines()
+    values = {key: cells for key, *cells in map(str.split, table)}
+    assert (values["optimizer.lr"], values["optimizer.eps"]) == (["0.001235", "0.5"], ["1.00001e-08", "1e-08"])
+    assert values["data.train"][0].endswith("/train")
+    assert max(map(len, table)) <= 60
 
 
 def test_a_compilation_is_told_of_until_it_ends():
