@@ -3,10 +3,8 @@
 A row's values never depend on the rows beside it.
 """
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
-from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -14,15 +12,15 @@ import pyarrow as pa
 
 from rayrec.data.columns import cells, lists
 from rayrec.data.formats import vectors
-from rayrec.data.formats.base import find_columns, find_unless_optional, fold
+from rayrec.data.formats.base import find_unless_optional, fold
 from rayrec.data.formats.nested import NestedColumns
 from rayrec.data.rows import Columns
 from rayrec.errors import UserError
+from rayrec.inference.dict_rows import DictReader
 from rayrec.inference.nested_rows import RowFlattener, is_missing
 
 _SEQUENCES = (list, tuple, set, frozenset, np.ndarray)
 _MAY_BE_VECTORS = (pa.ExtensionArray, pa.StructArray, pa.ChunkedArray)
-_MISSPELT_FROM = 0.85  # difflib's similarity
 
 
 def wanted_columns(table: Any, wanted: Columns, optional: Collection[str] = ()) -> pa.Table:
@@ -61,14 +59,6 @@ def _has_each_once(present: Collection[Any], wanted: Iterable[str]) -> bool:
     return len(distinct := set(present)) == len(present) and distinct.issuperset(wanted)
 
 
-def _names_among(present: Iterable[Any], wanted: Iterable[str]) -> list[Any]:
-    """The wanted columns, as the table spells them."""
-    present = list(present)
-    if _has_each_once(present, wanted):
-        return list(wanted)
-    return [present[place] for place in find_columns(wanted, list(map(str, present)), "The table").values()]
-
-
 def _columns_of_frame(frame: Any, wanted: Columns, optional: Collection[str]) -> list[Any]:
     """The `wanted` columns of a pandas frame or a dict of columns."""
     keys = list(frame.keys())
@@ -100,57 +90,9 @@ def _members_of(parents: Any, key: str, wanted: Columns, optional: Collection[st
 
 
 def _columns_of_rows(rows: Sequence[Any], wanted: Columns) -> list[Sequence[Any]]:
-    """The `wanted` columns of a list of dicts. An absent key is a missing value, as JSON writers leave out nulls."""
-    flattener = RowFlattener(wanted) if "." in "".join(wanted) else None
-    keys_by_shape: dict[tuple[Any, ...], list[Any]] = {}
-    values = []
-    for number, row in enumerate(rows):
-        if not isinstance(row, Mapping):
-            raise UserError(f"Give each row as a dict, with keys such as {next(iter(wanted))}.")
-        flat = flattener.flattened(row) if flattener else row
-        if (shape := tuple(flat)) not in keys_by_shape:
-            keys_by_shape[shape] = _keys_of_row(flat, wanted, f"Row {number} (from 0)")
-        values.append(map(flat.get, keys_by_shape[shape]))
-    return list(zip(*values, strict=True)) if rows else [[] for _ in wanted]
-
-
-def _keys_of_row(row: Mapping[Any, Any], wanted: Columns, place: str) -> list[Any]:
-    """The row's key for each wanted column. A misspelt key must not pass for one that was left out."""
-    if row.keys() >= wanted.keys():
-        return list(wanted)
-    folded_keys = {fold(str(key)) for key in row}
-    present = [name for name in wanted if fold(name) in folded_keys]
-    keys = dict(zip(present, _names_among(row, present), strict=True))
-    unused = sorted(folded_keys - set(map(fold, present)))
-    is_foreign = not present and not _parents(unused) & _parents(map(fold, wanted))
-    for name in wanted:
-        if name not in keys and unused and (is_foreign or _has_lookalike(fold(name), unused)):
-            try:
-                find_columns([name], list(map(str, row)), place)
-            except UserError as error:
-                raise UserError(f"{error}\nIf its value is missing, give it as None.") from None
-    return [keys.get(name, name) for name in wanted]
-
-
-def _parents(names: Iterable[str]) -> set[str]:
-    return {name.partition(".")[0] for name in names if "." in name}
-
-
-def _has_lookalike(name: str, keys: list[str]) -> bool:
-    """Whether one of `keys` may be meant as `name`. C27 is no misspelling of C2, nor device.ip of device.os."""
-    parent, dot, member = name.partition(".")
-    if dot:
-        siblings = [key.removeprefix(parent + dot) for key in keys if key.startswith(parent + dot)]
-        keys = [key for key in keys if not key.startswith(parent + dot)]
-        if parent in keys or _is_close(parent, keys) or (siblings and _has_lookalike(member, siblings)):
-            return True
-    return _is_close(name, keys)
-
-
-def _is_close(name: str, keys: list[str]) -> bool:
-    digits = re.findall(r"\d+", name)
-    candidates = [key for key in keys if re.findall(r"\d+", key) == digits]
-    return bool(get_close_matches(name, candidates, 1, _MISSPELT_FROM))
+    """The `wanted` columns of a list of dicts."""
+    columns = DictReader(wanted).columns(rows)
+    return [columns.get(name, [None] * len(rows)) for name in wanted]
 
 
 def _as_table(table: Any) -> pa.Table:
@@ -159,6 +101,14 @@ def _as_table(table: Any) -> pa.Table:
     except (TypeError, ValueError):
         kinds = "an Arrow table, a pandas frame, a dict of columns or a list of dicts"
         raise UserError(f"predict takes {kinds}, not {type(table).__name__}.") from None
+
+
+def list_as_arrow(values: Any, name: str) -> pa.Array | pa.ChunkedArray:
+    """`as_arrow`, for a column that was gathered from rows, so that only its cells can be at fault."""
+    try:
+        return as_arrow(values, name)
+    except (pa.ArrowException, TypeError) as error:
+        raise UserError(f"Column {name} holds values that make no column together: {error}") from None
 
 
 def as_arrow(values: Any, name: str) -> pa.Array | pa.ChunkedArray:

@@ -16,11 +16,13 @@ import torch
 
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.joins.encoder import JoiningEncoder
-from rayrec.data.rows import Encoder, Rows, concat_rows, count_rows, slice_rows
+from rayrec.data.raw_rows import RawRows
+from rayrec.data.rows import Encoder, Problem, Rows, concat_rows, count_rows, slice_rows
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.embeddings.lookup import EmbeddingLookup
 from rayrec.errors import UserError
-from rayrec.inference.frames import wanted_columns
+from rayrec.inference.dict_rows import DictReader
+from rayrec.inference.frames import list_as_arrow, wanted_columns
 from rayrec.inference.index.stored import IndexReport, find_index, model_key
 from rayrec.inference.item_lists import ItemList, Items, looked_up
 from rayrec.inference.kept_columns import ALL, Keep, after_kept, column_names, kept_of, names_in, with_id_column
@@ -83,6 +85,7 @@ class Model:
         with explaining_lack_of_memory(LOADING):
             self.network = open_network(snapshot, self.task, ProcessGroup(device=scoring_device(device)), mmap)
         self._wanted = self.encoder.columns
+        self.dict_reader = DictReader(self._wanted)
         self._search: ApproximateSearch | None = None
         self._index_report: IndexReport | None = None
         self._why_exact: str | None = None
@@ -99,6 +102,12 @@ class Model:
         self.open_index()
         return self._index_report
 
+    @property
+    def has_index(self) -> bool:
+        """Whether searches are approximate, unless they ask to be exact."""
+        self.open_index()
+        return self._search is not None
+
     def open_index(self) -> None:
         """Read the index, if the model has one. Otherwise the first approximate search does."""
         if self._has_opened_index:
@@ -108,6 +117,13 @@ class Model:
                 index, self._index_report, self._why_exact = find_index(self.snapshot, self.task)
                 self._search = ApproximateSearch(index) if index else None
                 self._has_opened_index = True
+
+    def warn_of_unused_index(self) -> None:
+        """Open the index, and say once why searches are exact if the model has one that cannot be used."""
+        self.open_index()
+        if why_exact := self._why_exact:
+            self._why_exact = None
+            warnings.warn(why_exact, stacklevel=3)
 
     def on_cpu(self) -> Self:
         """A copy that computes on the CPU, and shares this model's tables."""
@@ -158,10 +174,7 @@ class Model:
             lists = self._item_set(allow_items, "allow_items"), self._item_set(exclude_items, "exclude_items")
             options = options._replace(offered=Offered.of(*lists))
         if not exact:
-            self.open_index()
-            if why_exact := self._why_exact:
-                self._why_exact = None
-                warnings.warn(why_exact, stacklevel=2)
+            self.warn_of_unused_index()
         return self._apply(table, TableScoring(partial(Model.predict_rows, options=options), column_names(keep)))
 
     def embed(self, table: Any = None, *, items: bool = False, keep: Keep = ()) -> Any:
@@ -198,12 +211,21 @@ class Model:
         """The rows of `table` as the inputs of this model's exported graph."""
         return self._graph.inputs(self._encoded(_without_polars(table)))
 
+    def encode_raw(self, raw: RawRows) -> tuple[Rows, list[Problem]]:
+        """A caller's values as the rows that `predict_rows` takes, and the cells that could not be used."""
+        encoder = self.encoder
+        return encoder.encode_raw(raw) if hasattr(encoder, "encode_raw") else encoder.encode(raw.table(self._wanted))
+
     def predict_rows(self, rows: Rows, options: PredictOptions) -> pa.Table:
         """The predictions for rows that are encoded already."""
+        return pa.concat_tables(map(pa.table, self.predict_batches(rows, options)))
+
+    def predict_batches(self, rows: Rows, options: PredictOptions) -> list[dict[str, pa.Array | np.ndarray]]:
+        """`predict_rows`, as the columns that the task gives for each batch."""
         if not options.exact:
             self.open_index()
             options = options._replace(approximate=self._search)
-        return pa.concat_tables(map(pa.table, self._in_batches(partial(self.task.predict, options=options), rows)))
+        return self._in_batches(partial(self.task.predict, options=options), rows)
 
     def embed_rows(self, rows: Rows) -> pa.Table:
         """The query vectors of rows that are encoded already."""
@@ -263,9 +285,13 @@ class Model:
         return encoder
 
     def _encoded(self, table: Any, of_items: bool = False) -> Rows:
-        encoder, wanted = (self._item_encoder, self._item_encoder.columns) if of_items else (self.encoder, self._wanted)
-        optional = [*self.config.data.optional_columns, *self.task.inputs.optional_columns]
-        rows, problems = encoder.encode(wanted_columns(table, wanted, optional))
+        if isinstance(table, list) and not of_items:
+            rows, problems = self.encode_raw(RawRows(len(table), self.dict_reader.columns(table), {}, list_as_arrow))
+        else:
+            encoder = self._item_encoder if of_items else self.encoder
+            optional = [*self.config.data.optional_columns, *self.task.inputs.optional_columns]
+            wanted = encoder.columns if of_items else self._wanted
+            rows, problems = encoder.encode(wanted_columns(table, wanted, optional))
         if problems:
             row, column, reason = min(problems)
             raise UserError(f"Row {row} (from 0), column {column}: {reason}.")

@@ -25,6 +25,11 @@ def hash_cells(cells: pa.Array, seed: int, modulus: int, out: np.ndarray, trim: 
     _hash_cells(*text_buffers(cells), np.uint32(seed), np.uint32(modulus), out, trim)
 
 
+def hash_columns(cells: pa.Array, seeds: np.ndarray, moduli: np.ndarray, out: np.ndarray) -> None:
+    """`hash_cells` for columns of canonical ids that lie end to end, each with its seed, into out [columns, rows]."""
+    _hash_columns(*text_buffers(cells), seeds, moduli, out)
+
+
 def key_cells(cells: pa.Array, seed: int, out: np.ndarray) -> None:
     """A 64-bit key for each cell: one-to-one for 64-bit integers, XXH64 for any other text."""
     _key_cells(*text_buffers(cells), np.uint64(seed), out)
@@ -148,6 +153,14 @@ def _hash_cells(offsets: np.ndarray, data: np.ndarray, seed: int, modulus: int, 
         if trim:
             start, end = _trimmed_range(data, start, end)
         out[row] = uint32(_xxh32(data, start, end, seed)) % modulus
+
+
+@serial
+def _hash_columns(
+    offsets: np.ndarray, data: np.ndarray, seeds: np.ndarray, moduli: np.ndarray, out: np.ndarray
+) -> None:
+    for column in range(len(seeds)):
+        _hash_cells(offsets[column * out.shape[1] :], data, seeds[column], moduli[column], out[column], False)
 
 
 @serial

@@ -92,6 +92,11 @@ class ColumnMap:
         """What the file calls a column, for messages."""
         return self._stored_names.get(name, name)
 
+    def plain_columns(self) -> dict[str, str]:
+        """What the file calls each column that is taken from it whole, and that no transform writes."""
+        written = {name for transform in self._transforms for name in transform.writes}
+        return {name: stored_name for name, stored_name in self._stored_names.items() if name not in written}
+
     def apply(self, table: pa.Table) -> tuple[Named, list[Problem]]:
         """The wanted columns, made from a table of the `stored` ones, and the cells that did not fit."""
         problems: list[Problem] = []

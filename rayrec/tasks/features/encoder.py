@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,7 @@ from rayrec.data.joins.index import gather_into
 from rayrec.data.joins.joins import Joins
 from rayrec.data.preparation import FittedState
 from rayrec.data.ragged import Ragged
+from rayrec.data.raw_rows import RawRows
 from rayrec.data.rows import LABEL, TIME, WEIGHT, Columns, Kind, Problem, Purpose, Rows, take_rows
 from rayrec.errors import UserError, did_you_mean
 from rayrec.tasks.features.columns import ColumnMap, Named, add_column
@@ -29,6 +30,7 @@ from rayrec.tasks.features.config import ClickFeatures, DenseFeatures
 from rayrec.tasks.features.fields import FIXED_TABLE_BITS, Field, Fields, keys_of
 from rayrec.tasks.features.joined_columns import JoinedColumnMap, Matches
 from rayrec.tasks.features.labels import Label, encode_label
+from rayrec.tasks.features.raw_encoding import RawEncoding
 from rayrec.tasks.features.side_features import FeatureSubset, SideFeatures, encode_side_table
 
 # The columns that say something about a row but are no input of the model, by their keys in `features`.
@@ -38,6 +40,13 @@ _METADATA_BY_PURPOSE: dict[Purpose, tuple[str, ...]] = {
     "evaluate": (WEIGHT, "group"),
     "predict": (),
 }
+
+
+class OwnFeatures(NamedTuple):
+    """The features that are made of a table's own columns, and the map of those columns if any is needed."""
+
+    subset: FeatureSubset
+    column_map: ColumnMap | JoinedColumnMap | None
 
 
 @dataclass(frozen=True)
@@ -94,30 +103,51 @@ class ClickEncoder(JoiningEncoder):
 
     @cached_property
     def column_map(self) -> ColumnMap | JoinedColumnMap:
-        return self._map_of(self.wanted())
+        return self.map_of(self.wanted())
 
-    def _map_of(self, wanted: Columns) -> ColumnMap | JoinedColumnMap:
+    def map_of(self, wanted: Columns) -> ColumnMap | JoinedColumnMap:
+        """The map from the columns of a file to the `wanted` ones."""
         column_map = ColumnMap(wanted, self.features, self.rename, self.transforms)
         if self.joins is None:
             return column_map
         return JoinedColumnMap(column_map, self.joins, self.features.constants, self.rename)
 
     def encode(self, table: pa.Table) -> tuple[Rows, list[Problem]]:
-        problems: list[Problem] = []
-        matches = self.matches(table, problems)
-        own, own_map = self._own_features
-        if isinstance(own_map, JoinedColumnMap):
-            named, map_problems = own_map.apply(table, matches)
-        else:
-            named, map_problems = own_map.apply(table)
-        problems += map_problems
+        return self.encode_own(self.own_features, table, len(table), [], [])
+
+    def encode_raw(self, raw: RawRows) -> tuple[Rows, list[Problem]]:
+        if self.purpose != "predict" or self.features.constants or not raw.num_rows:
+            return self.encode(raw.table(self.columns))
+        return self._raw_encoding(raw)
+
+    @cached_property
+    def _raw_encoding(self) -> RawEncoding:
+        return RawEncoding(self)
+
+    def encode_own(
+        self, own: OwnFeatures, table: pa.Table, num_rows: int, parts: Sequence[SideFeatures], problems: list[Problem]
+    ) -> tuple[Rows, list[Problem]]:
+        """`encode`, where only the `own` features are made of the table, and the others are in side tables or `parts`.
+
+        The dense values and single ids of a part have either `num_rows` rows, or one for all.
+        """
+        matches = self.matches(table, problems) if self.side_features else {}
+        named: Named = {}
+        if isinstance(own.column_map, JoinedColumnMap):
+            named, map_problems = own.column_map.apply(table, matches)
+            problems += map_problems
+        elif own.column_map:
+            named, map_problems = own.column_map.apply(table)
+            problems += map_problems
         rows: Rows = {}
         for number, label in enumerate(self._labels):
             key = LABEL if number == 0 else f"{LABEL}/{label.name}"
             rows[key] = encode_label(named[label.column], label, problems)
-        rows["dense"] = self._with_side_values(self.dense_inputs(own.dense, named, len(table), problems), matches)
-        rows["ids"] = self._single_ids(named, len(table), matches, problems)
-        lists = self.list_arrays(own.lists, named, problems)
+        rows["dense"] = self._all_dense_inputs(own.subset.dense, named, num_rows, matches, parts, problems)
+        rows["ids"] = self._single_ids(own.subset.singles, named, num_rows, matches, parts, problems)
+        lists = self.list_arrays(own.subset.lists, named, problems)
+        for part in parts:
+            lists |= part.lists
         for name, side in self.side_features.items():
             lists |= take_rows(side.lists, matches[name])
         for field in self.fields.lists:  # in this order, since the hash of a row depends on it
@@ -155,16 +185,20 @@ class ClickEncoder(JoiningEncoder):
         return {name: encode_side_table(self, self.joins.tables[name]) for name in self.column_map.keys}
 
     @cached_property
-    def _own_features(self) -> tuple[FeatureSubset, ColumnMap | JoinedColumnMap]:
-        """The features that are encoded for each impression, and the map of the columns that they need."""
-        subset = self._all_features
+    def own_features(self) -> OwnFeatures:
+        """The features that are encoded for each impression."""
         if self.joins is None:
-            return subset, self.column_map
-        keys: Columns = {}  # these are wanted too, so that the map has something to read
-        for name, side in self.side_features.items():
-            subset = subset.without(side.subset)
-            keys[self.joins.descriptions[name].key] = "id"
-        return subset, self._map_of(keys | self.wanted(subset))
+            return OwnFeatures(self._all_features, self.column_map)
+        return self.with_column_map(self._all_features.without(*(side.subset for side in self.side_features.values())))
+
+    def with_column_map(self, subset: FeatureSubset) -> OwnFeatures:
+        """Some features, with the map of the columns that they and the side tables need."""
+        wanted: Columns = {}
+        for name in self.side_features:
+            assert self.joins
+            wanted[self.joins.descriptions[name].key] = "id"
+        wanted |= self.wanted(subset)
+        return OwnFeatures(subset, self.map_of(wanted) if wanted else None)
 
     @property
     def _all_features(self) -> FeatureSubset:
@@ -173,9 +207,7 @@ class ClickEncoder(JoiningEncoder):
 
     def dense_inputs(self, places: Sequence[int], named: Named, num_rows: int, problems: list[Problem]) -> np.ndarray:
         """The inputs that the dense columns at `places` give, as [rows, inputs]."""
-        dense = self.features.dense
-        if len(places) < len(dense.columns):
-            dense = _some_dense_columns(dense, places)
+        dense = self.dense_section(places)
         values = np.empty((len(dense.columns), num_rows))
         for index, name in enumerate(dense.columns):
             values[index], column_problems = cells.numbers(named[name], name)
@@ -183,18 +215,35 @@ class ClickEncoder(JoiningEncoder):
         with np.errstate(over="ignore"):
             return dense.scaled(values, self.exact_dense)
 
+    def dense_section(self, places: Sequence[int]) -> DenseFeatures:
+        """`features.dense` with only the columns at the ascending `places`."""
+        dense = self.features.dense
+        return _some_dense_columns(dense, places) if len(places) < len(dense.columns) else dense
+
     def dense_places(self, places: Sequence[int]) -> np.ndarray:
         """Where the result of `dense_inputs` lies among all the dense inputs."""
         dense = self.features.dense
         flags = [len(dense.columns) + at for at in places] if dense.flag_missing else []
         return np.array([*places, *flags], np.intp)
 
-    def _with_side_values(self, own_inputs: np.ndarray, matches: Matches) -> np.ndarray:
-        """All the dense inputs, given those of the impressions' own columns."""
-        if own_inputs.shape[1] == self.features.dense.width:
-            return own_inputs
-        inputs = np.empty((len(own_inputs), self.features.dense.width), own_inputs.dtype)
-        inputs[:, self.dense_places(self._own_features[0].dense)] = own_inputs
+    def _all_dense_inputs(
+        self,
+        own_places: Sequence[int],
+        named: Named,
+        num_rows: int,
+        matches: Matches,
+        parts: Sequence[SideFeatures],
+        problems: list[Problem],
+    ) -> np.ndarray:
+        dense = self.features.dense
+        if len(own_places) == len(dense.columns):
+            return self.dense_inputs(own_places, named, num_rows, problems)
+        inputs = np.empty((num_rows, dense.width), np.float64 if self.exact_dense else np.float32)
+        if own_places:
+            inputs[:, self.dense_places(own_places)] = self.dense_inputs(own_places, named, num_rows, problems)
+        for part in parts:
+            if part.subset.dense:
+                inputs[:, part.dense_places] = part.dense
         for name, side in self.side_features.items():
             gather_into(inputs, side.dense_places, side.dense, matches[name])
         return inputs
@@ -243,30 +292,41 @@ class ClickEncoder(JoiningEncoder):
             add_column(columns, name, _METADATA_KINDS[key])
         return columns
 
-    def _single_ids(self, named: Named, num_rows: int, matches: Matches, problems: list[Problem]) -> np.ndarray:
+    def _single_ids(
+        self,
+        own_places: Sequence[int],
+        named: Named,
+        num_rows: int,
+        matches: Matches,
+        parts: Sequence[SideFeatures],
+        problems: list[Problem],
+    ) -> np.ndarray:
         """The table rows of the fields that hold one id, as [rows, fields]."""
         singles = self.fields.singles
         ids = np.empty((len(singles), num_rows), self.id_type)
         if num_rows == 0:
             return np.ascontiguousarray(ids.T)
-        by_name = {field.name: field_ids for field, field_ids in zip(singles, ids, strict=True)}
-        for place in self._own_features[0].singles:
+        for place in own_places:
             field = singles[place]
             if not field.config.cross:
-                problems += field.id_mapper.write_ids(named[field.column], field.column, by_name[field.name])
+                problems += field.id_mapper.write_ids(named[field.column], field.column, ids[place])
+        for part in parts:
+            if part.subset.singles:
+                ids[part.single_places] = part.ids.T
         for name, side in self.side_features.items():
             gather_into(ids.T, side.single_places, side.ids, matches[name])
-        for field in singles:  # crosses come second, as they are made of other fields' ids
-            if field.config.cross:
-                mapper = field.id_mapper
+        places = self.fields.single_places
+        for place in own_places:  # crosses come second, as they are made of other fields' ids
+            if cross := singles[place].config.cross:
+                mapper = singles[place].id_mapper
                 keys = [
-                    by_name[name] if name in by_name else keys_of(named[name], name, 0, mapper.spelling, problems)
-                    for name in field.config.cross
+                    ids[places[name]] if name in places else keys_of(named[name], name, 0, mapper.spelling, problems)
+                    for name in cross
                 ]
-                combine_keys(np.array(keys, np.int64), mapper.seed, mapper.num_rows, by_name[field.name])
+                combine_keys(np.array(keys, np.int64), mapper.seed, mapper.num_rows, ids[place])
         if self.fields.is_dynamic:
-            for field in singles:
-                self._into_the_dynamic_table(field, by_name[field.name])
+            for field, field_ids in zip(singles, ids, strict=True):
+                self._into_the_dynamic_table(field, field_ids)
         return np.ascontiguousarray(ids.T)
 
     def list_arrays(self, places: Sequence[int], named: Named, problems: list[Problem]) -> Rows:

@@ -150,6 +150,7 @@ class Fields:
         fields = [_with_its_table(field, by_name) for field in by_name.values()]
         self.singles = [field for field in fields if field.config.holds == "one"]
         self.lists = [field for field in fields if field.config.holds != "one"]
+        self.single_places = {field.name: place for place, field in enumerate(self.singles)}
         self.all = [*self.singles, *self.lists]
         sizes = {field.table: field.id_mapper.num_rows for field in self.all}
         self.table_numbers = {name: number for number, name in enumerate(sizes)}

@@ -43,6 +43,11 @@ class JoinedColumnMap:
         origin = self._joins.origin_of(name)
         return origin.column if origin.table == OWN_ROWS else name
 
+    def plain_columns(self) -> dict[str, str]:
+        """As `ColumnMap.plain_columns`, without those of side tables."""
+        origins = {name: self.origins[stored] for name, stored in self._column_map.plain_columns().items()}
+        return {name: origin.column for name, origin in origins.items() if origin.table == OWN_ROWS}
+
     def matches(self, table: pa.Table, problems: list[Problem]) -> Matches:
         """Look the rows' keys up. Cells that cannot be keys are added to `problems`."""
         matches = {}

@@ -7,7 +7,7 @@ and times get the side table's cells, and are worked out for each impression.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -33,13 +33,17 @@ class FeatureSubset(NamedTuple):
     singles: tuple[int, ...]
     lists: tuple[int, ...]
 
-    def without(self, other: FeatureSubset) -> FeatureSubset:
-        return FeatureSubset(*(tuple(sorted({*ours} - {*theirs})) for ours, theirs in zip(self, other, strict=True)))
+    def without(self, *others: FeatureSubset) -> FeatureSubset:
+        by_kind = zip(self, *others, strict=True)
+        return FeatureSubset(*(tuple(sorted({*ours}.difference(*theirs))) for ours, *theirs in by_kind))
 
 
 @dataclass(frozen=True)
 class SideFeatures:
-    """The encoded features of one side table. Its row 0 has those of an unmatched row, so a match is a row of it."""
+    """Some features that were encoded apart from the others: those of a side table, or some of a caller's rows.
+
+    Row 0 of a side table's has those of an unmatched row, so a match is a row of it.
+    """
 
     subset: FeatureSubset
     dense_places: np.ndarray
@@ -48,6 +52,20 @@ class SideFeatures:
     dense: np.ndarray
     ids: np.ndarray
     lists: Rows
+
+    @classmethod
+    def of(
+        cls, encoder: ClickEncoder, subset: FeatureSubset, named: Named, num_rows: int, problems: list[Problem]
+    ) -> SideFeatures:
+        """Encode a subset without crosses, given its columns. Bad cells are added to `problems`."""
+        ids = np.empty((len(subset.singles), num_rows), encoder.id_type)
+        for place, out in zip(subset.singles, ids, strict=True):
+            field = encoder.fields.singles[place]
+            problems += field.id_mapper.write_ids(named[field.column], field.column, out)
+        dense = encoder.dense_inputs(subset.dense, named, num_rows, problems)
+        lists = encoder.list_arrays(subset.lists, named, problems)
+        single_places = np.array(subset.singles, np.intp)
+        return cls(subset, encoder.dense_places(subset.dense), single_places, dense, ids.T.copy(), lists)
 
 
 def encode_side_table(encoder: ClickEncoder, table: SideTable) -> SideFeatures:
@@ -87,19 +105,11 @@ def _columns_from(table: SideTable, encoder: ClickEncoder, joins: Joins) -> Colu
 
 
 def _encoded(encoder: ClickEncoder, table: SideTable, subset: FeatureSubset) -> SideFeatures:
-    singles = [encoder.fields.singles[at] for at in subset.singles]
-    parts = []
-    for named, num_rows, problems in _slices(encoder, table, encoder.feature_columns(subset)):
-        ids = np.empty((len(singles), num_rows), encoder.id_type)
-        for field, out in zip(singles, ids, strict=True):
-            problems += field.id_mapper.write_ids(named[field.column], field.column, out)
-        dense = encoder.dense_inputs(subset.dense, named, num_rows, problems)
-        parts.append({"dense": dense, "ids": ids.T.copy()} | encoder.list_arrays(subset.lists, named, problems))
-    rows = concat_rows(parts)
-    dense_places = encoder.dense_places(subset.dense)
-    return SideFeatures(
-        subset, dense_places, np.array(subset.singles, np.intp), rows.pop("dense"), rows.pop("ids"), rows
-    )
+    parts = [
+        SideFeatures.of(encoder, subset, *each) for each in _slices(encoder, table, encoder.feature_columns(subset))
+    ]
+    rows = concat_rows([{"dense": part.dense, "ids": part.ids} | part.lists for part in parts])
+    return replace(parts[0], dense=rows.pop("dense"), ids=rows.pop("ids"), lists=rows)
 
 
 def _check_other_columns(encoder: ClickEncoder, table: SideTable, columns: Columns, subset: FeatureSubset) -> None:

@@ -287,6 +287,7 @@ class RetrievalRecommender(Recommender):
         self._task = task
         self.popularity = task.popularity
         self.item_column = task.features.item
+        self.history_column = task.features.history
         self.query_columns = [task.features.user]
 
     def item_ids(self, numbers: np.ndarray) -> pa.Array:

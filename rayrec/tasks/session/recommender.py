@@ -35,6 +35,7 @@ class SessionRecommender(Recommender):
         self.popularity = popularity
         self.never_repeats = features.exclude_seen
         self.item_column = features.events.item or "item"
+        self.history_column = features.items
         self.query_columns = [*filter(None, [features.events.session]), SESSION, "session_id", "user", "user_id"]
         self._spelling = features.spelling
         self._vocabulary = vocabulary

@@ -1,0 +1,121 @@
+"""Reading a model's columns from rows that are dicts. An absent key is a missing value, as JSON writers omit nulls."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from operator import itemgetter
+from typing import Any
+
+from rayrec.data.formats.base import find_columns, fold
+from rayrec.errors import UserError
+from rayrec.inference.nested_rows import RowFlattener
+
+_MISSPELT_FROM = 0.85  # difflib's similarity
+_MOST_SHAPES = 256
+_LONGEST_SHAPE = 2**16  # characters of all keys, up to which a shape is remembered between calls
+_DIGITS = re.compile(r"\d+")
+
+
+class UnreadableRow(UserError):
+    """A row's keys are not those of the model's columns."""
+
+    def __init__(self, message: str, row: int | None, column: str | None = None) -> None:
+        super().__init__(message)
+        self.row = row
+        self.column = column
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.row, self.column)
+
+
+class DictReader:
+    """Finds the wanted columns among a row's keys, in any letter case and within nested dicts."""
+
+    def __init__(self, wanted: Iterable[str]) -> None:
+        self._names = list(wanted)
+        self._name_set = set(self._names)
+        self.flattener = RowFlattener(self._names) if "." in "".join(self._names) else None
+        self._keys_by_shape: dict[tuple[Any, ...], list[Any]] = {}
+
+    def columns(self, rows: Sequence[Any]) -> dict[str, Sequence[Any]]:
+        """The values of each wanted column. One that no row has may be left out."""
+        if not {dict}.issuperset(map(type, rows)):
+            rows = [self._as_dict(row, number) for number, row in enumerate(rows)]
+        if self.flattener:
+            rows = list(map(self.flattener.flattened, rows))
+        if not rows:
+            return {}
+        names = [name for name in self._names if name in rows[0]]
+        if len(names) == len(self._names) or sum(map(len, rows)) == len(names) * len(rows):
+            with suppress(KeyError):  # nearly always, all rows have the same keys, and spell them as the model does
+                return {name: list(map(itemgetter(name), rows)) for name in names}
+        values = [map(row.get, self._keys(row, f"Row {at} (from 0)", at)) for at, row in enumerate(rows)]
+        return dict(zip(self._names, zip(*values, strict=True), strict=True))
+
+    def values(self, row: Mapping[Any, Any], place: str, may_be_foreign: bool = False) -> dict[str, Any]:
+        """The wanted values that one row has. An error calls it `place`.
+
+        A row is foreign if it has keys, and none of them is wanted.
+        """
+        flat = self.flattener.flattened(row) if self.flattener else row
+        found = zip(self._names, map(flat.get, self._keys(flat, place, None, may_be_foreign)), strict=True)
+        return {name: value for name, value in found if value is not None}
+
+    def _as_dict(self, row: Any, number: int) -> dict[Any, Any]:
+        if not isinstance(row, Mapping):
+            raise UnreadableRow(f"Give each row as a dict, with keys such as {self._names[0]}.", number)
+        return dict(row)
+
+    def _keys(self, row: Mapping[Any, Any], place: str, number: int | None, may_be_foreign: bool = False) -> list[Any]:
+        """The row's key for each wanted column."""
+        if self._name_set.issuperset(row) or row.keys() >= self._name_set:
+            return self._names
+        shape = (may_be_foreign, *row)
+        if (keys := self._keys_by_shape.get(shape)) is None:
+            keys = self._matched_keys(list(row), place, number, may_be_foreign)
+            if len(self._keys_by_shape) >= _MOST_SHAPES:
+                self._keys_by_shape.clear()
+            if len(repr(shape)) <= _LONGEST_SHAPE:
+                self._keys_by_shape[shape] = keys
+        return keys
+
+    def _matched_keys(self, keys: list[Any], place: str, number: int | None, may_be_foreign: bool) -> list[Any]:
+        """`_keys`, for keys that are spelt otherwise or unknown. A misspelt one must not pass for one left out."""
+        texts = list(map(str, keys))
+        folded_keys = set(map(fold, texts))
+        present = [name for name in self._names if fold(name) in folded_keys]
+        try:
+            matched = {name: keys[at] for name, at in find_columns(present, texts, place).items()}
+        except UserError as error:
+            raise UnreadableRow(str(error), number) from None
+        unused = sorted(folded_keys - set(map(fold, present)))
+        is_foreign = not (present or may_be_foreign or _parents(unused) & _parents(map(fold, self._names)))
+        for name in self._names:
+            if name not in matched and unused and (is_foreign or _has_lookalike(fold(name), unused)):
+                try:
+                    find_columns([name], texts, place)
+                except UserError as error:
+                    raise UnreadableRow(f"{error}\nIf its value is missing, give it as None.", number, name) from None
+        return [matched.get(name, name) for name in self._names]
+
+
+def _parents(names: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in names if "." in name}
+
+
+def _has_lookalike(name: str, keys: list[str]) -> bool:
+    """Whether one of `keys` may be meant as `name`. C27 is no misspelling of C2, nor device.ip of device.os."""
+    parent, dot, member = name.partition(".")
+    if dot:
+        siblings = [key.removeprefix(parent + dot) for key in keys if key.startswith(parent + dot)]
+        keys = [key for key in keys if not key.startswith(parent + dot)]
+        if parent in keys or _is_close(parent, keys) or (siblings and _has_lookalike(member, siblings)):
+            return True
+    return _is_close(name, keys)
+
+
+def _is_close(name: str, keys: list[str]) -> bool:
+    digits = _DIGITS.findall(name)
+    candidates = [key for key in keys if _DIGITS.findall(key) == digits]
+    return bool(get_close_matches(name, candidates, 1, _MISSPELT_FROM))
