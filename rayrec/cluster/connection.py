@@ -21,7 +21,7 @@ from rayrec.errors import UserError
 from rayrec.signals import keeping_sigterm_handler
 from rayrec.storage import Location
 
-_RAY_LOGGERS = ("ray", "ray.data", "ray.train", "ray.tune")
+_RAY_LOGGERS = ("ray", "ray.data", "ray.serve", "ray.train", "ray.tune")
 
 
 @contextmanager

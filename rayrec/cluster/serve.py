@@ -133,10 +133,13 @@ class _Desk:
     Replicas fetch the token from it, so that the token is in nothing that Serve stores, and leave their messages.
     """
 
-    def __init__(self, token: str | None) -> None:
-        self._token = token
+    def __init__(self) -> None:
         self._messages: list[str] = []
         self._refusal: str | None = None
+
+    def keep_token(self, token: str | None) -> None:
+        """Take the token. It is no argument of the constructor, since Ray stores those."""
+        self._token = token
 
     def token(self) -> str | None:
         return self._token
@@ -160,13 +163,12 @@ class _Desk:
 
 def _open_desk(token: str | None) -> Any:
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    desk = _Desk.options(  # type: ignore[attr-defined]
-        name=DESK, namespace=DESK, scheduling_strategy=here, max_restarts=-1, max_task_retries=-1
-    )
     try:
-        return desk.remote(ray.put(token))  # Ray keeps a constructor's arguments, so this one is only a reference
+        desk = _Desk.options(name=DESK, namespace=DESK, scheduling_strategy=here).remote()  # type: ignore[attr-defined]
     except ValueError:
         raise UserError("Another `rayrec serve` is running on this cluster, and Ray Serve has only one port.") from None
+    ray.get(desk.keep_token.remote(token))
+    return desk
 
 
 def _check_room(replicas: int, threads: int, on_gpu: bool) -> None:

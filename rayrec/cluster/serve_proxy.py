@@ -14,14 +14,17 @@ LOOPBACK = "127.0.0.1"
 ALL_INTERFACES = "0.0.0.0"
 
 # Serve reads these when it is imported. Its controller is started with them, and hands them on to all that it starts.
-_ON_ONE_EVENT_LOOP = {
+_WITH_PYTHON_PROXY = {
+    # By default, Serve gives up on a proxy that a busy machine has not started within 15 seconds.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    # A replica has one event loop, since threads would only fight for the interpreter.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
 }
-WITH_HAPROXY = _ON_ONE_EVENT_LOOP | {
+WITH_HAPROXY = _WITH_PYTHON_PROXY | {
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     # This counts each request in Python, which takes about as long as answering it.
@@ -71,7 +74,7 @@ class Proxy(NamedTuple):
         return {f"node:{self.only_machine}": 0.001} if self.is_haproxy and self.host == LOOPBACK else {}
 
     def start_serve(self) -> None:
-        variables = WITH_HAPROXY if self.is_haproxy else _ON_ONE_EVENT_LOOP
+        variables = WITH_HAPROXY if self.is_haproxy else _WITH_PYTHON_PROXY
         variables = variables | ray_compat.variables_for_serve_on_loopback()
         try:
             serve.start(

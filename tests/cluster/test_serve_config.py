@@ -1,5 +1,6 @@
 """The application that a config of Ray Serve's builds, and the RayService in deploy/. No cluster is started."""
 
+import inspect
 import re
 
 import pytest
@@ -62,7 +63,7 @@ def test_wrong_arguments_are_refused_by_name(args, words):
 
 
 def test_ray_serve_knows_the_variables_that_are_set_for_it():
-    assert [name for name in WITH_HAPROXY if not hasattr(constants, name)] == []
+    assert [name for name in WITH_HAPROXY if f'"{name}"' not in inspect.getsource(constants)] == []
 
 
 @pytest.mark.parametrize(
