@@ -19,6 +19,7 @@ NAMES = [
     "frames",
     "joins",
     "scoring",
+    "serving",
     "ranking",
     "nearest",
     "headline",

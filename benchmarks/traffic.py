@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,10 +49,15 @@ def click_model(table_rows: int, seed: int = 0) -> Path:
     return folder
 
 
-@contextmanager
-def server(*arguments: object, prefix: Sequence[str] = ()) -> Iterator[tuple[subprocess.Popen[str], str]]:
+def server(*arguments: object, prefix: Sequence[str] = ()) -> AbstractContextManager[tuple[subprocess.Popen[str], str]]:
     """The process and the URL of `rayrec serve`, once it answers."""
-    command = [*prefix, sys.executable, "-m", "rayrec", "serve", *map(str, arguments), "--port", "0"]
+    return listening("rayrec", "serve", *arguments, "--port", 0, prefix=prefix)
+
+
+@contextmanager
+def listening(*arguments: object, prefix: Sequence[str] = ()) -> Iterator[tuple[subprocess.Popen[str], str]]:
+    """The process of `python -m` with these arguments, and the URL that it prints first."""
+    command = [*prefix, sys.executable, "-m", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert process.stdout and process.stderr
         try:
@@ -63,15 +68,29 @@ def server(*arguments: object, prefix: Sequence[str] = ()) -> Iterator[tuple[sub
             process.terminate()
 
 
-class Traffic:
-    """wrk, sending 2,000 different requests of one row over and over."""
+def one_row_requests() -> list[dict[str, object]]:
+    return [{"rows": [row]} for row in criteo_table(2000, 7).drop_columns("label").to_pylist()]
 
-    def __init__(self, url: str, folder: Path, seconds: int, connections: int = 32, prefix: Sequence[str] = ()) -> None:
-        rows = criteo_table(2000, 7).drop_columns("label").to_pylist()
-        (folder / "bodies").write_text("".join(json.dumps({"rows": [row]}) + "\n" for row in rows))
+
+class Traffic:
+    """wrk, sending some requests over and over: by default 2,000 different ones of one row."""
+
+    def __init__(
+        self,
+        url: str,
+        folder: Path,
+        seconds: int,
+        connections: int = 32,
+        prefix: Sequence[str] = (),
+        requests: Sequence[object] = (),
+        path: str = "/predict",
+    ) -> None:
+        (folder / "bodies").write_text(
+            "".join(json.dumps(request) + "\n" for request in requests or one_row_requests())
+        )
         (folder / "script.lua").write_text(_SCRIPT)
         options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s", "-s", folder / "script.lua"]
-        command = [*prefix, "wrk", *options, f"{url}/predict", "--", folder / "bodies"]
+        command = [*prefix, "wrk", *options, url + path, "--", folder / "bodies"]
         self._process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
     def stop(self) -> Figures:
