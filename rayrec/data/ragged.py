@@ -5,6 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rayrec.kernels.jit import serial
+
+_LONG_ROW = 16  # values; from here on it is quicker to copy whole rows than to index each value
+
 
 @dataclass(frozen=True)
 class Ragged:
@@ -22,6 +26,8 @@ class Ragged:
     def of_ranges(cls, values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> "Ragged":
         """A copy in which row i is values[starts[i] : stops[i]]. The ranges may overlap."""
         lengths = stops - starts
+        if len(lengths) and lengths.mean() >= _LONG_ROW and values.flags.c_contiguous and not values.dtype.hasobject:
+            return cls.of_lengths(lengths, _joined_ranges(values, starts, stops))
         index = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
         return cls.of_lengths(lengths, values.take(index, axis=0))
 
@@ -57,3 +63,25 @@ class Ragged:
         start, stop, _ = rows.indices(len(self))
         offsets = self.offsets[start : max(start, stop) + 1]
         return Ragged(offsets - offsets[0], self.values[offsets[0] : offsets[-1]])
+
+
+def _joined_ranges(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The ranges of contiguous `values`, one after another. They are copied as bytes, so one kernel serves any type."""
+    if starts.min() < 0 or stops.max() > len(values) or (stops < starts).any():
+        raise IndexError(f"A range does not lie within the {len(values):,} values.")
+    joined = np.empty((int((stops - starts).sum()), *values.shape[1:]), values.dtype)
+    source = values.reshape(-1).view(np.uint8)
+    source.flags.writeable = False
+    size = values[:1].nbytes
+    _copy_ranges(source, starts.astype(np.int64) * size, stops.astype(np.int64) * size, joined.ravel().view(np.uint8))
+    return joined
+
+
+@serial
+def _copy_ranges(source: np.ndarray, starts: np.ndarray, stops: np.ndarray, target: np.ndarray) -> None:
+    to = 0
+    for row in range(len(starts)):
+        part, room = source[starts[row] : stops[row]], target[to:]
+        for at in range(len(part)):
+            room[at] = part[at]
+        to += len(part)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rayrec.data.columns import cells
+from rayrec.data.ids.splitting import split_at
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Problem
 
@@ -26,7 +27,7 @@ _ELLIPSIS = r"^\s*\[.*\s\.\.\.\s"
 
 def split_text(text: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Array]:
     """How many values each binary cell lists, and all of them. Without a separator, any of the usual ones cuts."""
-    text = pc.ascii_trim_whitespace(text.view(pa.string())).view(pa.binary())
+    text = _trimmed(text)
     offsets, data = cells.text_buffers(text)
     filled = np.flatnonzero(np.diff(offsets))
     bracketed = filled[np.isin(data[offsets[filled]], list(b"[({"))]
@@ -58,6 +59,15 @@ def abridged_rows(text: pa.Array, lengths: np.ndarray, name: str) -> list[Proble
     return cells.problems(text, wrong, name, "is an array whose middle was left out when it was saved; use Parquet")
 
 
+def _trimmed(text: pa.Array) -> pa.Array:
+    """The cells without white space around them. Most columns have none, and are not copied."""
+    offsets, data = cells.text_buffers(text)
+    filled = np.flatnonzero(np.diff(offsets))
+    if np.minimum(data[offsets[filled]], data[offsets[filled + 1] - 1]).min(initial=255) > ord(" "):
+        return text
+    return pc.ascii_trim_whitespace(text.view(pa.string())).view(pa.binary())
+
+
 def _split_joined(text: pa.Array, separator: str | None) -> pa.Array:
     """Cut each cell at its separators into a list, and take the quotes off the values."""
     if separator is None:
@@ -68,7 +78,7 @@ def _split_joined(text: pa.Array, separator: str | None) -> pa.Array:
     elif separator == " ":
         lists = pc.ascii_split_whitespace(text.view(pa.string())).view(pa.list_(pa.binary()))
     else:
-        lists = pc.split_pattern(text, separator)
+        lists = split_at(text, separator)
     values = lists.flatten()
     offsets, data = cells.text_buffers(values)
     content = data[offsets[0] : offsets[-1]].tobytes()

@@ -370,17 +370,20 @@ class ClickEncoder(JoiningEncoder):
         if self.fields.is_dynamic:
             self._into_the_dynamic_table(field, ids)
         kept = lists.is_real
-        if field.max_length:
+        if field.max_length and lists.lengths.max(initial=0) > field.max_length:
             counted = kept
             if field.id_mapper.spelling == "verbatim":  # models of format 1 count an empty value among the last ones
                 counted = kept | (pc.binary_length(lists.text).to_numpy() == 0)
             kept = kept & (_counted_after(counted, lists.lengths) < field.max_length)
-        rows = lists.row_numbers()[kept]
-        lengths = np.bincount(rows, minlength=len(lists.lengths))
-        weights = _list_weights(field, named, lists, problems)[kept]
+        lengths = lists.lengths
+        weights = _list_weights(field, named, lists, problems)
+        if not kept.all():
+            places = np.flatnonzero(kept)
+            lengths = np.diff(places.searchsorted(np.cumsum(lengths)), prepend=0)
+            ids, weights = ids[places], weights[places]
         if field.config.pooling == "mean":
-            weights = weights / lengths[rows].astype(np.float32)
-        return Ragged.of_lengths(lengths, ids[kept]), Ragged.of_lengths(lengths, weights)
+            weights /= np.repeat(lengths.astype(np.float32), lengths)
+        return Ragged.of_lengths(lengths, ids), Ragged.of_lengths(lengths, weights)
 
     def _into_the_dynamic_table(self, field: Field, ids: np.ndarray) -> None:
         """Move the ids of a field of fixed size to a range of their own among the dynamic table's keys."""
