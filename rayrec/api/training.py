@@ -6,10 +6,11 @@ import os
 import shlex
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rayrec.api.starting import compiling_ahead, imported
 from rayrec.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
@@ -29,14 +30,15 @@ def train(
     or a Ray Dataset. With `local` the loop runs in this process, without Ray.
     """
     started = time.time()
-    with _showing_status():
+    with _starting(local, address):
         from rayrec.config.loading import validate
         from rayrec.training.launch import launch
 
         execute = executor(local, address)
         with _in_a_run_folder("train", config, overrides, _flags(local, address), address) as (settings, command):
             checked = validate(settings)
-            result = launch(checked, execute, started, command)
+            with compiling_ahead(checked, local):
+                result = launch(checked, execute, started, command)
             _index_model(checked, result["run_dir"])
             _log_model(checked)
             return result
@@ -52,7 +54,7 @@ def tune(
     started = time.time()
     _check_one_place(local, address)
     with (
-        _showing_status(),
+        _starting(local, address),
         _in_a_run_folder("tune", config, overrides, _flags(local, address), address) as (settings, command),
     ):
         from rayrec.checkpoints import lock
@@ -91,12 +93,13 @@ def tune(
 
 
 @contextmanager
-def _showing_status() -> Iterator[None]:
-    """Show what the command is waiting for, from before the slow imports to its end."""
+def _starting(local: bool, address: str | None) -> Iterator[None]:
+    """Do the slow imports, and show what the command is waiting for from before them to its end."""
     from rayrec.training import status
 
-    with status.showing():
+    with status.showing(), ExitStack() as stack:
         status.waiting_for("Loading PyTorch")
+        stack.enter_context(imported(local, address))
         from rayrec.training.progress import telling_of_compilation
 
         status.waiting_for("Looking at the inputs")

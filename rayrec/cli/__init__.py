@@ -1,5 +1,6 @@
 """The `rayrec` command. Results go to standard output, progress to standard error."""
 
+import atexit
 import gc
 import os
 import sys
@@ -16,6 +17,7 @@ _STOPPED = 130
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command, and exit: with 2 for a user's error, 1 for a failed run and 130 after a signal."""
     os.environ.update(THREADING_ENVIRONMENT | dict(os.environ))
+    atexit.register(gc.freeze)  # or Python would search all of torch's objects for garbage, for a second, as it ends
     with unwinding_on_signals():
         code = _run(arguments)
         if code == _STOPPED:

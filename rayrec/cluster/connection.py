@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 import socket
 import sys
 import tempfile
@@ -15,8 +14,7 @@ from typing import TextIO
 import ray
 
 from rayrec import plugins
-from rayrec.cluster import ray_compat
-from rayrec.cluster.environment import environment_variables
+from rayrec.cluster import private_cluster, ray_compat
 from rayrec.errors import UserError
 from rayrec.signals import keeping_sigterm_handler
 from rayrec.storage import Location
@@ -45,7 +43,7 @@ def connected(address: str | None, log: Location | None = None) -> Iterator[bool
                 if address:
                     ray.init(address=address, configure_logging=False)
                 else:
-                    _start_private_cluster(stack)
+                    private_cluster.start(stack)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise UserError(f"Cannot join the Ray cluster at {address}: {error}") from None
         ray_compat.redirect_worker_output(log_file.write)
@@ -93,30 +91,6 @@ def is_listening(address: str) -> bool:
     except (OSError, ValueError, OverflowError):
         return False
     return True
-
-
-def _start_private_cluster(stack: ExitStack) -> None:
-    """Start a cluster that listens on loopback alone and calls no other host. `stack` undoes its settings."""
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    for_child_processes = {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes 127.0.0.1 the node's address
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-    }
-    stack.enter_context(environment_variables(for_child_processes | _token_for_read_only_home()))
-    stack.enter_context(ray_compat.loopback_node_address())
-    with ray_compat.without_api_server():
-        ray.init(address="local", include_dashboard=False, configure_logging=False)
-
-
-def _token_for_read_only_home() -> dict[str, str]:
-    """The variable that gives a private cluster its token, where Ray has none and could not store the one it makes."""
-    folder = Path.home() / ".ray"
-    has_token = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys() or os.path.exists(folder / "auth_token")
-    if has_token or os.access(folder if os.path.exists(folder) else folder.parent, os.W_OK):
-        return {}
-    return {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 @contextmanager

@@ -61,6 +61,7 @@ class Coordinator:
         self._events: list[Any] = []
         self._heartbeats: list[Heartbeat] = []
         self._outcome: Any = None
+        self._has_outcome = threading.Event()
         self._attempt: str | None = None
         self._controller: Any = None
         self._stopping = False
@@ -112,8 +113,9 @@ class Coordinator:
         with self._lock:
             self._events += events
             self._last_report_at = time.monotonic()
-            if self._outcome is None:
+            if self._outcome is None and outcome is not None:
                 self._outcome = outcome
+                self._has_outcome.set()
             return Instructions(self._stopping, run_is_over=self._outcome is not None)
 
     def add_heartbeat(self, heartbeat: Heartbeat) -> None:
@@ -121,10 +123,11 @@ class Coordinator:
             self._heartbeats.append(heartbeat)
             self._last_report_at = time.monotonic()
 
-    def poll(self, stopping: bool) -> RunStatus:
-        """Give the driver what has been reported since it last asked, and take its wish to stop."""
+    def poll(self, stopping: bool, seconds: float = 0) -> RunStatus:
+        """Take the driver's wish to stop. After `seconds`, or at the outcome, give it what has been reported."""
+        self._stopping = stopping
+        self._has_outcome.wait(seconds)
         with self._lock:
-            self._stopping = stopping
             events, self._events = self._events, []
             heartbeats, self._heartbeats = self._heartbeats, []
             silent_seconds = time.monotonic() - self._last_report_at

@@ -8,8 +8,9 @@ Train's controller, which loads this module, should not wait for more than it us
 """
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from weakref import WeakValueDictionary
 import psutil
 import ray
 
+from rayrec.cluster.environment import environment_variables
 from rayrec.cluster.read_window import ReadWindow
 from rayrec.errors import Interrupted, UserError
 from rayrec.retries import relay
@@ -31,10 +33,19 @@ PRIVATE_NAMES: dict[Library, tuple[str, ...]] = {
     "core": (
         "ray._private.node:Node.start_api_server",
         "ray._private.node:Node.start_monitor",
+        "ray._private.node:Node.start_raylet._ray_params",
+        "ray._private.node:Node.start_raylet.setup_worker_path",
         "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
         "ray._private.ray_logging:global_worker_stdstream_dispatcher.add_handler",
         "ray._private.ray_logging:global_worker_stdstream_dispatcher.remove_handler",
+        "ray._private.services:_build_python_executable_command_memory_profileable",
+        "ray._private.utils:get_dashboard_dependency_error",
         "ray._private.utils:read_ray_address",
+        "ray._raylet:Config.initialize",
+        "ray._raylet:DASHBOARD_AGENT_LISTEN_PORT_NAME",
+        "ray._raylet:METRICS_AGENT_PORT_NAME",
+        "ray._raylet:METRICS_EXPORT_PORT_NAME",
+        "ray._raylet:persist_port",
     ),
     "data": (
         "ray.data:Dataset._execute_to_iterator",
@@ -142,6 +153,75 @@ def without_api_server() -> Iterator[None]:
         for method in ("start_api_server", "start_monitor"):
             stack.enter_context(_replaced(Node, method, lambda *args, **kwargs: None))
         yield
+
+
+@contextmanager
+def without_dashboard_agent() -> Iterator[None]:
+    """Keep `ray.init` from starting the node's dashboard agent, for which it has no option.
+
+    The agent serves only the dashboard and the Jobs API, and the raylet would wait a second for it. The raylet insists
+    on some process, so it gets one that waits for it to end.
+    """
+    from ray._private import services, utils
+    from ray._raylet import (
+        DASHBOARD_AGENT_LISTEN_PORT_NAME,
+        METRICS_AGENT_PORT_NAME,
+        METRICS_EXPORT_PORT_NAME,
+        persist_port,
+    )
+
+    command_of = services._build_python_executable_command_memory_profileable
+
+    def idle_if_agent(component: str, *args: Any, **kwargs: Any) -> list[str]:
+        if component == "dashboard_agent":
+            return [sys.executable, "-S", "-c", "import sys; sys.stdin.read()"]
+        return command_of(component, *args, **kwargs)
+
+    def without_ports(node: Any) -> dict[str, str]:
+        for name in (METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME, DASHBOARD_AGENT_LISTEN_PORT_NAME):
+            persist_port(node.get_session_dir_path(), node.node_id, name, -1)  # as the agent says of an unused port
+        return {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}  # its input then ends with the raylet
+
+    with (
+        _replaced(services, "_build_python_executable_command_memory_profileable", idle_if_agent),
+        _replaced(utils, "get_dashboard_dependency_error", ImportError),  # it would import all of the dashboard's
+        _changing_raylet(without_ports),
+    ):
+        yield
+
+
+def starting_workers_with(script: str, variable: str) -> AbstractContextManager[None]:
+    """Have the raylet that `ray.init` starts run `script` for each worker. It finds Ray's own script in `variable`.
+
+    The public `py_executable` of a runtime environment is run only by a process that has imported Ray already.
+    """
+
+    def with_script(node: Any) -> dict[str, str]:
+        own_script = node._ray_params.setup_worker_path
+        node._ray_params.setup_worker_path = script
+        return {variable: own_script}
+
+    return _changing_raylet(with_script)
+
+
+def _changing_raylet(change: Callable[[Any], dict[str, str]]) -> AbstractContextManager[None]:
+    """Call `change` with a node just before its raylet starts. It returns variables for the raylet."""
+    from ray._private.node import Node
+
+    start_raylet = Node.start_raylet
+
+    def start_changed(node: Any, *args: Any, **kwargs: Any) -> None:
+        with environment_variables(change(node)):
+            start_raylet(node, *args, **kwargs)
+
+    return _replaced(Node, "start_raylet", start_changed)
+
+
+def reread_environment() -> None:
+    """Have Ray's core read its variables again, such as RAY_AUTH_MODE. By itself it does so when it is imported."""
+    from ray._raylet import Config
+
+    Config.initialize("")
 
 
 def address_from_ray_start() -> str | None:

@@ -15,6 +15,7 @@ from rayrec.errors import UserError
 
 _REQUIRED_NAMES = (
     "numba.core.config:BOUNDSCHECK",
+    "numba.core.registry:cpu_target.target_context.refresh",
     "numba.core.cpu:CPUContext.make_array",
     "numba.core.cpu:CPUContext.get_abi_sizeof",
     "numba.core.cpu:CPUContext.call_conv",
@@ -37,6 +38,11 @@ def check_required_names() -> None:
 def checks_bounds() -> bool:
     """Whether NUMBA_BOUNDSCHECK was set when numba was imported."""
     return bool(numba.config.BOUNDSCHECK)
+
+
+def load_registries() -> None:
+    """Do now what numba does before it loads its first kernel, which takes a third of a second."""
+    resolve_name("numba.core.registry:cpu_target").target_context.refresh()
 
 
 def kernel_options() -> dict[str, bool]:

@@ -30,9 +30,19 @@ sys.addaudithook(refuse)
 """
 
 
+def raylet_of(family):
+    (raylet,) = [process for process in family if process.is_running() and process.name() == "raylet"]
+    return raylet
+
+
+def is_trainer(process):
+    with suppress(psutil.Error):
+        return " ".join(process.cmdline()).startswith("ray::RayTrainWorker")
+
+
 def answer_to_a_client(family, token):
     """The status with which the run's own cluster answers a request for its nodes."""
-    (raylet,) = [process for process in family if process.is_running() and process.name() == "raylet"]
+    raylet = raylet_of(family)
     (address,) = [word.partition("=")[2] for word in raylet.cmdline() if word.startswith("--gcs-address=")]
     assert address.startswith("127.0.0.1:")
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
@@ -40,6 +50,16 @@ def answer_to_a_client(family, token):
         return list_nodes.future(
             b"", timeout=30, metadata=[("authorization", f"Bearer {token}")] if token else []
         ).code()
+
+
+def answer_of_a_worker(family, token):
+    """The status with which one of the run's training workers answers a question."""
+    worker = next(filter(is_trainer, family))
+    # Ray's server listens first, before those of torch.
+    port = min((each.fd, each.laddr.port) for each in worker.net_connections() if each.status == "LISTEN")[1]
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        ask = channel.unary_unary("/ray.rpc.CoreWorkerService/NumPendingTasks")
+        return ask.future(b"", timeout=30, metadata=[("authorization", f"Bearer {token}")] if token else []).code()
 
 
 def test_three_workers_on_loopback_until_ctrl_c(settings, tmp_path):
@@ -62,14 +82,17 @@ def test_three_workers_on_loopback_until_ctrl_c(settings, tmp_path):
                 with suppress(psutil.NoSuchProcess):
                     listening |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
             token = (tmp_path / ".ray" / "auth_token").read_text().strip()
-            answers = [answer_to_a_client(family, offered) for offered in (token, None)]
+            asks = (answer_to_a_client, answer_of_a_worker)
+            answers = [ask(family, offered) for ask in asks for offered in (token, None)]
+            are_forked = {each.ppid() == raylet_of(family).pid for each in family if is_trainer(each)} == {False}
             os.killpg(driver.pid, signal.SIGINT)  # as a terminal does
             shown = driver.communicate(timeout=60)[1]
         finally:
             driver.kill()
     assert listening
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-    assert answers == [grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED]
+    assert answers == [grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED] * 2
+    assert are_forked
     assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
     assert (driver.returncode, "Traceback" in shown, "pid=" in shown) == (130, False, False), shown
     assert ("Starting Ray..." in shown, "authentication" in shown) == (True, False), shown

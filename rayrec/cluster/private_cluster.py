@@ -1,0 +1,56 @@
+"""Starting a private cluster: one on this machine that listens on loopback alone and calls no other host."""
+
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import ray
+
+from rayrec.cluster import auth_token, fork_server, ray_compat, worker_stub
+from rayrec.cluster.environment import environment_variables
+
+_FORKS_WORKERS = sys.platform == "linux"  # elsewhere, system libraries do not survive a fork
+
+
+@contextmanager
+def getting_ready(address: str | None) -> Iterator[None]:
+    """Start the fork server now if the block is likely to start a private cluster. It imports while the driver does."""
+    ray_compat.check_private_names("core")
+    address = address or os.environ.get("RAY_ADDRESS") or ray_compat.address_from_ray_start() or "local"
+    with ExitStack() as stack:
+        if _FORKS_WORKERS and address == "local" and not ray.is_initialized():
+            stack.enter_context(fork_server.running(_variables()))
+        yield
+
+
+def start(stack: ExitStack) -> None:
+    """Start the cluster and connect to it. `stack` undoes its settings."""
+    stack.enter_context(environment_variables(_variables() | auth_token.provide_token()))
+    stack.enter_context(ray_compat.loopback_node_address())
+    with ExitStack() as starting:
+        if _FORKS_WORKERS:
+            os.environ[worker_stub.ADDRESS_VARIABLE] = stack.enter_context(fork_server.running(_variables()))
+            stub = ray_compat.starting_workers_with(worker_stub.__file__, worker_stub.SETUP_SCRIPT_VARIABLE)
+            starting.enter_context(stub)
+        starting.enter_context(ray_compat.without_api_server())
+        starting.enter_context(ray_compat.without_dashboard_agent())
+        ray.init(address="local", include_dashboard=False, configure_logging=False)
+
+
+def _variables() -> dict[str, str]:
+    """The environment variables of the cluster's processes."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes 127.0.0.1 the node's address
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Only a dashboard would read these, and each report takes a core from training.
+        "RAY_enable_metrics_collection": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        # The raylet often asks for its object store a moment too early, and would then sleep for a second.
+        "RAY_raylet_client_connect_timeout_milliseconds": "20",
+        "RAY_raylet_client_num_connect_attempts": "500",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
