@@ -1,46 +1,52 @@
-"""Raw text to training on Ray, and the time from the command to the first step, against the usual Ray recipe."""
+"""Raw text to training on Ray, and the time from the command to the first step, against a hand-made Ray script."""
 
 import json
 import time
 from functools import partial
 
+from benchmarks import step
 from benchmarks.common import criteo_files, medians, report, run_command, scratch_folder, train
+from benchmarks.plain_ray import on_loopback
 from rayrec.config.loading import load_config
-from rayrec.runtime.process import local_cpus
+from rayrec.runtime.process import computing
 
 ROWS = 4_000_000
-RECIPE_STEPS = 500
+RECIPE_STEPS = 260
+RECIPE_THREADS = 1
 
 
 def ours(cold: bool) -> dict[str, float]:
     with scratch_folder() as scratch:
-        environment = {"NUMBA_CACHE_DIR": str(scratch / "kernels")} if cold else {}
-        arguments = ["criteo-light", f"data.train={criteo_files(ROWS)}", *["train.max_steps=1"] * cold]
-        result = train(scratch / "run", *arguments, **environment)
+        settings = ["criteo-light", f"data.train={criteo_files(ROWS)}", "cache.use=false"]
+        if cold:
+            result = train(scratch / "run", *settings, "train.max_steps=1", NUMBA_CACHE_DIR=str(scratch / "kernels"))
+        else:
+            result = train(scratch / "run", *settings)
     return {"start": result["to_first_step"], "steady": result["steady"] or 0}
 
 
-def recipe(threads: int) -> dict[str, float]:
-    launched, table_rows = time.time(), load_config("criteo-light").features.sparse.rows
-    output = run_command(["-m", "benchmarks.peers.ray_recipe", criteo_files(ROWS), RECIPE_STEPS, threads, *table_rows])
+def recipe(set_ups: set[str]) -> dict[str, float]:
+    """The script's times. Its set-up is added to `set_ups`."""
+    arguments = [criteo_files(ROWS), RECIPE_STEPS, RECIPE_THREADS, *load_config("criteo-light").features.sparse.rows]
+    with on_loopback() as variables:
+        launched = time.time()
+        output = run_command(["-m", "benchmarks.peers.ray_recipe", *arguments], **variables)
     result = json.loads(output.partition("RESULT")[2].splitlines()[0])
+    set_ups.add(result["set_up"])
     return {"start": result["first_step_at"] - launched, "steady": result["steady"]}
 
 
 def main(rounds: int) -> None:
     criteo_files(ROWS)
-    # The recipe may use as many threads as rayrec; it is given whichever count suits it.
-    best = max({1, local_cpus()}, key=lambda threads: recipe(threads)["steady"])
-    found = medians(
-        {"warm": partial(ours, False), "cold": partial(ours, True), "recipe": partial(recipe, best)}, rounds
-    )
-    peer = found["recipe"]
-    report("Raw text to training on Ray", found["warm"]["steady"], "usual Ray recipe", peer["steady"], "rows/s")
+    set_ups: set[str] = set()
+    with computing():
+        torchrec, bare_step = step.torchrec(load_config("criteo-light"), 100)
+        contenders = {"warm": partial(ours, False), "step": bare_step, "cold": partial(ours, True)}
+        found = medians(contenders | {"recipe": partial(recipe, set_ups)}, rounds)
+    what, steady = "Raw text to training on Ray, steady", found["warm"]["steady"]
+    report(what, steady, f"the bare step of {torchrec}", found["step"], "rows/s")
+    script = "Ray Data with Polars, and a TorchTrainer with TorchRec"
+    report(what, steady, f"{script} (fused, {set_ups.pop()})", found["recipe"]["steady"], "rows/s")
     for cache in ("warm", "cold"):
-        report(
-            f"Command to first step, {cache} kernel cache",
-            found[cache]["start"],
-            "usual Ray recipe",
-            peer["start"],
-            "s",
-        )
+        what = f"Command to first step on Ray, {cache} kernel cache"
+        report(what, found[cache]["start"], f"{script} (not compiled)", found["recipe"]["start"], "s")

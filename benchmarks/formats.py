@@ -16,7 +16,7 @@ from tests.writers import WRITERS
 DISTINCT_ROWS, COPIES = 5_000, 20
 ROWS = DISTINCT_ROWS * COPIES
 PEER_ROWS = 10_000
-PIPE_ROWS, PIPE_COPIES = 500_000, 10
+PIPE_ROWS, PIPE_COPIES = 250_000, 12
 DENSE, SPARSE = ([name for name in COLUMNS if name[0] == letter] for letter in "IC")
 LAYOUTS = {
     "40 columns": {},
@@ -93,8 +93,9 @@ def main(rounds: int) -> None:
         readers = {kind: partial(ours, kind, layout) for kind in WRITERS}
         speeds = medians(readers | {"peer": partial(tfrecord_package, layout)}, rounds)
         report(f"TFRecord, {layout}, one thread", speeds["tfrecord"], "the tfrecord package", speeds["peer"], "rows/s")
-        listed = ", ".join(f"{kind} {speeds[kind]:,.0f}" for kind in readers)
-        print(f"| Read and encode, {layout}, rows/s | {listed} | | |")
+        slowest = min(readers, key=speeds.__getitem__)
+        what = f"The slowest of {len(readers)} formats to read and encode, {layout}, one thread: {slowest}"
+        print(f"| {what} | {speeds[slowest]:,.0f} rows/s | | |", flush=True)
     pipe = partial(piped, PIPE_COPIES, "-m", "rayrec", "encode", "criteo-dnn", "-", "-o", "-", "--format", "multislot")
     speeds = medians({"rayrec": pipe, "peer": partial(piped, 1, "-m", "benchmarks.peers.paddlerec_reader")}, rounds)
-    report("MultiSlot pipe, 5M rows, start included", speeds["rayrec"], "Row-wise Python", speeds["peer"], "rows/s")
+    report("MultiSlot pipe, 3M rows, start included", speeds["rayrec"], "Row-wise Python", speeds["peer"], "rows/s")

@@ -6,14 +6,16 @@ from benchmarks.common import criteo_files, medians, report, seconds
 from rayrec.config.loading import load_config
 from rayrec.data.blocks import encode_chunk
 from rayrec.data.source import Source
+from rayrec.kernels.allocator import keep_freed_memory
 
-ROWS = 2_000_000
+ROWS = 1_000_000
 
 
 def main(rounds: int) -> None:
     os.environ["POLARS_MAX_THREADS"] = "1"
     from benchmarks.peers import polars_reader
 
+    keep_freed_memory()
     folder, config = criteo_files(ROWS), load_config("criteo-light")
     encoder = config.build_task().inputs.encoder()
 
@@ -27,5 +29,6 @@ def main(rounds: int) -> None:
         for file in sorted(folder.iterdir()):
             polars_reader.read(file, config.features.sparse.rows)
 
+    ours(), theirs()  # so that the files and the code are in memory
     speeds = medians({"rayrec": lambda: ROWS / seconds(ours), "polars": lambda: ROWS / seconds(theirs)}, rounds)
     report("Parse and hash, one thread", speeds["rayrec"], "Polars with polars-hash", speeds["polars"], "rows/s")

@@ -1,12 +1,12 @@
-"""The time from the command to the first step, resuming at 90% of an epoch against 10%."""
+"""The time from the command to the first step when a run resumes at 90% of an epoch, against a fresh start."""
 
-from functools import partial
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
 from benchmarks.common import criteo_files, medians, report, scratch_folder, train
 
-ROWS = 4_000_000
+ROWS = 2_000_000
 
 
 def run(folder: Path, form: str, steps: int, *flags: str) -> float:
@@ -14,14 +14,20 @@ def run(folder: Path, form: str, steps: int, *flags: str) -> float:
     return train(folder, "criteo-light", *settings, *flags)["to_first_step"]
 
 
-def resumer(folder: Path, form: str, share: float) -> partial[float]:
-    steps = count(int(share * ROWS / 2048))
+def resumer(folder: Path, form: str) -> Callable[[], float]:
+    steps = count(int(0.9 * ROWS / 2048))
     run(folder, form, next(steps), "--local")
-    return partial(lambda: run(folder, form, next(steps)))
+    return lambda: run(folder, form, next(steps))
+
+
+def fresh() -> float:
+    with scratch_folder() as scratch:
+        return run(scratch, "text", 1)
 
 
 def main(rounds: int) -> None:
-    for form in ("text", "parquet", "gzip"):
-        with scratch_folder() as scratch:
-            found = medians({str(share): resumer(scratch / str(share), form, share) for share in (0.9, 0.1)}, rounds)
-        report(f"Resume at 90% of an epoch, {form}", found["0.9"], "at 10%", found["0.1"], "s")
+    forms = {"text": "text files", "gzip": "one gzip file"}
+    with scratch_folder() as scratch:
+        found = medians({form: resumer(scratch / form, form) for form in forms} | {"fresh": fresh}, rounds)
+    for form, name in forms.items():
+        report(f"First step of a resume at 90% of 2M rows, {name}", found[form], "a fresh start", found["fresh"], "s")

@@ -1,1 +1,1 @@
-"""What an engineer would write without rayrec. Nothing here imports it."""
+"""What an engineer would write without rayrec. A peer borrows from it only what makes the peer quicker."""

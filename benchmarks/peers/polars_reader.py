@@ -24,3 +24,9 @@ def read(file: Path, table_rows: list[int]) -> tuple[np.ndarray, np.ndarray, np.
         .collect()
     )
     return frame["label"].to_numpy(), frame.select(DENSE).to_numpy(), frame.select(SPARSE).to_numpy()
+
+
+def read_shuffled(file: Path, table_rows: list[int]) -> list[np.ndarray]:
+    arrays = read(file, table_rows)
+    order = np.random.default_rng(0).permutation(len(arrays[0]))
+    return [array.take(order, axis=0) for array in arrays]

@@ -1,6 +1,7 @@
-"""The usual sweep: Ray Tune with ASHA, and a TorchTrainer for each trial that reads and hashes the data again.
+"""A hand-made sweep: Polars encodes the data once, and Ray Tune with ASHA trains TorchRec's DLRM in reused actors.
 
-python -m benchmarks.peers.tune_recipe SPEC.json, where SPEC has train, valid, steps, batch, table_rows and trials.
+python -m benchmarks.peers.tune_recipe SPEC.json, where SPEC has train, valid, batch, table_rows and trials. Each trial
+has one core. None is compiled, since that would take longer for each new shape than the trial does.
 """
 
 import json
@@ -9,58 +10,59 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
-import torch
-from ray import train, tune
-from ray.train.torch import TorchTrainer, prepare_model
-from ray.tune.integration.ray_train import TuneReportCallback
+from ray import tune
 from ray.tune.schedulers import ASHAScheduler
-from sklearn.metrics import roc_auc_score
 
-from benchmarks.peers.ray_recipe import DLRM, make_step, read
+from benchmarks.peers.polars_reader import read_shuffled
+
+SMALLEST_BF16_BATCH = 512  # below this, casting the weights costs more than bf16 saves
 
 
-def train_loop(config: dict[str, Any]) -> None:
+def encoded(folder: str, table_rows: list[int]) -> list[np.ndarray]:
+    parts = [read_shuffled(file, table_rows) for file in sorted(Path(folder).iterdir())]
+    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+
+
+def run_trial(config: dict[str, Any], spec: dict[str, Any], train: list[np.ndarray], valid: list[np.ndarray]) -> None:
+    import torch
+    from sklearn.metrics import roc_auc_score
+
+    from benchmarks.peers.torchrec_dlrm import TorchRecDLRM
+
     torch.set_flush_denormal(True)
-    model = prepare_model(DLRM(config["table_rows"], config["model.bottom_mlp"], config["model.top_mlp"]))
-    step = make_step(model, config["optimizer.lr"], config["embeddings.optimizer.lr"])
-    quarters_by_step = {-(-config["steps"] * quarters // 4): quarters for quarters in (1, 2, 4)}
-    for number, batch in enumerate(train.get_dataset_shard("train").iter_torch_batches(batch_size=config["batch"]), 1):
-        step(batch)
+    values, size = config["values"], spec["batch"]
+    peer = TorchRecDLRM(spec["table_rows"], 16, values["model.bottom_mlp"], values["model.top_mlp"], sgd=False)
+    if size < SMALLEST_BF16_BATCH:
+        peer.set_up = peer.set_up._replace(precision="fp32")
+    peer.optimizer.param_groups[0]["lr"] = values["optimizer.lr"]
+    for tables in peer.model.sparse_arch.embedding_bag_collection._emb_modules:
+        tables.emb_module().set_learning_rate(values["embeddings.optimizer.lr"])
+    starts = range(0, len(train[0]), size)
+    quarters_by_step = {-(-len(starts) * quarters // 4): quarters for quarters in (1, 2, 4)}
+    for number, start in enumerate(starts, 1):
+        peer.step(*peer.prepare(*(array[start : start + size] for array in train)))
         if number in quarters_by_step:
+            labels, dense, sparse = peer.prepare(*valid)
             with torch.no_grad():
-                batches = list(train.get_dataset_shard("valid").iter_torch_batches(batch_size=4096))
-                scores = torch.cat([model(each["dense"], each["ids"]) for each in batches])
-            auc = roc_auc_score(torch.cat([each["label"] for each in batches]), scores)
-            train.report({"auc": auc, "quarters": quarters_by_step[number]})
-
-
-def run_trial(config: dict[str, Any]) -> None:
-    config = config["spec"] | config["values"]
-    TorchTrainer(
-        train_loop,
-        train_loop_config=config,
-        datasets={name: read(config[name], config["table_rows"]) for name in ("train", "valid")},
-        scaling_config=train.ScalingConfig(num_workers=1),
-        run_config=train.RunConfig(
-            name=tune.get_context().get_trial_id(), storage_path=config["scratch"], callbacks=[TuneReportCallback()]
-        ),
-    ).fit()
+                auc = roc_auc_score(labels, peer.model(dense, sparse).squeeze(1))
+            tune.report({"auc": auc, "quarters": quarters_by_step[number]})
 
 
 if __name__ == "__main__":
     spec = json.loads(Path(sys.argv[1]).read_text())
-    ray.init()
+    data = {name: encoded(spec[name], spec["table_rows"]) for name in ("train", "valid")}
+    ray.init(address="local", include_dashboard=False)
     with tempfile.TemporaryDirectory() as scratch:
         results = tune.Tuner(
-            tune.with_resources(run_trial, {"CPU": 0, "memory": 2**20}),  # on two cores, any CPU here starves Ray Data
-            param_space={"values": tune.grid_search(spec.pop("trials")), "spec": spec | {"scratch": scratch}},
+            tune.with_parameters(run_trial, spec=spec, **data),
+            param_space={"values": tune.grid_search(spec["trials"])},
             tune_config=tune.TuneConfig(
                 scheduler=ASHAScheduler("quarters", "auc", "max", max_t=4, grace_period=1, reduction_factor=2),
-                # More would hold every CPU, and Ray Data would never run.
-                max_concurrent_trials=max(1, int(ray.cluster_resources()["CPU"]) // 2),
+                reuse_actors=True,
             ),
-            run_config=tune.RunConfig(storage_path=scratch),
+            run_config=tune.RunConfig(storage_path=scratch, verbose=0),
         ).fit()
         if results.errors:
             raise results.errors[0]
