@@ -23,6 +23,15 @@ def recommend_example(service: Service) -> dict[str, Any]:
     return request | {"k": 3}
 
 
+def infer_example(service: Service) -> dict[str, Any]:
+    inputs = []
+    for name, value in _example_row(service.inputs).items():
+        shape, data = ([1, len(value)], value) if isinstance(value, list) else ([1], [value])
+        datatype = "BYTES" if isinstance(data[0], str) else "FP64"
+        inputs.append({"name": name, "shape": shape, "datatype": datatype, "data": data})
+    return {"inputs": inputs}
+
+
 def takes_history(service: Service) -> bool:
     """Whether a request for recommendations may have `items`, which stands for the one input that `user` lacks."""
     return not dict(service.user_inputs).keys() >= dict(service.inputs).keys()

@@ -7,13 +7,14 @@ import msgspec
 import pyarrow as pa
 
 from rayrec.data.columns.lists import is_list_type
-from rayrec.serving.examples import predict_example, recommend_example, takes_history
+from rayrec.serving.examples import infer_example, predict_example, recommend_example, takes_history
 from rayrec.serving.inference_protocol import InferRequest
 from rayrec.serving.limits import Limits
 from rayrec.serving.replies import VERSION_HEADER
 from rayrec.serving.requests import InputColumn
 from rayrec.serving.service import Service
 from rayrec.serving.settings import ServeSettings
+from rayrec.serving.tensors import DTYPES
 
 Json = dict[str, Any]
 _SCHEMAS = "#/components/schemas/{name}"
@@ -37,6 +38,9 @@ _REFUSALS = {
 def openapi_document(service: Service, settings: ServeSettings) -> Json:
     limits = settings.limits
     (infer_request,), schemas = msgspec.json.schema_components([InferRequest], ref_template=_SCHEMAS)
+    infer_request["examples"] = [infer_example(service)]
+    schemas["InputTensor"]["properties"]["datatype"]["enum"] = list(DTYPES)
+    schemas["RequestedOutput"]["properties"]["name"]["enum"] = [column.name for column in service.outputs]
     schemas |= {"Error": _ERROR, "Row": _row(service.inputs, limits)}
     answer = _object({column.name: _array(_output(column.type)) for column in service.outputs}, required=True)
     paths = {"/predict": _post("predict", "Score rows of raw values.", _predict_request(service, limits), answer)}
