@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rayrec.kernels.allocator import return_freed_memory
 from rayrec.serving.held_model import HeldModel
 from rayrec.serving.service import Service
 
@@ -53,6 +54,7 @@ class Retired:
             self._entries.remove(entry)
             for model in entry.models:
                 model.free()
+            return_freed_memory()
 
     def release_copies(self) -> None:
         for entry in self._entries:
