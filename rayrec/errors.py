@@ -39,6 +39,10 @@ class PeerLost(Exception):
     """Another worker went away. The run resumes on a new set of workers."""
 
 
+class DriftWarning(UserWarning):
+    """A feature that training knew well is now nearly all missing or unseen."""
+
+
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:
     """The error, and those that were being handled when it was raised, even if `from None` hides them."""
     while error is not None:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rayrec.checkpoints.snapshot import Snapshot
     from rayrec.config.loading import Overrides
     from rayrec.inference.compare import ComparisonResult
+    from rayrec.inference.drift import DriftResult
     from rayrec.inference.evaluate import EvaluationResult
     from rayrec.inference.index.stored import IndexReport
     from rayrec.inference.item_lists import Items
@@ -187,6 +188,30 @@ def compare(
     metrics = list(map(str, as_list(metric or ())))
     with as_inputs(data) as names:
         return compare_files(first, second, names, group, metrics, run_a, run_b, weight, device)
+
+
+def drift(
+    model: ModelSource,
+    data: Data,
+    *,
+    ignore: str | Sequence[str] = (),
+    device: str = "auto",
+    code: Names = (),
+    overrides: Overrides = (),
+    local: bool = False,
+    address: str | None = None,
+) -> DriftResult:
+    """Compare `data` with the profile that training stored, and return what `rayrec drift --json` prints.
+
+    It has `drifted` where `--gate` would stop. The features and scores that `ignore` names are measured, but get no
+    flag. The rest is as for `evaluate`.
+    """
+    from rayrec.inference.drift import drift_of_files
+    from rayrec.inference.kept_columns import column_names
+
+    snapshot = _without_training_filter(_open(model, overrides, code), overrides, code)
+    with as_inputs(data) as names:
+        return drift_of_files(snapshot, names, column_names(ignore), runner(local, address, snapshot), device)
 
 
 def export(

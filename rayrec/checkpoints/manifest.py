@@ -24,7 +24,7 @@ class FileEntry(TypedDict):
     """What the manifest says about one file."""
 
     of: str
-    """Whose data it holds: `dense`, `learned` for the fitted state, `profile`, or the name of a collection of tables."""
+    """Whose data it holds: `dense`, `learned` for the fitted state, `profile`, or the name of a table collection."""
     role: Role
     rank: int
     """The rank that wrote it."""

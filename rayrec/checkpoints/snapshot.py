@@ -170,7 +170,7 @@ class Snapshot:
         `profile`, or else any that this one has.
         """
         group = group or ProcessGroup()
-        profile = profile or on_rank_zero(group, self.read_profile)
+        profile = on_rank_zero(group, lambda: profile or self.read_profile())
         before = on_rank_zero(group, lambda: list(target.children()))
         term = target.fence.term if target.fence else ""
         if not before and not term:
@@ -196,7 +196,7 @@ class Snapshot:
             on_rank_zero(group, delete_version)
 
     def _write_model(self, target: Location, group: ProcessGroup, profile: bytes | None) -> None:
-        """Copy the weight files and the profile to `target`, and then write a manifest with just the state that describes them."""
+        """Put the weight files and the profile in `target`, and then a manifest with just the state that they need."""
         state = StoredState(step=self.state["step"])
         if self.state.get("evaluated_step") == self.state["step"]:
             state["evaluated_step"] = self.state["step"]

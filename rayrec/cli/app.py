@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from rayrec import __version__
-from rayrec.cli import checks, drafting, encoding, importing, runs, scoring, serving, submitting
+from rayrec.cli import checks, drafting, drift, encoding, importing, runs, scoring, serving, submitting
 from rayrec.cli.help import Command, Commands
 
 app = Typer(
@@ -50,6 +50,7 @@ to_train()(runs.tune)
 to_judge = partial(app.command, cls=Command, rich_help_panel="Judge a model")
 to_judge("eval")(scoring.evaluate)
 to_judge()(scoring.compare)
+to_judge()(drift.drift)
 
 to_use = partial(app.command, cls=Command, rich_help_panel="Use a model")
 to_use()(scoring.predict)

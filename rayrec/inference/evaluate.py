@@ -67,8 +67,9 @@ def evaluate_files(
     )
     if observed.weight_column:
         result["weight"] = observed.weight_column
-    if observed.unmatched:
-        result["unmatched"] = observed.unmatched
+    if unmatched := observed.noticed.unmatched.shares:
+        result["unmatched"] = unmatched
+    observed.noticed.warn_of_lost_features(snapshot, task, "evaluate")
     if by:
         result["by"] = {name: _by_value(task, observed.rows, column) for name, column in observed.by.items()}
     if importance:

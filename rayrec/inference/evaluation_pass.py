@@ -12,11 +12,11 @@ from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.config.loading import load_config
 from rayrec.data.config import DataConfig
 from rayrec.data.ids.spelling import id_text
-from rayrec.data.joins.unmatched import Unmatched
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import ORIGIN, Rows, concat_rows, count_rows
 from rayrec.errors import UserError
 from rayrec.inference.files import EncodedChunk, Scorer, open_files
+from rayrec.inference.noticed import Noticed
 from rayrec.inference.runner import Runner
 from rayrec.tasks.evaluation import GROUP, group_keys
 
@@ -49,8 +49,7 @@ class Observed:
     snapshot: Snapshot
     """The model, with the settings by which it read these files."""
     weight_column: str | None
-    unmatched: dict[str, float]
-    """By side table, the fraction of the rows whose key it lacks."""
+    noticed: Noticed
 
 
 def observe_files(
@@ -78,7 +77,8 @@ def observe_files(
     with open_files(task, "evaluate", inputs, setup.data, further_columns) as opened:
         group_column = opened.columns[setup.group] if setup.group else None
         by_columns = {name: opened.columns[name] for name in by}
-        observe = partial(_observe_chunk, Scorer(snapshot, device), group_column, by_columns, on_table is not None)
+        scorer, nbytes = Scorer(snapshot, device), opened.source.nbytes
+        observe = partial(_observe_chunk, scorer, group_column, by_columns, on_table is not None, nbytes)
         for chunk in opened.results(observe, Rejects([opened.source], data.max_bad_rows), run):
             collector.add(chunk)
             if on_table:
@@ -98,11 +98,11 @@ class _ObservedChunk(NamedTuple):
     """For each row of the chunk, whether it is good."""
     by: dict[str, pa.DictionaryArray]
     table: pa.Table | None
-    unmatched: Unmatched
+    noticed: Noticed
 
 
 def _observe_chunk(
-    scorer: Scorer, group: str | None, by: dict[str, str], with_table: bool, encoded: EncodedChunk
+    scorer: Scorer, group: str | None, by: dict[str, str], with_table: bool, source_bytes: int, encoded: EncodedChunk
 ) -> _ObservedChunk:
     table = encoded.table
     origins = encoded.rows.get(ORIGIN, slice(None))
@@ -110,8 +110,8 @@ def _observe_chunk(
     if group:
         rows[GROUP] = group_keys(table[group], group)[origins]
     values = {name: _distinct_values(table[column], name) for name, column in by.items()}
-    unmatched = Unmatched.of(encoded.group.encoder, encoded)
-    return _ObservedChunk(rows, origins, encoded.usable(), values, table if with_table else None, unmatched)
+    noticed = Noticed.of(encoded, source_bytes)
+    return _ObservedChunk(rows, origins, encoded.usable(), values, table if with_table else None, noticed)
 
 
 def _distinct_values(column: pa.ChunkedArray, name: str) -> pa.DictionaryArray:
@@ -129,14 +129,14 @@ class _Collector:
         self._origins: list[np.ndarray] = []
         self._rejected: list[np.ndarray] = []
         self._num_read = 0
-        self._unmatched = Unmatched()
+        self._noticed = Noticed()
         self._expands_rows = False
         self._code_of: dict[str, dict[str, int]] = {name: {} for name in by}
         self._codes: dict[str, list[np.ndarray]] = {name: [] for name in by}
 
     def add(self, chunk: _ObservedChunk) -> None:
         self.rows.append(chunk.rows)
-        self._unmatched.add(chunk.unmatched)
+        self._noticed.add(chunk.noticed)
         good_rows = self._num_read + np.flatnonzero(chunk.is_usable)
         self._rejected.append(self._num_read + np.flatnonzero(~chunk.is_usable))
         self._num_read += len(chunk.is_usable)
@@ -154,5 +154,5 @@ class _Collector:
         origins, rejected = np.concatenate(self._origins), np.concatenate(self._rejected)
         rows = concat_rows(self.rows)
         return Observed(
-            rows, origins, self._expands_rows, by, rejected, skipped, snapshot, weight_column, self._unmatched.shares
+            rows, origins, self._expands_rows, by, rejected, skipped, snapshot, weight_column, self._noticed
         )

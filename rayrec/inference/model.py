@@ -28,6 +28,7 @@ from rayrec.inference.item_lists import ItemList, Items, looked_up
 from rayrec.inference.kept_columns import ALL, Keep, after_kept, column_names, kept_of, names_in, with_id_column
 from rayrec.inference.network import network_on, open_network, scoring_device
 from rayrec.inference.vectors import described_item_table, item_tables, query_table
+from rayrec.profiles.lost import LostFeatures
 from rayrec.runtime.out_of_memory import LOADING, SCORING, explaining_lack_of_memory
 from rayrec.tasks.base import PredictOptions, Task
 from rayrec.tasks.catalogue.approximate import ApproximateSearch
@@ -86,6 +87,7 @@ class Model:
             self.network = open_network(snapshot, self.task, ProcessGroup(device=scoring_device(device)), mmap)
         self._wanted = self.encoder.columns
         self.dict_reader = DictReader(self._wanted)
+        self._lost_features = LostFeatures(snapshot, self.task.inputs.watched())
         self._search: ApproximateSearch | None = None
         self._index_report: IndexReport | None = None
         self._why_exact: str | None = None
@@ -197,7 +199,9 @@ class Model:
         """The output for rows in memory."""
         score, keep, id_columns, of_items = scoring
         table = _without_polars(table)
-        scored = score(self, self._encoded(table, of_items))
+        rows = self._encoded(table, of_items)
+        self._lost_features.check(rows)
+        scored = score(self, rows)
         if id_columns:
             keep = with_id_column(keep, id_columns, names_in(table))
         if not keep:

@@ -24,6 +24,7 @@ from rayrec.inference.item_lists import looked_up, read_ids
 from rayrec.inference.kept_columns import ALL, after_kept, with_all, with_id_column
 from rayrec.inference.kept_from_files import InputColumns, KeptColumns, all_names, columns_of_inputs
 from rayrec.inference.model import Model, Score, checked_options, recommender_of
+from rayrec.inference.noticed import Noticed
 from rayrec.inference.output import TEXT_OR_TABLES, Output
 from rayrec.inference.parts import Draft, Drafts, PartsOutput, names_folder
 from rayrec.inference.protected import files_named_in
@@ -113,24 +114,27 @@ def write_rows(
             return stack.enter_context(open_files(task, "predict", inputs, data, further))
 
         opened, kept = _open_with_kept_columns(open_inputs, config.data, task, output, run)
-        predict = partial(_predict, scorer, score, kept, ALL in output.keep)
+        predict = partial(_predict, scorer, score, kept, ALL in output.keep, opened.source.nbytes)
         rejects = Rejects([opened.source], None)
-        unmatched = Unmatched()
+        noticed = Noticed()
 
-        def counting(results: Iterator[tuple[T, Unmatched]]) -> Iterator[T]:
+        def counting(results: Iterator[tuple[T, Noticed]]) -> Iterator[T]:
             with closing(results):  # type: ignore[type-var]
-                for result, counted in results:
-                    unmatched.add(counted)
+                for result, of_result in results:
+                    noticed.add(of_result)
                     yield result
 
-        if not names_folder(output.name):
+        if names_folder(output.name):
+            folder = PartsOutput(output.name, opened.files, protected)
+            write_part = partial(_write_part, predict, stack.enter_context(folder.drafting()))
+            drafts = [draft for draft in counting(opened.group_results(write_part, rejects, run)) if draft]
+            folder.commit(drafts)
+            num_rows, location = sum(draft.num_rows for draft in drafts), folder.location
+        else:
             file = Output(output.name, opened.files, output.endings, protected)
-            return _result(file.write(counting(opened.results(predict, rejects, run))), file.location, unmatched)
-        folder = PartsOutput(output.name, opened.files, protected)
-        write_part = partial(_write_part, predict, stack.enter_context(folder.drafting()))
-        drafts = [draft for draft in counting(opened.group_results(write_part, rejects, run)) if draft]
-        folder.commit(drafts)
-        return _result(sum(draft.num_rows for draft in drafts), folder.location, unmatched)
+            num_rows, location = file.write(counting(opened.results(predict, rejects, run))), file.location
+    noticed.warn_of_lost_features(scorer.snapshot, task, "predict")
+    return _result(num_rows, location, noticed.unmatched)
 
 
 def _result(num_rows: int, output: Location, unmatched: Unmatched) -> PredictionResult:
@@ -199,30 +203,30 @@ def _names_in_all(source: Source, present: Sequence[InputColumns]) -> list[str]:
 
 
 def _predict(
-    scorer: Scorer, score: Score, kept: KeptColumns | None, keeps_all: bool, encoded: EncodedChunk
-) -> tuple[pa.Table, Unmatched]:
-    """A chunk's predictions, after the `kept` columns of its input, and the count of its unmatched rows."""
+    scorer: Scorer, score: Score, kept: KeptColumns | None, keeps_all: bool, source_bytes: int, encoded: EncodedChunk
+) -> tuple[pa.Table, Noticed]:
+    """A chunk's predictions, after the `kept` columns of its input, and what was noticed of its rows."""
     predictions = score(scorer.model, encoded.rows)
     if kept:
         predictions = after_kept(kept.take(encoded.table), predictions, keeps_all)
-    return predictions, Unmatched.of(encoded.group.encoder, encoded)
+    return predictions, Noticed.of(encoded, source_bytes)
 
 
 def _write_part(
-    predict: Callable[[EncodedChunk], tuple[pa.Table, Unmatched]], drafts: Drafts, group: SplitGroup
-) -> GroupResults[tuple[Draft | None, Unmatched]]:
+    predict: Callable[[EncodedChunk], tuple[pa.Table, Noticed]], drafts: Drafts, group: SplitGroup
+) -> GroupResults[tuple[Draft | None, Noticed]]:
     """Score a group into a draft. It stops at the first chunk with a bad row, since that ends the command."""
     bad_rows: list[BadRow] = []
-    unmatched = Unmatched()
+    noticed = Noticed()
 
     def tables() -> Iterator[pa.Table]:
         with closing(map_in_threads(predict, group)) as results:
-            for (table, counted), bad in results:
+            for (table, of_chunk), bad in results:
                 if bad:
                     bad_rows.extend(bad)
                     return
-                unmatched.add(counted)
+                noticed.add(of_chunk)
                 yield table
 
     draft = drafts.write(tables())
-    yield (draft, unmatched), bad_rows
+    yield (draft, noticed), bad_rows

@@ -1,13 +1,13 @@
 """Making a profile from a sample of encoded rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from rayrec.data.ragged import Ragged
 from rayrec.data.rows import Rows, count_rows
-from rayrec.profiles.clumps import clumps_of, is_diverse, note_clumps
+from rayrec.profiles.clumps import clumps_of, clumps_of_scores, note_clumps
 from rayrec.profiles.profile import FeatureProfile, IdSet, Profile, Shares
 from rayrec.profiles.values import Values, count, flat_values, typical_size, values_of, watched_score
 from rayrec.tasks.watched import Watched
@@ -28,69 +28,85 @@ class Sample(NamedTuple):
     rows: Rows
     num_read: int
     """How many rows it stands for."""
-    scores: Mapping[str, np.ndarray] = {}
+    scores: Rows = {}
+
+    @property
+    def num_rows(self) -> int:
+        return count_rows(self.rows)
 
 
 def build_profile(features: Sequence[Watched], trained: Sample, held_out: Sample | None = None) -> Profile:
     """The profile of the `trained` rows. A feature whose array they lack gets only its `new_share`."""
-    profiles = _profiles_of(features, trained.rows, trained.num_read)
+    present = [feature for feature in features if feature.array in trained.rows]
     scores = [watched_score(name) for name in trained.scores]
-    of_scores = _profiles_of(scores, dict(trained.scores), trained.num_read)
-    if held_out:
-        _add_held_out(features, held_out.rows, profiles)
-        _add_held_out(scores, dict(held_out.scores), of_scores)
+    columns, of_scores = _columns(present, trained.rows), _columns(scores, trained.scores)
+    profiles = {feature.name: _profile_of(feature, columns[feature.name], trained.rows) for feature in present}
+    score_profiles = {score.name: _of_numbers(score, of_scores[score.name]) for score in scores}
+
+    clumps = note_clumps(columns, profiles)
+    for feature in present:
+        _add_trained(feature, columns[feature.name], profiles[feature.name], trained)
+    _add_scores(trained, clumps.values(), score_profiles)
+    has_held_out = held_out is not None and held_out.num_rows >= FEWEST_HELD_OUT
+    if held_out and has_held_out:
+        clumps = _add_held_out(present, held_out.rows, profiles)
+        _add_scores(held_out, clumps.values(), score_profiles)
     for feature in features:
         if feature.new_share is not None:
             _add_new_share(profiles.setdefault(feature.name, FeatureProfile()), feature.new_share, trained)
-    are_held_out = any(len(profile.baselines) > 1 for profile in of_scores.values())
-    return Profile(rows=count_rows(trained.rows), features=profiles, scores=of_scores, scores_are_held_out=are_held_out)
+    by_key = {feature.key: profiles[feature.name] for feature in features if feature.name in profiles}
+    return Profile(rows=trained.num_rows, features=by_key, scores=score_profiles, scores_are_held_out=has_held_out)
 
 
-def _profiles_of(features: Sequence[Watched], rows: Rows, num_read: int) -> dict[str, FeatureProfile]:
-    present = [feature for feature in features if feature.array in rows]
-    columns = {feature.name: values_of(feature, rows) for feature in present}
-    profiles = {}
-    for feature in present:
-        values = columns[feature.name]
-        profile = _of_ids(feature, values, rows) if feature.kind == "id" else _of_numbers(feature, values)
-        profile.is_diverse = is_diverse(values)
-        profiles[feature.name] = profile
-    note_clumps(columns, profiles)
-    for feature in present:
-        values, profile = columns[feature.name], profiles[feature.name]
-        counts = count(feature, values, profile, profile.clump)
-        if "unseen" in counts and feature.new_share is None:
-            (share,), num_rows = counts["unseen"]
-            counts["unseen"] = Shares([round(share + _new_share(feature, values, rows, num_read), 6)], num_rows)
-        if counts.pop("familiar", None):  # measured on the rows that did not choose those ids
-            of_others = count(feature, values.where(_blocks(len(values.values)) % 2 == 1), profile, profile.clump)
-            if "familiar" in of_others:
-                counts["familiar"] = of_others["familiar"]
-        profile.baselines = [counts]
-    return profiles
+def _columns(features: Sequence[Watched], rows: Rows) -> dict[str, Values]:
+    return {feature.name: values_of(feature, rows) for feature in features}
 
 
-def _add_held_out(features: Sequence[Watched], rows: Rows, profiles: Mapping[str, FeatureProfile]) -> None:
-    present = [feature for feature in features if feature.array in rows and feature.name in profiles]
-    if not present or count_rows(rows) < FEWEST_HELD_OUT:
-        return
-    columns = {feature.name: values_of(feature, rows) for feature in present}
+def _profile_of(feature: Watched, values: Values, rows: Rows) -> FeatureProfile:
+    return _of_ids(feature, values, rows) if feature.kind == "id" else _of_numbers(feature, values)
+
+
+def _add_trained(feature: Watched, values: Values, profile: FeatureProfile, trained: Sample) -> None:
+    """Give a profile its first baseline: the counts that fresh rows like those of training would have."""
+    counts = count(feature, values, profile, profile.clump)
+    if "unseen" in counts and feature.new_share is None and not feature.is_detail:
+        (share,), num_rows = counts["unseen"]
+        share += _new_share(feature, values, trained.rows, trained.num_read)
+        counts["unseen"] = Shares([round(share, 6)], num_rows)
+    if counts.pop("familiar", None):  # it is measured on the rows that did not choose those ids
+        of_others = count(feature, values.where(_blocks(len(values.values)) % 2 == 1), profile, profile.clump)
+        if "familiar" in of_others:
+            counts["familiar"] = of_others["familiar"]
+    profile.baselines = [counts]
+
+
+def _add_held_out(features: Sequence[Watched], rows: Rows, profiles: Mapping[str, FeatureProfile]) -> dict[str, float]:
+    """Give each profile a second baseline. Returns how the features clump in these rows."""
+    columns = _columns(features, rows)
     clumps = clumps_of(columns, profiles)
-    for feature in present:
+    for feature in features:
         profile = profiles[feature.name]
         counts = count(feature, columns[feature.name], profile, clumps[feature.name])
-        if "unseen" in counts:  # which is now measured, and need not be estimated
+        if "unseen" in counts and feature.new_share is None:  # it is now measured, and need not be estimated
             profile.baselines[0].pop("unseen", None)
         profile.baselines.append(counts)
+    return clumps
+
+
+def _add_scores(sample: Sample, feature_clumps: Iterable[float], profiles: Mapping[str, FeatureProfile]) -> None:
+    """Add the scores of a sample to their profiles, as a baseline."""
+    for name, clump in clumps_of_scores(feature_clumps, sample.rows, sample.scores).items():
+        score = watched_score(name)
+        profiles[name].baselines.append(count(score, values_of(score, sample.scores), profiles[name], clump))
 
 
 def _add_new_share(profile: FeatureProfile, new_share: float, trained: Sample) -> None:
     if not profile.baselines:
-        profile.baselines = [{"unseen": Shares([0], count_rows(trained.rows))}]
-    for counts in profile.baselines:
-        if "unseen" in counts:
-            (share,), num_rows = counts["unseen"]
-            counts["unseen"] = Shares([round(share + (1 - share) * new_share, 6)], num_rows)
+        profile.baselines = [{"unseen": Shares([0], trained.num_rows)}]
+    counts = profile.baselines[0]
+    if "unseen" in counts:
+        (share,), num_rows = counts["unseen"]
+        counts["unseen"] = Shares([round(share + (1 - share) * new_share, 6)], num_rows)
 
 
 def _of_numbers(feature: Watched, values: Values) -> FeatureProfile:
@@ -118,8 +134,9 @@ def _of_ids(feature: Watched, values: Values, rows: Rows) -> FeatureProfile:
         return profile
     size = _num_slots(feature)
     if not _has_vocabulary(feature):
+        array = rows[feature.array]
         is_seen = np.zeros(size, bool)
-        is_seen[_all_slots(feature, values, rows)[0]] = True
+        is_seen[(flat_values(feature, array) if isinstance(array, Ragged) else values.values) % size] = True
         profile.seen = IdSet.of(is_seen)
     slots = values.values[values.is_usable] % size
     if not len(slots):

@@ -1,13 +1,13 @@
 """Comparing new rows with a profile. A feature has drifted if a share has moved both significantly and far."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
 from rayrec.data.rows import Rows
-from rayrec.profiles.clumps import clumps_of
+from rayrec.profiles.clumps import clumps_of, clumps_of_scores
 from rayrec.profiles.profile import Counts, FeatureProfile, Measure, Profile, Shares
 from rayrec.profiles.values import Values, count, typical_size, values_of, watched_score
 from rayrec.tasks.watched import Watched
@@ -64,35 +64,48 @@ class _Counted(NamedTuple):
     counts: Counts
 
 
-def compare(features: Sequence[Watched], profile: Profile, rows: Rows, scores: Mapping[str, np.ndarray]) -> Figures:
-    """The figures of encoded rows, in the order of their input, and of the `score_arrays` of all or some of them."""
-    counted = _counted(features, profile.features, rows)
-    of_scores = _counted([watched_score(name) for name in scores], profile.scores, dict(scores))
+def compare(
+    features: Sequence[Watched],
+    profile: Profile,
+    rows: Rows,
+    scores: Rows,
+    ignored: Collection[str] = (),
+    false_alarm_rate: float = FALSE_ALARM_RATE,
+) -> Figures:
+    """The figures of encoded rows, in the order of their input, and of the `score_arrays` of all or some of them.
+
+    The features and scores that are `ignored` get no flags.
+    """
+    profiles = profile.by_name(features)
+    present = [feature for feature in features if feature.name in profiles and len(rows.get(feature.array, ()))]
+    columns = {feature.name: values_of(feature, rows) for feature in present}
+    clumps = clumps_of(columns, profiles)
+    counted = [_counted(one, profiles[one.name], columns[one.name], clumps[one.name]) for one in present]
+    of_scores = [
+        _counted(watched_score(name), profile.scores[name], values_of(watched_score(name), scores), clump)
+        for name, clump in clumps_of_scores(clumps.values(), rows, scores).items()
+        if name in profile.scores
+    ]
     num_tests = sum(
         len(now.shares) * len(_DIRECTIONS[measure])
         for one in (*counted, *of_scores)
         for measure, now in one.counts.items()
     )
-    needed = math.log(max(1, num_tests) / FALSE_ALARM_RATE)  # Bonferroni's correction
-    by_feature = {one.feature.name: _judged(one, needed) for one in counted}
+    needed = math.log(max(1, num_tests) / false_alarm_rate)  # Bonferroni's correction
+
+    def judged(entries: list[_Counted], needed: float) -> dict[str, FeatureDrift]:
+        return {one.feature.name: _judged(one, math.inf if one.feature.name in ignored else needed) for one in entries}
+
+    by_feature = judged(counted, needed)
     drifted = any(entry["flags"] for entry in by_feature.values())
-    # A model scores the rows that it was trained on otherwise than fresh ones, so such a baseline cannot flag by itself.
-    if not (profile.scores_are_held_out or drifted):
-        needed = math.inf
-    by_score = {one.feature.name: _judged(one, needed) for one in of_scores}
+    # A model scores its training rows otherwise than fresh ones, so a baseline of those alone cannot flag by itself.
+    by_score = judged(of_scores, needed if profile.scores_are_held_out or drifted else math.inf)
     drifted |= any(entry["flags"] for entry in by_score.values())
     return Figures(drifted=drifted, features=by_feature, scores=by_score)
 
 
-def _counted(features: Sequence[Watched], profiles: Mapping[str, FeatureProfile], rows: Rows) -> list[_Counted]:
-    present = [feature for feature in features if feature.name in profiles and len(rows.get(feature.array, ()))]
-    columns = {feature.name: values_of(feature, rows) for feature in present}
-    clumps = clumps_of(columns, profiles)
-    counted = []
-    for feature in present:
-        profile, values = profiles[feature.name], columns[feature.name]
-        counted.append(_Counted(feature, profile, values, count(feature, values, profile, clumps[feature.name])))
-    return counted
+def _counted(feature: Watched, profile: FeatureProfile, values: Values, clump: float) -> _Counted:
+    return _Counted(feature, profile, values, count(feature, values, profile, clump))
 
 
 def _judged(counted: _Counted, needed: float) -> FeatureDrift:
@@ -128,7 +141,7 @@ def _judged(counted: _Counted, needed: float) -> FeatureDrift:
         cause=None,
     )
     if flags:
-        entry["cause"] = _cause(feature, entry)
+        entry["cause"] = _cause(feature, profile, entry)
     return entry
 
 
@@ -164,14 +177,14 @@ def word_for_unseen(feature: Watched) -> str:
     return "unseen or missing" if hides_missing else "unseen"
 
 
-def _cause(feature: Watched, entry: FeatureDrift) -> str:
+def _cause(feature: Watched, profile: FeatureProfile, entry: FeatureDrift) -> str:
     flags, missing, unseen, typical = entry["flags"], entry["missing"], entry["unseen"], entry["typical"]
     if feature.kind == "score":
         return "the scores have moved"
     if "missing" in flags and missing and missing["now"] >= 0.99:
         return f"{word_for_missing(feature)} throughout: a broken join or export?"
     if "unseen" in flags and unseen:
-        if unseen["now"] > 0.5:
+        if unseen["now"] > profile.free_share / 2:
             return f"mostly {word_for_unseen(feature)}: ids renamed, or in another format?"
         return f"more {word_for_unseen(feature)} ids: time to train again?"
     if "shift" in flags and typical and feature.kind == "number":

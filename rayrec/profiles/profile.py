@@ -3,6 +3,7 @@
 import base64
 import json
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
@@ -12,6 +13,7 @@ from pydantic import BaseModel
 
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.errors import UserError
+from rayrec.tasks.watched import Watched
 
 VERSION = 1
 Measure = Literal["missing", "unseen", "values", "familiar"]
@@ -45,6 +47,11 @@ class IdSet:
         packed = np.frombuffer(zlib.decompress(base64.b64decode(self.bits)), np.uint8)
         return np.unpackbits(packed, count=self.size).view(bool)
 
+    @cached_property
+    def share(self) -> float:
+        """The share of the slots that are in the set."""
+        return np.count_nonzero(self.is_member) / self.size
+
     def contains(self, ids: np.ndarray) -> np.ndarray:
         return self.is_member[ids % self.size]
 
@@ -69,7 +76,12 @@ class FeatureProfile(BaseModel):
     likeness: float | None = None
     """How alike neighbouring training rows were, from 0 to 1. None if no feature came in clumps."""
     baselines: list[Counts] = []
-    """The counts of the training rows, and then those of any validation rows. Drift is a departure from all of them."""
+    """The counts of the training rows, and then those of any validation rows. Drift is a departure from all."""
+
+    @property
+    def free_share(self) -> float:
+        """The share of new ids that show as unseen. The others are hashed to the slot of one that was seen."""
+        return 1 - self.seen.share if self.seen else 1
 
 
 class Profile(BaseModel):
@@ -78,33 +90,34 @@ class Profile(BaseModel):
     version: int = VERSION
     rows: int
     features: dict[str, FeatureProfile]
-    """By `Watched.name`."""
+    """By `Watched.key`."""
     scores: dict[str, FeatureProfile] = {}
     """By output column."""
     scores_are_held_out: bool = False
     """Whether scores were also measured on rows that were not trained on, and so show what fresh rows get."""
 
+    def by_name(self, features: Sequence[Watched]) -> dict[str, FeatureProfile]:
+        """The profiles of those `features` that have one, by their present names."""
+        return {feature.name: self.features[feature.key] for feature in features if feature.key in self.features}
+
     def to_bytes(self) -> bytes:
         return self.model_dump_json().encode()
 
-
-def stored_profile(snapshot: Snapshot) -> Profile | None:
-    """The profile of a model, or None if it has none. Raises UserError if it is damaged or of a later version."""
-    content = snapshot.read_profile()
-    if content is None:
-        return None
-    fields = json.loads(content)
-    if fields["version"] != VERSION:
-        raise UserError(
-            f"The profile in {snapshot.folder} has version {fields['version']}, and this rayrec reads {VERSION}. "
-            "Upgrade rayrec."
-        )
-    return Profile.model_validate(fields)
+    @classmethod
+    def from_bytes(cls, content: bytes) -> Self:
+        """The inverse of `to_bytes`. Raises UserError for a profile of a later version."""
+        fields = json.loads(content)
+        if fields["version"] != VERSION:
+            raise UserError(
+                f"The model's profile has version {fields['version']}, and this rayrec reads {VERSION}. Upgrade rayrec."
+            )
+        return cls.model_validate(fields)
 
 
 def usable_profile(snapshot: Snapshot) -> Profile | None:
-    """As `stored_profile`, for scoring, which goes on without a profile that it cannot read."""
+    """The profile of a model, for scoring, which goes on without one that is absent, damaged or of a later version."""
     try:
-        return stored_profile(snapshot)
+        content = snapshot.read_profile()
+        return Profile.from_bytes(content) if content else None
     except UserError:
         return None

@@ -9,21 +9,32 @@ import numpy as np
 
 from rayrec.data.passes import EncodedChunk, PendingChunk, chunks_of
 from rayrec.data.rows import Rows, concat_rows, count_rows, rows_bytes, take_rows
+from rayrec.data.selection import Place
 from rayrec.data.source import Source
+from rayrec.data.stored_rows import StoredReader, read_extent
 from rayrec.profiles.building import Sample
+from rayrec.tasks.base import Task
 
 SAMPLE_ROWS = 2**15
 _MOST_SAMPLE_BYTES = 2**26  # rows of long lists give a sample of fewer
+_SCORED_ROWS, _SEARCHED_ROWS = 2048, 512  # a row costs far more if all items are searched for it
 _RUN_ROWS = 64
 _FEWEST_CHUNKS, _MOST_CHUNKS = 16, 64
-_SHARE_OF_CHUNKS = 0.02
+_CHUNKS_IN_ANY_ORDER = 4
+_SHARE_OF_CHUNKS = 0.01
 _MOST_SKIPPED_BYTES = 2**28  # to reach the chosen chunks of inputs that can only be read from their start
 
 
-def evenly_spread(num_rows: int, most: int) -> np.ndarray:
-    """The numbers of at most `most` rows, from all over."""
-    size = min(num_rows, most)
-    return np.arange(size) * num_rows // max(1, size)
+def thinned(rows: Rows, most: int) -> Rows:
+    """At most `most` of the rows, from all over."""
+    if not rows or count_rows(rows) <= most:
+        return rows
+    return take_rows(rows, np.arange(most) * count_rows(rows) // most)
+
+
+def rows_to_score(rows: Rows, task: Task) -> Rows:
+    """As many of a sample's rows as are worth scoring, from all over."""
+    return thinned(rows, _SEARCHED_ROWS if task.recommends else _SCORED_ROWS)
 
 
 class Drawn(NamedTuple):
@@ -51,6 +62,21 @@ class Sampler:
         self._parts: list[Drawn] = []
         self._num_rows = self._nbytes = self._num_read = 0
         self._highest_lot = 1.0
+
+    @classmethod
+    def of_chunk(cls, encoded: EncodedChunk, source_bytes: int, size: int) -> "Sampler":
+        """For a pass over a source: little more of a chunk than a sample of `size` needs, to `merge` elsewhere."""
+        expected_rows = count_rows(encoded.rows) * source_bytes / max(1, encoded.chunk.nbytes)
+        sampler = cls(size)
+        # The size of a compressed input is a guess, hence the room to spare.
+        sampler.add(draw(encoded.rows, encoded.place, 8 * size / max(1, expected_rows)))
+        return sampler
+
+    def merge(self, other: "Sampler") -> None:
+        """Take in a sampler of the same size that was given the next rows."""
+        self._num_read += other._num_read
+        for part in other._parts:
+            self.add(part)
 
     def add(self, drawn: Drawn) -> None:
         self._num_read += drawn.num_read
@@ -83,13 +109,6 @@ class Sampler:
         self._hold(rows, lots, np.flatnonzero(lots <= self._highest_lot))
 
 
-def draw_from_chunk(encoded: EncodedChunk, source_bytes: int, size: int) -> Drawn:
-    """`draw` for a pass over a source, which sends on little more of each chunk than a sample of `size` needs."""
-    expected_rows = count_rows(encoded.rows) * source_bytes / max(1, encoded.chunk.nbytes)
-    # The size of a compressed input is a guess, hence the room to spare.
-    return draw(encoded.rows, encoded.place, 8 * size / max(1, expected_rows))
-
-
 def sample_of_source(source: Source, size: int = SAMPLE_ROWS) -> Sample | None:
     """A sample of a source's side of its hold-out, from a bounded number of evenly spread chunks. Bad rows are skipped.
 
@@ -97,15 +116,28 @@ def sample_of_source(source: Source, size: int = SAMPLE_ROWS) -> Sample | None:
     """
     sampler = Sampler(size)
     bytes_read = 0
-    for pending in _spread_chunks(source):
-        encoded = pending.encode()
-        bytes_read += pending.chunk.nbytes
-        on_side = np.flatnonzero(source.selection.is_on_side(encoded.rows, encoded.place))
-        sampler.add(draw(take_rows(encoded.rows, on_side), encoded.place))
+    for rows, place, nbytes in _encoded_parts(source, size):
+        bytes_read += nbytes
+        if source.selection.holdout:
+            rows = take_rows(rows, np.flatnonzero(source.selection.is_on_side(rows, place)))
+        sampler.add(draw(rows, place))
     sample = sampler.sample()
     if sample is None:
         return None
     return sample._replace(num_read=round(sample.num_read * max(1, source.nbytes / max(1, bytes_read))))
+
+
+def _encoded_parts(source: Source, size: int) -> Iterator[tuple[Rows, Place, int]]:
+    """The rows, the place and the bytes of each part that is read. A shuffled copy is a fair sample from its start."""
+    num_rows = 0
+    for number, reader in enumerate(source.readers[:_MOST_CHUNKS]):
+        if not isinstance(reader, StoredReader):
+            yield from ((one.encode().rows, one.place, one.chunk.nbytes) for one in _spread_chunks(source))
+            return
+        rows = read_extent(reader.folder, reader.extent)
+        yield rows, (number, 0, 0), reader.extent.nbytes
+        if (num_rows := num_rows + count_rows(rows)) >= size:
+            return
 
 
 def _spread_chunks(source: Source) -> Iterator[PendingChunk]:
@@ -113,10 +145,11 @@ def _spread_chunks(source: Source) -> Iterator[PendingChunk]:
     groups = source.replace(seed=None).groups(0)
     splits = [split for group in groups for split in group.splits]
     chunk_bytes = source.config.chunk_bytes
-    num_marks = int(np.clip(_SHARE_OF_CHUNKS * source.nbytes / chunk_bytes, _FEWEST_CHUNKS, _MOST_CHUNKS))
+    num_marks = int(np.clip(_SHARE_OF_CHUNKS * source.nbytes / chunk_bytes, _fewest_chunks(source), _MOST_CHUNKS))
     spacing = source.nbytes / num_marks
     takes_all = spacing <= chunk_bytes and len(splits) <= _MOST_CHUNKS
-    marks = (np.arange(num_marks) + 0.5) * spacing
+    # The last mark is in the last chunk, where a log in order of time has its held-out rows.
+    marks = (np.arange(num_marks) + 1) * spacing - min(spacing, chunk_bytes) / 2
     ends = np.cumsum([split.size for split in splits])
     owners = ends.searchsorted(marks, "right")
     for index in range(len(splits)) if takes_all else np.unique(owners).tolist():
@@ -128,6 +161,14 @@ def _spread_chunks(source: Source) -> Iterator[PendingChunk]:
                 yield from _evenly_thinned(chunks, max(1, len(offsets)) if not takes_all else _FEWEST_CHUNKS, reach)
             else:
                 yield from chunks if takes_all else _at_offsets(chunks, offsets * min(1, reach / split.size))
+
+
+def _fewest_chunks(source: Source) -> int:
+    """A few do for held-out rows, which only widen the baseline, and for rows that a survey found in random order."""
+    was_surveyed = (
+        source.seed is not None and source.config.order == "even" and source.nbytes > source.config.block_bytes
+    )
+    return _CHUNKS_IN_ANY_ORDER if was_surveyed or source.role != "train" else _FEWEST_CHUNKS
 
 
 def _at_offsets(chunks: Iterator[PendingChunk], offsets: np.ndarray) -> Iterator[PendingChunk]:

@@ -11,6 +11,9 @@ from rayrec.data.rows import Rows
 from rayrec.profiles.profile import Counts, FeatureProfile, Measure, Shares
 from rayrec.tasks.watched import Watched
 
+Predictions = Mapping[str, pa.Array | np.ndarray]
+"""What `Task.predict` gives for a batch."""
+
 
 class Values(NamedTuple):
     """A feature's value in each row. A list gives one of its values, so that long lists do not outweigh short ones."""
@@ -49,7 +52,7 @@ def flat_values(feature: Watched, lists: Ragged) -> np.ndarray:
 
 
 def _values_of_lists(feature: Watched, lists: Ragged, num_dropped: np.ndarray | int) -> Values:
-    num_kept = (lists.lengths - feature.end_marks).clip(min=0)
+    num_kept = (lists.lengths - feature.start_marks - feature.end_marks).clip(min=0)
     lengths = num_kept + num_dropped
     is_missing = lengths == 0
     if feature.kind == "length":
@@ -58,13 +61,14 @@ def _values_of_lists(feature: Watched, lists: Ragged, num_dropped: np.ndarray | 
     is_kept = picks < num_kept
     flat = flat_values(feature, lists)
     values = np.zeros(len(lists), flat.dtype)
-    values[is_kept] = flat[(lists.offsets[:-1] + picks)[is_kept]]
+    values[is_kept] = flat[(lists.offsets[:-1] + feature.start_marks + picks)[is_kept]]
     is_unknown = ~is_kept
     if feature.unknown is not None:
         is_unknown |= values == feature.unknown
     if feature.missing is not None:
         is_missing |= values == feature.missing
-    return Values(values, is_missing, is_unknown & ~is_missing)
+    found = Values(values, is_missing, is_unknown & ~is_missing)
+    return found.where(is_kept) if feature.is_detail else found
 
 
 def watched_score(column: str) -> Watched:
@@ -72,18 +76,19 @@ def watched_score(column: str) -> Watched:
     return Watched(column, "score", column)
 
 
-def score_arrays(predictions: pa.Table | Mapping[str, pa.Array | np.ndarray]) -> dict[str, np.ndarray]:
+def score_arrays(predictions: Predictions) -> Rows:
     """The columns of `predict` that hold scores, by name. Of a list of scores the first is taken, which is the best."""
-    table = pa.table(predictions) if isinstance(predictions, Mapping) else predictions
     arrays = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_floating(column.type):
-            arrays[name] = column.to_numpy()
+    for name, column in predictions.items():
+        if isinstance(column, np.ndarray):
+            if column.dtype.kind == "f" and column.ndim == 1:
+                arrays[name] = column
+        elif pa.types.is_floating(column.type):
+            arrays[name] = column.to_numpy(zero_copy_only=False)
         elif pa.types.is_list(column.type) and pa.types.is_floating(column.type.value_type):
-            lists = column.combine_chunks()
-            lengths = lists.value_lengths().to_numpy()
+            lengths = column.value_lengths().to_numpy()
             starts = np.cumsum(lengths) - lengths
-            arrays[name] = np.where(lengths > 0, np.append(lists.flatten().to_numpy(), 0)[starts], np.nan)
+            arrays[name] = np.where(lengths > 0, np.append(column.flatten().to_numpy(), 0)[starts], np.nan)
     return arrays
 
 

@@ -6,6 +6,7 @@ from functools import cache
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from rayrec.serving.drift_metrics import drift_metrics
 from rayrec.serving.live import LiveService
 from rayrec.serving.replies import Reply
 
@@ -74,3 +75,4 @@ class ServerMetrics:
         info = GaugeMetricFamily("rayrec_model_info", "The model that answers.", labels=["version", "task"])
         info.add_metric([service.version, service.model.config.task], 1)
         yield info
+        yield from drift_metrics(service)

@@ -10,14 +10,21 @@ from rayrec.checkpoints.run_folder import find_model
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.checkpoints.stored_format import FORMAT_VERSION
 from rayrec.config.loading import to_yaml
+from rayrec.data.preparation import run_here
 from rayrec.errors import UserError
 from rayrec.inference.evaluate import evaluate_files
+from rayrec.inference.model import Model
 from rayrec.inference.output import Output
+from rayrec.runtime.process import computing
+from rayrec.sweeps.preparing import prepare_in_sweep
 from rayrec.sweeps.report import sweep_report
 from rayrec.sweeps.reruns import summarize_reruns
 from rayrec.sweeps.sweep import Sweep
 from rayrec.sweeps.trial import Trial
 from rayrec.sweeps.trial_table import short_reason
+from rayrec.training.plan import Plan
+from rayrec.training.profiling import profile_of_run, why_no_profile
+from rayrec.training.status import say
 
 
 def write_outputs(sweep: Sweep, seconds: float) -> dict[str, Any]:
@@ -54,11 +61,21 @@ def write_outputs(sweep: Sweep, seconds: float) -> dict[str, Any]:
 
 
 def _export_model(sweep: Sweep, best: Trial) -> Snapshot:
-    """Copy the winner's model to the sweep's model/."""
+    """Copy the winner's model to the sweep's model/, with the profile that trials are spared."""
     model = find_model(sweep.folder_of(best))
     model.check_weights(0, 1)  # before an earlier winner's model is replaced
-    model.copy_weights(sweep.folder.model)
+    model.copy_weights(sweep.folder.model, profile=_profile_of(model, sweep))
     return model
+
+
+def _profile_of(model: Snapshot, sweep: Sweep) -> bytes | None:
+    try:
+        plan = prepare_in_sweep(Plan.of(model.config), run_here, sweep.root)  # which finds the trial's work done
+    except (UserError, OSError) as error:
+        say(why_no_profile(error))
+        return None
+    with computing():
+        return profile_of_run(plan, Model(model).network, say)
 
 
 def _trials_table(sweep: Sweep) -> pa.Table:

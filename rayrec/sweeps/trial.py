@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -94,7 +95,7 @@ def attempt_trial(
 
     failure = None
     try:
-        result = run_in_folder(Plan.of(config), execute, Driver(follow), began)
+        result = run_in_folder(replace(Plan.of(config), makes_profile=False), execute, Driver(follow), began)
         trial.status = "completed"
         trial.metrics = result["metrics"]
         trial.steps = result["steps"]

@@ -90,6 +90,8 @@ class Task(ABC, Generic[BatchT]):
     """The base class of the configs of users' own models, if the task takes such plug-ins."""
     recommends: ClassVar[bool] = False
     """Whether PredictOptions apply."""
+    gives_scores: ClassVar[bool] = True
+    """Whether `predict` gives numbers, which a model's profile then describes."""
     has_group_metrics: bool = False
     """Whether `metrics` makes use of each row's GROUP, which `eval --group` adds."""
 

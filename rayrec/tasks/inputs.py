@@ -127,17 +127,16 @@ class TaskInputs(ABC):
         return self._open_with_extras(inputs, self.encoder(purpose), data, extra_columns)
 
     def watched(self, purpose: Purpose = "predict") -> list[Watched]:
-        """The features to check for drift, in the rows that `open_for_scoring` gives. Without any, there is no profile."""
+        """The features to check for drift, in the rows of `open_for_scoring`. Without any, a model has no profile."""
         return []
 
-    def profiled_sources(self, inputs: Mapping[str, Source], sources: Mapping[str, Source]) -> ProfiledSources:
-        """The rows that a run's profile is made of, given the user's `inputs` and the `sources` that its loop reads.
+    def profiled_sources(self, sources: Mapping[Role, Source], data: DataConfig) -> ProfiledSources:
+        """The rows that a run's profile is made of, given the `sources` that its loop reads, by role."""
+        return ProfiledSources(sources["train"], sources.get("valid"))
 
-        Both are by role, and in a mix they are those of the main source.
-        """
-        encoder = self.encoder("predict")
-        valid = inputs["valid"].replace(encoder=encoder) if "valid" in inputs else None
-        return ProfiledSources(inputs["train"].replace(encoder=encoder), valid)
+    def purpose_for_drift(self, inputs: Sequence[str], data: DataConfig) -> Purpose:
+        """What `drift` opens these files for. `Task.predict` must take the rows that this gives."""
+        return "predict"
 
     def open_items(self, inputs: Sequence[str], data: DataConfig, extra_columns: Sequence[str]) -> ScoringInput:
         """As `open_for_scoring`, for files that `item_encoder` reads."""

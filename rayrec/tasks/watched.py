@@ -30,14 +30,24 @@ class Watched:
     """How many different ids there can be, if that is bounded."""
     dropped: str | None = None
     """An array that counts the unknown ids which the encoder left out of each list."""
+    start_marks: int = 0
     end_marks: int = 0
-    """How many values the encoder adds to the end of every list."""
+    """How many values at the start and at the end of every list are the encoder's own."""
+    is_detail: bool = False
+    """Whether its lists describe the ids of another feature. An empty one is then not missing, but left out."""
     new_share: float | None = None
     """The share of ids that are unknown in fresh rows but not in the training rows, if the task can work it out."""
     only_unseen: bool = False
     """Whether nothing else of it is compared, since the rows of training and of scoring hold it in different ways."""
     unscaled: Callable[[np.ndarray], np.ndarray] | None = None
     """Turns encoded numbers back into the user's units."""
+    role: str | None = None
+    """Its name in a profile, if its column may be called otherwise when scoring."""
+
+    @property
+    def key(self) -> str:
+        """Its name in a profile."""
+        return self.role or self.name
 
 
 class ProfiledSources(NamedTuple):
@@ -51,6 +61,6 @@ class ProfiledSources(NamedTuple):
 def rarest_share(counts: np.ndarray, least_count: int = 1) -> float:
     """The share of fresh ids that a vocabulary lacks, given how often training met each id (Good and Turing).
 
-    They are the ids that would fall under `least_count`, and so out of the vocabulary, if one occurrence were left out.
+    They are the ids that would be under `least_count`, and so out of the vocabulary, if one occurrence were left out.
     """
-    return float(counts[counts == least_count].sum() / max(1, counts.sum()))
+    return float(counts[counts <= least_count].sum() / max(1, counts.sum()))

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from rayrec.checkpoints.best_model import KeptModel, choose_model
+from rayrec.checkpoints.best_model import choose_model
 from rayrec.checkpoints.fences import RunFence
 from rayrec.checkpoints.history import write_lines
 from rayrec.checkpoints.run_folder import RunFolder
@@ -26,10 +26,10 @@ from rayrec.distributed.agreement import on_rank_zero
 from rayrec.distributed.process_group import ProcessGroup
 from rayrec.errors import Diverged, Interrupted, UserError
 from rayrec.storage import behind
-from rayrec.tasks.base import Metrics
 from rayrec.training.evaluation import Evaluation, evaluate
 from rayrec.training.events import NoteEvent
 from rayrec.training.plan import Plan, Reporter
+from rayrec.training.profiling import profile_of_run
 from rayrec.training.progress import ProgressLog, telling_of_waits
 from rayrec.training.restore import restore
 from rayrec.training.result import Outcome, Result, Timings
@@ -322,14 +322,20 @@ class TrainingLoop:
     # The end of the run
 
     def _finish(self) -> Outcome:
-        """Make the best or the last weights the run's model, test them, and sum the run up."""
+        """Make the best or the last weights the run's model, profile and test them, and sum the run up."""
         state = self.state
         self.log.show_wait("Saving the model")
         self._finish_saving()
         kept = choose_model(self.config, self.plan.task, state, self.group)
+        network = self.train_step.network
+        has_test = bool(self.plan.source_keys("test"))
+        if kept.step != state.step and (has_test or self.plan.makes_profile):
+            network.tables.clear()
+            kept.snapshot.load(network)
         if not kept.snapshot.is_model:
-            kept.snapshot.copy_weights(self.folder.model, self.group)
-        test_metrics = self._test(kept) if self.plan.source_keys("test") else None
+            profile = profile_of_run(self.plan, network, self._note) if self.plan.makes_profile else None
+            kept.snapshot.copy_weights(self.folder.model, self.group, profile)
+        test_metrics = self._evaluate("test").metrics if has_test else None
         result = Result(
             format=FORMAT_VERSION,
             steps=state.step,
@@ -360,12 +366,6 @@ class TrainingLoop:
         if test_metrics is not None:
             result["test_metrics"] = test_metrics
         return Outcome(result, kept.curves)
-
-    def _test(self, kept: KeptModel) -> Metrics:
-        if kept.step != self.state.step:
-            self.train_step.network.tables.clear()
-            kept.snapshot.load(self.train_step.network)
-        return self._evaluate("test").metrics
 
 
 def _is_multiple(count: int, period: int | None) -> bool:

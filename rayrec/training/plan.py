@@ -45,6 +45,8 @@ class Plan:
     files_left_out: Sequence[InputFile] = ()
     """The files that `data.train` names, but that validate or test."""
     is_prepared: bool = False
+    makes_profile: bool = True
+    """Whether the run's model gets a profile. A sweep makes one for its winner alone."""
 
     @classmethod
     def of(cls, config: Config) -> "Plan":

@@ -29,7 +29,9 @@ from rayrec.tasks.features.encoder import ClickEncoder
 from rayrec.tasks.features.fitting import fit_id_mappers
 from rayrec.tasks.features.joined_columns import JoinedColumnMap
 from rayrec.tasks.features.label_fitting import check_sampling, fit_labels, labels_to_fit
+from rayrec.tasks.features.watched import watched_features
 from rayrec.tasks.inputs import ROLES, ScoringInput, TaskInputs, order_seed, purpose_of
+from rayrec.tasks.watched import Watched
 
 _ABOUT_DATA = (joins.STATE_KEY, findings.STATE_KEY)
 
@@ -79,6 +81,9 @@ class ClickInputs(TaskInputs):
                     f"encode cannot number {field.name}: vocabularies and quantiles depend on the training data."
                 )
         return ClickEncoder(self.features, exact_dense=full_precision, joins=self.joins).loaded()
+
+    def watched(self, purpose: Purpose = "predict") -> list[Watched]:
+        return watched_features(self.encoder(purpose))
 
     def usual_columns(self) -> list[str]:
         return self.encoder().usual_columns

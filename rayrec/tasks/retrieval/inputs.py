@@ -11,7 +11,7 @@ from rayrec.data.config import DataConfig, Holdout, Role
 from rayrec.data.findings import Findings
 from rayrec.data.formats.base import fold
 from rayrec.data.joins import joins
-from rayrec.data.joins.names import check_is_unambiguous
+from rayrec.data.joins.names import check_is_unambiguous, columns_in
 from rayrec.data.preparation import FittedState, Prepared, RunWork, as_record, run_here
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Columns, Encoder, Purpose, Rows, as_plain_arrays, from_plain_arrays, slice_rows
@@ -29,6 +29,8 @@ from rayrec.tasks.retrieval.log import InteractionEncoder, TowerEncoders, read_l
 from rayrec.tasks.retrieval.preparing import listed_items, relisted, split_log, with_cutoff
 from rayrec.tasks.retrieval.queries import ItemEncoder, UserEncoder, open_queries, queries_to_evaluate, write_queries
 from rayrec.tasks.retrieval.towers import TOWERS, Tower, feature_columns, part_of, state_prefix, tower_encoder, under
+from rayrec.tasks.retrieval.watched import watched_features
+from rayrec.tasks.watched import Watched
 
 _NO_QUERIES = "no_queries"  # in the fitted state: the arrays of the prepared queries, without rows
 
@@ -93,6 +95,16 @@ class RetrievalInputs(TaskInputs):
     ) -> dict[Tower, ClickEncoder]:
         encoders = {tower: tower_encoder(self.features, tower, state, side_tables) for tower in towers}
         return {tower: encoder for tower, encoder in encoders.items() if encoder}
+
+    def watched(self, purpose: Purpose = "predict") -> list[Watched]:
+        encoder = self.encoder("predict")
+        assert isinstance(encoder, UserEncoder)
+        return watched_features(encoder)
+
+    def purpose_for_drift(self, inputs: Sequence[str], data: DataConfig) -> Purpose:
+        """A log is grouped by user, as that of training was, and so its items are compared too."""
+        columns = columns_in(inputs, data.expecting(self.usual_columns()))
+        return "evaluate" if fold(self.features.item) in map(fold, columns) else "predict"
 
     def usual_columns(self) -> list[str]:
         return list(InteractionEncoder(self.features, self.encoder().towers, with_time=True).columns)

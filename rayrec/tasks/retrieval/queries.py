@@ -18,7 +18,7 @@ from rayrec.data.rows import Columns, Problem, Rows, count_rows, slice_rows
 from rayrec.data.source import Source
 from rayrec.storage import Location
 from rayrec.tasks.catalogue.vocabulary import item_text, session_items
-from rayrec.tasks.retrieval.known import Items, Users, item_sets
+from rayrec.tasks.retrieval.known import UNKNOWN, Items, Users, item_sets
 from rayrec.tasks.retrieval.log import USER_KEY, Log, TowerEncoders, id_keys, single_ids
 from rayrec.tasks.retrieval.towers import first_places
 
@@ -28,6 +28,8 @@ TARGETS = "targets"
 """The items that a query is to find."""
 HISTORY = "history"
 """For `predict`: the items that a row itself lists for its user."""
+UNKNOWN_HISTORY = "unknown_history"
+"""How many of the items that it lists are unknown, and so not in HISTORY."""
 _FILE_ROWS = 2**20
 _ROW_GROUP_ROWS = 4096  # the unit of shuffling
 _COLUMN = "array{}"  # by its place among the sorted names, which may hold any characters
@@ -35,7 +37,7 @@ _COLUMN = "array{}"  # by its place among the sorted names, which may hold any c
 
 @dataclass(frozen=True)
 class UserEncoder(TowerEncoders):
-    """Encodes a row that asks for recommendations as USER, HISTORY and the user tower's arrays."""
+    """Encodes a row that asks for recommendations as USER, HISTORY, UNKNOWN_HISTORY and the user tower's arrays."""
 
     users: Users
     items: Items
@@ -49,8 +51,13 @@ class UserEncoder(TowerEncoders):
         problems: list[Problem] = []
         users = self.users.numbers(id_keys(table, features.user, features.spelling, problems))
         listed = session_items(table[features.history], features.history, features, problems)
-        history = item_sets(listed.rows, self.items.vocabulary.numbers(listed.items), len(table))
-        return {USER: users, HISTORY: history} | self.tower_arrays(table, problems), problems
+        items = self.items.vocabulary.numbers(listed.items)
+        rows = {
+            USER: users,
+            HISTORY: item_sets(listed.rows, items, len(table)),
+            UNKNOWN_HISTORY: np.bincount(listed.rows[items == UNKNOWN], minlength=len(table)),
+        }
+        return rows | self.tower_arrays(table, problems), problems
 
 
 @dataclass(frozen=True)

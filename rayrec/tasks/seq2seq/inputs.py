@@ -7,6 +7,7 @@ from rayrec.data.preparation import FittedState, Prepared, RunWork
 from rayrec.data.rejects import Rejects
 from rayrec.data.rows import Columns, Encoder, Purpose
 from rayrec.data.source import Source
+from rayrec.models.seq2seq.tokens import TOKEN, UNKNOWN
 from rayrec.storage import Location
 from rayrec.tasks.inputs import TaskInputs
 from rayrec.tasks.seq2seq.features.config import TextFeatures
@@ -15,6 +16,7 @@ from rayrec.tasks.seq2seq.features.layouts import open_text
 from rayrec.tasks.seq2seq.features.survey import survey
 from rayrec.tasks.seq2seq.features.vocabulary import known_vocabulary
 from rayrec.tasks.seq2seq.metrics import TextScorer
+from rayrec.tasks.watched import Watched
 
 
 class TextInputs(TaskInputs):
@@ -27,6 +29,15 @@ class TextInputs(TaskInputs):
 
     def encoder(self, purpose: Purpose = "train") -> TextEncoder:
         return TextEncoder(self.features, self.vocabulary, purpose)
+
+    def watched(self, purpose: Purpose = "predict") -> list[Watched]:
+        assert self.vocabulary
+        name = "src" if self.features.vocabulary.kind == "ids" else self.features.source
+        size = len(self.vocabulary)
+        return [
+            Watched(name, "id", "source", TOKEN, role="source", unknown=UNKNOWN, num_ids=size, end_marks=1),
+            Watched(f"{name} (length)", "length", "source", role="length", end_marks=1),
+        ]
 
     def _open_files(
         self, inputs: Sequence[str], encoder: Encoder, data: DataConfig, columns: Columns | None = None

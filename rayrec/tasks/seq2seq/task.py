@@ -55,6 +55,7 @@ class TextBatch(NamedTuple):
 class Seq2SeqTask(Task[TextBatch]):
     """A target text from a source text, or a hidden span from the rest of its sentence."""
 
+    gives_scores = False
     features_type = TextFeatures
     model_types: ClassVar[Mapping[str, type[Settings]]] = {"transformer": TransformerConfig}
 

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from uuid import uuid4
 
+import numpy as np
+
 from rayrec.data.config import DataConfig, Holdout, Role
 from rayrec.data.files import find_files
 from rayrec.data.formats.base import fold
@@ -22,9 +24,12 @@ from rayrec.tasks.session.features.encoder import SessionEncoder
 from rayrec.tasks.session.features.grouping import SESSION, write_sessions
 from rayrec.tasks.session.features.layouts import EventRows, open_input
 from rayrec.tasks.session.features.splitting import split_sessions
+from rayrec.tasks.session.watched import watched_features
+from rayrec.tasks.watched import ProfiledSources, Watched, rarest_share
 
 # Encoded bytes for a byte of input. The prefixes of long sessions take far more, so their blocks shrink.
 _MOST_GROWTH = 4
+_RARE_SHARE = "rare_share"  # in the fitted state, if a log had items that were too rare to keep
 
 
 class SessionInputs(TaskInputs):
@@ -38,6 +43,7 @@ class SessionInputs(TaskInputs):
         self.needs_preparing = not fitted_state
         self.vocabulary = Vocabulary.from_arrays(fitted_state) if fitted_state else Vocabulary.empty()
         self.attributes = Attributes.from_arrays(fitted_state)
+        self._rare_share = float(fitted_state[_RARE_SHARE][0]) if _RARE_SHARE in fitted_state else 0.0
 
     def use_data(self, data: DataConfig, is_fitted: bool) -> None:
         if data.joins and not is_fitted:  # a trained model has its items' attributes, and needs no side table
@@ -84,8 +90,8 @@ class SessionInputs(TaskInputs):
         items = self.features.items
         try:
             parts = write_sessions(inputs["train"], items, scratch / "train", rejects, run)
-            vocabulary, has_holdout = split_sessions(parts, self.features, data.holdout, self.vocabulary, folder, run)
-            written = ["train", "valid"] if has_holdout else ["train"]
+            split = split_sessions(parts, self.features, data.holdout, self.vocabulary, folder, run)
+            written = ["train", "valid"] if split.has_holdout else ["train"]
             for source in inputs.values():
                 if source.role != "train" and isinstance(source.encoder, EventRows):
                     for file in write_sessions(source, items, scratch / source.role, rejects, run).files:
@@ -93,8 +99,22 @@ class SessionInputs(TaskInputs):
                     written.append(source.role)
         finally:
             scratch.delete()
-        attributes = self._joined_attributes(vocabulary, data, grow=True) if self.features.item_features else {}
-        return Prepared(vocabulary.to_arrays() | attributes, written)
+        state = split.vocabulary.to_arrays()
+        if self.features.item_features:
+            state |= self._joined_attributes(split.vocabulary, data, grow=True)
+        if split.rare_share:
+            state[_RARE_SHARE] = np.array([split.rare_share])
+        return Prepared(state, written)
+
+    def watched(self, purpose: Purpose = "predict") -> list[Watched]:
+        new_share = max(self._rare_share, rarest_share(self.vocabulary.clicks))
+        return watched_features(self.features, purpose, len(self.vocabulary), new_share)
+
+    def profiled_sources(self, sources: Mapping[Role, Source], data: DataConfig) -> ProfiledSources:
+        """Whole sessions. Those of a hold-out have lost their unknown items, and so are not like fresh ones."""
+        encoder = self.encoder("predict")
+        held_out = sources["valid"].replace(encoder=encoder) if "valid" in data.inputs else None
+        return ProfiledSources(sources["train"].replace(encoder=encoder), held_out)
 
     def open_for_scoring(
         self, inputs: Sequence[str], data: DataConfig, purpose: Purpose, extra_columns: Sequence[str], scratch: Location

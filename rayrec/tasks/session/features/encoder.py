@@ -17,6 +17,7 @@ from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.details import TIMES, TYPES, detail_columns, gap_buckets, read_details
 
 NO_TARGET = -1
+UNKNOWN_CLICKS = "unknown_clicks"
 
 
 class _Sessions(NamedTuple):
@@ -54,7 +55,7 @@ class SessionEncoder:
     - evaluate, or train a model that is not causal: a row for each prefix, with its `target` (-1 if unknown).
       Under `features.exclude_seen`, one to evaluate also has all its known items as `seen`;
     - train a causal model: a row for each session or window of one, with `targets`, one for each click;
-    - predict: a row for each session, with all its known items as `seen`.
+    - predict: a row for each session, with all its known items as `seen` and the number of its UNKNOWN_CLICKS.
     """
 
     features: SessionFeatures
@@ -118,7 +119,8 @@ def _whole_sessions(sessions: _Sessions, max_length: int) -> Rows:
     starts = sessions.known_starts
     stops = sessions.known_before[sessions.clicks.offsets[1:] - has_target]
     seen = Ragged.of_ranges(sessions.known, starts, stops)
-    return {"seen": seen} | sessions.windows(np.maximum(starts, stops - max_length), stops)
+    rows: Rows = {"seen": seen, UNKNOWN_CLICKS: sessions.clicks.lengths - has_target - (stops - starts)}
+    return rows | sessions.windows(np.maximum(starts, stops - max_length), stops)
 
 
 def _prefixes(sessions: _Sessions, features: SessionFeatures, to_evaluate: bool) -> Rows:

@@ -6,6 +6,7 @@ Unlike in their script, a session that falls exactly on the cutoff is kept: it v
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,20 +22,28 @@ from rayrec.storage import Location
 from rayrec.tasks.catalogue.vocabulary import Vocabulary
 from rayrec.tasks.session.features.config import SessionFeatures
 from rayrec.tasks.session.features.grouping import WHEN, Parts, as_lists, read_part, write_part
+from rayrec.tasks.watched import rarest_share
 
 _SHORTEST_SESSION = 2  # one click to see, and one to predict
 _PLACE = "place"
 
 
+class SplitSessions(NamedTuple):
+    """What splitting has found."""
+
+    vocabulary: Vocabulary
+    """The known items, with the new ones added."""
+    has_holdout: bool
+    rare_share: float
+    """The share of a fresh log's clicks that would be on items too rare to be kept. It is 0 for files of sessions."""
+
+
 def split_sessions(
     parts: Parts, features: SessionFeatures, holdout: Holdout | None, known: Vocabulary, folder: Location, run: RunWork
-) -> tuple[Vocabulary, bool]:
-    """Write `train/`, and perhaps `valid/`, into `folder`.
-
-    Returns the `known` vocabulary with the new items added, and whether any session was held out.
-    """
+) -> SplitSessions:
+    """Write `train/`, and perhaps `valid/`, into `folder`."""
     column = features.items
-    times = _filter_parts(parts, features, known, run)
+    times, rare_share = _filter_parts(parts, features, known, run)
     if not (holdout and holdout.leaves_one_out):
         holdout = with_cutoff(holdout, times, are_seconds=parts.has_times)
     work = [partial(_write_training, file, column, holdout, folder / "train" / file.name) for file in parts.files]
@@ -50,24 +59,28 @@ def split_sessions(
         ]
         if not sum(run(work)):
             raise UserError(f"data.valid={holdout} leaves no session of known items to validate on. Hold out more.")
-    return vocabulary, holdout is not None
+    return SplitSessions(vocabulary, holdout is not None, rare_share)
 
 
-def _filter_parts(parts: Parts, features: SessionFeatures, known: Vocabulary, run: RunWork) -> np.ndarray:
-    """Write a copy of each part without short sessions and, in a log, rare items. Returns the times of what is left."""
+def _filter_parts(parts: Parts, features: SessionFeatures, known: Vocabulary, run: RunWork) -> tuple[np.ndarray, float]:
+    """Write a copy of each part without short sessions and, in a log, rare items.
+
+    Returns the times of what is left, and the `rare_share`.
+    """
     column = features.items
     shortest = features.events.min_session_clicks if parts.is_log else _SHORTEST_SESSION
-    wanted = None
+    wanted, rare_share = None, 0.0
     if parts.is_log:
         counts = _total_counts(run([partial(_count_items, file, column, shortest) for file in parts.files]))
         frequent = counts.filter(pc.field(COUNT) >= features.events.min_item_clicks)[ID].combine_chunks()
         wanted = known.index.extended(frequent)
+        rare_share = rarest_share(counts[COUNT].to_numpy(), features.events.min_item_clicks)
     work = [partial(_write_filtered, file, column, wanted, shortest) for file in parts.files]
     times = np.concatenate([[], *run(work)])
     if not len(times):
         hint = " Lower features.events.min_item_clicks." if parts.is_log else ""
         raise UserError(f"No training session has {shortest} clicks or more.{hint}")
-    return times
+    return times, rare_share
 
 
 def _grown_vocabulary(known: Vocabulary, counts: pa.Table, parts: Parts) -> Vocabulary:
