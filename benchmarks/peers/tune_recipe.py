@@ -38,7 +38,7 @@ def run_trial(config: dict[str, Any], spec: dict[str, Any], train: list[np.ndarr
         peer.set_up = peer.set_up._replace(precision="fp32")
     peer.optimizer.param_groups[0]["lr"] = values["optimizer.lr"]
     for tables in peer.model.sparse_arch.embedding_bag_collection._emb_modules:
-        tables.emb_module().set_learning_rate(values["embeddings.optimizer.lr"])
+        tables._emb_module.set_learning_rate(values["embeddings.optimizer.lr"])
     starts = range(0, len(train[0]), size)
     quarters_by_step = {-(-len(starts) * quarters // 4): quarters for quarters in (1, 2, 4)}
     for number, start in enumerate(starts, 1):
