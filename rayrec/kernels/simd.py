@@ -1,7 +1,8 @@
 """Explicit 16-lane float32 vectors for numba.
 
 LLVM's own vectoriser does badly on rows as short as an embedding. These map onto AVX-512, AVX2 or NEON alike.
-Arrays are C-contiguous and addressed by flat element offset, without bounds checks.
+Arrays are C-contiguous and addressed by flat element offset, without bounds checks. `load`, `store` and `transpose`
+also take an array of int16, which stands for bfloat16 because NumPy lacks that type. They convert on any CPU.
 
 Vectors have the operators + - * /. Each public function is a numba intrinsic: a kernel calls it without the first
 argument, `typing`, and its `build` emits the LLVM instructions.
@@ -22,6 +23,8 @@ LANES = 16
 
 _INT = ir.IntType(32)
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_WORDS = ir.VectorType(_INT, LANES)
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
 
 
 class _Lanes(types.Type):
@@ -61,23 +64,48 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: An
 
 def _first_lanes(builder: Any, count: Any) -> Any:
     """A mask that is true in the first `count` lanes."""
-    numbers = ir.Constant(ir.VectorType(_INT, LANES), list(range(LANES)))
+    numbers = _WORDS(list(range(LANES)))
     return builder.icmp_signed("<", numbers, _broadcast(builder, builder.trunc(count, _INT)))
 
 
-def _load(builder: Any, address: Any, count: Any) -> Any:
+def _holds_bfloat16(array_type: Any) -> bool:
+    return array_type.dtype == types.int16
+
+
+def _round_to_bfloat16(builder: Any, value: Any) -> Any:
+    """The upper half of each lane's bits, rounded to the nearest and from a tie to the even. NaN stays NaN."""
+    bits, shift = builder.bitcast(value, _WORDS), _WORDS([16] * LANES)
+    is_odd = builder.and_(builder.lshr(bits, shift), _WORDS([1] * LANES))
+    rounded = builder.lshr(builder.add(builder.add(bits, is_odd), _WORDS([0x7FFF] * LANES)), shift)
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.trunc(builder.select(is_nan, _WORDS([0x7FC0] * LANES), rounded), _HALVES)
+
+
+def _load(builder: Any, array_type: Any, address: Any, count: Any) -> Any:
     mask = _first_lanes(builder, count)
-    return _call(builder, "llvm.masked.load.v16f32.p0", _VECTOR, address, _INT(4), mask, _VECTOR(None))
+    if not _holds_bfloat16(array_type):
+        return _call(builder, "llvm.masked.load.v16f32.p0", _VECTOR, address, _INT(4), mask, _VECTOR(None))
+    address = builder.bitcast(address, _HALVES.as_pointer())
+    halves = _call(builder, "llvm.masked.load.v16i16.p0", _HALVES, address, _INT(2), mask, _HALVES(None))
+    return builder.bitcast(builder.shl(builder.zext(halves, _WORDS), _WORDS([16] * LANES)), _VECTOR)
 
 
-def _store(builder: Any, address: Any, count: Any, value: Any) -> None:
+def _store(builder: Any, array_type: Any, addresses: list[Any], count: Any, values: list[Any]) -> None:
+    """Write the first `count` lanes of each value to its address, in their order."""
+    kind, alignment = "v16f32", 4
+    if _holds_bfloat16(array_type):
+        kind, alignment = "v16i16", 2
+        values = [_round_to_bfloat16(builder, value) for value in values]
+        addresses = [builder.bitcast(address, _HALVES.as_pointer()) for address in addresses]
     # Masked stores are slow on AVX2, so whole vectors go round them.
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (whole, part):
         with whole:
-            builder.store(value, address, align=4)
+            for address, value in zip(addresses, values, strict=True):
+                builder.store(value, address, align=alignment)
         with part:
             mask = _first_lanes(builder, count)
-            _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), value, address, _INT(4), mask)
+            for address, value in zip(addresses, values, strict=True):
+                _call(builder, f"llvm.masked.store.{kind}.p0", ir.VoidType(), value, address, _INT(alignment), mask)
 
 
 @intrinsic
@@ -85,7 +113,7 @@ def load(typing: Any, array: Any, offset: Any, count: Any) -> Any:
     """Read min(count, 16) elements from `offset` on. The other lanes are zero."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _load(builder, _address(context, builder, array, *arguments[:2]), arguments[2])
+        return _load(builder, array, _address(context, builder, array, *arguments[:2]), arguments[2])
 
     return _lanes(array, types.intp, types.intp), build
 
@@ -95,7 +123,7 @@ def store(typing: Any, array: Any, offset: Any, count: Any, value: Any) -> Any:
     """Write the first min(count, 16) lanes of `value`, from `offset` on."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _store(builder, _address(context, builder, array, *arguments[:2]), *arguments[2:])
+        _store(builder, array, [_address(context, builder, array, *arguments[:2])], arguments[2], [arguments[3]])
 
     return types.void(array, types.intp, types.intp, _lanes), build
 
@@ -155,9 +183,8 @@ def exp(typing: Any, value: Any) -> Any:
         for order in reversed(range(7)):
             term = constant(math.log(2) ** order / math.factorial(order))
             series = _call(builder, "llvm.fmuladd.v16f32", _VECTOR, series, rest, term)
-        integers = ir.VectorType(_INT, LANES)
-        exponent = builder.fptosi(builder.fadd(whole, constant(127)), integers)
-        return builder.fmul(series, builder.bitcast(builder.shl(exponent, integers([23] * LANES)), _VECTOR))
+        exponent = builder.fptosi(builder.fadd(whole, constant(127)), _WORDS)
+        return builder.fmul(series, builder.bitcast(builder.shl(exponent, _WORDS([23] * LANES)), _VECTOR))
 
     return _lanes(_lanes), build
 
@@ -195,23 +222,26 @@ def transpose(typing: Any, source: Any, corner: Any, stride: Any, shape: Any, ta
         source, corner, stride, shape, target, to, step = arguments
         height, width = builder.extract_value(shape, 0), builder.extract_value(shape, 1)
 
-        def line(array_type: Any, array: Any, first: Any, stride: Any, number: int, lines: Any, count: Any) -> Any:
-            """The address and length of one row of a block. Rows past the last have length zero."""
-            offset = builder.add(first, builder.mul(stride, stride.type(number)))
-            count = builder.select(builder.icmp_signed(">", lines, lines.type(number)), count, count.type(0))
-            return _address(context, builder, array_type, array, offset), count
+        def lines(array_type: Any, array: Any, start: Any, stride: Any, count: Any) -> list[Any]:
+            """The addresses of 16 lines. The last of the `count` real ones stands in for those past it."""
+            last = builder.sub(count, count.type(1))
+            numbers = [_call(builder, "llvm.smin.i64", count.type, last, count.type(at)) for at in range(LANES)]
+            offsets = [builder.add(start, builder.mul(stride, number)) for number in numbers]
+            return [_address(context, builder, array_type, array, offset) for offset in offsets]
 
         source_type, target_type = signature.args[0], signature.args[4]
-        rows = [_load(builder, *line(source_type, source, corner, stride, at, height, width)) for at in range(LANES)]
-        half = LANES // 2
-        for _ in range(4):  # four perfect shuffles make a transpose
-            rows = [
-                builder.shuffle_vector(rows[at // 2], rows[at // 2 + half], _interleave(at % 2 * half))
-                for at in range(LANES)
-            ]
-        for at, row in enumerate(rows):
-            address, count = line(target_type, target, to, step, at, width, height)
-            _store(builder, address, count, row)
+        is_filled = builder.and_(*(builder.icmp_signed(">", size, size.type(0)) for size in (height, width)))
+        with builder.if_then(is_filled, likely=True):
+            addresses = lines(source_type, source, corner, stride, height)
+            rows = [_load(builder, source_type, address, width) for address in addresses]
+            half = LANES // 2
+            for _ in range(4):  # four perfect shuffles make a transpose
+                rows = [
+                    builder.shuffle_vector(rows[at // 2], rows[at // 2 + half], _interleave(at % 2 * half))
+                    for at in range(LANES)
+                ]
+            # Backwards, so that the last real line overwrites what was written in its place.
+            _store(builder, target_type, lines(target_type, target, to, step, width)[::-1], height, rows[::-1])
 
     return types.void(
         source, types.intp, types.intp, types.UniTuple(types.intp, 2), target, types.intp, types.intp

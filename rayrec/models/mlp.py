@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from rayrec.ops.linear_relu import linear_relu
+from rayrec.ops.narrow_linear import narrow_linear
 
 
 class MLP(nn.Module):
@@ -23,10 +24,15 @@ class MLP(nn.Module):
         return [layer for layer in self.layers if isinstance(layer, nn.Linear)]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        for layer in self.linears():
-            x = linear_relu(x, layer)
-            if self.dropout:
-                x = nn.functional.dropout(x, self.dropout, self.training)
+        return self.from_layer(0, x)
+
+    def from_layer(self, first: int, x: torch.Tensor) -> torch.Tensor:
+        """Apply the layers from number `first` on."""
+        layers = self.linears()[first:]
+        if not (self.dropout and self.training):
+            return linear_relu(x, [layer.weight for layer in layers], [layer.bias for layer in layers])
+        for layer in layers:
+            x = nn.functional.dropout(linear_relu(x, [layer.weight], [layer.bias]), self.dropout)
         return x
 
 
@@ -39,4 +45,4 @@ class Head(nn.Module):
         self.output = nn.Linear(self.mlp.width, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.output(self.mlp(x.flatten(0, -2))).view(x.shape[:-1])
+        return narrow_linear(self.mlp(x.flatten(0, -2)), self.output).view(x.shape[:-1])

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
 
+import numpy as np
 import torch
 
 from rayrec.ops import torch_compat
@@ -26,8 +27,8 @@ class Backend(Enum):
     """The forms that an operation can have."""
 
     TORCH = auto()  # plain torch: any device and precision, and torch.compile and torch.export can trace it
-    NUMBA = auto()  # a compiled kernel for float32 on a CPU
-    ONEDNN = auto()  # a matrix product by oneDNN, for float32 on a CPU
+    NUMBA = auto()  # a compiled kernel on a CPU
+    ONEDNN = auto()  # a matrix product by oneDNN, on a CPU
     TRITON = auto()  # a Triton kernel for float32 on a GPU, only inside `fast_gpu_path(True)`
 
 
@@ -60,23 +61,45 @@ def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def backend_for(*tensors: torch.Tensor) -> Backend:
-    """The backend for an operation, other than a matrix product, on these floating-point inputs."""
+def backend_for(*tensors: torch.Tensor, takes_bf16: bool = False) -> Backend:
+    """The backend for an operation, other than a matrix product, on these floating-point inputs.
+
+    The CPU forms are for float32. An operation whose form also works under bfloat16 autocast passes `takes_bf16`.
+    """
     if torch.compiler.is_compiling() or not _fused_allowed.get():
         return Backend.TORCH
     if _triton_allowed.get() and all(tensor.is_cuda and tensor.dtype == torch.float32 for tensor in tensors):
         return Backend.TRITON
+    dtype = activation_dtype()
+    if dtype != torch.float32 and not (takes_bf16 and dtype == torch.bfloat16):
+        return Backend.TORCH
     for tensor in tensors:
-        if not tensor.is_cpu or tensor.dtype != torch.float32:
+        if not tensor.is_cpu or tensor.dtype not in (torch.float32, dtype):
             return Backend.TORCH
-    return Backend.TORCH if torch.is_autocast_enabled("cpu") else Backend.NUMBA
+    return Backend.NUMBA
 
 
-def backend_for_product(x: torch.Tensor, weight: torch.Tensor) -> Backend:
+def trains_with_numba(*tensors: torch.Tensor) -> bool:
+    """Whether an operation runs a kernel that is only for training, so that scoring has less to compile."""
+    return torch.is_grad_enabled() and backend_for(*tensors, takes_bf16=True) is Backend.NUMBA
+
+
+def backend_for_product(x: torch.Tensor, weight: torch.Tensor, takes_bf16: bool = False) -> Backend:
     """The backend for the matrix product `x @ weight.T`."""
-    if backend_for(x) is Backend.NUMBA and len(x) * weight.numel() >= _MIN_ONEDNN_MULTIPLICATIONS and uses_onednn():
-        return Backend.ONEDNN
-    return Backend.TORCH
+    if backend_for(x, takes_bf16=takes_bf16) is not Backend.NUMBA:
+        return Backend.TORCH
+    is_large = len(x) * weight.numel() >= _MIN_ONEDNN_MULTIPLICATIONS
+    return Backend.ONEDNN if is_large and uses_onednn() else Backend.TORCH
+
+
+def activation_dtype() -> torch.dtype:
+    """The type of a layer's input and output on a CPU: autocast's, or else float32."""
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A contiguous tensor's memory as a kernel takes it, with int16 for bfloat16. Gradients must be off."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def uses_onednn() -> bool:

@@ -1,19 +1,25 @@
 """DLRM's dot interaction: the dot product of every pair of a row's vectors.
 
 The torch form computes the whole square of products and then picks the lower triangle. The CPU kernels compute little
-more than the triangle, one row of the batch at a time, while its vectors are in the cache.
+more than the triangle. They transpose 16 rows of the batch at a time into "lines", which have one lane for each of
+those rows, so that a dot product needs no sum across lanes and any width fills the vector registers.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from numba import get_num_threads, prange
+from numba import prange
 from torch.autograd.function import once_differentiable
 
 from rayrec.kernels.jit import inlined, parallel, serial
-from rayrec.kernels.simd import LANES, load, prefetch, splat, splat_at, store, transpose
-from rayrec.ops.backend import Backend, backend_for
+from rayrec.kernels.simd import LANES, load, prefetch, splat, store, transpose
+from rayrec.ops.backend import Backend, activation_dtype, as_array, backend_for
+
+_TILE = 4  # the kernels keep 4 x 4 sums in registers
+_CACHE_LINE = 64  # bytes
+Four = tuple[Any, Any, Any, Any]
 
 
 def num_pairs(num_vectors: int, itself: bool) -> int:
@@ -26,7 +32,7 @@ def dot_interaction(first: torch.Tensor, others: torch.Tensor, itself: bool) -> 
 
     The products are v_i . v_j for ascending i and j < i (j <= i with `itself`), where v_0 is `first`.
     """
-    if backend_for(first, others) is Backend.NUMBA:
+    if backend_for(first, others, takes_bf16=True) is Backend.NUMBA:
         return _NumbaDots.apply(first.contiguous(), others.contiguous(), itself)
     vectors = torch.cat([first[:, None], others.to(first.dtype)], dim=1)
     count = vectors.shape[1]
@@ -38,68 +44,107 @@ class _NumbaDots(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, first: torch.Tensor, others: torch.Tensor, itself: bool) -> torch.Tensor:
         rows, fields, dim = others.shape
-        result = first.new_empty((rows, dim + num_pairs(fields + 1, itself)))
-        context.inputs = first.detach().numpy(), others.detach().numpy(), int(itself), get_num_threads()
-        _forward(*context.inputs, result.numpy())
+        result = first.new_empty((rows, dim + num_pairs(fields + 1, itself)), dtype=activation_dtype())
+        others = others.flatten(1)
+        context.save_for_backward(first, others)
+        context.shape = rows, fields, dim
+        places = _places(fields + 1, dim, itself)
+        context.arrays = as_array(first), as_array(others), places, _scratch(len(places), dim, result.shape[1])
+        _forward(*context.arrays, as_array(result))
         return result
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        first, others = (gradient.new_empty(array.shape) for array in context.inputs[:2])
-        _backward(*context.inputs, gradient.contiguous().numpy(), first.numpy(), others.numpy())
-        return first, others, None
+        first, others = context.saved_tensors
+        results = torch.empty_like(first), torch.empty_like(others)
+        _backward(*context.arrays, *map(as_array, (gradient.contiguous(), *results)))
+        return results[0], results[1].view(context.shape), None
+
+
+def _scratch(count: int, dim: int, width: int) -> np.ndarray:
+    """For each thread, the lines of a result and a spare one, then those of the vectors, then of their gradients."""
+    lines = width + 1 + 2 * (count * dim + _TILE)
+    return torch.empty((torch.get_num_threads(), lines * LANES), dtype=torch.float32).numpy()  # on whole cache lines
+
+
+@cache
+def _places(count: int, dim: int, itself: bool) -> np.ndarray:
+    """For vectors i and j in either order, where their product lies among the lines of a result.
+
+    The table is padded to whole tiles. A pair that has no product gets the spare line after the last.
+    """
+    padded = -(-count // _TILE) * _TILE
+    places = np.full((padded, padded), dim + num_pairs(count, itself))
+    i, j = np.tril_indices(count, 0 if itself else -1)
+    places[i, j] = places[j, i] = dim + np.arange(len(i))
+    return places * LANES
 
 
 @parallel
-def _forward(first: np.ndarray, others: np.ndarray, itself: int, threads: int, result: np.ndarray) -> None:
-    for thread in prange(threads):
-        start, stop = np.intp(thread) * len(first) // threads, (np.intp(thread) + 1) * len(first) // threads
-        _forward_rows(first, others, itself, start, stop, result)
+def _forward(
+    first: np.ndarray, others: np.ndarray, places: np.ndarray, scratch: np.ndarray, result: np.ndarray
+) -> None:
+    for thread in prange(len(scratch)):
+        start, stop = np.intp(thread) * len(first) // len(scratch), (np.intp(thread) + 1) * len(first) // len(scratch)
+        _forward_rows(first, others, places, scratch[thread], start, stop, result)
 
 
 @parallel
 def _backward(
     first: np.ndarray,
     others: np.ndarray,
-    itself: int,
-    threads: int,
+    places: np.ndarray,
+    scratch: np.ndarray,
     gradient: np.ndarray,
     first_gradient: np.ndarray,
     others_gradient: np.ndarray,
 ) -> None:
-    for thread in prange(threads):
-        start, stop = np.intp(thread) * len(first) // threads, (np.intp(thread) + 1) * len(first) // threads
-        _backward_rows(first, others, itself, start, stop, gradient, first_gradient, others_gradient)
+    for thread in prange(len(scratch)):
+        start, stop = np.intp(thread) * len(first) // len(scratch), (np.intp(thread) + 1) * len(first) // len(scratch)
+        _backward_rows(first, others, places, scratch[thread], start, stop, gradient, first_gradient, others_gradient)
 
 
 @serial
-def _forward_rows(first: np.ndarray, others: np.ndarray, itself: int, start: int, stop: int, out: np.ndarray) -> None:
+def _forward_rows(
+    first: np.ndarray,
+    others: np.ndarray,
+    places: np.ndarray,
+    scratch: np.ndarray,
+    start: int,
+    stop: int,
+    result: np.ndarray,
+) -> None:
     """Write the result for rows `start` to `stop`: the lower triangle of V V^T, where V stacks a row's vectors."""
-    count, dim = others.shape[1] + 1, others.shape[2]
-    padded = -(-count // LANES) * LANES
-    vectors, columns = np.zeros(padded * dim, np.float32), np.zeros(dim * padded, np.float32)
-    for row in range(start, stop):
-        _fetch_ahead(others, row, stop)
-        _fetch_ahead(out, row, stop)
-        _stack(first, others, row, vectors)
-        _copy(first, row * dim, out, row * out.shape[1], dim)
-        for i in range(0, padded, LANES):
-            for k in range(0, dim, LANES):
-                transpose(vectors, i * dim + k, dim, (LANES, dim - k), columns, k * padded + i, padded)
-        for i in range(0, count, 4):
-            for j in range(0, min(i + 3, count - 1) + itself, LANES):
-                dots = _four_rows(vectors, i * dim, dim, dim, columns, j, padded, LANES)
-                for at in range(i, min(i + 4, count)):
-                    to = row * out.shape[1] + dim + at * (at - 1) // 2 + at * itself + j
-                    store(out, to, at + itself - j, dots[at - i])
+    size = first.shape[1] * LANES  # of one vector's lines
+    products, vectors = scratch, scratch[(result.shape[1] + 1) * LANES :]
+    for row in range(start, stop, LANES):
+        _to_lines(first, row, stop, vectors, 0)
+        _to_lines(others, row, stop, vectors, size)
+        for at in range(0, size, LANES):
+            store(products, at, LANES, load(vectors, at, LANES))
+        for i in range(0, len(places), _TILE):
+            _fetch_ahead(others, row, i, len(places))
+            _fetch_ahead(result, row, i, len(places))
+            for j in range(0, i + 1, _TILE):
+                a = b = c = d = (splat(0), splat(0), splat(0), splat(0))
+                for k in range(0, size, LANES):
+                    left, right = _load_four(vectors, i * size + k, size), _load_four(vectors, j * size + k, size)
+                    a, b = _add_multiple(a, left[0], right), _add_multiple(b, left[1], right)
+                    c, d = _add_multiple(c, left[2], right), _add_multiple(d, left[3], right)
+                _scatter_four(products, places, i, j, a)
+                _scatter_four(products, places, i + 1, j, b)
+                _scatter_four(products, places, i + 2, j, c)
+                _scatter_four(products, places, i + 3, j, d)
+        _from_lines(products, 0, result, row, stop)
 
 
 @serial
 def _backward_rows(
     first: np.ndarray,
     others: np.ndarray,
-    itself: int,
+    places: np.ndarray,
+    scratch: np.ndarray,
     start: int,
     stop: int,
     gradient: np.ndarray,
@@ -107,81 +152,104 @@ def _backward_rows(
     others_gradient: np.ndarray,
 ) -> None:
     """Write the gradients for rows `start` to `stop`: (L + L^T) V, where the triangle L has the pairs' gradients."""
-    count, dim = others.shape[1] + 1, others.shape[2]
-    padded = -(-count // LANES) * LANES
-    vectors = np.zeros(padded * dim, np.float32)
-    lower, symmetric = np.zeros(padded * padded, np.float32), np.zeros(padded * padded, np.float32)
-    for row in range(start, stop):
-        _fetch_ahead(others, row, stop)
-        _fetch_ahead(gradient, row, stop)
-        _fetch_ahead(others_gradient, row, stop)
-        _stack(first, others, row, vectors)
-        pairs = row * gradient.shape[1] + dim
-        for i in range(count):
-            for j in range(0, i + itself, LANES):
-                store(lower, i * padded + j, LANES, load(gradient, pairs + j, i + itself - j))
-            pairs += i + itself
-        for i in range(0, padded, LANES):
-            for j in range(0, padded, LANES):
-                transpose(lower, i * padded + j, padded, (LANES, LANES), symmetric, j * padded + i, padded)
-        for at in range(0, count * padded, LANES):
-            store(symmetric, at, LANES, load(symmetric, at, LANES) + load(lower, at, LANES))
-        for i in range(0, count, 4):
-            for k in range(0, dim, LANES):
-                sums = _four_rows(symmetric, i * padded, padded, count, vectors, k, dim, dim - k)
-                if i == 0:
-                    direct = load(gradient, row * gradient.shape[1] + k, dim - k)
-                    store(first_gradient, row * dim + k, dim - k, sums[0] + direct)
-                for at in range(max(i, 1), min(i + 4, count)):
-                    store(others_gradient, (row * (count - 1) + at - 1) * dim + k, dim - k, sums[at - i])
+    dim = first.shape[1]
+    count, size, tile_size = others.shape[1] // dim + 1, dim * LANES, _TILE * LANES
+    pairs, vectors = scratch, scratch[(gradient.shape[1] + 1) * LANES :]
+    sums = vectors[len(vectors) // 2 :]
+    store(pairs, gradient.shape[1] * LANES, LANES, splat(0))  # the spare line
+    for row in range(start, stop, LANES):
+        _to_lines(first, row, stop, vectors, 0)
+        _to_lines(others, row, stop, vectors, size)
+        _to_lines(gradient, row, stop, pairs, 0)
+        for i in range(count):  # the diagonal of L + L^T
+            store(pairs, places[i, i], LANES, load(pairs, places[i, i], LANES) * splat(2))
+        for i in range(0, count, _TILE):
+            _fetch_ahead(others, row, i, len(places))
+            _fetch_ahead(gradient, row, i, len(places))
+            _fetch_ahead(others_gradient, row, i, len(places))
+            # Backwards, since the last tile of a vector may spill into the next vector's first.
+            for k in range((size - 1) // tile_size * tile_size, -1, -tile_size):
+                a = b = c = d = (splat(0), splat(0), splat(0), splat(0))
+                for j in range(count):
+                    left, right = _gather_four(pairs, places, j, i), _load_four(vectors, j * size + k, LANES)
+                    a, b = _add_multiple(a, left[0], right), _add_multiple(b, left[1], right)
+                    c, d = _add_multiple(c, left[2], right), _add_multiple(d, left[3], right)
+                _store_four(sums, i * size + k, a)
+                _store_four(sums, (i + 1) * size + k, b)
+                _store_four(sums, (i + 2) * size + k, c)
+                _store_four(sums, (i + 3) * size + k, d)
+        for at in range(0, size, LANES):  # the first vector is also a part of the result
+            store(sums, at, LANES, load(sums, at, LANES) + load(pairs, at, LANES))
+        _from_lines(sums, 0, first_gradient, row, stop)
+        _from_lines(sums, size, others_gradient, row, stop)
+
+
+@serial
+def _to_lines(source: np.ndarray, row: int, stop: int, lines: np.ndarray, to: int) -> None:
+    """Write a line for each column of up to 16 rows, which begin at `row` and end before `stop`."""
+    width = source.shape[1]
+    for column in range(0, width, LANES):
+        transpose(source, row * width + column, width, (stop - row, width - column), lines, to + column * LANES, LANES)
+
+
+@serial
+def _from_lines(lines: np.ndarray, at: int, target: np.ndarray, row: int, stop: int) -> None:
+    """The reverse of `_to_lines`."""
+    width = target.shape[1]
+    for column in range(0, width, LANES):
+        transpose(lines, at + column * LANES, LANES, (width - column, stop - row), target, row * width + column, width)
 
 
 @inlined
-def _four_rows(
-    left: np.ndarray, corner: int, stride: int, depth: int, right: np.ndarray, column: int, step: int, lanes: int
-) -> tuple[Any, Any, Any, Any]:
-    """Multiply four rows of `left` by up to 16 columns of `right`, in registers.
-
-    The rows start at `corner`, are `stride` apart and `depth` long. The `lanes` columns start at `column`, and the
-    rows of `right` are `step` apart.
-    """
-    even = odd = (splat(0), splat(0), splat(0), splat(0))  # two sets, so that no addition waits for the one before
-    for k in range(0, depth - 1, 2):
-        even = _add_products(even, left, corner + k, stride, load(right, k * step + column, lanes))
-        odd = _add_products(odd, left, corner + k + 1, stride, load(right, (k + 1) * step + column, lanes))
-    if depth % 2:
-        even = _add_products(even, left, corner + depth - 1, stride, load(right, (depth - 1) * step + column, lanes))
-    return even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]
+def _fetch_ahead(array: np.ndarray, row: int, vector: int, vectors: int) -> None:
+    """Prefetch a part of the next 16 rows. The tiles of all `vectors` fetch them all between them."""
+    part = array.shape[1] * LANES // vectors
+    at = (row + LANES) * array.shape[1] + vector * part
+    end = at + _TILE * part
+    while at < end:
+        prefetch(array, at)
+        at += _CACHE_LINE // array.itemsize
 
 
 @inlined
-def _add_products(sums: tuple, left: np.ndarray, at: int, stride: int, line: Any) -> tuple[Any, Any, Any, Any]:
-    """Add to each of four sums one element of its row of `left` times `line`."""
+def _add_multiple(sums: Four, factor: Any, four: Four) -> Four:
     return (
-        sums[0] + splat_at(left, at) * line,
-        sums[1] + splat_at(left, at + stride) * line,
-        sums[2] + splat_at(left, at + 2 * stride) * line,
-        sums[3] + splat_at(left, at + 3 * stride) * line,
+        sums[0] + factor * four[0],
+        sums[1] + factor * four[1],
+        sums[2] + factor * four[2],
+        sums[3] + factor * four[3],
     )
 
 
 @inlined
-def _fetch_ahead(array: np.ndarray, row: int, stop: int) -> None:
-    """Prefetch the row after the next."""
-    size = array.strides[0] // 4
-    for at in range((row + 2) * size, min(row + 3, stop) * size, LANES):
-        prefetch(array, at)
+def _load_four(lines: np.ndarray, at: int, step: int) -> Four:
+    return (
+        load(lines, at, LANES),
+        load(lines, at + step, LANES),
+        load(lines, at + 2 * step, LANES),
+        load(lines, at + 3 * step, LANES),
+    )
 
 
 @inlined
-def _stack(first: np.ndarray, others: np.ndarray, row: int, vectors: np.ndarray) -> None:
-    """Copy all vectors of one row into `vectors`, end to end."""
-    dim, size = others.shape[2], others.shape[1] * others.shape[2]
-    _copy(first, row * dim, vectors, 0, dim)
-    _copy(others, row * size, vectors, dim, size)
+def _store_four(lines: np.ndarray, at: int, four: Four) -> None:
+    for number in range(_TILE):
+        store(lines, at + number * LANES, LANES, four[number])
 
 
 @inlined
-def _copy(source: np.ndarray, start: int, target: np.ndarray, to: int, count: int) -> None:
-    for at in range(0, count, LANES):
-        store(target, to + at, count - at, load(source, start + at, count - at))
+def _gather_four(lines: np.ndarray, places: np.ndarray, i: int, j: int) -> Four:
+    """The lines of the pairs of vector i with the vectors j to j + 3."""
+    return (
+        load(lines, places[i, j], LANES),
+        load(lines, places[i, j + 1], LANES),
+        load(lines, places[i, j + 2], LANES),
+        load(lines, places[i, j + 3], LANES),
+    )
+
+
+@inlined
+def _scatter_four(lines: np.ndarray, places: np.ndarray, i: int, j: int, four: Four) -> None:
+    """The reverse of `_gather_four`."""
+    for number in range(_TILE):
+        store(lines, places[i, j + number], LANES, four[number])

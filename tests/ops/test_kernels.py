@@ -1,5 +1,8 @@
 """Each fused kernel against slow and obvious torch."""
 
+from functools import partial
+from itertools import combinations
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,11 @@ from rayrec.embeddings.routing import owners, route
 from rayrec.ops.backend import fused_kernels
 from rayrec.ops.gather_scatter import sum_by_index, take
 from rayrec.ops.interaction import dot_interaction
+from rayrec.ops.narrow_linear import narrow_linear
+from rayrec.ops.weighted_sum import weighted_sum
+from rayrec.ops.wide_and_deep import wide_and_deep
+
+in_both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
 
 def assert_same_values_and_gradients(fast, slow, *inputs):
@@ -20,12 +28,26 @@ def assert_same_values_and_gradients(fast, slow, *inputs):
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("fused", [True, False])
+def assert_same_in(dtype, fast, slow, *inputs):
+    """`fast` under autocast to `dtype` against `slow` in float32. In bfloat16 they may differ by its rounding."""
+    if dtype == torch.float32:
+        return assert_same_values_and_gradients(fast, slow, *inputs)
+    inputs = [tensor.bfloat16().float().requires_grad_() for tensor in inputs]
+    with torch.autocast("cpu", dtype):
+        found = fast(*inputs).float()
+    expected = slow(*inputs)
+    weights = torch.randn_like(expected).bfloat16().float()
+    results = [(result, *torch.autograd.grad(result, inputs, weights)) for result in (found, expected)]
+    for mine, theirs in zip(*results, strict=True):
+        assert mine.shape == theirs.shape and (mine - theirs).norm() <= 0.01 * theirs.norm()
+
+
+@pytest.mark.parametrize(("fused", "dtype"), [(True, torch.float32), (False, torch.float32), (True, torch.bfloat16)])
 @pytest.mark.parametrize("itself", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "fields", "dim"), [(5, 26, 16), (3, 1, 1), (1, 15, 10), (4, 16, 33), (2, 40, 128), (0, 3, 8)]
+    ("rows", "fields", "dim"), [(75, 26, 16), (3, 1, 1), (33, 4, 3), (1, 15, 10), (4, 16, 33), (2, 40, 128), (0, 3, 8)]
 )
-def test_dot_interaction(rows, fields, dim, itself, fused):
+def test_dot_interaction(rows, fields, dim, itself, fused, dtype):
     def pair_by_pair(first, others):
         vectors = [first, *others.unbind(1)]
         dots = [(vectors[i] * vectors[j]).sum(1) for i in range(fields + 1) for j in range(i + itself)]
@@ -34,7 +56,68 @@ def test_dot_interaction(rows, fields, dim, itself, fused):
     torch.manual_seed(0)
     with fused_kernels(fused):
         inputs = torch.randn(rows, dim), torch.randn(rows, fields, dim)
-        assert_same_values_and_gradients(lambda *both: dot_interaction(*both, itself), pair_by_pair, *inputs)
+        assert_same_in(dtype, lambda a, b: dot_interaction(a.to(dtype), b, itself), pair_by_pair, *inputs)
+
+
+def test_a_row_that_is_not_finite_spoils_no_other_in_the_interaction():
+    torch.manual_seed(0)
+    first, others = torch.randn(40, 5), torch.randn(40, 6, 5)
+    others[17, 2] = torch.nan
+    result = dot_interaction(first, others.requires_grad_(), False)
+    (gradient,) = torch.autograd.grad(result, others, result)
+    for values in (result, gradient.flatten(1)):
+        assert values.isnan().any(1).nonzero().tolist() == [[17]]
+
+
+@in_both_types
+@pytest.mark.parametrize(
+    ("rows", "width", "outputs", "bias"), [(300, 64, 1, True), (129, 429, 8, False), (1, 1, 2, True), (0, 5, 1, True)]
+)
+def test_narrow_linear(rows, width, outputs, bias, dtype):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(width, outputs, bias), torch.randn(rows, width).to(dtype).requires_grad_()
+    with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
+        found = narrow_linear(x, layer)
+    expected = layer(x.float())  # to float32's precision in either type, so that scores do not tie
+    torch.testing.assert_close(found, expected)
+    weights = torch.randn_like(expected)
+    gradients = [torch.autograd.grad(result, [x, *layer.parameters()], weights) for result in (found, expected)]
+    torch.testing.assert_close(gradients[0][0], gradients[1][0])
+    torch.testing.assert_close(gradients[0][1:], gradients[1][1:], atol=1e-3, rtol=1e-4)
+
+
+@in_both_types
+@pytest.mark.parametrize("shape", [(37, 4, 128), (5, 39, 17), (1, 1, 1), (0, 2, 3)])
+def test_weighted_sum(shape, dtype):
+    torch.manual_seed(0)
+    inputs = torch.randn(shape[:2]), torch.randn(shape)
+    slow = partial(torch.einsum, "rc,rcw->rw")
+    assert_same_in(dtype, lambda weights, vectors: weighted_sum(weights, vectors.to(dtype)), slow, *inputs)
+
+
+@pytest.mark.parametrize(("fused", "dtype"), [(True, torch.float32), (False, torch.float32), (True, torch.bfloat16)])
+@pytest.mark.parametrize("with_pairs", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "fields", "dim", "num_dense"),
+    [(37, 26, 16, 13), (3, 5, 17, 0), (4, 3, 40, 20), (2, 4, 1, 1), (0, 2, 3, 1)],
+)
+def test_wide_and_deep(rows, fields, dim, num_dense, with_pairs, fused, dtype):
+    def fast(embedded):
+        wide, deep = wide_and_deep(dense, embedded, with_pairs)
+        assert deep.dtype == dtype and wide.dtype == torch.float32
+        return torch.cat([wide[:, None], deep], dim=1)
+
+    def field_by_field(embedded):
+        vectors = [embedded[:, field, 1:] for field in range(fields)]
+        terms = [embedded[:, field, 0] for field in range(fields)]
+        if with_pairs:
+            terms += [(a * b).sum(1) for a, b in combinations(vectors, 2)]
+        return torch.cat([sum(terms)[:, None], *vectors, dense], dim=1)
+
+    torch.manual_seed(0)
+    dense = torch.randn(rows, num_dense)
+    with fused_kernels(fused):
+        assert_same_in(dtype, fast, field_by_field, torch.randn(rows, fields, dim))
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,12 +1,14 @@
 """Matrix products and layers by oneDNN, against plain torch."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
 from rayrec.ops.backend import Backend, backend_for, backend_for_product, fused_kernels, uses_onednn
 from rayrec.ops.linear_relu import OneDnnLinearReLU, linear_relu
 from rayrec.ops.matmul import Linear, times_transposed, transposed_times
-from tests.ops.test_kernels import assert_same_values_and_gradients
+from tests.ops.test_kernels import assert_same_in, assert_same_values_and_gradients
 
 needs_onednn = pytest.mark.skipif(
     not uses_onednn(), reason="oneDNN's products are not used here: they need AVX-512 and a torch that has them"
@@ -23,19 +25,47 @@ def test_compiled_kernels_take_only_float32_on_a_cpu():
             assert backend_for(x) is Backend.TORCH
 
 
+def test_some_kernels_also_take_bfloat16_under_its_autocast():
+    x = torch.zeros(2)
+    assert backend_for(x.bfloat16(), takes_bf16=True) is Backend.TORCH
+    with torch.autocast("cpu", torch.bfloat16):
+        assert backend_for(x, x.bfloat16(), takes_bf16=True) is Backend.NUMBA
+    with torch.autocast("cpu", torch.float16):
+        assert backend_for(x, takes_bf16=True) is Backend.TORCH
+
+
 @needs_onednn
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(300, 13, 64), (1, 5, 1), (129, 367, 17), (256, 32, 400)])
-def test_linear_relu(rows, inputs, outputs):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("rows", "widths"), [(300, (13, 64)), (1, (5, 1)), (129, (367, 17, 40, 3)), (256, (32, 400, 16))]
+)
+def test_linear_relu(rows, widths, dtype):
+    def layer_by_layer(x, *parameters):
+        for weight, bias in zip(parameters[: len(weights)], parameters[len(weights) :], strict=True):
+            x = (x.to(dtype).float() @ weight.to(dtype).float().T + bias).relu().to(dtype).float()
+        return x
+
     torch.manual_seed(0)
-    tensors = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
-    assert_same_values_and_gradients(OneDnnLinearReLU.apply, lambda x, w, b: (x @ w.T + b).relu(), *tensors)
+    weights = [torch.randn(outputs, inputs) / inputs**0.5 for inputs, outputs in pairwise(widths)]
+    tensors = torch.randn(rows, widths[0]), *weights, *map(torch.randn, widths[1:])
+    assert_same_in(dtype, OneDnnLinearReLU.apply, layer_by_layer, *tensors)
 
 
 @needs_onednn
-def test_only_a_large_layer_goes_to_onednn():
+def test_linear_relu_leaves_the_gradient_that_it_is_given_alone():
+    x, weight, bias = torch.randn(40, 8), torch.randn(8, 8, requires_grad=True), torch.randn(8)
+    gradient = torch.ones(40, 8)
+    OneDnnLinearReLU.apply(x, weight, weight, bias, bias).backward(gradient)
+    assert (gradient == 1).all()
+
+
+@needs_onednn
+@pytest.mark.parametrize("in_bf16", [False, True])
+def test_only_a_large_layer_goes_to_onednn(in_bf16):
     layer = torch.nn.Linear(64, 64)
-    assert "OneDnn" in linear_relu(torch.zeros(256, 64), layer).grad_fn.name()
-    assert "OneDnn" not in linear_relu(torch.zeros(255, 64), layer).grad_fn.name()
+    with torch.autocast("cpu", enabled=in_bf16):
+        assert "OneDnn" in linear_relu(torch.zeros(256, 64), [layer.weight], [layer.bias]).grad_fn.name()
+        assert "OneDnn" not in linear_relu(torch.zeros(255, 64), [layer.weight], [layer.bias]).grad_fn.name()
 
 
 @needs_onednn

@@ -89,7 +89,7 @@ def test_public_products_stand_in_for_a_changed_onednn(namespace, name, monkeypa
     monkeypatch.setattr(getattr(torch.ops, namespace), name, None)
     layer, x = torch.nn.Linear(64, 64), torch.randn(256, 64)
     with pytest.warns(RuntimeWarning, match="cannot use the oneDNN products"):
-        assert linear_relu(x, layer).equal(layer(x).relu())
+        assert linear_relu(x, [layer.weight], [layer.bias]).equal(layer(x).relu())
 
 
 def test_no_other_file_names_them():

@@ -69,6 +69,19 @@ def test_extending_gives_the_same_bits_with_dropout(ranks, settings, tmp_path, t
     assert_same_run(result, unbroken, exactly=True)
 
 
+def test_bf16_resumes_to_the_same_bits_and_keeps_its_quality_on_two_ranks(ranks, settings, tmp_path):
+    # The layers are wide enough for oneDNN's products.
+    settings |= {"train.max_steps": 30, "eval.keep": "last", "train.batch_size": 256, "model.top_mlp": [512, 32]}
+    in_fp32 = train(settings, run__dir=tmp_path / "fp32")
+    settings["train.precision"] = "bf16"
+    unbroken = train(settings, run__dir=tmp_path / "unbroken")
+    train(settings, train__max_steps=13)
+    assert_same_run(train(settings), unbroken, exactly=True)
+    for other in (in_fp32, ranks.train(2, settings, run__dir=tmp_path / "two")):
+        assert other["digest"] == unbroken["digest"]
+        assert other["metrics"]["auc"] == pytest.approx(unbroken["metrics"]["auc"], abs=5e-3)
+
+
 @pytest.mark.parametrize("tables", TABLES)
 def test_resizing(ranks, settings, tmp_path, tables):
     settings |= STEPS | TABLES[tables]

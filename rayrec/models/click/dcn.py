@@ -11,6 +11,7 @@ from torch import nn
 from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import MLP
 from rayrec.ops.matmul import Linear
+from rayrec.ops.narrow_linear import narrow_linear
 from rayrec.settings import Dropout
 
 
@@ -55,6 +56,5 @@ class DCN(nn.Module):
         crossed = inputs
         for layer in self.cross:
             crossed = crossed.addcmul(inputs, layer(crossed))
-        if self.stacked:
-            return self.output(self.mlp(crossed)).squeeze(1)
-        return self.output(torch.cat([crossed, self.mlp(inputs)], 1)).squeeze(1)
+        last = self.mlp(crossed) if self.stacked else torch.cat([crossed, self.mlp(inputs)], 1)
+        return narrow_linear(last, self.output).squeeze(1)

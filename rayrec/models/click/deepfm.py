@@ -6,7 +6,6 @@ are fields like any other.
 
 from typing import Literal
 
-import torch
 from torch import nn
 
 from rayrec.models.click import ClickModelConfig, ClickShape, Widths
@@ -34,7 +33,4 @@ class DeepFMConfig(ClickModelConfig):
 class DeepFM(WideDeep):
     """Wide & Deep plus a factorization machine, which adds the dot products of all pairs of fields."""
 
-    def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
-        """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
-        pairs = embedded.sum(1).square() - embedded.square().sum(1)  # twice the sum over all pairs of fields
-        return super().forward(dense, embedded) + pairs[:, 1:].sum(1) / 2
+    with_pairs = True

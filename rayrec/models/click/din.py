@@ -13,6 +13,7 @@ from torch import nn
 
 from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import Head
+from rayrec.ops.weighted_sum import weighted_sum
 from rayrec.settings import Dropout
 
 
@@ -56,6 +57,6 @@ class DIN(nn.Module):
             repeated = candidate[:, None].expand_as(items)
             weights = attention(torch.cat([items, repeated, items * repeated], dim=2)) * mask
             lengths = mask.sum(1, keepdim=True).clamp(min=1).to(items)
-            interest = (weights[:, :, None] * items).sum(1) / lengths.sqrt()
+            interest = weighted_sum(weights, items) / lengths.sqrt()
             inputs += [interest, interest * candidate]
         return self.head(torch.cat(inputs, dim=1))

@@ -12,6 +12,7 @@ from torch import nn
 from rayrec.models.click import ClickModelConfig, ClickShape, Widths
 from rayrec.models.mlp import MLP
 from rayrec.ops.interaction import dot_interaction, num_pairs
+from rayrec.ops.narrow_linear import narrow_linear
 from rayrec.settings import Dropout, as_list
 
 
@@ -78,4 +79,4 @@ class DLRM(nn.Module):
             joined = dot_interaction(dense_vector, embedded, self.config.self_interaction)
         else:  # without dense values, the first field takes their place
             joined = dot_interaction(embedded[:, 0], embedded[:, 1:], self.config.self_interaction)
-        return self.output(self.top(joined)).squeeze(1)
+        return narrow_linear(self.top(joined), self.output).squeeze(1)

@@ -7,6 +7,7 @@ from torch import nn
 
 from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import MLP
+from rayrec.ops.narrow_linear import narrow_linear
 from rayrec.settings import Dropout
 
 
@@ -36,5 +37,5 @@ class DNN(nn.Module):
 
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
-        classes = self.output(self.mlp(side_by_side(dense, embedded)))
+        classes = narrow_linear(self.mlp(side_by_side(dense, embedded)), self.output)
         return classes[:, 1] - classes[:, 0]  # its sigmoid is the two-way softmax

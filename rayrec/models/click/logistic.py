@@ -28,4 +28,8 @@ class Logistic(nn.Module):
 
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
-        return embedded[:, :, 0].sum(1) + (dense * self.weight).sum(1) + self.bias
+        return embedded[:, :, 0].sum(1) + self.dense_part(dense)
+
+    def dense_part(self, dense: torch.Tensor) -> torch.Tensor:
+        """The part of the logit that does not depend on the ids."""
+        return (dense * self.weight).sum(1) + self.bias

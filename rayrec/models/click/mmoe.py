@@ -8,6 +8,9 @@ from torch import nn
 
 from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import MLP, Head
+from rayrec.ops.linear_relu import linear_relu
+from rayrec.ops.narrow_linear import narrow_linear
+from rayrec.ops.weighted_sum import weighted_sum
 from rayrec.settings import Dropout
 
 
@@ -43,11 +46,22 @@ class MMoE(nn.Module):
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows, labels]."""
         inputs = side_by_side(dense, embedded)
-        gates = self.gates(inputs).unflatten(1, (len(self.towers), len(self.experts))).softmax(2)
-        expert_outputs = [expert(inputs) for expert in self.experts]
-        logits = []
-        for tower, gate in zip(self.towers, gates.unbind(1), strict=True):
-            # A batched matrix product would be slower at this size.
-            mixed = sum(weight * output for weight, output in zip(gate.split(1, dim=1), expert_outputs, strict=True))
-            logits.append(tower(mixed))
-        return torch.stack(logits, dim=1)
+        gates = narrow_linear(inputs, self.gates).unflatten(1, (len(self.towers), len(self.experts))).softmax(2)
+        outputs = self._expert_outputs(inputs)
+        mixtures = [weighted_sum(gate, outputs) for gate in gates.unbind(1)]
+        return torch.stack([tower(mixture) for tower, mixture in zip(self.towers, mixtures, strict=True)], dim=1)
+
+    def _expert_outputs(self, inputs: torch.Tensor) -> torch.Tensor:
+        """inputs [rows, width] -> [rows, experts, width]. The experts' first layers are one matrix product."""
+        experts = [expert for expert in self.experts if isinstance(expert, MLP)]
+        if not experts[0].layers:
+            return inputs[:, None].expand(-1, len(experts), -1)
+        first_layers = [expert.linears()[0] for expert in experts]
+        weight = torch.cat([layer.weight for layer in first_layers])
+        bias = torch.cat([layer.bias for layer in first_layers])
+        hidden = nn.functional.dropout(linear_relu(inputs, [weight], [bias]), experts[0].dropout, self.training)
+        hidden = hidden.unflatten(1, (len(experts), first_layers[0].out_features))
+        if len(experts[0].layers) == 1:
+            return hidden
+        by_expert = zip(experts, hidden.unbind(1), strict=True)
+        return torch.stack([expert.from_layer(1, x) for expert, x in by_expert], dim=1)

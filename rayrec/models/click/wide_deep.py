@@ -9,9 +9,10 @@ from typing import Literal
 import torch
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths
 from rayrec.models.click.logistic import Logistic
 from rayrec.models.mlp import Head
+from rayrec.ops.wide_and_deep import wide_and_deep
 from rayrec.settings import Dropout
 
 
@@ -31,6 +32,8 @@ class WideDeepConfig(ClickModelConfig):
 class WideDeep(nn.Module):
     """The sum of a logistic regression and an MLP."""
 
+    with_pairs = False
+
     def __init__(self, shape: ClickShape, layers: list[int], dropout: float) -> None:
         super().__init__()
         self.wide = Logistic(shape)
@@ -38,4 +41,5 @@ class WideDeep(nn.Module):
 
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
-        return self.wide(dense, embedded) + self.deep(side_by_side(dense, embedded[:, :, 1:]))
+        of_fields, deep_inputs = wide_and_deep(dense, embedded, self.with_pairs)
+        return of_fields + self.wide.dense_part(dense) + self.deep(deep_inputs)

@@ -83,7 +83,7 @@ class SessionEncoder:
             rows = _prefixes(sessions, self.features, to_evaluate=self.purpose == "evaluate")
         if self.graphs:
             offsets = rows["clicks"].offsets
-            nodes, weights = _graphs(offsets, rows["clicks"].values)
+            nodes, weights = session_graphs(offsets, rows["clicks"].values)
             rows |= {"nodes": Ragged(offsets, nodes), "edge_weights": Ragged(offsets, weights)}
         return rows, problems
 
@@ -156,7 +156,7 @@ def _causal_windows(sessions: _Sessions, max_length: int) -> Rows:
 
 
 @serial
-def _graphs(offsets: np.ndarray, clicks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def session_graphs(offsets: np.ndarray, clicks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's graph, click by click.
 
     A click's node is the place in its row where the item first occurs. Its edge leads to the next click's node, and
