@@ -2,7 +2,8 @@
 
 from benchmarks.common import medians, report
 from benchmarks.peers.fuxictr_models import FuxiModel
-from benchmarks.step import ours, timed
+from benchmarks.peers.set_ups import PRECISIONS
+from benchmarks.step import BATCH, fresh_batches, in_quickest_set_up, ours, timed
 from rayrec.config.loading import load_config
 from rayrec.runtime.process import computing
 
@@ -16,11 +17,10 @@ def main(rounds: int) -> None:
         for name, dim in (("deepfm", 17), ("dcn_v2", 16)):  # one of DeepFM's numbers is the first-order weight
             config = load_config("criteo-light", fields | {"model": {"name": name, "mlp": MLP}, "embeddings.dim": dim})
             peer = FuxiModel(name, config.features.sparse.rows, 16, MLP, cross_layers=2)
-
-            def prepare(rows: dict, peer: FuxiModel = peer) -> tuple:
-                return peer.prepare(rows["label"], rows["dense"], rows["ids"][:, :26])
-
-            speeds = medians(
-                {"rayrec": ours(config, 20), "FuxiCTR": timed(config, 3, peer.train_step, prepare)}, rounds
+            batches = (
+                peer.prepare(rows["label"], rows["dense"], rows["ids"][:, :26]) for rows in fresh_batches(config)
             )
-            report(f"Step, `{name}`", speeds["rayrec"], "FuxiCTR", speeds["FuxiCTR"], "rows/s")
+            theirs = timed(batches, BATCH, 8, peer.step)
+            peer_name = f"FuxiCTR (sparse Adagrad, {in_quickest_set_up(peer, theirs)})"
+            speeds = medians({"rayrec": ours(config, 20, PRECISIONS[-1]), peer_name: theirs}, rounds)
+            report(f"Step, `{name}`, {PRECISIONS[-1]}", speeds["rayrec"], peer_name, speeds[peer_name], "rows/s")

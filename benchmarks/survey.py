@@ -1,7 +1,7 @@
 """Shapes and inputs that nothing was tuned on, each against a peer, a floor or the plain case."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +13,13 @@ from pyarrow import csv
 from benchmarks import step
 from benchmarks.common import criteo_table, medians, report, scratch_folder, seconds
 from benchmarks.peers import polars_reader
+from benchmarks.peers.set_ups import PRECISIONS
 from rayrec.config.loading import load_config
+from rayrec.config.schema import Config
 from rayrec.data.blocks import read_group
 from rayrec.data.preparation import run_here
+from rayrec.data.ragged import Ragged
+from rayrec.data.rows import Rows
 from rayrec.runtime.process import computing
 from rayrec.storage import Location
 from rayrec.training.plan import Plan
@@ -29,7 +33,9 @@ SHAPES = {
     "4 fields": {"features.sparse": {"columns": "C1..C4", "rows": 100_003}},
     "100 fields": {"features.sparse": {"columns": "C1..C100", "rows": 100_003}},
 }
-MODELS = ("dnn", "wide_deep", "deepfm", "dcn_v2", "mmoe")
+MODELS = ("dnn", "wide_deep", "deepfm", "dcn_v2", "mmoe", "din")
+LONGEST_HISTORY = 39  # for `din`, whose histories have any length up to this
+HISTORY = {"features.fields.seen": {"holds": "history", "table": "C3"}}
 FIELDS = {
     "vocabularies": {"columns": "C1..C26", "ids": "vocabulary"},
     "quantile buckets": {"columns": "I1..I13", "ids": "buckets", "quantiles": 32},
@@ -49,15 +55,32 @@ def compare(what: str, ours: Callable[[], float], peer: str, theirs: Callable[[]
     report(what, found["rayrec"], peer, found[peer], "rows/s")
 
 
-def steps(rounds: int) -> None:
-    with computing():
-        for name, changes in SHAPES.items():
-            config = load_config("criteo-light", changes)
-            count = max(2, 40_000 // config.train.batch_size)
-            compare(f"Step, {name}", step.ours(config, count), "TorchRec", step.torchrec(config, count), rounds)
-        for name in MODELS:
-            config = load_config("criteo-light", {"model": {"name": name}})
-            compare(f"Step, `{name}`", step.ours(config, 15), "floor by oneDNN", step.floor(config, 15, True), rounds)
+def with_histories(config: Config) -> Iterator[Rows]:
+    """`criteo-light`'s batches with a history of the items in C3, drawn from the batch's own."""
+    random = np.random.default_rng(0)
+    for rows in step.fresh_batches(load_config("criteo-light")):
+        lengths = random.integers(1, LONGEST_HISTORY + 1, config.train.batch_size)
+        ids = random.choice(rows["ids"][:, 2], lengths.sum())
+        weights = np.repeat(1 / lengths, lengths).astype(np.float32)
+        yield rows | {"ids/seen": Ragged.of_lengths(lengths, ids), "weights/seen": Ragged.of_lengths(lengths, weights)}
+
+
+def shapes(rounds: int) -> None:
+    for name, changes in SHAPES.items():
+        config = load_config("criteo-light", changes)
+        count = max(3, 50_000 // config.train.batch_size)
+        mine = step.ours(config, count, PRECISIONS[-1])
+        compare(f"Step, {name}, {PRECISIONS[-1]}", mine, *step.torchrec(config, count), rounds)
+
+
+def models(rounds: int) -> None:
+    for name in MODELS:
+        changes, batches = (HISTORY, with_histories) if name == "din" else ({}, step.fresh_batches)
+        config = load_config("criteo-light", {"model": {"name": name}} | changes)
+        for precision in PRECISIONS:
+            mine = step.ours(config, 20, precision, batches)
+            products = step.products_alone(config, 5, precision, history_length=(1 + LONGEST_HISTORY) / 2)
+            compare(f"Step, `{name}`, {precision}", mine, f"its {precision} products alone", products, rounds)
 
 
 def reading(rounds: int, rows: int = 100_000) -> None:
@@ -106,5 +129,7 @@ def reading(rounds: int, rows: int = 100_000) -> None:
 
 
 def main(rounds: int) -> None:
-    steps(rounds)
+    with computing():
+        shapes(rounds)
+        models(rounds)
     reading(rounds)

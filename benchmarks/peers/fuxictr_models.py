@@ -1,4 +1,8 @@
-"""DeepFM and DCN-V2 from FuxiCTR's layers, trained by its own step. Its wheel holds the parts but not these models."""
+"""DeepFM and DCN-V2 from FuxiCTR's layers. Its wheel holds the parts but not these models.
+
+Its own step runs Adam over every row of every table. Here the tables have sparse gradients and Adagrad, so that only
+the batch's rows change, as in rayrec.
+"""
 
 import tempfile
 
@@ -7,6 +11,8 @@ import torch
 from fuxictr.features import FeatureMap
 from fuxictr.pytorch.layers import CrossNetV2, FactorizationMachine, FeatureEmbedding, MLP_Block
 from fuxictr.pytorch.models import BaseModel
+
+from benchmarks.peers.set_ups import SetUp, use_onednn
 
 
 class FuxiModel(BaseModel):
@@ -24,17 +30,36 @@ class FuxiModel(BaseModel):
             self.machine = FactorizationMachine(features)
         else:
             self.cross, self.output = CrossNetV2(width, cross_layers), torch.nn.Linear(width + mlp[-1], 1)
-        self._max_gradient_norm = 10.0
-        self.compile("adam", "binary_crossentropy", 0.001)
         self.reset_parameters()
+        use_onednn(self)
+        tables = [module for module in self.modules() if isinstance(module, torch.nn.Embedding)]
+        for table in tables:
+            table.sparse = True
+        sparse = {table.weight for table in tables}
+        dense = [value for value in self.parameters() if value not in sparse]
+        self.optimizers = torch.optim.Adagrad(list(sparse), 0.02), torch.optim.Adam(dense, 0.001, fused=True)
+        self.set_up = SetUp("fp32")
+        torch.compiler.reset()
+        self._compiled = torch.compile(self._dense_part, dynamic=False)
 
-    def forward(self, batch: dict) -> dict:
-        inputs = self.get_inputs(batch)
-        embedded = self.embedding(inputs)
+    def _dense_part(self, embedded: torch.Tensor) -> torch.Tensor:
         flat = embedded.flatten(1)
         if self.is_deepfm:
-            return {"y_pred": (self.machine(inputs, embedded) + self.mlp(flat)).sigmoid()}
-        return {"y_pred": self.output(torch.cat([self.cross(flat), self.mlp(flat)], 1)).sigmoid()}
+            return self.machine.fm_layer(embedded) + self.mlp(flat)
+        return self.output(torch.cat([self.cross(flat), self.mlp(flat)], 1))
+
+    def step(self, batch: dict) -> None:
+        inputs = self.get_inputs(batch)
+        embedded = self.embedding(inputs)
+        with self.set_up.autocast():
+            logits = (self._compiled if self.set_up.compiled else self._dense_part)(embedded).float()
+        if self.is_deepfm:
+            logits = logits + self.machine.lr_layer(inputs)
+        torch.nn.functional.binary_cross_entropy_with_logits(logits, self.get_labels(batch)).backward()
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            for optimizer in self.optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
 
     @staticmethod
     def prepare(label: np.ndarray, dense: np.ndarray, ids: np.ndarray) -> tuple:

@@ -1,8 +1,4 @@
-"""TorchRec's DLRM with fbgemm's fused embedding optimizer, in the quickest set-up that was found for it.
-
-On a CPU with bf16 instructions that is bf16 autocast, whose products go to oneDNN, with `torch.compile` on the dense
-part. It also gets rayrec's allocator settings. fp32 is slower there, even with oneDNN's products in place of MKL's.
-"""
+"""TorchRec's DLRM with fbgemm's fused embedding optimizer, oneDNN's products and rayrec's allocator settings."""
 
 import numpy as np
 import torch
@@ -11,10 +7,10 @@ from torchrec.models.dlrm import DLRM
 from torchrec.modules.fused_embedding_modules import fuse_embedding_optimizer
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
+from benchmarks.peers.set_ups import CPU_HAS_BF16, SetUp, use_onednn
 from rayrec.kernels.allocator import keep_freed_memory
 
 CPU = torch.device("cpu")
-CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
 class TorchRecDLRM:
@@ -31,8 +27,8 @@ class TorchRecDLRM:
         """`compiled` makes the steps quicker, but the first one takes seconds, so a short script is better without."""
         keep_freed_memory()
         self.device = device
-        self.in_bf16 = CPU_HAS_BF16 if device == CPU else torch.cuda.is_bf16_supported(including_emulation=False)
-        self.set_up = "TorchRec, fused, " + ("bf16" if self.in_bf16 else "fp32") + (", compiled" if compiled else "")
+        has_bf16 = CPU_HAS_BF16 if device == CPU else torch.cuda.is_bf16_supported(including_emulation=False)
+        self.set_up = SetUp("bf16" if has_bf16 else "fp32", compiled)
         self.names = [f"C{number + 1}" for number in range(len(table_rows))]
         tables = [
             EmbeddingBagConfig(name=name, embedding_dim=dim, num_embeddings=rows, feature_names=[name])
@@ -42,7 +38,8 @@ class TorchRecDLRM:
         self.model = fuse_embedding_optimizer(model, torch.optim.SGD if sgd else RowWiseAdagrad, {"lr": 0.02}, device)
         dense = [value for name, value in self.model.named_parameters() if "sparse_arch" not in name]
         self.optimizer = torch.optim.SGD(dense, 0.02) if sgd else torch.optim.Adam(dense, 0.001, fused=True)
-        self.dense_part = torch.compile(self._dense_part, dynamic=False) if compiled else self._dense_part
+        use_onednn(self.model)
+        self._compiled = None
 
     def _dense_part(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """All of DLRM's forward pass but the tables, which stay with fbgemm's kernels."""
@@ -58,8 +55,12 @@ class TorchRecDLRM:
     def step(self, label: torch.Tensor, dense: torch.Tensor, sparse: KeyedJaggedTensor) -> None:
         if self.device != CPU:
             label, dense, sparse = (part.to(self.device, non_blocking=True) for part in (label, dense, sparse))
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.in_bf16):
-            logits = self.dense_part(dense, self.model.sparse_arch(sparse)).squeeze(1)
+        if self.set_up.compiled and self._compiled is None:
+            torch.compiler.reset()  # or the shapes of earlier models would count towards its limit
+            self._compiled = torch.compile(self._dense_part, dynamic=False)
+        dense_part = self._compiled if self.set_up.compiled else self._dense_part
+        with self.set_up.autocast(self.device.type):
+            logits = dense_part(dense, self.model.sparse_arch(sparse)).squeeze(1)
         loss = torch.nn.functional.binary_cross_entropy_with_logits(logits.float(), label)
         self.optimizer.zero_grad()
         loss.backward()

@@ -1,15 +1,16 @@
-"""ProphetNet from `transformers`, with AdamW fused, and `generate` with its cache."""
+"""ProphetNet from `transformers`, with oneDNN's products, AdamW fused, and `generate` with its cache."""
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import ProphetNetConfig, ProphetNetForConditionalGeneration
 
+from benchmarks.peers.set_ups import SetUp, use_onednn
 from rayrec.models.seq2seq.config import TransformerConfig
 from rayrec.models.seq2seq.tokens import END, PAD, START
 
 
 class TransformersProphetNet:
-    def __init__(self, shape: TransformerConfig, num_tokens: int, in_bf16: bool) -> None:
+    def __init__(self, shape: TransformerConfig, num_tokens: int, set_up: SetUp) -> None:
         config = ProphetNetConfig(
             vocab_size=num_tokens,
             hidden_size=shape.dim,
@@ -31,7 +32,8 @@ class TransformersProphetNet:
             decoder_start_token_id=START,
             eos_token_id=END,
         )
-        self.model, self.shape, self.in_bf16 = ProphetNetForConditionalGeneration(config), shape, in_bf16
+        self.model, self.shape, self.set_up = ProphetNetForConditionalGeneration(config), shape, set_up
+        use_onednn(self.model)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True)
 
     @staticmethod
@@ -43,12 +45,12 @@ class TransformersProphetNet:
         return batch | ({"labels": padded(targets, -100)} if targets else {})
 
     def step(self, batch: dict[str, torch.Tensor]) -> None:
-        with torch.autocast("cpu", torch.bfloat16, self.in_bf16):
+        with self.set_up.autocast():
             loss = self.model.train()(**batch, use_cache=False).loss
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
     def write(self, batch: dict[str, torch.Tensor], length: int) -> torch.Tensor:
-        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16, self.in_bf16):
+        with torch.inference_mode(), self.set_up.autocast():
             return self.model.eval().generate(**batch, num_beams=self.shape.beam_width, max_new_tokens=length)[:, 1:]
