@@ -22,6 +22,8 @@ NAMES = [
     "serving",
     "ranking",
     "nearest",
+    "swaps",
+    "ray_serve",
     "headline",
     "survey",
     "interfaces",
