@@ -1,9 +1,11 @@
 """Running the serving application on Ray Serve: from `rayrec serve --address`, or from a config of Serve's."""
 
+import io
 import os
+import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Unpack
 
@@ -103,7 +105,7 @@ def serve_on_ray(
     if options.get("device") == "auto":  # a GPU has to be reserved, so it has to be asked for
         options["device"] = "cpu"
     ray_compat.check_private_names("serve")
-    with suppress(KeyboardInterrupt), unwinding_on_signals(), connected(address):
+    with suppress(KeyboardInterrupt), unwinding_on_signals(), ExitStack() as redirections, connected(address):
         check_visible([snapshot.manifest_file() for snapshot in snapshots])
         _check_room(bounds.fewest, threads, options.get("device") == "cuda")
         desk = _open_desk(settings.token)
@@ -121,9 +123,14 @@ def serve_on_ray(
             resources=proxy.replica_resources,
         )
         with _running(application(plan, bounds), proxy):
-            _wait_until_ready(desk)
-            _announce(proxy, bounds)
-            _relay_messages(desk)
+            try:
+                with redirect_stdout(sys.stderr):  # Ray prints its warnings to standard output
+                    _wait_until_ready(desk)
+                _announce(proxy, bounds)
+                with redirect_stdout(sys.stderr):
+                    _relay_messages(desk)
+            finally:  # Ray reports each orderly end of Serve's controller as a failed task
+                redirections.enter_context(redirect_stdout(io.StringIO()))
 
 
 @ray.remote(num_cpus=0)
