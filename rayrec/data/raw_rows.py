@@ -5,7 +5,6 @@ An encoder that has a quicker way with them than to make a table defines `encode
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -48,9 +47,13 @@ class RawRows(NamedTuple):
 
     def end_to_end(self, names: Sequence[str]) -> list[Any] | None:
         """The values of columns that are not shared, one column after another. None if one of them is an array."""
-        missing = [None] * self.num_rows
-        columns = [self.columns.get(name, missing) for name in names]
-        return list(chain.from_iterable(columns)) if {list, tuple}.issuperset(map(type, columns)) else None
+        values: list[Any] = []
+        for name in names:
+            column = self.columns.get(name)
+            if column is not None and type(column) not in (list, tuple):
+                return None
+            values += [None] * self.num_rows if column is None else column
+        return values
 
     def repeated(self, row: OneRow, column: str) -> OneRow:
         """An array of one row, which was made of a shared `column`, for every row."""

@@ -49,7 +49,9 @@ class DictReader:
         names = [name for name in self._names if name in rows[0]]
         if len(names) == len(self._names) or sum(map(len, rows)) == len(names) * len(rows):
             with suppress(KeyError):  # nearly always, all rows have the same keys, and spell them as the model does
-                return {name: list(map(itemgetter(name), rows)) for name in names}
+                if len(names) < 2:
+                    return {name: [row[name] for row in rows] for name in names}
+                return dict(zip(names, zip(*map(itemgetter(*names), rows), strict=True), strict=True))
         values = [map(row.get, self._keys(row, f"Row {at} (from 0)", at)) for at, row in enumerate(rows)]
         return dict(zip(self._names, zip(*values, strict=True), strict=True))
 
