@@ -13,6 +13,7 @@ NAMES = [
     "sweep",
     "sessions",
     "catalogue",
+    "sasrec",
     "retrieval",
     "seq2seq",
     "formats",

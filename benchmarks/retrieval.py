@@ -26,9 +26,13 @@ HELD_OUT = 0.03
 ALS = {"factors": 512, "regularization": 60, "alpha": 60}
 """The best of six settings on this validation split, with at most 512 factors."""
 ALS_ITERATIONS = [4, 6, 8]
-QUICK = ["model.negatives=4096", "model.scale=12.5", "train.batch_size=512"]
+QUICK = [
+    "model={init: cooccurrence, negatives: 6144, popular_negatives: 0.5, history_share: 0.5, scale: 12.5}",
+    "embeddings.optimizer.lr=0.05",
+    "train.batch_size=512",
+]
 """How `gowalla-retrieval` is changed for a short run."""
-QUICK_EPOCHS = [18, 27, 40]
+QUICK_EPOCHS = [6, 8, 12]
 
 
 def split(log: Path, folder: Path) -> tuple[Path, Path]:
