@@ -8,11 +8,10 @@ from benchmarks import step
 from benchmarks.common import criteo_files, medians, report, run_command, scratch_folder, train
 from benchmarks.plain_ray import on_loopback
 from rayrec.config.loading import load_config
-from rayrec.runtime.process import computing
+from rayrec.runtime.process import computing, local_cpus
 
 ROWS = 4_000_000
 RECIPE_STEPS = 260
-RECIPE_THREADS = 1
 
 
 def ours(cold: bool) -> dict[str, float]:
@@ -26,8 +25,11 @@ def ours(cold: bool) -> dict[str, float]:
 
 
 def recipe(set_ups: set[str]) -> dict[str, float]:
-    """The script's times. Its set-up is added to `set_ups`."""
-    arguments = [criteo_files(ROWS), RECIPE_STEPS, RECIPE_THREADS, *load_config("criteo-light").features.sparse.rows]
+    """The script's times. Its set-up is added to `set_ups`.
+
+    Ray Data reads these rows ahead while the trainer starts and compiles, so the script's steady rate is at its best.
+    """
+    arguments = [criteo_files(ROWS), RECIPE_STEPS, local_cpus(), *load_config("criteo-light").features.sparse.rows]
     with on_loopback() as variables:
         launched = time.time()
         output = run_command(["-m", "benchmarks.peers.ray_recipe", *arguments], **variables)
