@@ -17,8 +17,6 @@ from ray.tune.schedulers import ASHAScheduler
 
 from benchmarks.peers.polars_reader import read_shuffled
 
-SMALLEST_BF16_BATCH = 512  # below this, casting the weights costs more than bf16 saves
-
 
 def encoded(folder: str, table_rows: list[int]) -> list[np.ndarray]:
     parts = [read_shuffled(file, table_rows) for file in sorted(Path(folder).iterdir())]
@@ -34,8 +32,6 @@ def run_trial(config: dict[str, Any], spec: dict[str, Any], train: list[np.ndarr
     torch.set_flush_denormal(True)
     values, size = config["values"], spec["batch"]
     peer = TorchRecDLRM(spec["table_rows"], 16, values["model.bottom_mlp"], values["model.top_mlp"], sgd=False)
-    if size < SMALLEST_BF16_BATCH:
-        peer.set_up = peer.set_up._replace(precision="fp32")
     peer.optimizer.param_groups[0]["lr"] = values["optimizer.lr"]
     for tables in peer.model.sparse_arch.embedding_bag_collection._emb_modules:
         tables._emb_module.set_learning_rate(values["embeddings.optimizer.lr"])
