@@ -1,4 +1,4 @@
-"""`rayrec predict` against Polars plus TorchRec, the latency of scoring from Python, and `compare` on 10M rows."""
+"""`rayrec predict` against Polars plus TorchRec, the latency of scoring from Python, and `compare` on 4M rows."""
 
 import json
 import statistics
@@ -15,7 +15,7 @@ import rayrec
 from benchmarks.common import criteo_files, criteo_table, medians, report, run_command, scratch_folder, seconds
 from rayrec.config.loading import load_config
 
-ROWS, COMPARED_ROWS = 2_000_000, 10_000_000
+ROWS, COMPARED_ROWS = 2_000_000, 4_000_000
 
 
 def trained(folder: Path, steps: int) -> Path:
@@ -59,9 +59,9 @@ def latency(folder: Path) -> None:
             requests = (convert(table.slice(start, size)) for start in range(0, len(table), 500))
             taken = [1000 * seconds(lambda rows=rows: model.predict(rows)) for rows in requests][10:]
             median, slow = statistics.median(taken), statistics.quantiles(taken, n=20)[-1]
-            print(
-                f"| Latency, {size} row{'s' * (size > 1)}, {name} | {median:.2f} ms | 95th percentile: {slow:.2f} | |"
-            )
+            what = f"{size} row{'s' * (size > 1)}, {name}"
+            print(f"| Median latency, {what} | {median:.2f} ms | | |")
+            print(f"| 95th percentile, {what} | {slow:.2f} ms | | |")
 
 
 def comparing(a: Path, b: Path) -> None:
@@ -76,7 +76,8 @@ def comparing(a: Path, b: Path) -> None:
             time.sleep(0.02)
         assert json.load(process.stdout)["rows"]["compared"] == COMPARED_ROWS
     taken = time.perf_counter() - began
-    print(f"| `compare --group`, 10M raw rows | {taken:.1f} s | peak memory: {peak / 2**20:,.0f} MiB | |")
+    print(f"| `compare --group`, {COMPARED_ROWS:,} raw rows | {taken:.1f} s | | |")
+    print(f"| Its peak memory | {peak / 2**20:,.0f} MiB | | |")
 
 
 def main(rounds: int) -> None:

@@ -1,6 +1,7 @@
 """A scoring script: python -m benchmarks.peers.torchrec_scoring WEIGHTS FOLDER OUT.parquet
 
-Polars parses and hashes the next file on all cores while TorchRec's DLRM scores this one. The weights are mapped.
+Polars parses and hashes the next file on all cores while TorchRec's DLRM scores this one. The weights are mapped,
+and the products go to oneDNN.
 """
 
 import sys
@@ -14,6 +15,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from torchrec.models.dlrm import DLRM
 
 from benchmarks.peers.polars_reader import SPARSE, read
+from benchmarks.peers.set_ups import use_onednn
 from rayrec.kernels.allocator import keep_freed_memory
 
 BATCH = 4096  # the quickest of 512 to 16,384; fbgemm's fused tables are no quicker
@@ -36,6 +38,7 @@ class Scorer:
         stored = torch.load(file, mmap=True)
         self.table_rows, self.model = stored["shape"][0], build(*stored["shape"], "meta").eval()
         self.model.load_state_dict(stored["weights"], assign=True)
+        use_onednn(self.model)
 
     @torch.no_grad()
     def scores(self, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Tables for scoring, read where they lie in a model's stored parts: in mapped files or in memory."""
 
 import copy
+import mmap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -64,6 +65,12 @@ class StoredCollection:
     @property
     def num_rows(self) -> int:
         return sum(len(part.keys) for part in self.parts)
+
+    def page_in(self) -> None:
+        """Touch every page of the parts, so that no lookup has to wait for the system to map one."""
+        for part in self.parts:
+            for array in (part.keys, part.weights):
+                array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max(initial=0)
 
     def vectors(self, keys: Keys) -> torch.Tensor:
         return self._group.to_device(self.read(keys.as_array()))

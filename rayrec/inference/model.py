@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from rayrec.checkpoints.free_memory import FreeMemory
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.data.joins.encoder import JoiningEncoder
 from rayrec.data.raw_rows import RawRows
@@ -126,6 +127,12 @@ class Model:
         if why_exact := self._why_exact:
             self._why_exact = None
             warnings.warn(why_exact, stacklevel=3)
+
+    def page_in_tables(self) -> None:
+        """Read mapped tables into the system's cache now and not a page at a time, if they fit in half of free memory."""
+        if 2 * self.snapshot.weight_bytes() <= FreeMemory.here().in_container:
+            for rows in self.network.tables.collections.values():
+                rows.page_in()
 
     def on_cpu(self) -> Self:
         """A copy that computes on the CPU, and shares this model's tables."""

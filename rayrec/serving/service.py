@@ -64,6 +64,8 @@ class Service:
 
     def warm(self) -> None:
         """Do all that a first request would wait for. Raises UserError if a model gives no finite scores."""
+        for model in filter(None, (self.model, self.ranker)):
+            model.page_in_tables()
         self._feed_windows(False)
         try:
             warm_predict(self)
