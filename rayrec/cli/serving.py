@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from rayrec.cli.options import Code, Sets
-from rayrec.cli.waiting import import_torch
+from rayrec.cli.waiting import working_on
 from rayrec.errors import UserError, import_extra
 from rayrec.serving.limits import MIB, Limits
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from rayrec.serving.settings import ServeSettings
 
 _EXTRA_MODULES = ("httptools", "msgspec", "prometheus_client", "starlette", "uvicorn", "uvloop")
+_DEFAULT_BODY_MB = Limits.body_bytes // MIB
 
 
 def serve(
@@ -56,15 +58,15 @@ def serve(
     in_place: Annotated[
         bool, Option("--in-place", help="Map large tables from the model's own files, not from a copy.")
     ] = False,
-    max_body_mb: Annotated[int, Option(min=1, metavar="N", help="The largest body.")] = Limits.body_bytes // MIB,
+    max_body_mb: Annotated[int, Option(min=1, metavar="N", help="The largest body, in MiB.")] = _DEFAULT_BODY_MB,
     max_rows: Annotated[int, Option(min=1, metavar="N", help="The most rows in a request.")] = Limits.rows,
     max_list: Annotated[int, Option(min=1, metavar="N", help="The most values in a list.")] = Limits.list_length,
     max_k: Annotated[int, Option(min=1, metavar="K", help="The most items for one user.")] = Limits.top_k,
     max_queue: Annotated[
-        int, Option(min=1, metavar="N", help="Shed requests when this many wait.")
+        int, Option(min=1, metavar="N", help="Answer 503 when this many requests wait.")
     ] = Limits.waiting_requests,
     max_wait: Annotated[
-        float, Option(min=0.001, metavar="SECONDS", help="Shed requests when others wait this long.")
+        float, Option(min=0.001, metavar="SECONDS", help="Answer 503 when requests wait this long.")
     ] = Limits.waiting_seconds,
     sets: Sets = None,
     ranker_sets: Annotated[
@@ -124,19 +126,17 @@ def _serve_here(model: str, ranker: str | None, settings: ServeSettings, threads
     """Serve in this process. `options` are those of `LiveService`."""
     from rayrec.serving.server import bound_socket, run_server
 
-    with bound_socket(settings.host, settings.port) as bound:
-        import_torch()
-        from rayrec.runtime.process import computing
-        from rayrec.serving.announcement import announcement
-        from rayrec.serving.app import make_app
-        from rayrec.serving.live import LiveService
-
+    with bound_socket(settings.host, settings.port) as bound, ExitStack() as stack:
         settings = replace(settings, port=bound.getsockname()[1])
-        with computing(threads):
+        with working_on("Loading the model"):
+            from rayrec.runtime.process import computing
+            from rayrec.serving.announcement import announcement
+            from rayrec.serving.app import make_app
+            from rayrec.serving.live import LiveService
+
+            stack.enter_context(computing(threads))
             live = LiveService(model, ranker, limits=settings.limits, **options)
-            try:
-                live.start()
-                app = make_app(live, settings)
-                run_server(app, bound, settings.limits, lambda: print(announcement(live.current, settings), flush=True))
-            finally:
-                live.stop()
+            stack.callback(live.stop)
+        live.start()
+        app = make_app(live, settings)
+        run_server(app, bound, settings.limits, lambda: print(announcement(live.current, settings), flush=True))

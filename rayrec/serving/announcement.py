@@ -1,4 +1,4 @@
-"""What a server prints when it is ready."""
+"""What a server prints when it is ready, and shows at its root."""
 
 import json
 import shlex

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rayrec.serving import inference_protocol
 from rayrec.serving.access import Access, Headers
+from rayrec.serving.announcement import announcement
 from rayrec.serving.batching import RequestBatcher, Score
 from rayrec.serving.bodies import BodyReader, decode_json
 from rayrec.serving.failures import internal_error
@@ -69,6 +70,7 @@ def make_app(live: LiveService, settings: ServeSettings, labels: Mapping[str, st
         Route("/v2", endpoint("metadata", handlers.server_metadata)),
         Route("/metrics", endpoint("metrics", handlers.prometheus)),
         Route("/openapi.json", endpoint("metadata", handlers.openapi)),
+        Route("/", endpoint("metadata", handlers.welcome)),
     ]
     router = Router(routes, redirect_slashes=False, default=endpoint("unknown", handlers.not_found, ()))
     by_fixed_path = {route.path: route.app for route in routes if not route.param_convertors}
@@ -179,6 +181,9 @@ class Handlers:
 
     async def openapi(self, call: Call) -> Reply:
         return Reply(to_json(openapi_document(call.service, self._settings)))
+
+    async def welcome(self, call: Call) -> Reply:
+        return Reply(f"{announcement(call.service, self._settings)}\n".encode(), 200, b"text/plain; charset=utf-8")
 
     async def prometheus(self, call: Call) -> Reply:
         return await asyncio.to_thread(self.metrics.reply)  # the figures of drift take longer than a batch

@@ -27,6 +27,8 @@ INLINE_SECONDS = 0.025
 """A batch that is expected to end within this time runs on the event loop."""
 _MIN_BATCH_ROWS = 16  # or a model whose every call is slow would never show what batching saves
 _MAX_GROWTH = 16  # how many times larger than a timed batch another may be, and still be judged by it
+_TURNS_TO_ARRIVE = 2  # the event loop reads a request in one turn, and queues it in the next
+_TAKE_IN_SECONDS = 0.005
 _STALE_SECONDS = 0.25  # after this wait, a request is scored only if its client is still there
 
 
@@ -93,9 +95,9 @@ class Queue:
 class RequestBatcher:
     """Scores one batch at a time, made of the requests that arrived while the last one ran.
 
-    There is no timer: a lone request is scored in the event loop's next turn. Quick batches run on the loop itself,
-    since a second thread would fight it for the interpreter at every tensor operation. Others, and those of a model
-    that has not been timed yet, run in a thread, so that the loop goes on answering health checks and shedding load.
+    There is no timer: a batch starts as soon as no more requests are there to be read. Quick batches run on the event
+    loop itself, since a second thread would fight it for the interpreter at every tensor operation. Others, and the
+    first, run in a thread, so that the loop goes on answering health checks and shedding load.
     """
 
     def __init__(self, limits: Limits, on_batch: Callable[[int, int, float], None]) -> None:
@@ -138,11 +140,24 @@ class RequestBatcher:
     async def _drain(self) -> None:
         try:
             while self._queues:
+                await self._take_in_arrivals()
                 await self._score_next_batch()
-                if self._queues:
-                    await asyncio.sleep(0)
         finally:
             self._draining = None
+
+    async def _take_in_arrivals(self) -> None:
+        """Let the event loop run while it finds further requests, since a batch costs far more than one of its rows.
+
+        The loop never sleeps meanwhile, so a lone request is held up only by two empty turns, of some microseconds.
+        """
+        deadline = perf_counter() + _TAKE_IN_SECONDS
+        empty_turns = 0
+        while empty_turns < _TURNS_TO_ARRIVE:
+            num_before = self.num_waiting
+            await asyncio.sleep(0)
+            empty_turns = empty_turns + 1 if self.num_waiting == num_before else 0
+            if perf_counter() > deadline or 2 * self.num_waiting > self._limits.waiting_requests:
+                return
 
     async def _score_next_batch(self) -> None:
         score = next(iter(self._queues))

@@ -49,6 +49,7 @@ def openapi_document(service: Service, settings: ServeSettings) -> Json:
         paths["/recommend"] = _post("recommend", "A user's best items.", _recommend_request(service, limits), best)
     paths |= _protocol_paths(infer_request, settings.name or "model", service.version)
     paths["/metrics"] = _get("metrics", "Metrics for Prometheus.", "text/plain")
+    paths["/"] = _get("welcome", "What is served, with a call to try.", "text/plain")
     paths["/openapi.json"] = _get("openapi", "This document.")
     info = {"title": f"rayrec: a {service.model.config.task} model", "version": service.version}
     document: Json = {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas}}

@@ -15,7 +15,6 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import rayrec
-from rayrec.serving.announcement import announcement
 from rayrec.serving.limits import Limits
 from rayrec.serving.live import LiveService
 from rayrec.serving.settings import ServeSettings
@@ -220,7 +219,7 @@ def test_the_schema_and_the_announced_call_fit_the_model(served, task):
         (example,) = schema_of(document, path)["examples"]
         jsonschema.validate(example, schema_of(document, path))
         assert each.client.post(path.format(name="m"), json=example).status_code == 200
-    _, url, _, body = shlex.split(announcement(each.service, ServeSettings()).splitlines()[-1])
+    _, url, _, body = shlex.split(each.client.get("/").text.splitlines()[-1])
     assert each.client.post(url.removeprefix(ServeSettings().url), content=body).status_code == 200
 
 

@@ -87,7 +87,7 @@ def test_it_serves_on_loopback_logs_no_values_and_finishes_its_requests(run_with
 def refusal(monkeypatch):
     """The message of a command that must end before it serves."""
     monkeypatch.setattr("rayrec.serving.server.run_server", lambda *_: pytest.fail("it would serve"))
-    monkeypatch.setattr("rayrec.cli.serving.import_torch", lambda: None)  # which would freeze the collector
+    monkeypatch.setattr("rayrec.cli.waiting.import_torch", lambda: None)  # which would freeze the collector
     return lambda *arguments: cli("serve", *arguments, code=2)
 
 

@@ -1,5 +1,6 @@
 """What the server does around any model: access, limits, batching and overload."""
 
+import asyncio
 import gzip
 import json
 import threading
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 from rayrec.serving import batching
-from rayrec.serving.batching import Pace
+from rayrec.serving.batching import Pace, RequestBatcher
 from rayrec.serving.bodies import decode_json
 from rayrec.serving.limits import MIB, Limits
 from rayrec.serving.requests import OverLimit, RequestError
@@ -105,7 +106,7 @@ def test_a_page_of_another_site_cannot_call_an_open_server(serve):
 
 def test_wrong_paths_and_methods_are_explained(serve):
     client = serve(name="ranker")
-    assert "/openapi.json" in client.get("/").json()["error"]
+    assert "/openapi.json" in client.get("/score").json()["error"]
     assert (client.get("/predict").status_code, client.get("/predict").headers["allow"]) == (405, "POST")
     assert "session and retrieval" in client.post("/recommend", json={}).json()["error"]
     statuses = {"ranker": 200, "other": 404, "ranker/versions/echo-1": 200, "ranker/versions/1": 404}
@@ -288,3 +289,20 @@ def test_the_limit_on_nesting_is_exact():
         decode_json(json.dumps({"rows": [{"flat": tree(13)}, {"deep": tree(14)}]}).encode(), 16)
     with pytest.raises(OverLimit):
         decode_json(b"[" * MIB, 16)
+
+
+def test_requests_that_keep_arriving_join_the_batch(monkeypatch):
+    monkeypatch.setattr(batching, "_TAKE_IN_SECONDS", SECONDS)
+
+    async def batches_of(turns_apart):
+        echo, batcher, outcomes = Echo(), RequestBatcher(Limits(), lambda *_: None), []
+        for _ in range(5):
+            outcomes.append(batcher.submit(echo.predict, ONE_ROW, 10, None))
+            for _ in range(turns_apart):
+                await asyncio.sleep(0)
+        await asyncio.gather(*outcomes)
+        return list(map(len, echo.batches))
+
+    monkeypatch.setattr(batching, "_STALE_SECONDS", SECONDS)
+    assert asyncio.run(batches_of(turns_apart=2)) == [5]
+    assert asyncio.run(batches_of(turns_apart=5))[0] == 1
