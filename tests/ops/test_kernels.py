@@ -11,6 +11,7 @@ from rayrec.embeddings.initial_values import initial_values
 from rayrec.embeddings.routing import owners, route
 from rayrec.ops.backend import fused_kernels
 from rayrec.ops.gather_scatter import sum_by_index, take
+from rayrec.ops.history_attention import attention_weights
 from rayrec.ops.interaction import dot_interaction
 from rayrec.ops.narrow_linear import narrow_linear
 from rayrec.ops.weighted_sum import weighted_sum
@@ -84,6 +85,26 @@ def test_narrow_linear(rows, width, outputs, bias, dtype):
     gradients = [torch.autograd.grad(result, [x, *layer.parameters()], weights) for result in (found, expected)]
     torch.testing.assert_close(gradients[0][0], gradients[1][0])
     torch.testing.assert_close(gradients[0][1:], gradients[1][1:], atol=1e-3, rtol=1e-4)
+
+
+@in_both_types
+@pytest.mark.parametrize(
+    ("rows", "length", "dim", "share"), [(37, 9, 16, 0.5), (5, 3, 21, 1), (4, 1, 2, 0), (0, 1, 3, 1)]
+)
+def test_attention_weights(rows, length, dim, share, dtype):
+    def network(inputs):
+        return inputs.float().mul(factors).sum(-1) + 1
+
+    def on_padded(items, candidate):
+        of_item, of_candidate, of_product = factors.view(3, dim)
+        return (
+            items @ of_item + (candidate @ of_candidate)[:, None] + items * candidate[:, None] @ of_product + 1
+        ) * mask
+
+    torch.manual_seed(0)
+    factors, mask = torch.randn(3 * dim), torch.rand(rows, length) < share
+    inputs = torch.randn(rows, length, dim), torch.randn(rows, dim)
+    assert_same_in(dtype, lambda items, other: attention_weights(network, items, mask, other), on_padded, *inputs)
 
 
 @in_both_types

@@ -13,6 +13,7 @@ from torch import nn
 
 from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import Head
+from rayrec.ops.history_attention import attention_weights
 from rayrec.ops.weighted_sum import weighted_sum
 from rayrec.settings import Dropout
 
@@ -54,8 +55,7 @@ class DIN(nn.Module):
         inputs = [side_by_side(dense, embedded)]
         for field, attention, (items, mask) in zip(self.candidates, self.attention, histories, strict=True):
             candidate = embedded[:, field]
-            repeated = candidate[:, None].expand_as(items)
-            weights = attention(torch.cat([items, repeated, items * repeated], dim=2)) * mask
+            weights = attention_weights(attention, items, mask, candidate)
             lengths = mask.sum(1, keepdim=True).clamp(min=1).to(items)
             interest = weighted_sum(weights, items) / lengths.sqrt()
             inputs += [interest, interest * candidate]
