@@ -10,7 +10,7 @@ from torch import nn
 
 from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import MLP
-from rayrec.ops.matmul import Linear
+from rayrec.ops.matmul import Linear, to_autocast_dtype
 from rayrec.ops.narrow_linear import narrow_linear
 from rayrec.settings import Dropout
 
@@ -52,9 +52,9 @@ class DCN(nn.Module):
 
     def forward(self, dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim] -> logits [rows]."""
-        inputs = side_by_side(dense, embedded)
+        inputs = to_autocast_dtype(side_by_side(dense, embedded))  # or each layer would convert to and fro
         crossed = inputs
         for layer in self.cross:
-            crossed = crossed.addcmul(inputs, layer(crossed))
+            crossed = crossed + inputs * layer(crossed)  # the gradient of `addcmul` takes twice as long
         last = self.mlp(crossed) if self.stacked else torch.cat([crossed, self.mlp(inputs)], 1)
         return narrow_linear(last, self.output).squeeze(1)
