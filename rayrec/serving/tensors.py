@@ -19,7 +19,13 @@ DTYPES: dict[str, np.dtype] = {
 }
 """The protocol's data types. Binary tensors are little-endian."""
 _LENGTH = struct.Struct("<I")  # before each binary element of BYTES
-_JSON_TYPES = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float, type(None)}, "O": {str, type(None)}}
+_JSON_TYPES: dict[str, set[type]] = {
+    "b": {bool},
+    "i": {int},
+    "u": {int},
+    "f": {int, float, type(None)},
+    "O": {str, type(None)},
+}
 
 
 def input_error(name: str, reason: str) -> RequestError:
