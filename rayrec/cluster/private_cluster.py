@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -11,8 +10,6 @@ import ray
 from rayrec.cluster import auth_token, fork_server, ray_compat, worker_stub
 from rayrec.cluster.environment import environment_variables
 
-_FORKS_WORKERS = sys.platform == "linux"  # elsewhere, system libraries do not survive a fork
-
 
 @contextmanager
 def getting_ready(address: str | None) -> Iterator[None]:
@@ -20,7 +17,7 @@ def getting_ready(address: str | None) -> Iterator[None]:
     ray_compat.check_private_names("core")
     address = address or os.environ.get("RAY_ADDRESS") or ray_compat.address_from_ray_start() or "local"
     with ExitStack() as stack:
-        if _FORKS_WORKERS and address == "local" and not ray.is_initialized():
+        if ray_compat.can_fork_workers() and address == "local" and not ray.is_initialized():
             stack.enter_context(fork_server.running(_variables()))
         yield
 
@@ -30,7 +27,7 @@ def start(stack: ExitStack) -> None:
     stack.enter_context(environment_variables(_variables() | auth_token.provide_token()))
     stack.enter_context(ray_compat.loopback_node_address())
     with ExitStack() as starting:
-        if _FORKS_WORKERS:
+        if ray_compat.can_fork_workers():
             os.environ[worker_stub.ADDRESS_VARIABLE] = stack.enter_context(fork_server.running(_variables()))
             stub = ray_compat.starting_workers_with(worker_stub.__file__, worker_stub.SETUP_SCRIPT_VARIABLE)
             starting.enter_context(stub)

@@ -217,6 +217,14 @@ def _changing_raylet(change: Callable[[Any], dict[str, str]]) -> AbstractContext
     return _replaced(Node, "start_raylet", start_changed)
 
 
+def can_fork_workers() -> bool:
+    """Whether a worker can be forked after Ray's import. Before 2.61, its job's id is read only at that import.
+
+    On other systems than Linux, system libraries do not survive a fork.
+    """
+    return sys.platform == "linux" and not ray.__version__.startswith(("2.59.", "2.60."))
+
+
 def reread_environment() -> None:
     """Have Ray's core read its variables again, such as RAY_AUTH_MODE. By itself it does so when it is imported."""
     from ray._raylet import Config

@@ -11,6 +11,7 @@ import grpc
 import psutil
 import pytest
 
+from rayrec.cluster import ray_compat
 from rayrec.config.loading import to_yaml
 from tests.helpers import command, train, wait_for
 
@@ -92,7 +93,7 @@ def test_three_workers_on_loopback_until_ctrl_c(settings, tmp_path):
     assert listening
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert answers == [grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED] * 2
-    assert are_forked
+    assert are_forked == ray_compat.can_fork_workers()
     assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
     assert (driver.returncode, "Traceback" in shown, "pid=" in shown) == (130, False, False), shown
     assert ("Starting Ray..." in shown, "authentication" in shown) == (True, False), shown
