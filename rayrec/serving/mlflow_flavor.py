@@ -17,6 +17,7 @@ from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
 from rayrec import __version__
 from rayrec.checkpoints.snapshot import Snapshot
+from rayrec.errors import UserError
 from rayrec.inference.load import open_model
 from rayrec.inference.model import Model
 from rayrec.serving.sighting import Sighting
@@ -70,7 +71,10 @@ class FrameScorer:
         self._model = model
 
     def predict(self, frame: pd.DataFrame, params: Mapping[str, Any] | None = None) -> pd.DataFrame:
-        return self._model.predict(frame, **(params or {})).to_pandas()
+        try:
+            return self._model.predict(frame, **(params or {})).to_pandas()
+        except UserError as error:  # MLflow's server shows its caller the message of no other kind of error
+            raise mlflow.MlflowException.invalid_parameter_value(str(error)) from None
 
     def get_raw_model(self) -> Model:
         """The model itself, for MLflow's method of the same name."""

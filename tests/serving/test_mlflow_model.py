@@ -21,7 +21,10 @@ ROWS = table(20, seed=5).drop_columns("label")
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("store") / "mlflow.db"
+    """A SQLite file with its tables made, which a busy machine may not manage in the time that a run waits."""
+    file = tmp_path_factory.mktemp("store") / "mlflow.db"
+    mlflow.MlflowClient(f"sqlite:///{file}", f"sqlite:///{file}").search_experiments()
+    return file
 
 
 @pytest.fixture
