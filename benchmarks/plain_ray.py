@@ -2,13 +2,14 @@
 
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rayrec.cluster.connection import is_listening
@@ -41,7 +42,8 @@ def cluster_for_jobs() -> Iterator[dict[str, str]]:
     command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--disable-usage-stats", *ports]
     with on_loopback() as variables:
         path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}  # a job runs `python`
-        with subprocess.Popen(command, env=os.environ | variables | path, stdout=subprocess.DEVNULL) as head:
+        environment = os.environ | variables | path
+        with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, start_new_session=True) as head:
             try:
                 deadline = time.monotonic() + _START_SECONDS
                 while not all(is_listening(f"127.0.0.1:{each}") for each in (jobs_port, agent_port)):
@@ -50,7 +52,8 @@ def cluster_for_jobs() -> Iterator[dict[str, str]]:
                     time.sleep(0.2)
                 yield variables | {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{jobs_port}"}
             finally:
-                head.terminate()  # `ray stop` would end every Ray on the machine
+                with suppress(ProcessLookupError):
+                    os.killpg(head.pid, signal.SIGKILL)  # `ray stop` would end every Ray on the machine
 
 
 def _free_port() -> int:

@@ -20,8 +20,10 @@ def imported(local: bool, address: str | None) -> Iterator[None]:
             if not local:
                 from rayrec.cluster.private_cluster import getting_ready
 
-                stack.enter_context(getting_ready(address))
-            import_module("rayrec.training.launch" if local else "rayrec.cluster.torch_trainer")
+                # Where workers start slowly, Ray Train is better imported later, while the readers start.
+                if stack.enter_context(getting_ready(address)):
+                    import_module("rayrec.cluster.torch_trainer")
+            import_module("rayrec.training.launch")
             from rayrec.kernels.numba_compat import load_registries
 
             load_registries()

@@ -12,14 +12,14 @@ from rayrec.cluster.environment import environment_variables
 
 
 @contextmanager
-def getting_ready(address: str | None) -> Iterator[None]:
-    """Start the fork server now if the block is likely to start a private cluster. It imports while the driver does."""
+def getting_ready(address: str | None) -> Iterator[bool]:
+    """Start the fork server now if the block is likely to start a private cluster, and yield whether it runs."""
     ray_compat.check_private_names("core")
     address = address or os.environ.get("RAY_ADDRESS") or ray_compat.address_from_ray_start() or "local"
     with ExitStack() as stack:
         if ray_compat.can_fork_workers() and address == "local" and not ray.is_initialized():
             stack.enter_context(fork_server.running(_variables()))
-        yield
+        yield fork_server.is_running()
 
 
 def start(stack: ExitStack) -> None:
