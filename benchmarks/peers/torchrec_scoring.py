@@ -1,7 +1,7 @@
 """A scoring script: python -m benchmarks.peers.torchrec_scoring WEIGHTS FOLDER OUT.parquet
 
 Polars parses and hashes the next file on all cores while TorchRec's DLRM scores this one. The weights are mapped,
-and the products go to oneDNN.
+and the products go to oneDNN, in bf16 if the CPU has it. rayrec scores in fp32.
 """
 
 import sys
@@ -15,7 +15,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 from torchrec.models.dlrm import DLRM
 
 from benchmarks.peers.polars_reader import SPARSE, read
-from benchmarks.peers.set_ups import use_onednn
+from benchmarks.peers.set_ups import EAGER_SET_UPS, use_onednn
 from rayrec.kernels.allocator import keep_freed_memory
 
 BATCH = 4096  # the quickest of 512 to 16,384; fbgemm's fused tables are no quicker
@@ -44,7 +44,9 @@ class Scorer:
     def scores(self, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
         values = torch.from_numpy(np.ascontiguousarray(ids.T)).flatten()
         sparse = KeyedJaggedTensor.from_offsets_sync(SPARSE, values, torch.arange(len(values) + 1, dtype=torch.int32))
-        return self.model(torch.from_numpy(np.ascontiguousarray(dense)), sparse).squeeze(1).sigmoid().numpy()
+        with EAGER_SET_UPS[-1].autocast():
+            logits = self.model(torch.from_numpy(np.ascontiguousarray(dense)), sparse)
+        return logits.float().squeeze(1).sigmoid().numpy()
 
 
 def main(weights: str, folder: str, out: str) -> None:

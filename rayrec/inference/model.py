@@ -129,7 +129,7 @@ class Model:
             warnings.warn(why_exact, stacklevel=3)
 
     def page_in_tables(self) -> None:
-        """Read mapped tables into the system's cache now and not a page at a time, if they fit in half of free memory."""
+        """Read mapped tables now, and not a page at a time as they are used, if they fit in half of free memory."""
         if 2 * self.snapshot.weight_bytes() <= FreeMemory.here().in_container:
             for rows in self.network.tables.collections.values():
                 rows.page_in()
