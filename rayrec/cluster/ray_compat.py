@@ -163,7 +163,7 @@ def without_dashboard_agent() -> Iterator[None]:
     on some process, so it gets one that waits for it to end.
     """
     from ray._private import services, utils
-    from ray._raylet import (
+    from ray._raylet import (  # type: ignore[attr-defined]
         DASHBOARD_AGENT_LISTEN_PORT_NAME,
         METRICS_AGENT_PORT_NAME,
         METRICS_EXPORT_PORT_NAME,
@@ -227,7 +227,7 @@ def can_fork_workers() -> bool:
 
 def reread_environment() -> None:
     """Have Ray's core read its variables again, such as RAY_AUTH_MODE. By itself it does so when it is imported."""
-    from ray._raylet import Config
+    from ray._raylet import Config  # type: ignore[attr-defined]
 
     Config.initialize("")
 
