@@ -60,8 +60,11 @@ def _signature(snapshot: Snapshot) -> ModelSignature:
         for length in range(1, len(parts)):  # MLflow drops undeclared columns, and user.id may come within user
             is_required.setdefault(".".join(parts[:length]), False)
     inputs = Schema([ColSpec(AnyType(), name, required) for name, required in is_required.items()])
+    outputs = Schema([ColSpec(AnyType())])
+    if not task.recommends:
+        return ModelSignature(inputs, outputs)
     options = [ParamSpec("top_k", "long", DEFAULT_TOP_K), ParamSpec("exclude_seen", "boolean", False)]
-    return ModelSignature(inputs, Schema([ColSpec(AnyType())]), ParamSchema(options) if task.recommends else None)
+    return ModelSignature(inputs, outputs, ParamSchema(options))
 
 
 class FrameScorer:
