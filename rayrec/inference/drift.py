@@ -41,9 +41,7 @@ def drift_of_files(
     task = snapshot.build_task()
     profile = _profile_of(snapshot, task)
     features = task.inputs.watched()
-    known = [*(feature.name for feature in features), *profile.scores]
-    if unknown := next((name for name in ignored if name not in known), None):
-        raise UserError(f"--ignore {unknown}: the model has no such feature or score.{did_you_mean(unknown, known)}")
+    ignored = _named_by(ignored, [*(feature.name for feature in features), *profile.scores])
 
     data = snapshot.config.data
     noticed = Noticed(sampler=Sampler(SAMPLE_ROWS))
@@ -71,6 +69,16 @@ def drift_of_files(
     if noticed.unmatched.shares:
         result["unmatched"] = noticed.unmatched.shares
     return result
+
+
+def _named_by(names: Collection[str], known: Sequence[str]) -> set[str]:
+    """The `known` features and scores that `--ignore` names. A column stands for all that is made of it."""
+    named: set[str] = set()
+    for name in names:
+        if not (matching := [one for one in known if one == name or one.startswith(f"{name} (")]):
+            raise UserError(f"--ignore {name}: the model has no such feature or score.{did_you_mean(name, known)}")
+        named.update(matching)
+    return named
 
 
 def _profile_of(snapshot: Snapshot, task: Task) -> Profile:

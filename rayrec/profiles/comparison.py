@@ -127,7 +127,7 @@ def _judged(counted: _Counted, needed: float) -> FeatureDrift:
             shifts += [
                 max(0.0, float((direction * (now.shares - nearest)).max())) for direction in _DIRECTIONS[measure]
             ]
-    flags: list[Flag] = [flag for flag in ("missing", "unseen") if flag in moved]  # type: ignore[misc]
+    flags: list[Flag] = [flag for flag in ("missing", "unseen") if flag in moved]
     if moved & {"values", "familiar"}:
         flags.append("shift")
     size = typical_size(feature, values) if profile.typical else None

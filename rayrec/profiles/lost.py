@@ -80,7 +80,7 @@ class LostFeatures:
 def _seems_lost(feature: Watched, profile: FeatureProfile, rows: Rows) -> bool:
     """A quick look at a few rows, which spares most calls the full comparison."""
     values = values_of(feature, rows)
-    num_missing = np.count_nonzero(values.is_missing)
+    num_missing = int(np.count_nonzero(values.is_missing))
     num_unseen = np.count_nonzero(are_unseen(values, profile))
     if num_unseen > _SUSPECT_FROM * profile.free_share * (len(values.values) - num_missing):
         return _was_known_well(profile, "unseen", profile.free_share)

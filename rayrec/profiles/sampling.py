@@ -47,10 +47,10 @@ class Drawn(NamedTuple):
 
 
 def draw(rows: Rows, place: Sequence[int], chance: float = 1) -> Drawn:
-    """Draw lots for the rows of the chunk at `place`, and keep those under `chance`."""
+    """Draw lots for the rows of the chunk at `place`, and keep those under `chance`, or else the lowest."""
     num_rows = count_rows(rows)
     lots = np.random.default_rng([*place, 3]).random(-(-num_rows // _RUN_ROWS)).repeat(_RUN_ROWS)[:num_rows]
-    kept = np.flatnonzero(lots < chance)
+    kept = np.flatnonzero(lots <= max(chance, lots.min(initial=1)))
     return Drawn(take_rows(rows, kept), lots[kept], num_rows)
 
 

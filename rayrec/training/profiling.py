@@ -8,6 +8,7 @@ from rayrec.errors import UserError
 from rayrec.profiles.building import Sample, build_profile
 from rayrec.profiles.sampling import rows_to_score, sample_of_source
 from rayrec.profiles.values import score_arrays
+from rayrec.runtime.network import uncompiled
 from rayrec.tasks.base import PredictOptions
 from rayrec.tasks.network import Network
 from rayrec.training.evaluation import scoring
@@ -48,6 +49,7 @@ def why_no_profile(error: Exception) -> str:
 
 
 def _scores(plan: Plan, network: Network, rows: Rows) -> Rows:
+    network = uncompiled(network, plan.config, plan.task)  # compiling for these few batches would take longer
     size = plan.config.eval.batch_size
     batches = [slice_rows(rows, start, start + size) for start in range(0, count_rows(rows), size)]
     with scoring(network):

@@ -130,6 +130,7 @@ def test_the_command_gates(shop, tmp_path):
     assert cli_json("drift", shop, broken, "--gate", code=1) == drift(shop, broken)
     ignoring = cli_json("drift", shop, broken, "--gate", "--ignore", "item,score")
     assert ignoring["features"]["item"]["unseen"]["now"] > 0.9
+    assert flags_of(drift(shop, scaled("age", 12)(impressions(300, 6)), ignore="age")) == {}
     assert "Did you mean item?" in cli("drift", shop, broken, "--ignore", "itme", code=2)
 
 
