@@ -6,6 +6,7 @@ Logged models hold the name of this module, so it cannot move. Nothing in them i
 import shutil
 import warnings
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from mlflow.models import Model as MlflowModel
 from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
-from rayrec import __version__
 from rayrec.checkpoints.snapshot import Snapshot
 from rayrec.errors import UserError
 from rayrec.inference.load import open_model
@@ -37,7 +37,7 @@ def save_model(sighting: Sighting, folder: Path, run_id: str, model_id: str) -> 
             mlflow_model=MlflowModel(run_id=run_id, model_id=model_id),
             signature=_signature(sighting.snapshot),
             model_config=_DEFAULT_MODEL_CONFIG,
-            pip_requirements=[f"rayrec[index,text]=={__version__}", f"mlflow-skinny=={mlflow.__version__}"],
+            pip_requirements=[f"rayrec[index,text]=={version('rayrec')}", f"mlflow-skinny=={mlflow.__version__}"],
         )
     (folder / "model").mkdir()
     for name in sighting.files:
