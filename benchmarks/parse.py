@@ -1,8 +1,7 @@
 """Parsing and hashing raw text on one thread, against Polars with polars-hash."""
 
-import os
-
 from benchmarks.common import criteo_files, medians, report, seconds
+from rayrec.cluster.environment import environment_variables
 from rayrec.config.loading import load_config
 from rayrec.data.blocks import encode_chunk
 from rayrec.data.source import Source
@@ -12,8 +11,10 @@ ROWS = 1_000_000
 
 
 def main(rounds: int) -> None:
-    os.environ["POLARS_MAX_THREADS"] = "1"
-    from benchmarks.peers import polars_reader
+    with environment_variables({"POLARS_MAX_THREADS": "1"}):  # not for the peers that later benchmarks start
+        from benchmarks.peers import polars_reader
+
+        assert polars_reader.pl.thread_pool_size() == 1, "Polars has started its threads, so run `parse` first."
 
     keep_freed_memory()
     folder, config = criteo_files(ROWS), load_config("criteo-light")
