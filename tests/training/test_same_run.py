@@ -70,11 +70,13 @@ def test_extending_gives_the_same_bits_with_dropout(ranks, settings, tmp_path, t
 
 
 def test_bf16_resumes_to_the_same_bits_and_keeps_its_quality_on_two_ranks(ranks, settings, tmp_path):
-    # The layers are wide enough for oneDNN's products.
+    # The layers are wide enough for oneDNN's products. No row comes twice, as overfitting would magnify any rounding.
+    settings |= {"data.train": "synthetic:8000:7", "data.valid": "synthetic:4000:8", "optimizer.lr": 0.002}
     settings |= {"train.max_steps": 30, "eval.keep": "last", "train.batch_size": 256, "model.top_mlp": [512, 32]}
     in_fp32 = train(settings, run__dir=tmp_path / "fp32")
     settings["train.precision"] = "bf16"
     unbroken = train(settings, run__dir=tmp_path / "unbroken")
+    assert unbroken["metrics"]["auc"] > 0.55
     train(settings, train__max_steps=13)
     assert_same_run(train(settings), unbroken, exactly=True)
     for other in (in_fp32, ranks.train(2, settings, run__dir=tmp_path / "two")):
