@@ -361,3 +361,13 @@ def test_warming_refuses_a_model_without_finite_scores(case, name):
         weights.data.fill_(float("nan"))
     with pytest.raises(UserError, match="not finite"):
         Service(model).warm()
+
+
+def test_mapped_tables_are_warmed_and_only_real_requests_reach_the_drift_window(case):
+    loaded, rows = case("plain")
+    service = Service(rayrec.load(loaded.snapshot.folder.path, "cpu", mmap=True))
+    service.warm()
+    assert service.window.figures()["rows"] == 0
+    answer, _ = service.predict([{"rows": rows.to_pylist()}, {"rows": [{"I1": "many"}]}])
+    assert_equal(answer, loaded.predict(rows))
+    assert service.window.figures()["rows"] == len(rows)
