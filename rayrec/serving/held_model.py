@@ -34,6 +34,7 @@ class HeldModel:
             if is_mapped and not (in_place and self.source.is_local):
                 snapshot = replace(snapshot, folder=stack.enter_context(private_copy(sighting)))
             try:
+                snapshot.read_profile()  # scoring would go on without a damaged one, and so without its gauges
                 self.model = Model(snapshot, device, is_mapped)
                 self.model.open_index()
                 _check_finite(self.model, is_mapped)

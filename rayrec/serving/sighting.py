@@ -31,9 +31,9 @@ class Sighting(NamedTuple):
         return sum(file.size for file in self.files.values())
 
     def check_has_all_files(self) -> None:
-        """Raise Damaged if a file of weights is absent, before any time is spent on the others."""
+        """Raise Damaged if a file of the model is absent, before any time is spent on the others."""
         for name, entry in self.snapshot.manifest["files"].items():
-            if entry["role"] == "weights" and name not in self.files:
+            if entry["role"] != "state" and name not in self.files:
                 raise Damaged(f"{self.snapshot.folder / name} is missing.")
 
 
@@ -42,9 +42,10 @@ def look_at(name: Location) -> Sighting:
     snapshot = find_model(without_links(name))
     if (folder := without_links(snapshot.folder)) != snapshot.folder:
         snapshot = Snapshot.open(folder)
-    for_training = {name for name, entry in snapshot.manifest["files"].items() if entry["role"] != "weights"}
+    listed = snapshot.manifest["files"]
+    for_training = {name for name, entry in listed.items() if entry["role"] == "state"}
     files = {name: file for name, file in _files_in(folder).items() if name not in for_training}
-    records = [(folder / name).read() for name in sorted(files) if name.endswith(".json") and name != MANIFEST]
+    records = [(folder / name).read() for name in sorted(files.keys() - {MANIFEST, *listed}) if name.endswith(".json")]
     # The manifest is not read again, since it might be another one by now.
     return Sighting(snapshot, checksum(b"".join([repr(snapshot.manifest).encode(), *records])), files)
 

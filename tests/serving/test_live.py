@@ -86,7 +86,8 @@ def assert_gives(service, wanted):
 
 
 def largest_table(model):
-    files = [name for name, entry in read_manifest(Location.of(model))["files"].items() if entry["of"] != "dense"]
+    listed = read_manifest(Location.of(model))["files"]
+    files = [name for name, entry in listed.items() if entry["of"] not in ("dense", "profile")]
     return max((model / name for name in files if "learned" not in name), key=lambda file: file.stat().st_size)
 
 
@@ -136,6 +137,8 @@ DAMAGE = {
     "a flipped bit in a table": (lambda model: flip(largest_table(model)), "is damaged"),
     "a flipped bit in the dense part": (lambda model: flip(dense_file(model)), "is damaged"),
     "a missing shard": (lambda model: largest_table(model).unlink(), "is missing"),
+    "a cut profile": (lambda model: cut(model / "profile.json"), "is damaged"),
+    "a missing profile": (lambda model: (model / "profile.json").unlink(), "is missing"),
     "a cut manifest": (lambda model: cut(model / "manifest.json"), "missing or damaged"),
     "no manifest": (lambda model: (model / "manifest.json").unlink(), "holds no model"),
     "a dangling link": (shutil.rmtree, "does not exist"),
@@ -168,6 +171,13 @@ def test_a_damaged_model_is_reported_once_and_taken_when_whole(
     shutil.copytree(runs[1] / "model", model, dirs_exist_ok=True)
     server.check()
     assert_gives(server.current, expected[1])
+
+
+def test_a_large_model_is_served_with_its_profile(serve, link, mapping):
+    server = serve(link)
+    assert len(mapping()) == 1
+    server.current.predict([{"rows": ROWS.to_pylist()}])
+    assert server.current.window.figures()["rows"] == len(ROWS)
 
 
 def test_a_repair_is_noticed_at_once_though_sizes_and_times_stay(serve, link, runs, expected, tmp_path):
