@@ -13,6 +13,7 @@ from rayrec.tasks.watched import Watched
 
 Predictions = Mapping[str, pa.Array | np.ndarray]
 """What `Task.predict` gives for a batch."""
+_FEWEST_FOR_TYPICAL = 10  # the median of fewer would give away the value of a row
 
 
 class Values(NamedTuple):
@@ -133,4 +134,4 @@ def typical_size(feature: Watched, values: Values) -> float | None:
     elif feature.kind not in ("length", "score"):
         return None
     sizes = np.abs(numbers[numbers != 0])
-    return float(f"{np.median(sizes):.3g}") if len(sizes) else None
+    return float(f"{np.median(sizes):.3g}") if len(sizes) >= _FEWEST_FOR_TYPICAL else None

@@ -21,6 +21,7 @@ _MOST_BATCHES = 2048
 _MOST_BYTES = 2**23
 _MOST_ROWS_OF_A_BATCH = 2048
 _COMPARED_ROWS = 8192
+_FEWEST_BATCHES_FOR_TYPICAL = 10  # the rows of one request may all repeat the values of one user
 
 
 class RecentFigures(Figures):
@@ -92,6 +93,9 @@ class DriftWindow:
         scored = [score_arrays(batch.scores) for batch in batches if batch.scores]
         scores = thinned(concat_rows(scored), _COMPARED_ROWS) if scored else {}
         figures = compare(self._features, self._profile, thinned(rows, _COMPARED_ROWS), scores)
+        if len(batches) < _FEWEST_BATCHES_FOR_TYPICAL:
+            for entry in (*figures["features"].values(), *figures["scores"].values()):
+                entry["typical"] = None
         return RecentFigures(rows=count_rows(rows), **figures)
 
 

@@ -57,3 +57,17 @@ def test_the_window_is_bounded_in_bytes(shop, monkeypatch, size):
     for _ in range(50):
         recent.observe(rows)
     assert 2000 < recent.figures()["rows"] < 2**19 / 50
+
+
+def test_no_figure_is_the_value_of_one_request(shop):
+    service, rows = Service(rayrec.load(shop)), as_json(impressions(40, 2))
+    service.predict([{"user": {"price": 777}, "rows": [{}] * 50}])
+    assert service.window.figures()["features"]["price"]["typical"] is None
+
+    service = Service(service.model)
+    for row in [{"price": 777}, *[{}] * 20]:
+        service.predict([{"rows": [row]}])
+    assert service.window.figures()["features"]["price"]["typical"] is None
+    for row in rows:
+        service.predict([{"rows": [row]}])
+    assert service.window.figures()["features"]["price"]["typical"]["now"] > 0
