@@ -37,6 +37,7 @@ class DictReader:
         self._name_set = set(self._names)
         self.flattener = RowFlattener(self._names) if "." in "".join(self._names) else None
         self._keys_by_shape: dict[tuple[Any, ...], list[Any]] = {}
+        self._lookalikes_by_keys: dict[tuple[str, ...], dict[str, bool]] = {}
 
     def columns(self, rows: Sequence[Any]) -> dict[str, Sequence[Any]]:
         """The values of each wanted column. One that no row has may be left out."""
@@ -76,10 +77,7 @@ class DictReader:
         shape = (may_be_foreign, *row)
         if (keys := self._keys_by_shape.get(shape)) is None:
             keys = self._matched_keys(list(row), place, number, may_be_foreign)
-            if len(self._keys_by_shape) >= _MOST_SHAPES:
-                self._keys_by_shape.clear()
-            if len(repr(shape)) <= _LONGEST_SHAPE:
-                self._keys_by_shape[shape] = keys
+            _remember(self._keys_by_shape, shape, keys)
         return keys
 
     def _matched_keys(self, keys: list[Any], place: str, number: int | None, may_be_foreign: bool) -> list[Any]:
@@ -93,13 +91,29 @@ class DictReader:
             raise UnreadableRow(str(error), number) from None
         unused = sorted(folded_keys - set(map(fold, present)))
         is_foreign = not (present or may_be_foreign or _parents(unused) & _parents(map(fold, self._names)))
+        # Rows that omit their nulls come in countless shapes, but seldom differ in the keys that are not wanted.
+        if (has_lookalike := self._lookalikes_by_keys.get(tuple(unused))) is None:
+            has_lookalike = {}
+            _remember(self._lookalikes_by_keys, tuple(unused), has_lookalike)
         for name in self._names:
-            if name not in matched and unused and (is_foreign or _has_lookalike(fold(name), unused)):
+            if name in matched or not unused:
+                continue
+            if not is_foreign and name not in has_lookalike:
+                has_lookalike[name] = _has_lookalike(fold(name), unused)
+            if is_foreign or has_lookalike[name]:
                 try:
                     find_columns([name], texts, place)
                 except UserError as error:
                     raise UnreadableRow(f"{error}\nIf its value is missing, give it as None.", number, name) from None
         return [matched.get(name, name) for name in self._names]
+
+
+def _remember(known: dict[Any, Any], keys: tuple[Any, ...], found: Any) -> None:
+    """Note what was found for some keys of a row, within a bound on memory."""
+    if len(known) >= _MOST_SHAPES:
+        known.clear()
+    if len(repr(keys)) <= _LONGEST_SHAPE:
+        known[keys] = found
 
 
 def _parents(names: Iterable[str]) -> set[str]:
