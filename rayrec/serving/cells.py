@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from rayrec.data.columns.time_numbers import depend_on_reading
 from rayrec.data.rows import Columns, Kind
 from rayrec.inference.frames import list_as_arrow
 from rayrec.serving.limits import Limits
 from rayrec.serving.requests import OverLimit, RequestError
+from rayrec.tasks.session.features.details import TIMES
 
 _LISTED_KINDS = ("ids", "numbers", "list")
 _SEPARATORS = re.compile(r"[\s,;|^]+")
@@ -33,7 +36,7 @@ class CellConverter:
     def of_several_requests(self, values: Sequence[Any], name: str) -> pa.Array | pa.ChunkedArray:
         """Also raises RequestError if a cell might be read otherwise beside the others than by itself."""
         self._check_sizes(values, name)
-        if not _are_read_alike(values, self._kinds[name]):
+        if not _are_read_alike(values, self._kinds[name]) or (name == TIMES and not _are_plain_times(values)):
             raise RequestError("The requests must be encoded apart.")
         return list_as_arrow(values, name)
 
@@ -81,6 +84,16 @@ def _are_read_alike(values: Sequence[Any], kind: Kind) -> bool:
     if types == {int, float}:
         return all(abs(value) <= _LARGEST_EXACT for value in values if type(value) is int)
     return types <= {int, str} or types in ({float}, {bool})
+
+
+def _are_plain_times(values: Sequence[Any]) -> bool:
+    """Whether sessions' times are Unix times or counters. How 20240105 is read depends on the numbers beside it."""
+    if not _types_of(values) <= {list}:
+        return False
+    moments = list(chain.from_iterable(filter(None, values)))
+    if not _types_of(moments) <= {int, float}:
+        return False
+    return not depend_on_reading(np.array([moment for moment in moments if moment is not None]))
 
 
 def _types_of(values: Any) -> set[type]:

@@ -32,10 +32,12 @@ class Recommendations:
         self.recommender = recommender_of(retriever.model.task, "--ranker")
         self._model_columns = retriever.model.encoder.columns
         self._ranker_columns = {}
+        self.ranker_item = ""
+        """The ranker's column of item ids, if there is a ranker."""
         if ranker:
-            self._ranker_item = _item_column_of(ranker, ranker_item or self.recommender.item_column)
+            self.ranker_item = _item_column_of(ranker, ranker_item or self.recommender.item_column)
             self._ranker_columns = dict(ranker.model.encoder.columns)
-            del self._ranker_columns[self._ranker_item]
+            del self._ranker_columns[self.ranker_item]
         history = self.recommender.history_column
         columns = self._ranker_columns | self._model_columns
         self.user_inputs = [InputColumn(name, kind) for name, kind in columns.items() if name != history]
@@ -101,7 +103,7 @@ class Recommendations:
         for place in places:
             items = outcomes[place]["items"]
             user = _only(parsed[place].user, self._ranker_columns)
-            rows.append(RequestRows(len(items), None, {self._ranker_item: pa.array(items)}, user))
+            rows.append(RequestRows(len(items), None, {self.ranker_item: pa.array(items)}, user))
         for place, scored in zip(places, ranker.score(rows, PredictOptions()), strict=True):
             if isinstance(scored, RequestError):
                 outcomes[place] = _about_the_user(scored)

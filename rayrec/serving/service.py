@@ -71,7 +71,7 @@ class Service:
             warm_predict(self)
             if self._recommendations:
                 self.model.warn_of_unused_index()
-                warm_recommend(self, self._recommendations.recommender)
+                warm_recommend(self, self._recommendations.recommender, self._recommendations.ranker_item)
         finally:
             self._feed_windows(True)
 

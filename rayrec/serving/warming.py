@@ -29,12 +29,18 @@ def warm_predict(service: "Service") -> None:
     _check_scores(answers)
 
 
-def warm_recommend(service: "Service", recommender: "Recommender") -> None:
-    """Raises UserError if the model or its ranker gives no finite scores for a history that the model knows."""
+def warm_recommend(service: "Service", recommender: "Recommender", ranker_item: str) -> None:
+    """Raises UserError if the model or its ranker gives no finite scores for a history that the model knows.
+
+    It also does if the ranker refuses the retrieved items, in its column `ranker_item`, as no caller could mend that.
+    """
     known = recommender.item_ids(np.arange(min(2, recommender.num_items))).to_pylist()
     history = {"items": known[:1]} if recommender.history_column else {}
     requests = [{"user": user, **history} for user in _sample_rows(service.user_inputs)]
     answers = [answer for request in requests for answer in service.recommend([request])]
+    for answer in answers:
+        if isinstance(answer, RequestError) and answer.column == ranker_item:
+            raise UserError(f"The ranker cannot read the ids of the items that the model retrieves. {answer.message}")
     if recommender.num_items > 1 and any(isinstance(answer, dict) and not answer["items"] for answer in answers):
         raise UserError("The model finds no items, since its scores are not finite numbers.")
     filtered = [request | {"exclude": known[1:], "exclude_seen": True} for request in [*requests[:3], {}]]

@@ -35,6 +35,19 @@ NESTED = {
     "embeddings.dim": 4,
     "train.batch_size": 64,
 }
+NUMBERED = {
+    "features": {"dense.columns": [], "sparse": {"columns": "item", "ids": "integer", "rows": 4}},
+    "model": {"name": "dnn", "mlp": [8]},
+    "embeddings.dim": 4,
+    "train.batch_size": 64,
+}
+TIMED = {
+    "task": "session",
+    "features": {"time_gaps": True, "max_length": 4},
+    "model": {"name": "sasrec", "layers": 1, "dim": 8},
+    "train.batch_size": 4,
+}
+SESSION = {"items": ["a", "b", "c", "d"], "times": [1, 5, 60, 700]}
 TEXT = {
     "task": "seq2seq",
     "features": {"source": "en", "target": "de", "max_length": 8, "vocabulary.size": 40},
@@ -109,6 +122,8 @@ def case(tmp_path_factory):
             pa.table({"user": range(310, 350), "history": [[f"b{at}"] * (at % 2) for at in range(40)]}),
         ),
         "ranker": ranker,
+        "timed": lambda: (TIMED | {"data.train": pa.Table.from_pylist([SESSION] * 16)}, None),
+        "numbered": lambda: (NUMBERED | {"data.train": pa.table({"label": [0, 1] * 32, "item": [1, 2] * 32})}, None),
         "text": lambda: (TEXT | {"data.train": text_table(48)}, text_table(8)),
     }
     cases = {}
@@ -223,6 +238,15 @@ def test_an_answer_does_not_depend_on_its_batch(case, name):
         for request, answer in zip(requests, alone, strict=True):
             if isinstance(answer, RequestError):
                 assert answer.row == 0 and answer.column, (request, answer.message)
+
+
+def test_the_times_of_a_session_are_read_without_regard_to_other_requests(case):
+    model, _ = case("timed")
+    items = model.embed(items=True).column(0).to_pylist()[:3]
+    times = ([20240101, 20240105, 20240301], [1, 2, 3], [5, 60, 700], [1_700_000_000, None, 1_700_009_000])
+    requests = [{"rows": [{"items": items, "times": each}]} for each in times]
+    for request, answer in zip(requests, Service(model).predict(requests), strict=True):
+        np.testing.assert_allclose(answer["scores"], model.predict(request["rows"])["scores"].to_pylist(), rtol=1e-4)
 
 
 def test_the_short_cuts_read_every_value_as_a_table_does(case):
@@ -352,6 +376,8 @@ def test_models_that_do_not_fit_together_are_refused(case):
         Service(model, model)
     with pytest.raises(UserError, match="--ranker is for session and retrieval models"):
         Service(ranker, ranker)
+    with pytest.raises(UserError, match="The ranker cannot read the ids.*column item"):
+        Service(model, case("numbered")[0]).warm()
 
 
 @pytest.mark.parametrize("name", ["plain", "retrieval"])

@@ -97,3 +97,8 @@ def digit_layout(numbers: np.ndarray) -> DigitLayout | None:
         if layout.covers(numbers).sum() > enough and np.isfinite(layout.seconds(numbers)).sum() > enough:
             return layout
     return None
+
+
+def depend_on_reading(numbers: np.ndarray) -> bool:
+    """Whether the times that the numbers stand for depend on the `NumberReading` that is chosen for them."""
+    return any(layout.covers(numbers).any() for layout in _DIGIT_LAYOUTS)
