@@ -67,7 +67,9 @@ def test_the_registry_versions_and_loads_each_kept_model_without_its_run_folder(
     for version, wanted in enumerate(expected, 1):
         uri = f"models:/clicks/{version}"
         np.testing.assert_array_equal(mlflow.pyfunc.load_model(uri).predict(ROWS.to_pandas())["score"], wanted)
-        np.testing.assert_array_equal(scores(mlflow.artifacts.download_artifacts(uri), ROWS), wanted)
+        downloaded = mlflow.artifacts.download_artifacts(uri)
+        np.testing.assert_array_equal(scores(downloaded, ROWS), wanted)
+        assert Path(downloaded, "model", "profile.json").exists()
 
 
 def test_the_scoring_server_hands_over_raw_values_in_each_format(logging):
