@@ -13,7 +13,6 @@ from rayrec.data.rows import Columns, Kind
 from rayrec.inference.frames import list_as_arrow
 from rayrec.serving.limits import Limits
 from rayrec.serving.requests import OverLimit, RequestError
-from rayrec.tasks.session.features.details import TIMES
 
 _LISTED_KINDS = ("ids", "numbers", "list")
 _SEPARATORS = re.compile(r"[\s,;|^]+")
@@ -23,9 +22,10 @@ _LARGEST_EXACT = 2**53
 class CellConverter:
     """The `to_arrow` of the RawRows of requests. Cells that an encoder takes without it are single values."""
 
-    def __init__(self, kinds: Columns, limits: Limits) -> None:
+    def __init__(self, kinds: Columns, limits: Limits, times_column: str | None) -> None:
         self._kinds = kinds
         self._limits = limits
+        self._times_column = times_column
 
     def of_one_request(self, values: Any, name: str) -> pa.Array | pa.ChunkedArray:
         """Raises OverLimit, with the place of the first cell that is too large."""
@@ -36,7 +36,8 @@ class CellConverter:
     def of_several_requests(self, values: Sequence[Any], name: str) -> pa.Array | pa.ChunkedArray:
         """Also raises RequestError if a cell might be read otherwise beside the others than by itself."""
         self._check_sizes(values, name)
-        if not _are_read_alike(values, self._kinds[name]) or (name == TIMES and not _are_plain_times(values)):
+        are_odd_times = name == self._times_column and not _are_plain_times(values)
+        if are_odd_times or not _are_read_alike(values, self._kinds[name]):
             raise RequestError("The requests must be encoded apart.")
         return list_as_arrow(values, name)
 

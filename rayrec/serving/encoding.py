@@ -37,7 +37,8 @@ class RequestEncoder:
     def __init__(self, model: Model, limits: Limits) -> None:
         self._model = model
         self._columns = model.encoder.columns
-        self._converter = CellConverter(self._columns, limits)
+        recommender = model.task.recommender()
+        self._converter = CellConverter(self._columns, limits, recommender.times_column if recommender else None)
         self._most_repeated_bytes = 2 * limits.body_bytes
 
     def encode(self, requests: Sequence[RequestRows]) -> EncodedRequests:

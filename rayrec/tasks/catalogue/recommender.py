@@ -48,6 +48,8 @@ class Recommender(ABC):
     """The names that a column of query ids may have. `embed` copies the first that its input has."""
     history_column: str | None = None
     """The input column that lists the items of a session or user, if there is one."""
+    times_column: str | None = None
+    """The input column that lists the times of those items, if there is one."""
     gives_probabilities: bool = False
     """Whether a score is the softmax of the logits over all items, and not the logit itself."""
     never_repeats: bool = False

@@ -13,6 +13,7 @@ from rayrec.tasks.catalogue.search import Catalogue
 from rayrec.tasks.catalogue.vocabulary import Vocabulary, item_text
 from rayrec.tasks.network import Network
 from rayrec.tasks.session.features.config import SessionFeatures
+from rayrec.tasks.session.features.details import TIMES
 from rayrec.tasks.session.features.grouping import SESSION
 from rayrec.tasks.session.items import ItemVectors
 
@@ -36,6 +37,7 @@ class SessionRecommender(Recommender):
         self.never_repeats = features.exclude_seen
         self.item_column = features.events.item or "item"
         self.history_column = features.items
+        self.times_column = TIMES if features.time_gaps else None
         self.query_columns = [*filter(None, [features.events.session]), SESSION, "session_id", "user", "user_id"]
         self._spelling = features.spelling
         self._vocabulary = vocabulary
