@@ -1,5 +1,6 @@
 """Reading a model's columns from rows that are dicts. An absent key is a missing value, as JSON writers omit nulls."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,8 @@ from rayrec.inference.nested_rows import RowFlattener
 _MISSPELT_FROM = 0.85  # difflib's similarity
 _MOST_SHAPES = 256
 _LONGEST_SHAPE = 2**16  # characters of all keys, up to which a shape is remembered between calls
+_MOST_KEYS = 4096
+_LONGEST_KEY = 256  # characters of a key that are compared
 _DIGITS = re.compile(r"\d+")
 
 
@@ -29,15 +32,21 @@ class UnreadableRow(UserError):
         return type(self), (str(self), self.row, self.column)
 
 
+class TooManyKeys(UserError):
+    """Some rows have more keys that are not the model's than will be searched for misspellings."""
+
+
 class DictReader:
     """Finds the wanted columns among a row's keys, in any letter case and within nested dicts."""
 
-    def __init__(self, wanted: Iterable[str]) -> None:
+    def __init__(self, wanted: Iterable[str], most_unknown_keys: float = math.inf) -> None:
+        """One call may meet `most_unknown_keys` different keys that are not wanted, unless no column is absent."""
+        self._most_unknown_keys = most_unknown_keys
         self._names = list(wanted)
         self._name_set = set(self._names)
         self.flattener = RowFlattener(self._names) if "." in "".join(self._names) else None
         self._keys_by_shape: dict[tuple[Any, ...], list[Any]] = {}
-        self._lookalikes_by_keys: dict[tuple[str, ...], dict[str, bool]] = {}
+        self._names_like_key: dict[str, set[str]] = {}
 
     def columns(self, rows: Sequence[Any]) -> dict[str, Sequence[Any]]:
         """The values of each wanted column. One that no row has may be left out."""
@@ -53,6 +62,7 @@ class DictReader:
                 if len(names) < 2:
                     return {name: [row[name] for row in rows] for name in names}
                 return dict(zip(names, zip(*map(itemgetter(*names), rows), strict=True), strict=True))
+        self._count_unknown_keys(rows)
         values = [map(row.get, self._keys(row, f"Row {at} (from 0)", at)) for at, row in enumerate(rows)]
         return dict(zip(self._names, zip(*values, strict=True), strict=True))
 
@@ -62,8 +72,20 @@ class DictReader:
         A row is foreign if it has keys, and none of them is wanted.
         """
         flat = self.flattener.flattened(row) if self.flattener else row
+        self._count_unknown_keys([flat])
         found = zip(self._names, map(flat.get, self._keys(flat, place, None, may_be_foreign)), strict=True)
         return {name: value for name, value in found if value is not None}
+
+    def _count_unknown_keys(self, rows: Sequence[Mapping[Any, Any]]) -> None:
+        """Raise TooManyKeys, which bounds the time of the search for misspellings."""
+        if sum(map(len, rows)) <= self._most_unknown_keys:
+            return
+        incomplete = (row for row in rows if not row.keys() >= self._name_set)
+        if (count := len(set().union(*incomplete) - self._name_set)) > self._most_unknown_keys:
+            raise TooManyKeys(
+                f"Rows that lack a column have {count:,} different keys that the model does not read, over the limit "
+                f"of {self._most_unknown_keys:,}."
+            )
 
     def _as_dict(self, row: Any, number: int) -> dict[Any, Any]:
         if not isinstance(row, Mapping):
@@ -77,7 +99,10 @@ class DictReader:
         shape = (may_be_foreign, *row)
         if (keys := self._keys_by_shape.get(shape)) is None:
             keys = self._matched_keys(list(row), place, number, may_be_foreign)
-            _remember(self._keys_by_shape, shape, keys)
+            if len(self._keys_by_shape) >= _MOST_SHAPES:
+                self._keys_by_shape.clear()
+            if len(repr(shape)) <= _LONGEST_SHAPE:
+                self._keys_by_shape[shape] = keys
         return keys
 
     def _matched_keys(self, keys: list[Any], place: str, number: int | None, may_be_foreign: bool) -> list[Any]:
@@ -91,47 +116,36 @@ class DictReader:
             raise UnreadableRow(str(error), number) from None
         unused = sorted(folded_keys - set(map(fold, present)))
         is_foreign = not (present or may_be_foreign or _parents(unused) & _parents(map(fold, self._names)))
-        # Rows that omit their nulls come in countless shapes, but seldom differ in the keys that are not wanted.
-        if (has_lookalike := self._lookalikes_by_keys.get(tuple(unused))) is None:
-            has_lookalike = {}
-            _remember(self._lookalikes_by_keys, tuple(unused), has_lookalike)
+        suspects = self._name_set if is_foreign and unused else set().union(*map(self._names_like, unused))
         for name in self._names:
-            if name in matched or not unused:
-                continue
-            if not is_foreign and name not in has_lookalike:
-                has_lookalike[name] = _has_lookalike(fold(name), unused)
-            if is_foreign or has_lookalike[name]:
+            if name in suspects and name not in matched:
                 try:
                     find_columns([name], texts, place)
                 except UserError as error:
                     raise UnreadableRow(f"{error}\nIf its value is missing, give it as None.", number, name) from None
         return [matched.get(name, name) for name in self._names]
 
-
-def _remember(known: dict[Any, Any], keys: tuple[Any, ...], found: Any) -> None:
-    """Note what was found for some keys of a row, within a bound on memory."""
-    if len(known) >= _MOST_SHAPES:
-        known.clear()
-    if len(repr(keys)) <= _LONGEST_SHAPE:
-        known[keys] = found
+    def _names_like(self, key: str) -> set[str]:
+        """The columns that an unknown key may be meant as. Rows come in countless shapes, but with few such keys."""
+        key = key[:_LONGEST_KEY]
+        if (names := self._names_like_key.get(key)) is None:
+            if len(self._names_like_key) >= _MOST_KEYS:
+                self._names_like_key.clear()
+            names = self._names_like_key[key] = {name for name in self._names if _may_be_meant_as(key, fold(name))}
+        return names
 
 
 def _parents(names: Iterable[str]) -> set[str]:
     return {name.partition(".")[0] for name in names if "." in name}
 
 
-def _has_lookalike(name: str, keys: list[str]) -> bool:
-    """Whether one of `keys` may be meant as `name`. C27 is no misspelling of C2, nor device.ip of device.os."""
+def _may_be_meant_as(key: str, name: str) -> bool:
+    """Whether `key` looks like a misspelling of `name`. C27 is none of C2, nor device.ip of device.os."""
     parent, dot, member = name.partition(".")
-    if dot:
-        siblings = [key.removeprefix(parent + dot) for key in keys if key.startswith(parent + dot)]
-        keys = [key for key in keys if not key.startswith(parent + dot)]
-        if parent in keys or _is_close(parent, keys) or (siblings and _has_lookalike(member, siblings)):
-            return True
-    return _is_close(name, keys)
+    if dot and key.startswith(parent + dot):
+        return _may_be_meant_as(key.removeprefix(parent + dot), member)
+    return _is_close(key, name) or bool(dot and _is_close(key, parent))
 
 
-def _is_close(name: str, keys: list[str]) -> bool:
-    digits = _DIGITS.findall(name)
-    candidates = [key for key in keys if _DIGITS.findall(key) == digits]
-    return bool(get_close_matches(name, candidates, 1, _MISSPELT_FROM))
+def _is_close(key: str, name: str) -> bool:
+    return _DIGITS.findall(key) == _DIGITS.findall(name) and bool(get_close_matches(name, [key], 1, _MISSPELT_FROM))

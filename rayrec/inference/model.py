@@ -87,7 +87,7 @@ class Model:
         with explaining_lack_of_memory(LOADING):
             self.network = open_network(snapshot, self.task, ProcessGroup(device=scoring_device(device)), mmap)
         self._wanted = self.encoder.columns
-        self.dict_reader = DictReader(self._wanted)
+        self._dict_reader = DictReader(self._wanted)
         self._lost_features = LostFeatures(snapshot, self.task.inputs.watched())
         self._search: ApproximateSearch | None = None
         self._index_report: IndexReport | None = None
@@ -297,7 +297,7 @@ class Model:
 
     def _encoded(self, table: Any, of_items: bool = False) -> Rows:
         if isinstance(table, list) and not of_items:
-            rows, problems = self.encode_raw(RawRows(len(table), self.dict_reader.columns(table), {}, list_as_arrow))
+            rows, problems = self.encode_raw(RawRows(len(table), self._dict_reader.columns(table), {}, list_as_arrow))
         else:
             encoder = self._item_encoder if of_items else self.encoder
             optional = [*self.config.data.optional_columns, *self.task.inputs.optional_columns]

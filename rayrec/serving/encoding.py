@@ -9,6 +9,7 @@ import pyarrow as pa
 from rayrec.data.raw_rows import RawRows, TooLargeToRepeat
 from rayrec.data.rows import Rows
 from rayrec.errors import UserError
+from rayrec.inference.dict_rows import DictReader
 from rayrec.inference.model import Model
 from rayrec.serving.cells import CellConverter
 from rayrec.serving.limits import MIB, Limits
@@ -37,6 +38,7 @@ class RequestEncoder:
     def __init__(self, model: Model, limits: Limits) -> None:
         self._model = model
         self._columns = model.encoder.columns
+        self._reader = DictReader(self._columns, limits.unknown_keys)
         recommender = model.task.recommender()
         self._converter = CellConverter(self._columns, limits, recommender.times_column if recommender else None)
         self._most_repeated_bytes = 2 * limits.body_bytes
@@ -72,7 +74,7 @@ class RequestEncoder:
     def _encode_together(self, dicts: list[Any]) -> Rows | None:
         """The arrays of rows from different requests, or None if they must be encoded apart."""
         try:
-            columns = self._model.dict_reader.columns(dicts)
+            columns = self._reader.columns(dicts)
             raw = RawRows(len(dicts), columns, {}, self._converter.of_several_requests)
             rows, problems = self._model.encode_raw(raw)
         except (RequestError, *_BAD_VALUES):
@@ -81,7 +83,7 @@ class RequestEncoder:
 
     def _encode_alone(self, request: RequestRows) -> Rows:
         try:
-            columns = request.columns if request.dicts is None else self._model.dict_reader.columns(request.dicts)
+            columns = request.columns if request.dicts is None else self._reader.columns(request.dicts)
         except UserError as error:
             raise RequestError.of_unreadable(error) from None
         if not request.user.keys().isdisjoint(columns):

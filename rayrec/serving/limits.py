@@ -15,6 +15,8 @@ class Limits:
     """The rows of a request."""
     list_length: int = 10_000
     """The values in any other list, such as a history or the items to exclude."""
+    unknown_keys: int = 1000
+    """The different keys that the model does not read, in those rows of a request that lack one of its columns."""
     depth: int = 16
     """The levels of lists and objects within each other."""
     top_k: int = 1000

@@ -55,7 +55,7 @@ class PredictParser:
 
     def __init__(self, columns: Columns, recommends: bool, limits: Limits) -> None:
         self._kinds = columns
-        self._reader = DictReader(columns)
+        self._reader = DictReader(columns, limits.unknown_keys)
         self._recommends = recommends
         self._limits = limits
 
@@ -107,7 +107,7 @@ class RecommendParser:
     def __init__(self, user_columns: Collection[str], history_column: str | None, limits: Limits) -> None:
         self._history_column = history_column
         self._has_user_columns = bool(user_columns)
-        self._reader = DictReader([*user_columns, *filter(None, [history_column])])
+        self._reader = DictReader([*user_columns, *filter(None, [history_column])], limits.unknown_keys)
         self._limits = limits
 
     def parse(self, request: Any) -> RecommendRequest:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from rayrec.data.rows import Kind
 from rayrec.errors import UserError
-from rayrec.inference.dict_rows import UnreadableRow
+from rayrec.inference.dict_rows import TooManyKeys, UnreadableRow
 
 Answer: TypeAlias = dict[str, np.ndarray | list[Any]]
 """Output columns by name. A column of numbers is a contiguous NumPy array, and any other is a list of JSON values."""
@@ -27,6 +27,8 @@ class RequestError(Exception):
     def of_unreadable(error: UserError) -> "RequestError":
         """The error for keys that are not those of the model's columns."""
         message = str(error).replace("give it as None", "give it as null").replace("as a dict", "as an object")
+        if isinstance(error, TooManyKeys):
+            return OverLimit(message)
         if isinstance(error, UnreadableRow):
             return RequestError(message, error.row, error.column)
         return RequestError(message)

@@ -53,6 +53,8 @@ class TaskInputs(ABC):
     """True until the task is built again with the state that `prepare` fitted."""
     prepares_files = True
     """Whether `prepare` may write files for the run to read. If not, a resumed run needs only its checkpoint."""
+    encodes_again_for_profile = False
+    """Whether `profiled_sources` changes a source's encoder, and so cannot use a shuffled copy of encoded rows."""
     joins: Joins | None = None
     """The side tables, for a task that takes them and a config that has some."""
     optional_columns: Sequence[str] = ()

@@ -44,6 +44,8 @@ class Plan:
     """Counts of good rows that will not be trained on, by reason."""
     files_left_out: Sequence[InputFile] = ()
     """The files that `data.train` names, but that validate or test."""
+    unshuffled: Mapping[str, Source] = field(default_factory=dict)
+    """The prepared sources, before any was replaced by a shuffled copy of its encoded rows."""
     is_prepared: bool = False
     makes_profile: bool = True
     """Whether the run's model gets a profile. A sweep makes one for its winner alone."""

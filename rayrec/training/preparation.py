@@ -62,8 +62,8 @@ def prepare(plan: Plan, run: RunWork, root: Location | None = None) -> Plan:
             note(text)
     if holds_lock and uses_plugin_code(plan):
         ordering.delete_all(root)  # no key shows whether the user's code has changed since
-    plan = ordering.evenly_ordered(plan, root, run, note, is_shared)
-    return replace(plan, is_prepared=True)
+    ordered = ordering.evenly_ordered(plan, root, run, note, is_shared)
+    return replace(ordered, unshuffled=plan.sources, is_prepared=True)
 
 
 def _run_served_by(root: Location, plan: Plan) -> RunFolder | None:

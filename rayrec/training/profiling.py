@@ -59,7 +59,8 @@ def _scores(plan: Plan, network: Network, rows: Rows) -> Rows:
 def _samples(plan: Plan) -> list[Sample]:
     """A sample of the training rows, and then one of any held-out rows."""
     main = plan.config.data.main or ""
-    by_role = {source.role: source for source in plan.sources.values() if source.mix_name == main}
+    readable = plan.unshuffled if plan.task.inputs.encodes_again_for_profile else plan.sources
+    by_role = {source.role: source for source in readable.values() if source.mix_name == main}
     sources = plan.task.inputs.profiled_sources(by_role, plan.config.data)
     trained = sample_of_source(sources.trained)
     held_out = sample_of_source(sources.held_out) if trained and sources.held_out else None

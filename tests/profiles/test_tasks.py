@@ -6,6 +6,7 @@ import pytest
 
 import rayrec
 from rayrec import DriftWarning
+from rayrec.training import ordering
 from tests.helpers import train
 from tests.profiles.traffic import flags_of, impressions, nulled, renamed, scaled
 
@@ -58,6 +59,14 @@ def test_sessions(tmp_path):
         rayrec.evaluate(model, renamed("item")(fresh))
     with pytest.warns(DriftWarning, match="items is unseen in 100%"):
         rayrec.predict(model, renamed("item")(fresh), tmp_path / "out.parquet")
+
+
+def test_sessions_that_train_from_a_shuffled_copy(tmp_path):
+    data = {"train": "synthetic:4000", "valid": None, "block_mb": 0.01}
+    settings = {"task": "session", "data": data, "model": {"name": "srgnn", "dim": 8}, "train.max_steps": 2}
+    model = train(settings, run__dir=tmp_path)["run_dir"]
+    assert list(tmp_path.glob(f"prepared/{ordering.PREFIX}*/*/*"))
+    assert not rayrec.drift(model, "synthetic:500:1")["features"]["items"]["flags"]
 
 
 def test_retrieval(tmp_path):

@@ -298,6 +298,8 @@ def test_a_bad_request_fails_alone_and_names_its_place(case, request_, row, colu
     [
         ({"rows": [{}] * 51}, None, None),
         ({"columns": {"item": np.arange(51)}}, None, None),
+        ({"rows": [{"item": 1} | {f"x{row}_{key}": 1 for key in range(30)} for row in range(40)]}, None, None),
+        ({"user": {f"x{key}": 1 for key in range(1001)}, "rows": [{}, {}]}, None, None),
         ({"rows": [{"seen": [1] * 101}]}, 0, "seen"),
         ({"rows": [{}, {"seen": [[1] * 60, [2] * 60]}]}, 1, "seen"),
         ({"rows": [{}, {"seen": "^".join("1" * 101)}]}, 1, "seen"),

@@ -35,6 +35,8 @@ _RARE_SHARE = "rare_share"  # in the fitted state, if a log had items that were 
 class SessionInputs(TaskInputs):
     """Event logs and files of sessions, which are rewritten as Parquet before training."""
 
+    encodes_again_for_profile = True
+
     def __init__(self, features: SessionFeatures, fitted_state: FittedState, causal: bool, graphs: bool) -> None:
         """`causal` and `graphs` say which examples the model takes. See SessionEncoder."""
         self.features = features
