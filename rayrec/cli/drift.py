@@ -67,8 +67,13 @@ def drift_lines(result: Mapping[str, Any]) -> Iterator[str]:
     ]
     yield from aligned([["feature", "missing", "unseen", "typical size", "shift", "drift"], *rows], "<>>>><")
     yield ""
-    causes = [f"{name}: {entry['cause']}" for name, entry in entries if entry["flags"]]
-    yield from map(fitted, [*causes, *unmatched_lines(result), _verdict_sentence(result, len(causes), len(entries))])
+    names_by_cause: dict[str, list[str]] = {}
+    for name, entry in entries:
+        if entry["flags"]:
+            names_by_cause.setdefault(entry["cause"], []).append(name)
+    causes = [f"{', '.join(names)}: {cause}" for cause, names in names_by_cause.items()]
+    verdict = _verdict_sentence(result, sum(map(len, names_by_cause.values())), len(entries))
+    yield from map(fitted, [*causes, *unmatched_lines(result), verdict])
 
 
 def _change(change: Mapping[str, float] | None, style: str) -> str:
