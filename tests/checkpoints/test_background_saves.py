@@ -221,5 +221,5 @@ def test_ranks_commit_together_fail_together_and_share_the_copying_of_the_model(
         result = train_on_store("nothing fails")
         assert_same_run(result, ranks.train(2, ON_DISK, run__dir=tmp_path / "unbroken"))
         copies = [file.name.split("-", 3)[2:] for file in tmp_path.glob("copied-by-*")]
-        assert sorted(name for _, name in copies) == sorted(checked_files(RUN.root))
+        assert sorted(name for _, name in copies) == sorted(checked_files(RUN.root).keys() - {"profile.json"})
         assert {rank for rank, _ in copies} == {"0", "1"}

@@ -145,7 +145,7 @@ def test_fp16_skips_the_same_steps_without_waiting(simulated_gpu):
 def normalise_batches(stack, group):
     def build_model(task, real=ClickTask.build_model):
         model = real(task)
-        model.output = torch.nn.Sequential(torch.nn.BatchNorm1d(16), model.output)
+        model.top = torch.nn.Sequential(model.top, torch.nn.BatchNorm1d(16))
         return model
 
     stack.enter_context(patch.object(ClickTask, "build_model", build_model))
@@ -157,7 +157,7 @@ def with_running_means(group):
 
 def test_the_proof_leaves_a_models_buffers_as_they_were(simulated_gpu):
     ((fast, plain),) = simulated_gpu.run(1, with_running_means)
-    assert (fast.notes, fast.arrays["output.0.num_batches_tracked"]) == ([], len(SIZES))
+    assert (fast.notes, fast.arrays["top.1.num_batches_tracked"]) == ([], len(SIZES))
     assert_same_arrays(fast.arrays, plain.arrays)
 
 

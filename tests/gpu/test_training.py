@@ -101,6 +101,7 @@ def _observe_calls(settings, folder, module_name, function_name, observe):
 
     with pytest.MonkeyPatch.context() as patch, graphs.on():
         patch.setattr(module, function_name, spy)
+        patch.setattr("rayrec.training.loop.profile_of_run", lambda *_: None)  # which scores, and does so in fp32
         train(settings, train__max_steps=1, data__valid=None, run__dir=folder)
     return observed
 
