@@ -6,10 +6,13 @@ tests/kernels/test_numba_compat.py states what is expected of each name.
 """
 
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pkgutil import resolve_name
 from typing import Any
 
 import numba
+from numba.core import event
 
 from rayrec.errors import UserError
 
@@ -43,6 +46,28 @@ def checks_bounds() -> bool:
 def load_registries() -> None:
     """Do now what numba does before it loads its first kernel, which takes a third of a second."""
     resolve_name("numba.core.registry:cpu_target").target_context.refresh()
+
+
+def watching_compilation(on_start: Callable[[str], None], on_end: Callable[[], None]) -> AbstractContextManager[None]:
+    """Within the block, call `on_start` with the module of each function that numba begins to compile, and `on_end`
+    when it has finished them all."""
+    return event.install_listener("numba:compile", _CompilationListener(on_start, on_end))
+
+
+class _CompilationListener(event.Listener):
+    def __init__(self, on_start: Callable[[str], None], on_end: Callable[[], None]) -> None:
+        self._on_start = on_start
+        self._on_end = on_end
+        self._depth = 0  # a kernel's helpers are compiled within its own compilation
+
+    def on_start(self, started: event.Event) -> None:
+        self._depth += 1
+        self._on_start(started.data["dispatcher"].py_func.__module__)
+
+    def on_end(self, ended: event.Event) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._on_end()
 
 
 def kernel_options() -> dict[str, bool]:

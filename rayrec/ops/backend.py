@@ -65,13 +65,14 @@ def backend_for(*tensors: torch.Tensor, takes_bf16: bool = False) -> Backend:
     """The backend for an operation, other than a matrix product, on these floating-point inputs.
 
     The CPU forms are for float32. An operation whose form also works under bfloat16 autocast passes `takes_bf16`.
+    That form is only for training. It rounds less often than torch does, and a stored model must keep its scores.
     """
     if torch.compiler.is_compiling() or not _fused_allowed.get():
         return Backend.TORCH
     if _triton_allowed.get() and all(tensor.is_cuda and tensor.dtype == torch.float32 for tensor in tensors):
         return Backend.TRITON
     dtype = activation_dtype()
-    if dtype != torch.float32 and not (takes_bf16 and dtype == torch.bfloat16):
+    if dtype != torch.float32 and not (takes_bf16 and dtype == torch.bfloat16 and torch.is_grad_enabled()):
         return Backend.TORCH
     for tensor in tensors:
         if not tensor.is_cpu or tensor.dtype not in (torch.float32, dtype):

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from numba.core import event as numba_events
 from torch import nn
 
 from rayrec.checkpoints.history import History
 from rayrec.checkpoints.state import RunState
 from rayrec.embeddings.spec import TableSpec
+from rayrec.kernels.numba_compat import watching_compilation
 from rayrec.storage import Location
 from rayrec.training.events import LineEvent, ProgressEvent, SizeEvent, WaitEvent
 from rayrec.training.plan import Reporter
@@ -36,25 +36,17 @@ def telling_of_compilation(tell: Callable[[str], None], afterwards: str | None =
 
     When the kernel is ready, it is called with `afterwards`, if there is such a text.
     """
-    with numba_events.install_listener("numba:compile", _CompilationListener(tell, afterwards)):
+
+    def on_start(module: str) -> None:
+        if module.startswith("rayrec."):
+            tell("Compiling kernels, which later runs will reuse")
+
+    def on_end() -> None:
+        if afterwards:
+            tell(afterwards)
+
+    with watching_compilation(on_start, on_end):
         yield
-
-
-class _CompilationListener(numba_events.Listener):
-    def __init__(self, tell: Callable[[str], None], afterwards: str | None) -> None:
-        self._tell = tell
-        self._afterwards = afterwards
-        self._depth = 0  # a kernel's helpers are compiled within its own compilation
-
-    def on_start(self, event: numba_events.Event) -> None:
-        self._depth += 1
-        if event.data["dispatcher"].py_func.__module__.startswith("rayrec."):
-            self._tell("Compiling kernels, which later runs will reuse")
-
-    def on_end(self, event: numba_events.Event) -> None:
-        self._depth -= 1
-        if self._afterwards and not self._depth:
-            self._tell(self._afterwards)
 
 
 class ProgressLog:
