@@ -27,7 +27,6 @@ from rayrec.cluster.read_window import ReadWindow
 from rayrec.cluster.reader_sizing import PoolSize, SizingRule, WholeCluster
 from rayrec.data.preparation import Work
 from rayrec.data.source import SplitGroup
-from rayrec.data.spare_time import in_spare_time
 from rayrec.errors import Interrupted, UserError
 from rayrec.kernels.allocator import keep_freed_memory
 
@@ -41,8 +40,6 @@ class ReaderPool:
 
     rule: SizingRule
     block_bytes: int
-    shares_cores: bool = False
-    """Whether training's threads use the readers' cores too. The readers then take only the time that those leave."""
 
     @classmethod
     def everywhere(cls, block_bytes: int, memory: int = 0) -> "ReaderPool":
@@ -59,8 +56,6 @@ class ReaderPool:
 
     def run(self, work: Sequence[Work], blocks: int = 1, parts: int = 1) -> "Reading":
         """As `results`, but give references for `fetch`. A task yields `blocks` at a time, as `parts` results."""
-        if self.shares_cores:
-            work = [partial(in_spare_time, task.func, *task.args, **task.keywords) for task in work]
         window = ReadWindow(len(work), self.size(), blocks * self.block_bytes)
         return Reading(work, window, self.rule, parts)
 

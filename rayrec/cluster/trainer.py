@@ -36,7 +36,6 @@ from rayrec.training.restore import expected_start
 
 _QUIET_SECONDS = 45  # after which the user hears what the run is waiting for
 _WIND_DOWN_SECONDS = 15
-_POLL_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def _start_coordinator(plan: Plan, allocation: Allocation) -> Any:
     fewest, most = plan.config.cluster.worker_range
     calls_at_once = (3 + len(plan.ratios)) * most + 8
     this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    readers = ReaderPool(allocation.reader_rule, plan.config.data.block_bytes, shares_cores=not allocation.on_gpu)
+    readers = ReaderPool(allocation.reader_rule, plan.config.data.block_bytes)
     actor_class = ray.remote(Coordinator).options(
         num_cpus=0, max_concurrency=calls_at_once, scheduling_strategy=this_node
     )
@@ -146,8 +145,8 @@ class _RunWatcher:
                 self._check_stop_deadline()
             if poll is None:
                 # Looked at before the poll, so that an outcome reported just before the end is not missed.
-                fit_has_ended = self._fitting.done()
-                poll = self._coordinator.poll.remote(stopping, _POLL_SECONDS).future()
+                fit_has_ended = bool(wait([self._fitting], timeout=0.3).done)
+                poll = self._coordinator.poll.remote(stopping).future()
             if not wait([poll], timeout=1).done:  # the coordinator can freeze too
                 continue
             status: RunStatus = poll.result()
