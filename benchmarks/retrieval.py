@@ -32,7 +32,7 @@ QUICK = [
     "train.batch_size=512",
 ]
 """How `gowalla-retrieval` is changed for a short run."""
-QUICK_EPOCHS = [6, 8, 12]
+QUICK_EPOCHS = [7, 9, 12]
 
 
 def split(log: Path, folder: Path) -> tuple[Path, Path]:

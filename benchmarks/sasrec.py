@@ -4,29 +4,31 @@ RAYREC_DATA names a folder that holds amazon-beauty/events.csv.gz. The project s
 share an environment, so RAYREC_RECTOOLS_PYTHON and RAYREC_REPLAY_PYTHON each name a Python that has one of them.
 
 A peer's time is that of training alone, and it may stop at the first epoch whose test score is good enough. rayrec's is
-that of its whole command less validation, for a number of epochs that is fixed beforehand. RecTools, the slower peer,
-runs once, and only for as long as RePlay needed.
+that of its whole command less validation, for the first of a few lengths of run that is good enough. Each peer runs
+once, and is stopped after three times rayrec's time.
 """
 
 import json
 import os
+import statistics
 import subprocess
 from pathlib import Path
 
-from benchmarks.common import medians, report, run_command, scratch_folder, train
+from benchmarks.common import report, run_command, scratch_folder, train
 from benchmarks.sequential import write_split
 
 PUBLISHED_NDCG = 0.0531
-EPOCHS = 5
-QUICK = [f"train.epochs={EPOCHS}", f"schedule.decay_epochs={EPOCHS}", "train.precision=bf16", "eval.at=[]"]
+EPOCHS = [8, 12, 16]
+QUICK = ["train.precision=bf16", "eval.at=[]", "run.tensorboard=false"]
 """How `amazon-sequential` is changed for a short run."""
-MOST_SECONDS = 600
-PYTHONS = {"rectools": "RAYREC_RECTOOLS_PYTHON", "replay": "RAYREC_REPLAY_PYTHON"}
+PATIENCE = 3
+PYTHONS = {"replay": "RAYREC_REPLAY_PYTHON", "rectools": "RAYREC_RECTOOLS_PYTHON"}
 
 
-def quick_run(training: Path, whole: Path) -> dict[str, float]:
+def quick_run(training: Path, whole: Path, epochs: int) -> dict[str, float]:
+    length = [f"train.epochs={epochs}", f"schedule.decay_epochs={epochs}"]
     with scratch_folder() as run:
-        result = train(run, "amazon-sequential", f"data.train={training}", *QUICK, "run.tensorboard=false", "--local")
+        result = train(run, "amazon-sequential", f"data.train={training}", *QUICK, *length, "--local")
         tested = json.loads(run_command(["-m", "rayrec", "eval", run, whole, "--json"]))["metrics"]
     return {"ndcg": tested["ndcg@10"], "seconds": result["wall"] - result["timings"]["phases"]["evaluation"]}
 
@@ -43,13 +45,14 @@ def main(rounds: int) -> None:
     if missing := [name for name in ("RAYREC_DATA", *PYTHONS.values()) if name not in os.environ]:
         return print(f"| SASRec | skipped: {missing[0]} is not set | | |")
     with scratch_folder() as scratch:
-        training, whole = write_split(Path(os.environ["RAYREC_DATA"], "amazon-beauty", "events.csv.gz"), scratch)
-        contenders = {
-            "rayrec": lambda: quick_run(training, whole),
-            "RePlay": lambda: peer_run("replay", whole, MOST_SECONDS),
-        }
-        ours, replay = medians(contenders, rounds).values()
-        rectools = peer_run("rectools", whole, replay["seconds"])
-    what = f"Amazon Beauty, to an NDCG@10 of {PUBLISHED_NDCG} ({ours['ndcg']:.4f} reached)"
-    for name, peer in {"RePlay": replay, "RecTools": rectools}.items():
-        report(what, ours["seconds"], f"{name} ({peer['ndcg']:.4f} reached)", peer["seconds"], "s")
+        files = write_split(Path(os.environ["RAYREC_DATA"], "amazon-beauty", "events.csv.gz"), scratch)
+        for epochs in EPOCHS:
+            runs = [quick_run(*files, epochs)]
+            if runs[0]["ndcg"] >= PUBLISHED_NDCG:
+                break
+        runs += [quick_run(*files, epochs) for _ in range(rounds - 1)]
+        ours = statistics.median(run["seconds"] for run in runs)
+        what = f"Amazon Beauty, to an NDCG@10 of {PUBLISHED_NDCG} ({runs[0]['ndcg']:.4f} in {epochs} epochs)"
+        for library in PYTHONS:
+            peer = peer_run(library, files[1], PATIENCE * ours)
+            report(what, ours, f"{library} ({peer['ndcg']:.4f} in {peer['epochs']} epochs)", peer["seconds"], "s")
