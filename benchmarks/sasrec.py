@@ -12,6 +12,7 @@ import json
 import os
 import statistics
 import subprocess
+import sys
 from pathlib import Path
 
 from benchmarks.common import report, run_command, scratch_folder, train
@@ -36,7 +37,7 @@ def quick_run(training: Path, whole: Path, epochs: int) -> dict[str, float]:
 def peer_run(library: str, events: Path, most_seconds: float) -> dict[str, float]:
     script = Path(__file__).parent / "peers" / "sasrec_libraries.py"
     limits = [f"--target={PUBLISHED_NDCG}", f"--seconds={most_seconds}"]
-    command = [os.environ[PYTHONS[library]], script, library, events, *limits]
+    command = [os.environ[PYTHONS[library]], "-E", script, library, events, *limits]  # -E ignores PYTHONPATH
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(output.splitlines()[-1])
 
@@ -53,6 +54,7 @@ def main(rounds: int) -> None:
         runs += [quick_run(*files, epochs) for _ in range(rounds - 1)]
         ours = statistics.median(run["seconds"] for run in runs)
         what = f"Amazon Beauty, to an NDCG@10 of {PUBLISHED_NDCG} ({runs[0]['ndcg']:.4f} in {epochs} epochs)"
+        print(f"  rayrec: {runs}", file=sys.stderr, flush=True)
         for library in PYTHONS:
             peer = peer_run(library, files[1], PATIENCE * ours)
             report(what, ours, f"{library} ({peer['ndcg']:.4f} in {peer['epochs']} epochs)", peer["seconds"], "s")

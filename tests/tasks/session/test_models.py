@@ -51,9 +51,9 @@ MODELS = {
 def test_every_model_beats_popularity_and_its_metrics_match_its_recommendations(tmp_path, name):
     sessions = [[1 + 25 * topic + (start + at) % 25 for at in range(4)] for topic in range(8) for start in range(25)]
     valid = write(tmp_path / "valid.txt", [" ".join(map(str, each)) for each in sessions])
-    metrics = train(SESSIONS, model=MODELS[name], data__valid=valid, run__dir=tmp_path / "run", train__epochs=4)[
-        "metrics"
-    ]
+    # One thread, since in hundreds of small steps two would mostly wait for a core that other tests are using.
+    settings = SESSIONS | {"model": MODELS[name], "train.epochs": 4, "cluster.threads": 1}
+    metrics = train(settings, data__valid=valid, run__dir=tmp_path / "run")["metrics"]
     assert metrics["hr@20"] > 2 * metrics["popular_hr@20"] > 0
     pairs = [(each[:at], each[at]) for each in sessions for at in range(1, 4)]
     offered = rayrec.load(tmp_path / "run").predict({"items": [clicks for clicks, _ in pairs]})["items"].to_pylist()
