@@ -66,8 +66,8 @@ def latency(folder: Path) -> None:
 
 def comparing(a: Path, b: Path) -> None:
     """Once, since it is not set against anything."""
-    command = [sys.executable, "-m", "rayrec", "compare", a, b, criteo_files(ROWS), "--group=C3", "--json", "--local"]
-    command += [criteo_files(ROWS)] * (COMPARED_ROWS // ROWS - 1)
+    data = criteo_files(COMPARED_ROWS)
+    command = [sys.executable, "-m", "rayrec", "compare", a, b, data, "--group=C3", "--json", "--local"]
     began, peak = time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.PIPE) as process:
         while process.poll() is None:
