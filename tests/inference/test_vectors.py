@@ -176,7 +176,7 @@ def test_what_is_no_list_of_ids_is_refused(ids, model):
     ("name", "content"),
     [
         ("ids.txt", b"\xef\xbb\xbf1007\r\n\r\n1014.0\r\ngone\r\n"),
-        ("ids.txt.gz", gzip.compress(b"item\n1007\n1014\ngone")),
+        ("ids.txt.gz", gzip.compress(b"item\n1007\n1014\ngone", mtime=0)),
         ("ids.csv", b"1007\n1014\ngone\n"),
         ("ids.csv", b'name,Item_ID\n"a,b",1007\nc,1014\nd,gone\n'),
         ("ids.parquet", None),
