@@ -21,6 +21,8 @@ from importlib import import_module
 from pathlib import Path
 from uuid import uuid4
 
+import psutil
+
 from rayrec.cluster import worker_stub
 from rayrec.cluster.worker_stub import STANDARD_STREAMS, own_process_at
 from rayrec.kernels import THREADING_ENVIRONMENT
@@ -66,7 +68,16 @@ def running(variables: Mapping[str, str]) -> Iterator[str]:
             yield address
         finally:
             _running.clear()
-            server.kill()
+            _kill_with_workers(server.pid)
+
+
+def _kill_with_workers(server: int) -> None:
+    """Kill the server, and any worker that hung while its cluster was shut down."""
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(server)
+        for process in [*parent.children(), parent]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def is_running() -> bool:
