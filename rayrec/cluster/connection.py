@@ -44,6 +44,7 @@ def connected(address: str | None, log: Location | None = None) -> Iterator[bool
                     ray.init(address=address, configure_logging=False)
                 else:
                     private_cluster.start(stack)
+                    stack.callback(_shut_down)  # again, so that Ray has ended before the fork server kills what is left
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise UserError(f"Cannot join the Ray cluster at {address}: {error}") from None
         ray_compat.redirect_worker_output(log_file.write)
