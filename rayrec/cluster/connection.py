@@ -37,14 +37,15 @@ def connected(address: str | None, log: Location | None = None) -> Iterator[bool
     address = find_cluster(address)
     with ExitStack() as stack:
         log_file = stack.enter_context(_ray_logging_to(log))
-        stack.callback(_shut_down)
         try:
             with keeping_sigterm_handler():
-                if address:
-                    ray.init(address=address, configure_logging=False)
+                if address is None:
+                    stack.enter_context(private_cluster.surroundings())
+                stack.callback(_shut_down)
+                if address is None:
+                    private_cluster.start()
                 else:
-                    private_cluster.start(stack)
-                    stack.callback(_shut_down)  # again, so that Ray has ended before the fork server kills what is left
+                    ray.init(address=address, configure_logging=False)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise UserError(f"Cannot join the Ray cluster at {address}: {error}") from None
         ray_compat.redirect_worker_output(log_file.write)

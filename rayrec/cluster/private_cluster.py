@@ -22,13 +22,22 @@ def getting_ready(address: str | None) -> Iterator[bool]:
         yield fork_server.is_running()
 
 
-def start(stack: ExitStack) -> None:
-    """Start the cluster and connect to it. `stack` undoes its settings."""
-    stack.enter_context(environment_variables(_variables() | auth_token.provide_token()))
-    stack.enter_context(ray_compat.loopback_node_address())
+@contextmanager
+def surroundings() -> Iterator[None]:
+    """The settings and the fork server that the cluster needs. Both `start` it and shut it down inside the block."""
+    with ExitStack() as stack:
+        stack.enter_context(environment_variables(_variables() | auth_token.provide_token()))
+        stack.enter_context(ray_compat.loopback_node_address())
+        if ray_compat.can_fork_workers():
+            address = stack.enter_context(fork_server.running(_variables()))
+            stack.enter_context(environment_variables({worker_stub.ADDRESS_VARIABLE: address}))
+        yield
+
+
+def start() -> None:
+    """Start the cluster and connect to it."""
     with ExitStack() as starting:
         if ray_compat.can_fork_workers():
-            os.environ[worker_stub.ADDRESS_VARIABLE] = stack.enter_context(fork_server.running(_variables()))
             stub = ray_compat.starting_workers_with(worker_stub.__file__, worker_stub.SETUP_SCRIPT_VARIABLE)
             starting.enter_context(stub)
         starting.enter_context(ray_compat.without_api_server())

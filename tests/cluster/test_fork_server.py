@@ -98,3 +98,13 @@ def test_a_rehearsal_steps_the_configs_own_model(name, monkeypatch):
     rehearsal.rehearse(json.loads(json.dumps(rehearsal.step_settings(config))))
     ((train_step, totals),) = stepped
     assert (train_step.config.model, totals.loss > 0) == (config.model, True)
+
+
+def test_a_worker_that_hangs_is_killed_with_the_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(fork_server, "_running", [])  # for a server of its own
+    with fork_server.running({}) as own_address:
+        stub, report = start(own_address, tmp_path, {})
+        worker = psutil.Process(report["pid"])
+        worker.suspend()
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    stub.communicate(timeout=60)
