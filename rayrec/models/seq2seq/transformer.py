@@ -14,7 +14,8 @@ from torch.nn import functional
 
 from rayrec.models.seq2seq.config import TransformerConfig
 from rayrec.models.seq2seq.packing import DecoderInput, EncoderInput
-from rayrec.ops.attention import NUM_BUCKETS, AttentionLayout, attend, to_attention_dtype
+from rayrec.ops.attention import AttentionLayout, attend, to_attention_dtype
+from rayrec.ops.attention_kernels import NUM_BUCKETS
 from rayrec.ops.dropout import add_dropped, dropout
 from rayrec.ops.matmul import Linear, to_autocast_dtype
 

@@ -14,7 +14,8 @@ from torch.nn.functional import normalize, pad
 
 from rayrec.models.session import Clicks, InputSizes, PaddedClicks
 from rayrec.models.session.cosine import CosineConfig, CosineModel
-from rayrec.ops.attention import NUM_BUCKETS, AttentionLayout, attend, attend_padded
+from rayrec.ops.attention import AttentionLayout, attend, attend_padded
+from rayrec.ops.attention_kernels import NUM_BUCKETS
 from rayrec.ops.dropout import dropout
 from rayrec.ops.matmul import Linear, padded_row_count
 from rayrec.settings import Dropout
