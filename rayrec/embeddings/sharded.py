@@ -102,8 +102,8 @@ class _Lookup(NamedTuple):
     """For each of `exchange.keys`, its row in this rank's shard."""
     stand_in_reads: _StandInReads | None
     segments: Segments | None
-    is_all_rows: bool = False
-    """Whether its ids are the keys of the shard's rows in their order, so that its gradient needs no summing."""
+    is_one_to_one: bool = False
+    """Whether its ids stand for `rows` in their order, so that its gradient needs no summing."""
 
 
 class ShardedCollection:
@@ -161,7 +161,7 @@ class ShardedCollection:
         rows = torch.arange(len(vectors), device=vectors.device)
         keys = np.arange(len(vectors))
         exchange = Exchange(self.group, Route(keys, [len(keys)], keys[:, None]), [len(keys)], keys, None, None)
-        self.lookups.append(_Lookup(vectors, exchange, rows[:, None], rows, None, None, is_all_rows=True))
+        self.lookups.append(_Lookup(vectors, exchange, rows[:, None], rows, None, None, is_one_to_one=True))
         return vectors
 
     def route(self, keys: Keys, group: ProcessGroup) -> RoutedKeys:
@@ -237,7 +237,12 @@ class ShardedCollection:
             torch.index_select(to_device(routed.first_values), 0, places, out=created)
         rows = to_store(routed.rows)
         inverse = to_device(sent.inverse)
-        if self._is_all_here:
+        # Keys come in the order of their first ids, so a single column without repeats is its own list of keys.
+        has_no_repeats = inverse.shape == (len(rows), 1) and not len(self._replica)
+        is_one_to_one = has_no_repeats and self._is_all_here and store.device.type == "cpu"
+        if is_one_to_one:
+            vectors = take(store.weights, rows[:, None])
+        elif self._is_all_here:
             vectors = take(store.weights, inverse, rows)
         else:
             distinct = exchange.to_senders(take(store.weights, rows))
@@ -252,7 +257,8 @@ class ShardedCollection:
             stand_in_reads = _read_stand_ins(vectors.flatten(0, 1), routed.leading, is_waiting, to_device)
         if torch.is_grad_enabled():
             segments = _segments_on_device(routed.segments, to_device)
-            self.lookups.append(_Lookup(vectors.requires_grad_(), exchange, inverse, rows, stand_in_reads, segments))
+            vectors.requires_grad_()
+            self.lookups.append(_Lookup(vectors, exchange, inverse, rows, stand_in_reads, segments, is_one_to_one))
         return vectors
 
     def update(self, gradients: Sequence[torch.Tensor], scale: torch.Tensor, lr_scale: float, step: int) -> None:
@@ -329,11 +335,11 @@ class ShardedCollection:
 
     def _sum_by_key(self, lookup: _Lookup, gradient: torch.Tensor) -> torch.Tensor:
         """The gradient of each replicated row, followed by that of each key that this rank sent."""
-        if lookup.is_all_rows:
-            return gradient[:, 0].contiguous()
         if reads := lookup.stand_in_reads:  # the gradient of such an id reaches its own row and its stand-in
             flat = gradient.reshape(-1, self.collection.dim)
             gradient = flat.index_add(0, reads.stand_ins, flat[reads.places] * reads.was_read).view_as(gradient)
+        if lookup.is_one_to_one:
+            return gradient[:, 0].contiguous()
         num_keys = len(self._replica) + len(lookup.exchange.sent.keys)
         return sum_by_index(gradient, lookup.inverse, num_keys, lookup.segments)
 

@@ -201,6 +201,26 @@ def total(typing: Any, value: Any) -> Any:
 
 
 @intrinsic
+def maximum(typing: Any, left: Any, right: Any) -> Any:
+    """The larger of the two in each lane."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments), *arguments)
+
+    return _lanes(_lanes, _lanes), build
+
+
+@intrinsic
+def highest(typing: Any, value: Any) -> Any:
+    """The largest of the lanes."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "llvm.vector.reduce.fmax.v16f32", ir.FloatType(), arguments[0])
+
+    return types.float32(_lanes), build
+
+
+@intrinsic
 def where_positive(typing: Any, test: Any, value: Any) -> Any:
     """`value` in the lanes where `test` is above zero, else zero."""
 

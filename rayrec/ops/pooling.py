@@ -8,6 +8,7 @@ import torch
 from rayrec.data.ragged import Ragged
 from rayrec.ops import triton_launch
 from rayrec.ops.backend import Backend, backend_for
+from rayrec.ops.row_pairs import add_scaled_rows
 from rayrec.ops.segments import Segments
 
 
@@ -62,9 +63,7 @@ def pool(
     if _can_use_triton(vectors, bags) and (index is None or segments is not None):
         return _TritonPool.apply(vectors, bags, index, segments)
     if index is not None and bags.offsets is not None and backend_for(vectors, bags.weights) is Backend.NUMBA:
-        return torch.nn.functional.embedding_bag(  # which never holds a vector for each value
-            index, vectors, bags.offsets, mode="sum", per_sample_weights=bags.weights, include_last_offset=True
-        )
+        return _IndexedPool.apply(vectors, bags, index)
     if index is not None:
         vectors = torch.nn.functional.embedding(index, vectors)
     weighted = vectors * bags.weights[..., None]
@@ -78,6 +77,24 @@ def _can_use_triton(vectors: torch.Tensor, bags: Bags) -> bool:
     if bags.offsets is None or bags.row_numbers is None or bags.weights.requires_grad:
         return False
     return backend_for(vectors, bags.weights) is Backend.TRITON and len(bags.offsets) == bags.num_rows + 1
+
+
+class _IndexedPool(torch.autograd.Function):
+    """`pool` with an index on a CPU. It never holds a vector for each value, and has no gradient for the weights."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: torch.Tensor, bags: Bags, index: torch.Tensor) -> torch.Tensor:
+        ctx.bags, ctx.index, ctx.shape = bags, index, vectors.shape
+        return torch.nn.functional.embedding_bag(
+            index, vectors, bags.offsets, mode="sum", per_sample_weights=bags.weights, include_last_offset=True
+        )
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        result = gradient.new_zeros(ctx.shape)
+        add_scaled_rows(result, ctx.index, gradient, ctx.bags.row_numbers, ctx.bags.weights)
+        return result, None, None
 
 
 class _TritonPool(torch.autograd.Function):

@@ -7,8 +7,9 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from rayrec.data.ragged import Ragged
-from rayrec.ops.gather_scatter import take
 from rayrec.ops.matmul import times_transposed, to_autocast_dtype, transposed_times
+from rayrec.ops.row_pairs import add_scaled_rows, paired_products
+from rayrec.ops.row_softmax import softmax_in_place
 from rayrec.ops.softmax import score_blocks
 
 _LEFT_OUT = -1e4  # a logit that counts for nothing. With -inf, a query that leaves out every negative would give NaN
@@ -64,33 +65,31 @@ class _SetSoftmaxLoss(torch.autograd.Function):
     ) -> torch.Tensor:
         queries, items = queries.detach(), items.detach()
         query_gradient, item_gradient = torch.empty_like(queries), torch.zeros_like(items)
-        negatives = to_autocast_dtype(items[: len(negative_biases)])
+        factors, negatives = to_autocast_dtype(queries), to_autocast_dtype(items[: len(negative_biases)])
         loss = queries.new_zeros(())
-        for rows, logits in score_blocks(to_autocast_dtype(queries), negatives):
-            block = queries[rows]
-            if logits.dtype == torch.float16:  # in which a likelihood soon rounds to zero
-                logits = logits.float()
-            logits += negative_biases.to(logits.dtype)
-            span = left_out.span(rows)
-            cells = (left_out.rows[span] - rows.start) * len(negatives) + left_out.columns[span]
-            logits.view(-1).index_fill_(0, cells, _LEFT_OUT)
-            highest = logits.amax(1).to(loss.dtype)
-            probabilities = torch.softmax(logits, 1, out=logits)
-            log_totals = highest - probabilities.amax(1).to(loss.dtype).log()
+        with torch.autocast(queries.device.type, enabled=False):  # all but the products keep their precision
+            for rows, logits in score_blocks(factors, negatives):
+                block = queries[rows]
+                if logits.dtype == torch.float16:  # in which a likelihood soon rounds to zero
+                    logits = logits.float()
+                span = left_out.span(rows)
+                cells = (left_out.rows[span] - rows.start) * len(negatives) + left_out.columns[span]
+                logits.view(-1).index_fill_(0, cells, _LEFT_OUT)
+                log_totals = softmax_in_place(logits, negative_biases)
+                probabilities = logits.to(negatives.dtype)
 
-            span = targets.span(rows)
-            owners, columns = targets.rows[span] - rows.start, targets.columns[span]
-            of_owners, of_targets = take(block, owners), take(items, columns)
-            margins = log_totals[owners] - (of_owners * of_targets).sum(1) - target_biases[span]
-            loss += torch.nn.functional.softplus(margins).sum().to(loss.dtype)
-            errors = margins.sigmoid()[:, None]  # the negatives' share of each target's softmax
-            weights = block.new_zeros((len(block), 1)).index_add_(0, owners, errors)
+                span = targets.span(rows)
+                owners, columns = targets.rows[span] - rows.start, targets.columns[span]
+                margins = log_totals[owners] - paired_products(block, owners, items, columns) - target_biases[span]
+                loss += torch.nn.functional.softplus(margins).sum()
+                errors = margins.sigmoid()  # the negatives' share of each target's softmax
+                weights = block.new_zeros(len(block)).index_add_(0, owners, errors)[:, None]
 
-            probabilities = probabilities.to(negatives.dtype)
-            query_gradient[rows] = times_transposed(probabilities, negatives.T) * weights
-            query_gradient[rows].index_add_(0, owners, of_targets.mul_(errors), alpha=-1)
-            item_gradient[: len(negatives)] += transposed_times(probabilities, to_autocast_dtype(block * weights))
-            item_gradient.index_add_(0, columns, of_owners.mul_(errors), alpha=-1)
+                query_gradient[rows] = times_transposed(probabilities, negatives.T) * weights
+                add_scaled_rows(query_gradient[rows], owners, items, columns, -errors)
+                weighted = (block * weights).to(negatives.dtype)
+                item_gradient[: len(negatives)] += transposed_times(probabilities, weighted)
+                add_scaled_rows(item_gradient, columns, block, owners, -errors)
         context.gradients = query_gradient, item_gradient
         return loss
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from rayrec.data.ragged import Ragged
 from rayrec.embeddings.initial_values import initial_values
 from rayrec.embeddings.routing import owners, route
 from rayrec.ops.backend import fused_kernels
@@ -14,6 +15,10 @@ from rayrec.ops.gather_scatter import sum_by_index, take
 from rayrec.ops.history_attention import attention_weights
 from rayrec.ops.interaction import dot_interaction
 from rayrec.ops.narrow_linear import narrow_linear
+from rayrec.ops.pooling import Bags, pool
+from rayrec.ops.row_pairs import add_scaled_rows, paired_products
+from rayrec.ops.row_softmax import softmax_in_place
+from rayrec.ops.unit_rows import unit_rows
 from rayrec.ops.weighted_sum import weighted_sum
 from rayrec.ops.wide_and_deep import wide_and_deep
 
@@ -166,3 +171,57 @@ def test_first_values_are_uniform_and_belong_to_the_row():
         assert (
             abs(np.corrcoef(values.ravel(), initial_values(seed, table, np.arange(5000), 10, 0.5).ravel())[0, 1]) < 0.02
         )
+
+
+in_both_forms = pytest.mark.parametrize("fused", [True, False])
+
+
+@in_both_forms
+@pytest.mark.parametrize(("rows", "width"), [(50, 64), (7, 21), (3, 1), (0, 4)])
+def test_unit_rows(rows, width, fused):
+    torch.manual_seed(0)
+    with fused_kernels(fused):
+        assert_same_values_and_gradients(unit_rows, torch.nn.functional.normalize, torch.randn(rows, width))
+        assert unit_rows(torch.zeros(rows, width)).equal(torch.zeros(rows, width))
+
+
+@in_both_forms
+@pytest.mark.parametrize(("pairs", "width"), [(200, 32), (9, 19), (0, 3)])
+def test_pairs_of_rows(pairs, width, fused):
+    torch.manual_seed(0)
+    a, b, factors = torch.randn(5, width), torch.randn(11, width), torch.randn(pairs)
+    a_rows, b_rows = torch.randint(5, (pairs,)), torch.randint(11, (pairs,))
+    expected = a + torch.zeros(5, 11).index_put_((a_rows, b_rows), factors, accumulate=True) @ b
+    with fused_kernels(fused):
+        torch.testing.assert_close(paired_products(a, a_rows, b, b_rows), (a @ b.T)[a_rows, b_rows])
+        add_scaled_rows(a, a_rows, b, b_rows, factors)
+    torch.testing.assert_close(a, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_pooling_by_an_index():
+    torch.manual_seed(0)
+    bags = Bags.of(Ragged.of_lengths([3, 0, 5, 1], torch.rand(9).numpy()))
+    index = torch.randint(4, (9,))
+    assert_same_values_and_gradients(lambda x: pool(x, bags, index), lambda x: pool(x[index], bags), torch.randn(6, 20))
+
+
+@in_both_forms
+@in_both_types
+@pytest.mark.parametrize(("rows", "columns", "shift"), [(40, 64, 0), (3, 37, -200), (2, 5, 200), (2, 1, 0), (0, 3, 0)])
+def test_softmax_in_place(rows, columns, shift, dtype, fused):
+    torch.manual_seed(0)
+    logits = (torch.randint(-5, 5, (rows, columns)) + shift).to(dtype)  # whole numbers, which bfloat16 holds exactly
+    biases = torch.randint(-2, 2, (columns,)).float()
+    biases[1:2] = -torch.inf
+    expected = logits.float() + biases
+    with fused_kernels(fused):
+        log_totals = softmax_in_place(logits, biases)
+    torch.testing.assert_close(logits, expected.softmax(1).to(dtype))
+    torch.testing.assert_close(log_totals, expected.logsumexp(1), rtol=0, atol=1e-4 if dtype == torch.float32 else 0.01)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_logit_that_is_not_finite_shows_in_its_rows_softmax_alone(value):
+    logits = torch.zeros(3, 40)
+    logits[1, 17] = value
+    assert softmax_in_place(logits, torch.zeros(40)).isfinite().tolist() == [True, False, True]

@@ -162,12 +162,13 @@ class RetrievalTask(Task[RetrievalBatch]):
             return set_softmax_loss(self.model.scale * users, items, *batch[1:5])
 
     def _negatives(self, seed: StepSeed) -> tuple[np.ndarray, np.ndarray]:
-        """A step's negatives, ascending, and for each the logarithm of how many items it stands for."""
+        """A step's distinct negatives, ascending, and for each the logarithm of how many items it stands for."""
         negatives, candidates = self._softmax.candidates(np.zeros(0, np.int64), seed)
         log_weights = np.full(len(negatives), np.log(candidates.num_items / len(negatives)), np.float32)
         if candidates.log_weights is not None:
             log_weights += candidates.log_weights.numpy()
-        return negatives, log_weights
+        counts_at_all = np.isfinite(log_weights)  # the first draw of an item counts for its later ones
+        return negatives[counts_at_all], log_weights[counts_at_all]
 
     @cached_property
     def _softmax(self) -> CatalogueSoftmax:
