@@ -19,9 +19,9 @@ from benchmarks.common import report, run_command, scratch_folder, train
 from benchmarks.sequential import write_split
 
 PUBLISHED_NDCG = 0.0531
-EPOCHS = [8, 12, 16]
-QUICK = ["train.precision=bf16", "eval.at=[]", "run.tensorboard=false"]
-"""How `amazon-sequential` is changed for a short run."""
+EPOCHS = [5, 6, 8, 12]
+QUICK = ["model={dropout: 0.3, layer_dropout: 0}", "train.precision=bf16", "eval.at=[]", "run.tensorboard=false"]
+"""How `amazon-sequential` is changed for a short run, which needs less dropout. Chosen on the validation items."""
 PATIENCE = 3
 PYTHONS = {"replay": "RAYREC_REPLAY_PYTHON", "rectools": "RAYREC_RECTOOLS_PYTHON"}
 

@@ -57,7 +57,10 @@ if __name__ == "__main__":
     parser.add_argument("config", help="amazon-sequential or movielens-sequential")
     parser.add_argument("log", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--items", type=Path, help="a table with the columns `item` and `attributes`, to use as inputs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--valid-only", action="store_true", help="leave the test items alone, as for tuning")
     given = parser.parse_args()
+    if given.items:
+        given.overrides += [f"data.joins.item={{path: {given.items}, key: item}}", "features.item_features=attributes"]
     run_protocol(given.config, given.log, given.seeds, given.overrides, not given.valid_only)
