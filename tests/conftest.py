@@ -42,6 +42,22 @@ def no_plugins_from_other_tests():
         entries.clear()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread_unless_testing_kernels(request):
+    """Two processes share the cores, so a second thread is mostly waited for. Kernels are tested on several."""
+    if request.path.parent.name in ("embeddings", "kernels", "models", "ops", "optim"):
+        yield
+        return
+    import torch
+
+    threads_before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rayrec.runtime.process._MAX_DEFAULT_THREADS", 1)
+        yield
+    torch.set_num_threads(threads_before)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = Path(os.environ.get("RAYREC_DATA", Path(__file__).parents[2] / "shared" / "data"))

@@ -98,6 +98,12 @@ def test_real_sessions_do_not_look_padded_even_if_their_items_count_from_zero(sh
         assert len(session_items(sessions[start : start + 100], "items").items) >= 200
 
 
+def assert_same_recommendations(first, second):
+    """A matrix product may round two equal rows of one batch differently."""
+    assert first["items"] == second["items"]
+    assert first["scores"] == pytest.approx(second["scores"], rel=1e-5)
+
+
 def test_padding_is_never_recommended(tmp_path):
     sessions = [[5, 6, 0, 0, 0, 0], [7, 8, 9, 0, 0, 0], [6, 7, 0, 0, 0, 0]]
     file = write(tmp_path / "sessions.jsonl", [json.dumps({"items": each}) for each in sessions])
@@ -105,7 +111,8 @@ def test_padding_is_never_recommended(tmp_path):
         train(SESSIONS, data__train=file, run__dir=tmp_path / "run")
     train(SESSIONS, data__train=file, run__dir=tmp_path / "run", features__padding=0)
     padded, bare = rayrec.load(tmp_path / "run").predict({"items": [[5, 6, 0, 0], [5, 6]]}).to_pylist()
-    assert (sorted(padded["items"]), padded) == ([5, 6, 7, 8, 9], bare)
+    assert sorted(padded["items"]) == [5, 6, 7, 8, 9]
+    assert_same_recommendations(padded, bare)
 
 
 def test_items_come_back_as_the_user_spelt_them(tmp_path):
@@ -115,4 +122,5 @@ def test_items_come_back_as_the_user_spelt_them(tmp_path):
     first, second = (
         rayrec.load(tmp_path / "run").predict({"items": [own[:3], ["1.1", "caf\u00e9", "true"]]}).to_pylist()
     )
-    assert (sorted(first["items"]), first) == (sorted(own), second)
+    assert sorted(first["items"]) == sorted(own)
+    assert_same_recommendations(first, second)
