@@ -50,7 +50,7 @@ def row_product(a: np.ndarray, a_row: int, b: np.ndarray, b_row: int) -> float:
 def _products(a: np.ndarray, a_rows: np.ndarray, b: np.ndarray, b_rows: np.ndarray, result: np.ndarray) -> None:
     count, width = len(result), b.shape[1]
     for pair in prange(count):
-        ahead = b_rows[min(np.intp(pair) + _LOOKAHEAD, count - 1)] * width
+        ahead = b_rows[min(int(np.intp(pair)) + _LOOKAHEAD, count - 1)] * width
         for column in range(0, width, LANES):
             prefetch(b, ahead + column)
         result[pair] = row_product(a, a_rows[pair], b, b_rows[pair])

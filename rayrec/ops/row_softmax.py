@@ -13,16 +13,17 @@ from rayrec.ops.backend import Backend, as_array, backend_for
 def softmax_in_place(logits: torch.Tensor, biases: torch.Tensor) -> torch.Tensor:
     """Turn `logits` [rows, columns] plus `biases` [columns] into probabilities. Returns each row's log-sum-exp.
 
-    The logits are contiguous, and may be in bfloat16 where the biases are in float32.
+    The logits are contiguous, and may have another type than the biases. The result has the finer of the two.
     """
-    if backend_for(biases) is Backend.NUMBA:
+    if backend_for(biases) is Backend.NUMBA and logits.dtype in (torch.float32, torch.bfloat16):
         log_totals = biases.new_empty(len(logits))
         padded = pad(biases, (0, -len(biases) % LANES), value=-torch.inf)  # so that spare lanes count for nothing
         _softmax(as_array(logits), padded.numpy(), log_totals.numpy())
         return log_totals
+    dtype = torch.promote_types(logits.dtype, biases.dtype)
     logits += biases.to(logits.dtype)
-    largest = logits.amax(1).to(biases.dtype)
-    return largest - torch.softmax(logits, 1, out=logits).amax(1).to(biases.dtype).log()
+    largest = logits.amax(1).to(dtype)
+    return largest - torch.softmax(logits, 1, out=logits).amax(1).to(dtype).log()
 
 
 @parallel
