@@ -82,7 +82,7 @@ def largest_worker(size: int) -> dict[str, float]:
 
 
 def main(rounds: int) -> None:
-    alone, shared = largest_worker(1), largest_worker(2)
+    alone, shared = medians({"one": lambda: largest_worker(1), "two": lambda: largest_worker(2)}, rounds).values()
     report("Table of 10M items, in each of two workers", shared["table"], "one worker", alone["table"], "MB")
     report("All memory for 10M items, in each of two workers", shared["all"], "one worker", alone["all"], "MB")
     with computing():

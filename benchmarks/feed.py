@@ -36,7 +36,6 @@ from rayrec.data.formats.base import NOMINAL_ROW_BYTES
 from rayrec.data.rows import Rows, count_rows
 from rayrec.data.source import Source, SplitGroup
 
-AIM = 100_000_000
 PLACEMENT = (8,) * 8
 RANKS = sum(PLACEMENT)
 NODE = {"CPU": 96, "GPU": 8, "object_store_memory": 200e9}
@@ -115,5 +114,4 @@ def main(rounds: int) -> None:
         (f"The feed to {RANKS} stand-in ranks, sustained on this machine", [each.sustained for each in epochs]),
         ("The same, as far as the coordinator's CPU time allows", [each.ceiling for each in epochs]),
     ):
-        rate = statistics.median(rates)
-        print(f"| {what} | {rate:,.0f} rows/s | The aim: {AIM:,} | {rate / AIM:.2f}x |", flush=True)
+        print(f"| {what} | {statistics.median(rates):,.0f} rows/s | | |", flush=True)

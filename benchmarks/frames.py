@@ -64,7 +64,8 @@ def peak_mib(rows: int) -> float:
 def main(rounds: int) -> None:
     times = medians({form: partial(seconds_in_a_process, form, ROWS) for form in ("table", "parquet")}, rounds)
     report("Training on an Arrow table", ROWS / times["table"], "its Parquet", ROWS / times["parquet"], "rows/s")
-    report("Peak memory, a Dataset of 20M rows", peak_mib(10 * ROWS), "2M rows", peak_mib(ROWS), "MiB")
+    peaks = medians({"large": partial(peak_mib, 10 * ROWS), "small": partial(peak_mib, ROWS)}, rounds)
+    report("Peak memory, a Dataset of 20M rows", peaks["large"], "2M rows", peaks["small"], "MiB")
 
 
 if __name__ == "__main__":

@@ -27,12 +27,12 @@ ALS = {"factors": 512, "regularization": 60, "alpha": 60}
 """The best of six settings on this validation split, with at most 512 factors."""
 ALS_ITERATIONS = [4, 6, 8]
 QUICK = [
-    "model={init: cooccurrence, negatives: 6144, popular_negatives: 0.5, history_share: 0.5, scale: 12.5}",
+    "model={init: cooccurrence, negatives: 12288, popular_negatives: 0.5, history_share: 0.5, scale: 12.5}",
     "embeddings.optimizer.lr=0.05",
     "train.batch_size=512",
 ]
 """How `gowalla-retrieval` is changed for a short run."""
-QUICK_EPOCHS = [7, 9, 12]
+QUICK_EPOCHS = [4, 5, 7, 9]
 
 
 def split(log: Path, folder: Path) -> tuple[Path, Path]:
@@ -84,16 +84,17 @@ def main(rounds: int) -> None:
 
 
 def score_seeds(seeds: Sequence[int]) -> None:
-    """Train the shipped config as it is, and score each run on the test file once."""
+    """Train the shipped config on the whole training file, as the published runs do, and score the test file once."""
     folder = Path(os.environ["RAYREC_DATA"], "gowalla")
     lines = []
-    print("| Seed | Validation Recall@20 | Recall@20 | NDCG@20 | Coverage@20 | Seconds to train |\n" + "|---" * 6 + "|")
+    print("| Seed | Recall@20 | NDCG@20 | Coverage@20 | Seconds to train |\n" + "|---" * 5 + "|")
     for seed in seeds:
         with scratch_folder() as run:
-            result = train(run, "gowalla-retrieval", f"data.train={folder / 'train.csv.gz'}", f"seed={seed}", "--local")
+            data = [f"data.train={folder / 'train.csv.gz'}", "data.valid=null"]
+            result = train(run, "gowalla-retrieval", *data, f"seed={seed}", "--local")
             tested = json.loads(run_command(["-m", "rayrec", "eval", run, folder / "test.csv.gz", "--json"]))["metrics"]
         scores = [tested[name] for name in ("recall@20", "ndcg@20", "coverage@20")]
-        lines.append([result["metrics"]["recall@20"], *scores, result["wall"]])
+        lines.append([*scores, result["wall"]])
         _print_line(seed, lines[-1])
     _print_line("Mean", list(map(statistics.mean, zip(*lines, strict=True))))
 

@@ -88,7 +88,7 @@ def copy_seconds(num_bytes: int) -> float:
 
 
 def main(rounds: int, megabytes: int = 4000) -> None:
-    """`rounds` is the number of saves, of at most two, since each uploads the whole checkpoint."""
+    """`rounds` is the number of saves, of at most three, since each uploads the whole checkpoint."""
     with s3_server(delay=0.025) as server, computing(1, load_config("demo").train.kernels):
         config = config_for(megabytes, server.uri("run"))
         run = RunFolder.of(config)
@@ -106,7 +106,7 @@ def main(rounds: int, megabytes: int = 4000) -> None:
         step_alone = statistics.median(seconds_of(step) for _ in range(50))
         with lock.hold(run.root, lambda: None), closing(Saver(train_step, 0, lambda: None)) as saver:
             copies, saves = [], []
-            for number in range(min(rounds, 2)):
+            for number in range(min(rounds, 3)):
                 # In turn, since a virtual machine's memory is several times slower if it was not in use just before.
                 copies += [copy_seconds(megabytes * 10**6) for _ in range(3)]
                 saves.append(save_while_training(saver, number + 1, step))

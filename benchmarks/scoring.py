@@ -64,8 +64,8 @@ def latency(folder: Path) -> None:
             print(f"| 95th percentile, {what} | {slow:.2f} ms | | |")
 
 
-def comparing(a: Path, b: Path) -> None:
-    """Once, since it is not set against anything."""
+def comparing(a: Path, b: Path) -> dict[str, float]:
+    """The time and the peak memory of one `compare`."""
     data = criteo_files(COMPARED_ROWS)
     command = [sys.executable, "-m", "rayrec", "compare", a, b, data, "--group=C3", "--json", "--local"]
     began, peak = time.perf_counter(), 0
@@ -75,9 +75,7 @@ def comparing(a: Path, b: Path) -> None:
                 peak = max(peak, process.memory_info().rss)
             time.sleep(0.02)
         assert json.load(process.stdout)["rows"]["compared"] == COMPARED_ROWS
-    taken = time.perf_counter() - began
-    print(f"| `compare --group`, {COMPARED_ROWS:,} raw rows | {taken:.1f} s | | |")
-    print(f"| Its peak memory | {peak / 2**20:,.0f} MiB | | |")
+    return {"seconds": time.perf_counter() - began, "MiB": peak / 2**20}
 
 
 def main(rounds: int) -> None:
@@ -86,4 +84,6 @@ def main(rounds: int) -> None:
         rayrec.load(b).predict(criteo_table(5000, seed=0))  # so that no timed command compiles a kernel
         whole_command(b, scratch, rounds)
         latency(b)
-        comparing(a, b)
+        cost = medians({"compare": lambda: comparing(a, b)}, rounds)["compare"]
+    print(f"| `compare --group`, {COMPARED_ROWS:,} raw rows | {cost['seconds']:.1f} s | | |")
+    print(f"| Its peak memory | {cost['MiB']:,.0f} MiB | | |")
