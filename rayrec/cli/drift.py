@@ -9,7 +9,7 @@ from typer import Exit, Option
 from rayrec.api import scoring
 from rayrec.cli.options import Address, AsJson, Code, Data, Local, ModelName, Sets, split_names
 from rayrec.cli.scoring import Device
-from rayrec.cli.tables import aligned, fitted, unmatched_lines
+from rayrec.cli.tables import aligned, fitted, unmatched_lines, with_short_names
 from rayrec.cli.waiting import working_on
 
 
@@ -65,7 +65,8 @@ def drift_lines(result: Mapping[str, Any]) -> Iterator[str]:
         ]
         for name, entry in entries
     ]
-    yield from aligned([["feature", "missing", "unseen", "typical size", "shift", "drift"], *rows], "<>>>><")
+    heading = ["feature", "missing", "unseen", "typical size", "shift", "drift"]
+    yield from aligned(with_short_names([heading, *rows]), "<>>>><")
     yield ""
     names_by_cause: dict[str, list[str]] = {}
     for name, entry in entries:

@@ -148,6 +148,18 @@ def aligned(rows: Sequence[Sequence[str]], sides: str = "<") -> Iterator[str]:
         yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
 
 
+def with_short_names(rows: Sequence[Sequence[str]]) -> Sequence[Sequence[str]]:
+    """Rows for `aligned`, with their first cells shortened if a terminal is too narrow for the table."""
+    from rayrec.training.status import columns_of
+
+    columns = columns_of(sys.stdout)
+    if columns is None:
+        return rows
+    _, *others = zip(*rows, strict=True)
+    longest = max(_SHORTEST_CELL, columns - sum(2 + max(map(len, column)) for column in others))
+    return [[_printable(name, longest), *cells] for name, *cells in rows]
+
+
 def _printable(cell: str, longest: int = _LONGEST_CELL) -> str:
     """A cell, shortened and with control characters escaped: it comes from a user's file."""
     text = cell if cell.isprintable() else repr(cell)

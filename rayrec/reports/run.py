@@ -39,7 +39,7 @@ def run_report(
     validation = [_over_steps(key, lines, key, kept_step=result["model_step"]) for key in result["metrics"]]
     sections = [
         Section("Training", charts=training),
-        # After a single validation, a chart would only repeat the figure at the top.
+        # The chart of a single value would only repeat the figure at the top.
         Section("Validation", "Orange is the kept model.", [chart for chart in validation if _is_a_curve(chart)]),
         Section(
             "The kept model on the validation rows",
@@ -65,7 +65,8 @@ def _over_steps(
 
 
 def _is_a_curve(chart: Chart) -> bool:
-    return len(chart.series[0].points) > 1
+    """Whether the metric ever changed. That of a baseline does not."""
+    return len({y for _, y in chart.series[0].points}) > 1
 
 
 def _against_ideal(title: str, curve: Mapping[str, Any]) -> Chart:

@@ -134,7 +134,8 @@ class TrainBriefly:
         }
         weights = {name: value.detach().cpu().numpy().copy() for name, value in network.model.named_parameters()}
         gradients = list(_check_gradients(task, network, batches[0], seed))
-        where = f"{group.size} worker(s) on {group.device.type}"
+        workers = "1 worker" if group.size == 1 else f"{group.size} workers"
+        where = f"{workers} on {group.device.type}"
         return Trained(weights=weights, tables=tables, gradients=gradients, where=where)
 
 

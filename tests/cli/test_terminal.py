@@ -8,6 +8,7 @@ import numba
 import pytest
 
 from rayrec.cli import main
+from rayrec.cli.tables import aligned, with_short_names
 from rayrec.config.loading import load_config, to_yaml
 from rayrec.training import status
 from rayrec.training.progress import telling_of_compilation
@@ -142,3 +143,11 @@ def test_a_compilation_is_told_of_until_it_ends():
         compiled()
         compiled()
     assert told == ["Compiling kernels, which later runs will reuse", "Scoring"]
+
+
+def test_long_names_give_way_to_the_figures_only_on_a_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    rows = [["feature", "unseen"], ["item.category (item_category)", "0.0% -> 97.3%"]]
+    assert with_short_names(rows) == rows
+    with contextlib.redirect_stdout(Terminal()):
+        assert list(aligned(with_short_names(rows)))[1] == "item.cate...em_category)  0.0% -> 97.3%"
