@@ -15,6 +15,9 @@ from rayrec.errors import RunFailed
 RECONNECT_PAUSES: Sequence[float] = (1, 2, 4, 8, 15, 30, 30, 30)
 """Seconds before each further attempt to reach the cluster, two minutes in all."""
 
+_SHORTEST_POLL_SECONDS = 0.2
+_POLL_SHARE = 0.01  # of the time so far, so that a long job is asked after rarely
+
 # Ray's client raises RuntimeError for a broken socket and for any HTTP error, such as a proxy's 502.
 _CONNECTION_ERRORS = (OSError, RuntimeError, aiohttp.ClientError, AuthenticationError)
 
@@ -68,14 +71,33 @@ class _LogPrinter:
         self.has_connected = False  # in the last attempt
 
     async def print_new_text(self) -> None:
-        """Connect, and print what has not been printed yet until the connection ends."""
+        """Connect, and print what has not been printed yet until the job or the connection ends.
+
+        Ray closes the connection only about four seconds after a job has ended, so the job's status is polled too.
+        """
         self.has_connected = False
+        started = time.monotonic()
+        tailing = asyncio.create_task(self._tail())
+        while True:
+            pause = _SHORTEST_POLL_SECONDS + _POLL_SHARE * (time.monotonic() - started)
+            await asyncio.wait([tailing], timeout=pause)
+            if tailing.done():
+                return tailing.result()
+            if self._client.get_job_status(self._job).is_terminal():
+                tailing.cancel()
+                return self._print_unseen(self._client.get_job_logs(self._job), 0)
+
+    async def _tail(self) -> None:
         received = 0
         async for text in self._client.tail_job_logs(self._job):
             self.has_connected = True
-            self._print(text[self._printed - received :])
+            self._print_unseen(text, received)
             received += len(text)
-            self._printed = max(self._printed, received)
+
+    def _print_unseen(self, text: str, start: int) -> None:
+        """Print what is new of `text`, which begins at the log's character `start`."""
+        self._print(text[self._printed - start :])
+        self._printed = max(self._printed, start + len(text))
 
     def _print(self, text: str) -> None:
         if not self._stdout_mark:

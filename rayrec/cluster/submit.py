@@ -25,6 +25,12 @@ from rayrec.errors import UserError
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
 _COMMAND_FILE = "command.json"
+# These tell of each package, upload and connection.
+_CHATTY_LOGGERS = (
+    "ray._private.runtime_env.packaging",
+    "ray.dashboard.modules.dashboard_sdk",
+    "ray.dashboard.modules.job.sdk",
+)
 _STOP_WAIT_SECONDS = "3600"  # `ray job stop` would kill after 3. A save that stands still ends by itself sooner
 
 
@@ -84,8 +90,8 @@ def _jobs_api_url(address: str | None) -> str:
 
 
 def _connect(address: str | None) -> JobSubmissionClient:
-    for module in ("dashboard_sdk", "job.sdk"):  # the client tells of each upload and connection
-        logging.getLogger(f"ray.dashboard.modules.{module}").setLevel(logging.WARNING)
+    for name in _CHATTY_LOGGERS:
+        logging.getLogger(name).setLevel(logging.WARNING)
     address = _jobs_api_url(address)
     no_server = UserError(
         f"No Ray Jobs API answers at {address}. Start one with `ray start --head`, or give --address."

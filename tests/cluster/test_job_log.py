@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +20,7 @@ LOG = "".join(f"line {number}\n" for number in range(30))
 @pytest.fixture
 def serve(monkeypatch):
     """Start a Jobs API whose log connections go as `script` says: (characters to send, how to end) for each."""
-    monkeypatch.setattr(job_log, "time", SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setattr(job_log, "time", SimpleNamespace(sleep=lambda seconds: None, monotonic=time.monotonic))
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
@@ -44,12 +45,18 @@ def serve(monkeypatch):
                 await socket.send_str(LOG[first : min(first + piece, length)])
             if ending == "drop":
                 request.transport.close()
+            if ending == "hold":
+                await socket.receive()  # until the client leaves
             return socket
+
+        async def whole_log(request):
+            return web.json_response({"logs": LOG})
 
         app = web.Application()
         app.router.add_get("/api/version", version)
         app.router.add_get("/api/jobs/job7", details)
         app.router.add_get("/api/jobs/job7/logs/tail", tail)
+        app.router.add_get("/api/jobs/job7/logs", whole_log)
         runners.append(web.AppRunner(app))
         port = free_port()
         asyncio.run_coroutine_threadsafe(runners[0].setup(), loop).result()
@@ -70,6 +77,11 @@ def test_the_log_is_printed_once_and_whole(serve, capsys):
     quiet_spell = [(50, "drop")] * (len(job_log.RECONNECT_PAUSES) + 1)
     script = [(20, "drop"), (0, "refuse"), *quiet_spell, (30, "drop"), (101, "close"), (len(LOG), "close")]
     assert job_log.follow(serve(script), "job7") == 2
+    assert capsys.readouterr().err == LOG + "Job job7: FAILED. \n"
+
+
+def test_the_end_of_the_job_is_seen_while_the_connection_stays_open(serve, capsys):
+    assert job_log.follow(serve([(20, "drop"), (45, "hold")]), "job7") == 2
     assert capsys.readouterr().err == LOG + "Job job7: FAILED. \n"
 
 
