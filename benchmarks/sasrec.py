@@ -4,8 +4,8 @@ RAYREC_DATA names a folder that holds amazon-beauty/events.csv.gz. The project s
 share an environment, so RAYREC_RECTOOLS_PYTHON and RAYREC_REPLAY_PYTHON each name a Python that has one of them.
 
 A peer's time is that of training alone, and it may stop at the first epoch whose test score is good enough. rayrec's is
-that of its whole command less validation, for the first of a few lengths of run that is good enough. Each peer runs
-once, and is stopped after three times rayrec's time.
+that of its whole command less validation, for the first of a few lengths of run that is good enough. A peer is
+stopped after the epoch in which it passes six times rayrec's time.
 """
 
 import json
@@ -22,7 +22,7 @@ PUBLISHED_NDCG = 0.0531
 EPOCHS = [5, 6, 8, 12]
 QUICK = ["model={dropout: 0.3, layer_dropout: 0}", "train.precision=bf16", "eval.at=[]", "run.tensorboard=false"]
 """How `amazon-sequential` is changed for a short run, which needs less dropout. Chosen on the validation items."""
-PATIENCE = 3
+PATIENCE = 6
 PYTHONS = {"replay": "RAYREC_REPLAY_PYTHON", "rectools": "RAYREC_RECTOOLS_PYTHON"}
 
 
@@ -56,5 +56,6 @@ def main(rounds: int) -> None:
         what = f"Amazon Beauty, to an NDCG@10 of {PUBLISHED_NDCG} ({runs[0]['ndcg']:.4f} in {epochs} epochs)"
         print(f"  rayrec: {runs}", file=sys.stderr, flush=True)
         for library in PYTHONS:
-            peer = peer_run(library, files[1], PATIENCE * ours)
+            peer_runs = [peer_run(library, files[1], PATIENCE * ours) for _ in range(rounds)]
+            peer = sorted(peer_runs, key=lambda run: run["seconds"])[rounds // 2]
             report(what, ours, f"{library} ({peer['ndcg']:.4f} in {peer['epochs']} epochs)", peer["seconds"], "s")
