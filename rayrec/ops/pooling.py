@@ -62,8 +62,8 @@ def pool(
     """
     if _can_use_triton(vectors, bags) and (index is None or segments is not None):
         return _TritonPool.apply(vectors, bags, index, segments)
-    if index is not None and bags.offsets is not None and backend_for(vectors, bags.weights) is Backend.NUMBA:
-        return _IndexedPool.apply(vectors, bags, index)
+    if _can_fuse_on_cpu(vectors, bags) and (index is not None or vectors.requires_grad):
+        return _IndexedPool.apply(vectors, bags, torch.arange(len(vectors)) if index is None else index)
     if index is not None:
         vectors = torch.nn.functional.embedding(index, vectors)
     weighted = vectors * bags.weights[..., None]
@@ -77,6 +77,13 @@ def _can_use_triton(vectors: torch.Tensor, bags: Bags) -> bool:
     if bags.offsets is None or bags.row_numbers is None or bags.weights.requires_grad:
         return False
     return backend_for(vectors, bags.weights) is Backend.TRITON and len(bags.offsets) == bags.num_rows + 1
+
+
+def _can_fuse_on_cpu(vectors: torch.Tensor, bags: Bags) -> bool:
+    """Whether `_IndexedPool` serves. It sums in float32, and has the same limits as the Triton form."""
+    if bags.offsets is None or bags.weights.requires_grad or vectors.dtype != torch.float32:
+        return False
+    return backend_for(vectors, bags.weights, takes_bf16=True) is Backend.NUMBA
 
 
 class _IndexedPool(torch.autograd.Function):
@@ -125,5 +132,5 @@ def pad(vectors: torch.Tensor, padding: Padding) -> torch.Tensor:
     if padding.places is None:
         return vectors
     dim = vectors.shape[1]
-    padded = vectors.new_zeros((padding.mask.numel(), dim)).index_copy(0, padding.places, vectors)
+    padded = vectors.new_zeros((padding.mask.numel(), dim)).index_copy_(0, padding.places, vectors)
     return padded.view(*padding.mask.shape, dim)

@@ -198,11 +198,14 @@ def test_pairs_of_rows(pairs, width, fused):
     torch.testing.assert_close(a, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_pooling_by_an_index():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pooling_with_and_without_an_index(dtype):
     torch.manual_seed(0)
     bags = Bags.of(Ragged.of_lengths([3, 0, 5, 1], torch.rand(9).numpy()))
     index = torch.randint(4, (9,))
-    assert_same_values_and_gradients(lambda x: pool(x, bags, index), lambda x: pool(x[index], bags), torch.randn(6, 20))
+    shares = (bags.row_numbers == torch.arange(4)[:, None]) * bags.weights
+    assert_same_in(dtype, lambda x: pool(x, bags, index), lambda x: shares @ x[index], torch.randn(6, 20))
+    assert_same_in(dtype, lambda x: pool(x, bags), lambda x: shares @ x, torch.randn(9, 20))
 
 
 @in_both_forms

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths
 from rayrec.models.mlp import Head
 from rayrec.ops.history_attention import attention_weights
 from rayrec.ops.weighted_sum import weighted_sum
@@ -52,7 +52,7 @@ class DIN(nn.Module):
         self, dense: torch.Tensor, embedded: torch.Tensor, histories: Sequence[tuple[torch.Tensor, torch.Tensor]]
     ) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim], histories of [rows, length, dim] -> logits [rows]."""
-        inputs = [side_by_side(dense, embedded)]
+        inputs = [embedded.flatten(1), dense]
         for field, attention, (items, mask) in zip(self.candidates, self.attention, histories, strict=True):
             candidate = embedded[:, field]
             weights = attention_weights(attention, items, mask, candidate)
