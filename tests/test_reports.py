@@ -21,9 +21,13 @@ def page(lines, **changes):
 
 
 def test_a_metric_is_charted_from_its_second_validation_on():
-    validations = [{"step": step, "auc": 0.75} for step in (10, 20)]
+    validations = [{"step": 10, "auc": 0.7}, {"step": 20, "auc": 0.75}]
     once, twice = (re.findall("<figcaption>(.*)<", page(LOSSES + lines)) for lines in (validations[1:], validations))
     assert (once, twice) == (["Loss", "Rows a second", "Learning rate"], [*once, "auc"])
+
+
+def test_a_metric_that_never_changes_is_not_charted():
+    assert "<figcaption>auc<" not in page(LOSSES + [{"step": step, "auc": 0.75} for step in (10, 20)])
 
 
 def test_a_steady_speed_is_drawn_from_zero():
