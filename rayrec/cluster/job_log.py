@@ -77,7 +77,7 @@ class _LogPrinter:
         """
         self.has_connected = False
         started = time.monotonic()
-        tailing = asyncio.create_task(self._tail())
+        tailing = asyncio.create_task(self._print_stream())
         while True:
             pause = _SHORTEST_POLL_SECONDS + _POLL_SHARE * (time.monotonic() - started)
             await asyncio.wait([tailing], timeout=pause)
@@ -87,7 +87,7 @@ class _LogPrinter:
                 tailing.cancel()
                 return self._print_unseen(self._client.get_job_logs(self._job), 0)
 
-    async def _tail(self) -> None:
+    async def _print_stream(self) -> None:
         received = 0
         async for text in self._client.tail_job_logs(self._job):
             self.has_connected = True

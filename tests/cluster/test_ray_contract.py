@@ -57,7 +57,8 @@ def private_uses(source):
         return set()
     attributes = [node for node in nodes if isinstance(node, ast.Attribute) and is_private(node.attr)]
     on_self = [node for node in attributes if ast.unparse(node.value) == "self"]
-    methods = {node.name for node in nodes if isinstance(node, ast.FunctionDef) and is_private(node.name)}
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    methods = {node.name for node in functions if is_private(node.name)}
     defined = methods | {node.attr for node in on_self if isinstance(node.ctx, ast.Store)}
     called = {node.attr for node in on_self} | {node.id for node in nodes if isinstance(node, ast.Name)}
     uses = set(filter(is_private, from_ray))
