@@ -62,7 +62,7 @@ def allocate(config: ClusterConfig, nodes: list[Resources], growing: bool = Fals
     total = sum(map(Counter, nodes), Counter[str]())
     if not fits_now and not growing:
         raise UserError(
-            f"{fewest} worker(s) with {describe(needs)} each do not fit: the cluster has "
+            f"The workers do not fit. The run needs {describe_workers(fewest, needs)}, and the cluster has "
             f"{describe({name: total[name] for name in needs})} in all, with room for {room}. Change the `cluster` "
             "settings, add nodes, or set cluster.autoscaling=true to wait for them."
         )
@@ -131,3 +131,7 @@ def allocate_trials(
 
 def describe(resources: Resources) -> str:
     return ", ".join(f"{name} {amount:g}" for name, amount in sorted(resources.items()))
+
+
+def describe_workers(count: int, needs: Resources) -> str:
+    return f"1 worker with {describe(needs)}" if count == 1 else f"{count} workers with {describe(needs)} each"

@@ -21,7 +21,7 @@ from rayrec.cluster.devices import usable_nodes
 from rayrec.cluster.environment import environment_variables
 from rayrec.cluster.heartbeats import Watchdog
 from rayrec.cluster.pipeline import ReaderPool
-from rayrec.cluster.resources import Allocation, allocate, can_grow, describe
+from rayrec.cluster.resources import Allocation, allocate, can_grow, describe, describe_workers
 from rayrec.cluster.stop_deadline import StopDeadline
 from rayrec.cluster.visibility import check_visible
 from rayrec.errors import Interrupted, WorkersLost
@@ -129,7 +129,7 @@ class _RunWatcher:
         self._allocation = allocation
         self._driver = driver
         self._watchdog = Watchdog(driver.note)
-        self._request = f"{plan.config.cluster.worker_range[0]} worker(s) with {describe(allocation.per_worker)} each"
+        self._request = describe_workers(plan.config.cluster.worker_range[0], allocation.per_worker)
         self._stop_deadline: StopDeadline | None = None
         self._attempt: str | None = None
         self._told_of_waiting_at = time.monotonic()

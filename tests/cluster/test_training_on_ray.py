@@ -167,7 +167,7 @@ def test_workers_are_scheduled_on_declared_gpus(cluster, settings, tmp_path, mon
     plan = Plan.of(load_config(settings, placed))
     (gpus, node), (other_gpus, other_node) = run_without_folder(None, plan, RayExecutor(cluster.address))
     assert (sorted(map(int, gpus + other_gpus)), node) == ([0, 1], other_node)
-    with pytest.raises(UserError, match=r"3 worker.* GPU 1 each do not fit"):
+    with pytest.raises(UserError, match=r"do not fit. The run needs 3 workers with .* GPU 1 each"):
         rayrec.train(settings, {"cluster.workers": 3, "cluster.device": "cuda"}, address=cluster.address)
 
 

@@ -198,7 +198,7 @@ def test_pairs_of_rows(pairs, width, fused):
     torch.testing.assert_close(a, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@in_both_types
 def test_pooling_with_and_without_an_index(dtype):
     torch.manual_seed(0)
     bags = Bags.of(Ragged.of_lengths([3, 0, 5, 1], torch.rand(9).numpy()))

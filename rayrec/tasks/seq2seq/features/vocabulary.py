@@ -108,7 +108,7 @@ def learn_vocabulary(config: VocabularyConfig, counts: Counter[str]) -> Vocabula
     common = (word for word, count in counts.items() if count >= config.min_count)
     words = nsmallest(most, common, key=lambda word: (-counts[word], word))
     if not words:
-        raise UserError(f"No word occurs {config.min_count} time(s) in data.train, so there is no vocabulary.")
+        raise UserError(f"No word in data.train reaches a count of {config.min_count}, so there is no vocabulary.")
     if config.kind == "words":
         return Words("\n".join(words).encode())
     return _learn_sentencepiece(config, {word: counts[word] for word in words})
