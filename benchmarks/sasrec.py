@@ -13,9 +13,10 @@ import os
 import statistics
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-from benchmarks.common import report, run_command, scratch_folder, train
+from benchmarks.common import medians, report, run_command, scratch_folder, train
 from benchmarks.sequential import write_split
 
 PUBLISHED_NDCG = 0.0531
@@ -56,6 +57,5 @@ def main(rounds: int) -> None:
         what = f"Amazon Beauty, to an NDCG@10 of {PUBLISHED_NDCG} ({runs[0]['ndcg']:.4f} in {epochs} epochs)"
         print(f"  rayrec: {runs}", file=sys.stderr, flush=True)
         for library in PYTHONS:
-            peer_runs = [peer_run(library, files[1], PATIENCE * ours) for _ in range(rounds)]
-            peer = sorted(peer_runs, key=lambda run: run["seconds"])[rounds // 2]
+            peer = medians({library: partial(peer_run, library, files[1], PATIENCE * ours)}, rounds)[library]
             report(what, ours, f"{library} ({peer['ndcg']:.4f} in {peer['epochs']} epochs)", peer["seconds"], "s")
