@@ -62,6 +62,7 @@ def pool(
     """
     if _can_use_triton(vectors, bags) and (index is None or segments is not None):
         return _TritonPool.apply(vectors, bags, index, segments)
+    # Without an index only training takes this form, which rounds differently: a stored model must keep its scores.
     if _can_fuse_on_cpu(vectors, bags) and (index is not None or vectors.requires_grad):
         return _IndexedPool.apply(vectors, bags, torch.arange(len(vectors)) if index is None else index)
     if index is not None:

@@ -58,9 +58,12 @@ def _index(names: tuple[str, ...], name: str, what: str) -> int:
     return names.index(name)
 
 
-def side_by_side(dense: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
-    """Concatenate embedded [rows, fields, dim] and dense [rows, num_dense] to [rows, fields * dim + num_dense]."""
-    return torch.cat([embedded.flatten(1), dense], dim=1)
+def side_by_side(dense: torch.Tensor, embedded: torch.Tensor, *more: torch.Tensor) -> torch.Tensor:
+    """Concatenate embedded [rows, fields, dim] and dense [rows, num_dense] to [rows, fields * dim + num_dense].
+
+    Any `more` inputs [rows, width] follow them.
+    """
+    return torch.cat([embedded.flatten(1), dense, *more], dim=1)
 
 
 class ClickModelConfig(Settings):

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import nn
 
-from rayrec.models.click import ClickModelConfig, ClickShape, Widths
+from rayrec.models.click import ClickModelConfig, ClickShape, Widths, side_by_side
 from rayrec.models.mlp import Head
 from rayrec.ops.history_attention import attention_weights
 from rayrec.ops.weighted_sum import weighted_sum
@@ -52,11 +52,11 @@ class DIN(nn.Module):
         self, dense: torch.Tensor, embedded: torch.Tensor, histories: Sequence[tuple[torch.Tensor, torch.Tensor]]
     ) -> torch.Tensor:
         """dense [rows, num_dense], embedded [rows, fields, dim], histories of [rows, length, dim] -> logits [rows]."""
-        inputs = [embedded.flatten(1), dense]
+        interests = []
         for field, attention, (items, mask) in zip(self.candidates, self.attention, histories, strict=True):
             candidate = embedded[:, field]
             weights = attention_weights(attention, items, mask, candidate)
             lengths = mask.sum(1, keepdim=True).clamp(min=1).to(items)
             interest = weighted_sum(weights, items) / lengths.sqrt()
-            inputs += [interest, interest * candidate]
-        return self.head(torch.cat(inputs, dim=1))
+            interests += [interest, interest * candidate]
+        return self.head(side_by_side(dense, embedded, *interests))
